@@ -1,0 +1,53 @@
+"""Argument checks, so that a mistake fails where it was made and names the argument."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def each(name: str, values: Iterable[object], kind: type[T]) -> tuple[T, ...]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        of = "" if kind is object else f" of {kind.__name__}"
+        raise TypeError(f"{name} must be a list{of}, not {type(values).__name__}")
+    return tuple(instance(f"each item of {name}", value, kind) for value in values)
+
+
+def function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+
+
+def count(name: str, value: int | None, *, minimum: int, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
+
+
+def amount(name: str, value: float | None) -> None:
+    """Seconds or dollars: `None`, or a number that is neither negative nor NaN."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not value >= 0:
+        raise ValueError(f"{name} must be zero or more, not {value}")
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    """One of `choices`, whatever its letter case and the spaces around it."""
+    chosen = instance(name, value, str).strip().lower()
+    if chosen not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
+    return chosen

@@ -1,0 +1,66 @@
+"""The ways a run can fail, and how a failure is put into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class MeshflowError(Exception):
+    """Base class of every failure that meshflow itself raises during a run."""
+
+
+class ModelError(MeshflowError):
+    """A model could not be reached, refused the request or broke off its reply."""
+
+    def __init__(
+        self, message: str, *, status_code: int | None = None, retryable: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+        """The HTTP status, if the provider gave one."""
+        self.retryable = retryable
+        """Whether the same request might succeed later."""
+
+
+class BudgetExceeded(MeshflowError):
+    """The run's `Budget` is used up."""
+
+
+class RunTimeout(MeshflowError, TimeoutError):
+    """A run, an agent or an `on_end` callback outlasted its time limit."""
+
+
+class OutputError(MeshflowError):
+    """A reply did not fit its `output_type`, even after the retries."""
+
+
+class ToolError(MeshflowError):
+    """Raise this in a tool to tell the model what went wrong instead of failing the agent."""
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions inside any nest of exception groups."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error
+
+
+def describe(error: BaseException) -> str:
+    """A message that is never empty and never hides behind a group's summary."""
+    return "; ".join(str(leaf).strip() or type(leaf).__name__ for leaf in leaves(error))
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is not installed. Install the `{extra}` extra: "
+            f"in a checkout of meshflow, pip install '.[{extra}]'",
+            name=error.name,
+        ) from None

@@ -1,0 +1,105 @@
+"""Models for tests. They run through the real engine, and need no network."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from typing import TypeAlias
+
+import anyio
+
+from meshflow import checks
+from meshflow.errors import ModelError
+from meshflow.messages import ToolCall
+from meshflow.models.base import Emit, Model, Reply, Request
+from meshflow.usage import Price, Usage
+
+__all__ = ["FunctionModel", "ScriptedModel"]
+
+_Step: TypeAlias = str | float | ToolCall | Usage | Reply | BaseException
+
+_WORD = re.compile(r"\s*\S+|\s+")
+
+
+class FunctionModel(Model):
+    """Replies with what `fn(request)`, an async generator of `str`, yields."""
+
+    def __init__(
+        self,
+        fn: Callable[[Request], AsyncIterator[str]],
+        *,
+        name: str = "function",
+        price: Price | None = None,
+    ) -> None:
+        checks.function("fn", fn)
+        self.name = name
+        self.price = price
+        self._fn = fn
+
+    async def generate(self, request: Request, emit: Emit) -> Reply:
+        tokens: object = self._fn(request)
+        if not isinstance(tokens, AsyncGenerator):
+            getattr(tokens, "close", lambda: None)()  # a coroutine would warn as well
+            raise TypeError("FunctionModel needs an async generator: an `async def` that yields")
+        async with aclosing(tokens):
+            async for token in tokens:
+                await emit(token)
+        return Reply()
+
+
+class ScriptedModel(Model):
+    """Plays `replies` in order, one for each request, and records the requests.
+
+    A reply is a text, which is streamed a word at a time, or one step or a list of steps:
+
+    - a `str` is one token;
+    - a number is a delay in seconds (`math.inf` waits to be cancelled);
+    - a `ToolCall` is made;
+    - a `Usage` gives the provider's count, which is otherwise estimated;
+    - an exception is raised;
+    - a `Reply` is returned as it is, to script a `finish_reason`.
+    """
+
+    def __init__(
+        self, *replies: _Step | Sequence[_Step], name: str = "scripted", price: Price | None = None
+    ) -> None:
+        self.name = name
+        self.price = price
+        self.requests: list[Request] = []
+        self._replies = [_steps(reply) for reply in replies]
+
+    async def generate(self, request: Request, emit: Emit) -> Reply:
+        self.requests.append(request)
+        if len(self.requests) > len(self._replies):
+            raise ModelError(
+                f"{self.name} has no reply for request {len(self.requests)}: "
+                f"its script has {len(self._replies)}"
+            )
+        calls, usage = [], None
+        for step in self._replies[len(self.requests) - 1]:
+            match step:
+                case str():
+                    await emit(step)
+                case int() | float():
+                    await anyio.sleep(step)
+                case ToolCall():
+                    calls.append(step)
+                case Usage():
+                    usage = step
+                    emit.count(input_tokens=step.input_tokens, output_tokens=step.output_tokens)
+                case Reply():
+                    return step
+                case _:
+                    raise step
+        return Reply(tool_calls=calls, finish_reason="tool_calls" if calls else "stop", usage=usage)
+
+
+def _steps(reply: _Step | Sequence[_Step]) -> list[_Step]:
+    if isinstance(reply, str):
+        return _WORD.findall(reply)
+    steps: list[_Step] = list(reply) if isinstance(reply, Sequence) else [reply]
+    for step in steps:
+        if not isinstance(step, _Step | int):
+            raise TypeError(f"a scripted reply cannot hold {step!r}")
+    return steps

@@ -1,0 +1,1 @@
+"""What a model can call: functions here, and MCP servers in `meshflow.tools.mcp`."""

@@ -1,0 +1,27 @@
+"""Where `meshflow.otel` plugs in. Until it does, a span costs one attribute lookup."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+_NOTHING = nullcontext()
+
+
+class Tracer:
+    """Each method gives a context that one task enters and leaves, around that piece of work."""
+
+    def run(self, run: Any, /) -> AbstractContextManager[object]:
+        return _NOTHING
+
+    def node(self, ctx: Any, /) -> AbstractContextManager[object]:
+        return _NOTHING
+
+    def request(self, meter: Any, /) -> AbstractContextManager[object]:
+        return _NOTHING
+
+    def tool(self, call: Any, /) -> AbstractContextManager[object]:
+        return _NOTHING
+
+
+tracer = Tracer()
