@@ -1,0 +1,46 @@
+"""The sweep again, with every agent on a real socket."""
+
+import gc
+
+import pytest
+
+from meshflow import Agent, Team
+from meshflow.models import OpenAIChat
+from tests.support.fakes import Witness, live_tasks, no_cycle_collector
+from tests.support.leaving import WAYS
+from tests.support.server import HANG, Response, Server, answer, token
+
+LENGTH = 13  # four chunks for each agent that finishes, and five from those that do not
+
+
+def respond(request):
+    steps = {"hangs": [token("x"), token("y"), HANG], "late": [token("x"), HANG]}
+    name = request.json["model"]
+    return Response(steps[name]) if name in steps else answer("x", "y")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("scoped", [True, False], ids=["scoped", "bare"])
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+async def test_leaving_closes_every_socket(leave, scoped, caplog):
+    with Server(respond) as server:
+
+        def agent(name):
+            return Agent(name, model=OpenAIChat(name, base_url=server.url))
+
+        fan_out = Team([Team([agent("b"), agent("late")]), agent("hangs")], "parallel")
+        team = Team([agent("a"), fan_out])
+        for count in range(1, LENGTH + 1):
+            await check_leaving(leave, team, count, scoped, server)
+    gc.collect()
+    assert not caplog.records
+
+
+async def check_leaving(leave, team, count, scoped, server):
+    witness, before = Witness(), live_tasks()
+    with no_cycle_collector():
+        await leave(lambda: team.stream("go", **witness.hooks), count, scoped)
+        await witness.wait()
+        assert live_tasks() <= before
+        await server.wait_closed()
+    assert witness.check() == "cancelled"

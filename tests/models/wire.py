@@ -1,0 +1,62 @@
+"""The three protocols side by side: their models, their parsers, and events to script them with."""
+
+import json
+from pathlib import Path
+
+from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, Request
+from meshflow.models.chat_parser import ChatParser
+from meshflow.models.messages_parser import MessagesParser
+from meshflow.models.responses_parser import ResponsesParser
+from meshflow.models.sse import EventSplitter
+from tests.support import server
+
+MODELS = {"chat": OpenAIChat, "responses": OpenAIResponses, "messages": AnthropicMessages}
+PARSERS = {"chat": ChatParser, "responses": ResponsesParser, "messages": MessagesParser}
+RECORDED = sorted((Path(__file__).parent / "recorded").glob("*.sse"))
+"""Whole bodies from llama.cpp and Ollama, named SERVER-PROTOCOL-CONTENT."""
+
+
+def parse(parser, *chunks):
+    """The text and the reasoning in a stream, and its reply."""
+    splitter = EventSplitter()
+    events = [event for chunk in chunks for event in splitter.feed(chunk)] + splitter.end()
+    pieces = [piece for event in events if not parser.ended for piece in parser.feed(*event)]
+    return [p for p in pieces + parser.leftovers() if p[0] != "call"], parser.reply()
+
+
+def body(model, *messages, **request):
+    return json.loads(model._outgoing(Request(messages, **request), frozenset()).content)
+
+
+def named(type, /, **fields):
+    return f"event: {type}\n".encode() + server.event({"type": type, **fields})
+
+
+def block(index, start, *deltas):
+    """A whole content block of the Messages protocol."""
+    events = [named("content_block_start", index=index, content_block=start)]
+    events += [named("content_block_delta", index=index, delta=delta) for delta in deltas]
+    return b"".join([*events, named("content_block_stop", index=index)])
+
+
+def stop(reason="end_turn", **usage):
+    ending = named("message_delta", delta={"stop_reason": reason}, usage=usage)
+    return ending + named("message_stop")
+
+
+def item(**fields):
+    """A finished output item of the Responses protocol."""
+    return named("response.output_item.done", item=fields)
+
+
+OPENING = {
+    "chat": server.delta(role="assistant"),
+    "responses": named("response.created", response={}),
+    "messages": named("content_block_start", index=0, content_block={"type": "text", "text": ""}),
+}
+TOKEN = {
+    "chat": server.token,
+    "responses": lambda text: named("response.output_text.delta", delta=text),
+    "messages": lambda text: named("content_block_delta", index=0, delta={"text": text}),
+}
+ENDING = {"chat": server.DONE, "responses": named("response.completed"), "messages": stop()}

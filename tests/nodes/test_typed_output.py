@@ -1,0 +1,121 @@
+import dataclasses
+import json
+import re
+from typing import Literal, TypedDict
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+
+from meshflow import Crew, OutputError, Task, Team, ToolCall
+from meshflow.models import Reply
+from tests.support.fakes import prompt_of, scripted
+from tests.support.grammar import collect
+
+pytestmark = pytest.mark.anyio
+
+
+@dataclasses.dataclass
+class Data:
+    n: int
+
+
+@attrs.define
+class Attrs:
+    n: int
+
+
+class Struct(msgspec.Struct):
+    n: int
+
+
+class Typed(TypedDict):
+    n: int
+
+
+class Leaf(pydantic.BaseModel):
+    n: int = pydantic.Field(ge=0)
+
+
+class Tree(pydantic.BaseModel):
+    leaf: Leaf
+    more: list["Tree"] = []
+
+
+@pytest.mark.parametrize("kind", [Data, Attrs, Struct, Typed, Leaf])
+async def test_every_kind_of_class_serves_as_output_and_as_parameter(kind):
+    def double(item: kind):
+        assert item == kind(n=1)
+        return [item, item]
+
+    call = ToolCall("double", {"item": {"n": 1}})
+    agent = scripted("a", call, '{"n": 2}', tools=[double], output_type=kind)
+    result = await agent.run("go")
+    assert (result.value, result.messages[2].content) == (kind(n=2), '[{"n":1},{"n":1}]')
+    assert agent.model.requests[0].output_schema["properties"]["n"]["type"] == "integer"
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "value"),
+    [
+        (Data, '\ufeffHere:\r\n```JSON\r\n{"n": 1}\r\n```\r\nEnjoy!', Data(1)),
+        (Data, '<think>{"n": 0}?</think>\n{"n": 1}', Data(1)),
+        (dict[str, str], '{"value": "```py\\n```"}', {"value": "```py\n```"}),
+        (list[int], '{"value": [1]}', [1]),
+        (list[int], "[1]", [1]),
+        (list[int], '{"note": "x", "value": [1]}', [1]),
+        (Data, 'Sure: ```json\n{"n": 1}\n```\nUse it so:\n```py\nf()\n```', Data(1)),
+        (Literal["yes", "no"], '{"value": "no"}', "no"),
+        (Data | None, '{"value": null}', None),
+        (str, "just text", "just text"),
+        (Tree, '{"leaf": {"n": 1}}', Tree(leaf=Leaf(n=1))),
+        (list[Tree], '{"value": [{"leaf": {"n": 1}}]}', [Tree(leaf=Leaf(n=1))]),
+    ],
+)
+async def test_a_reply_is_read_as_models_really_write_it(kind, reply, value):
+    agent = scripted("a", reply, output_type=kind)
+    assert (await agent.run("go")).value == value
+    if (schema := agent.model.requests[0].output_schema) is not None:
+        assert schema["type"] == "object"
+        references = re.findall(r'"#/\$defs/(.*?)"', json.dumps(schema))
+        assert set(references) == set(schema.get("$defs", ()))
+
+
+async def test_a_misfit_is_taken_back_and_the_model_is_told_why():
+    agent = scripted("a", '{"n": -1}', '{"n": 1}', output_type=Leaf)
+    stream = Team([agent]).stream("go")
+    (reset,) = [chunk for chunk in await collect(stream) if chunk.kind == "reset"]
+    assert (reset.content, "does not fit" in reset.metadata["reason"]) == ("", True)
+    assert "greater than or equal to 0" in prompt_of(agent)
+    assert (stream.result.value, stream.result.outputs) == (Leaf(n=1), {"a": '{"n": 1}'})
+    assert (stream.result.status, stream.result.usage.requests) == ("completed", 2)
+
+
+async def test_retries_are_bounded_and_the_error_names_the_cause():
+    cut = ['{"n": ', Reply(finish_reason="length")]
+    agent = scripted("a", "no", "[" * 100_000, cut, "unused", output_type=Data, output_retries=2)
+    with pytest.raises(OutputError, match="a, cut off at the token limit, does not fit"):
+        await agent.run("go")
+    assert len(agent.model.requests) == 3
+
+
+async def test_a_stream_of_strings_raises_where_it_would_have_to_take_text_back():
+    agent = scripted("a", "no", '{"n": 1}', output_type=Data)
+    with pytest.raises(OutputError):
+        _ = [token async for token in agent.stream("go")]
+    assert len(agent.model.requests) == 1
+
+
+async def test_a_task_has_an_output_type_whatever_node_does_it():
+    agent, member = scripted("a", '{"n": 1}', "plain"), scripted("b", "oops", '{"n": 2}')
+    tasks = [
+        Task("typed", agent=agent, output_type=Data),
+        Task("untyped", agent=agent),
+        Task("by a team", agent=Team([member]), output_type=Struct),
+    ]
+    result = await Crew(tasks).kickoff()
+    assert [output.value for output in result.task_outputs] == [Data(1), None, Struct(2)]
+    assert result.value == Struct(2)
+    with pytest.raises(OutputError):
+        await Crew([Task("x", agent=Team([scripted("c", "a", "b")]), output_type=Data)]).kickoff()

@@ -1,0 +1,108 @@
+"""All three protocols, against real llama.cpp and Ollama servers."""
+
+import dataclasses
+import os
+from typing import Annotated, Literal
+
+import msgspec
+import pytest
+
+from meshflow import Agent, Message, ModelError, ToolCall
+from tests.models.test_protocols import AWKWARD
+from tests.models.wire import MODELS
+
+pytestmark = pytest.mark.anyio
+
+HONOUR_A_SCHEMA = [("llama", "chat"), ("ollama", "chat"), ("ollama", "responses")]
+everywhere = pytest.mark.parametrize(
+    ("server", "protocol"), [(server, name) for server in ("llama", "ollama") for name in MODELS]
+)
+
+
+def model(server, protocol, max_tokens, name="smollm2"):
+    variable = f"MESHFLOW_TEST_{server.upper()}_URL"
+    if not (url := os.environ.get(variable, "").strip().rstrip("/")):
+        pytest.skip(f"set {variable} to a server that has smollm2, without /v1")
+    return MODELS[protocol](name, base_url=f"{url}/v1", max_tokens=max_tokens, temperature=0)
+
+
+def example(city, id):
+    """The model is too small to call a tool without having seen it done."""
+    return [
+        Message("user", f"What is the weather in {city}?"),
+        Message("assistant", tool_calls=[ToolCall("get_weather", {"city": city}, id=id)]),
+        Message("tool", "sunny", call_id=id),
+        Message("assistant", f"It is sunny in {city}."),
+    ]
+
+
+@everywhere
+async def test_text_streams_up_to_the_cap_with_the_servers_own_counts(server, protocol):
+    agent = Agent("a", model=model(server, protocol, 5), instructions="You tell stories.")
+    *chunks, end, done = [chunk async for chunk in agent.stream_chunks("Tell a long story.")]
+    assert "".join(chunk.content for chunk in chunks if chunk.is_token) == done.content != ""
+    assert end.metadata["finish_reason"] == "length"
+    assert (done.metadata["output_tokens"], done.metadata["estimated"]) == (5, False)
+    assert done.metadata["input_tokens"] > 10
+
+
+@everywhere
+async def test_a_tool_is_called_and_its_result_is_used(server, protocol):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        asked.append(city)
+        return "rainy"
+
+    agent = Agent("a", model=model(server, protocol, 40), tools=[get_weather], max_steps=3)
+    history = [*example("Paris", "a"), *example("Oslo", "b")]
+    result = await agent.run("What is the weather in Rome?", history=history)
+    assert asked == ["Rome"]
+    assert [message.role for message in result.messages] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+    assert "rain" in result.output
+
+
+@dataclasses.dataclass
+class Colour:
+    name: Literal["red", "blue"]
+
+
+@dataclasses.dataclass
+class Verdict:
+    colour: Colour
+    stars: Annotated[int, msgspec.Meta(ge=1, le=5)]
+    sure: bool = False
+
+
+@pytest.mark.parametrize(("server", "protocol"), HONOUR_A_SCHEMA)
+async def test_a_schema_is_enforced_at_the_first_try(server, protocol):
+    agent = Agent("a", model=model(server, protocol, 80), output_type=Verdict, output_retries=0)
+    verdict = (await agent.run("Rate the colour of the sky.")).value
+    assert verdict.colour.name in ("red", "blue")
+
+
+@everywhere
+async def test_an_awkward_history_and_a_rich_tool_are_accepted(server, protocol):
+    def rate(verdict: Verdict, pair: tuple[int, str], notes: dict[str, int] | None = None) -> str:
+        return "noted"
+
+    agent = Agent("a", model=model(server, protocol, 1), tools=[rate])
+    assert (await agent.run("Say hello.", history=AWKWARD)).usage.output_tokens == 1
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_an_overlong_prompt_is_refused_by_llama(protocol):
+    with pytest.raises(ModelError, match=r"smollm2.*400.*context"):
+        await Agent("a", model=model("llama", protocol, 1)).run("word " * 5000)
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_an_unknown_model_is_refused_by_ollama(protocol):
+    with pytest.raises(ModelError, match=r"absent.*404.*not found"):
+        await Agent("a", model=model("ollama", protocol, 1, "absent")).run("Hi")

@@ -1,0 +1,91 @@
+"""The rules that every complete sequence of chunks obeys."""
+
+import json
+
+CLOSES = {"node_end": "node_start", "task_end": "task_start"}
+
+
+def check_grammar(chunks, result=None):
+    """Assert the rules, and return the run's status."""
+    *body, done = chunks
+    assert done.is_done
+    assert not any(chunk.is_done for chunk in body)
+    status = done.metadata["status"]
+    assert status in ("completed", "partial", "failed", "cancelled")
+    assert (status == "completed") == (not any(chunk.is_error for chunk in body))
+
+    opened, text, calls, parents = {}, {}, set(), set()
+    for chunk in chunks:
+        assert json.loads(json.dumps(chunk.metadata, allow_nan=False)) == chunk.metadata
+        kind, node = chunk.kind, chunk.node_id
+        if kind in ("node_start", "task_start"):
+            assert node == len(text) + 1
+            assert chunk.metadata["parent_id"] in (0, *opened)
+            parents.add(chunk.metadata["parent_id"])
+            opened[node], text[node] = chunk, ""
+        elif node:
+            start = opened[node]
+            assert (chunk.node_name, chunk.task_index) == (start.node_name, start.task_index)
+        if kind == "token":
+            assert chunk.content
+            text[node] += chunk.content
+        elif kind == "reset":
+            text[node] = chunk.content
+        elif kind == "tool_call":
+            assert (node, chunk.metadata["call_id"]) not in calls
+            calls.add((node, chunk.metadata["call_id"]))
+        elif kind == "tool_result":
+            calls.remove((node, chunk.metadata["call_id"]))
+        elif kind == "error":
+            assert chunk.content and chunk.metadata["type"]
+        if node and kind in ("node_end", "task_end", "node_cancelled", "error"):
+            start = opened.pop(node)
+            assert CLOSES.get(kind, start.kind) == start.kind
+            assert not any(other.metadata["parent_id"] == node for other in opened.values())
+            assert not any(owner == node for owner, _ in calls)
+            # A task run by something other than an agent has an output but no tokens.
+            if kind != "error" and (start.kind == "node_start" or text[node]):
+                assert chunk.content == text[node]
+    assert not opened and not calls
+
+    cancels = [c for c in body if c.is_error and c.metadata["type"] == "Cancelled"]
+    assert len(cancels) <= 1
+    if status == "cancelled":
+        assert cancels[0].node_id == 0
+        assert all(chunk.is_error for chunk in body[body.index(cancels[0]) :])
+    if status in ("failed", "cancelled"):
+        assert done.content == ""
+    if result is not None:
+        assert (result.status, result.output) == (status, done.content)
+        assert result.outputs == done.metadata["outputs"]
+        assert result.usage.to_dict().items() <= done.metadata.items()
+        check_history(result.messages)
+    return status
+
+
+def check_history(messages):
+    """No system message, and each tool call is answered once, straight away."""
+    unanswered = []
+    for message in messages:
+        assert message.role != "system"
+        if message.role == "tool":
+            unanswered.remove(message.call_id)
+        else:
+            assert not unanswered
+            unanswered = [call.id for call in message.tool_calls]
+    assert not unanswered
+
+
+def kinds(chunks):
+    return [chunk.kind for chunk in chunks]
+
+
+def outline(chunks):
+    return [f"{chunk.kind} {chunk.node_name}" for chunk in chunks if not chunk.is_token]
+
+
+async def collect(stream):
+    """Read a chunk stream to its end, checking the grammar."""
+    chunks = [chunk async for chunk in stream]
+    check_grammar(chunks, stream.result)
+    return chunks

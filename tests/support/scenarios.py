@@ -1,0 +1,54 @@
+"""Nested runs that never finish by themselves, to be left at each of their chunks."""
+
+import anyio
+
+from meshflow import Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, tool
+from meshflow.tasks import TaskGroup
+from tests.support.fakes import FOREVER, scripted
+
+
+def teams(talker):
+    pair = Team([talker.agent("b"), talker.agent("c", eager=True)])
+    fan_out = Team([pair, talker.agent("d", then=FOREVER), talker.agent("e")], "parallel")
+    return Team([talker.agent("a"), fan_out, talker.agent("never")])
+
+
+def crew(talker):
+    first = Task("first", agent=talker.agent("a"))
+    race = Team([talker.agent("b"), talker.agent("c", 0, then=FOREVER)], "race")
+    second = Task("second", agent=race, context=[first])
+    endless = Task("endless", agent=Team([talker.agent("d", then=FOREVER)]))
+    last = Task("last", agent=talker.agent("never"), context=[second, endless])
+    return Crew([first, second, endless, last], process="parallel")
+
+
+def chat(talker):
+    @Flow
+    async def debate(ctx, task):
+        await ctx.publish({"stage": "opening"})
+        async with TaskGroup() as tasks:
+            tasks.start_soon(ctx.run, talker.agent("c"), task, name="c")
+            tasks.start_soon(ctx.run, talker.agent("d", then=FOREVER), task, name="d")
+            await ctx.run(talker.agent("e"), task, quiet=True)
+        return "unreachable"
+
+    route = Team([scripted("router", "b"), talker.agent("never"), talker.agent("b")], "route")
+    members = GroupChat([talker.agent("a"), route, debate], speaker_selection="auto")
+    return GroupChatManager(members, model=scripted("s", "a", route.name, "debate").model)
+
+
+def tools(talker):
+    @tool(shield=True)
+    async def quick():
+        await anyio.lowlevel.checkpoint()
+        return "ok"
+
+    typed = scripted("typed", "oops", "1", output_type=int)
+    calls = [ToolCall(name, {"task": "x"}) for name in ("typed", "b")]
+    leader = scripted("a", ["Hm", ToolCall("quick")], calls, tools=[quick])
+    members = [typed, talker.agent("b", then=FOREVER), talker.agent("never")]
+    return Team([leader, *members], "hierarchical")
+
+
+# Each with the number of chunks that it sends before it falls silent.
+SCENARIOS = {"teams": (teams, 19), "crew": (crew, 16), "chat": (chat, 16), "tools": (tools, 15)}

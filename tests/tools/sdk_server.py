@@ -1,0 +1,90 @@
+"""A real MCP server, made with the SDK: `sdk_server.py stdio|http`.
+
+It says what happens to it by making files in its working directory.
+"""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import anyio
+import uvicorn
+from mcp import MCPError, types
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+
+ODD = ["a.b", "a_b", "a/b", "天気", "x" * 100]
+NAMES = ["add", "pid", "wait", "die", "reply", "refuse", "leak", *ODD]
+
+
+async def list_tools(ctx, params):
+    start = int(params.cursor) if params and params.cursor else 0
+    tools = [
+        types.Tool(name=name, description=f"Does {name}.", input_schema={"type": "object"})
+        for name in NAMES[start : start + 5]
+    ]
+    more = start + 5 < len(NAMES)
+    return types.ListToolsResult(tools=tools, next_cursor=str(start + 5) if more else None)
+
+
+def touch(name):
+    Path(name).touch()
+
+
+async def call_tool(ctx, params):
+    args, text = params.arguments, params.name
+    match params.name:
+        case "add":
+            text = str(args["a"] + args["b"])
+        case "pid":
+            text = str(os.getpid())
+        case "wait":
+            touch(f"{args['mark']}.started")
+            try:
+                await anyio.sleep_forever()
+            finally:
+                touch(f"{args['mark']}.cancelled")
+        case "die":
+            os._exit(3)
+        case "reply":
+            return types.CallToolResult.model_validate(args)
+        case "refuse":
+            raise MCPError(types.INVALID_PARAMS, "no such city")
+        case "leak":
+            request = ctx.request
+            known = f"{request.headers['authorization']} {request.url}" if request else ""
+            raise MCPError(types.INVALID_PARAMS, f"bad key {known or os.environ['KEY']}")
+    return types.CallToolResult(content=[types.TextContent(text=text)])
+
+
+server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+async def over_stdio():
+    async with stdio_server() as streams:
+        await server.run(*streams, server.create_initialization_options())
+
+
+def over_http():
+    inner = server.streamable_http_app()
+
+    async def app(scope, receive, send):
+        headers = dict(scope.get("headers", ()))
+        status = int(headers.get(b"x-status", 0))
+        if b"x-old" in headers and headers.get(b"mcp-method") == b"server/discover":
+            status = 400  # as from a server that has sessions and a handshake
+        if headers.get(b"mcp-method") == b"tools/call":
+            status = int(headers.get(b"x-call-status", 0))
+        if not status:
+            return await inner(scope, receive, send)
+        await send({"type": "http.response.start", "status": status})
+        return await send({"type": "http.response.body"})
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        print(listener.getsockname()[1], flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
+
+
+if __name__ == "__main__":
+    over_http() if sys.argv[1] == "http" else anyio.run(over_stdio)

@@ -1,0 +1,393 @@
+import asyncio
+import contextlib
+import gc
+import os
+import socket
+import subprocess
+import sys
+import traceback
+import uuid
+from functools import partial
+from pathlib import Path
+
+import anyio
+import pytest
+
+from meshflow import Agent, MeshflowError, Team
+from meshflow.messages import ToolCall
+from meshflow.testing import ScriptedModel
+
+pytest.importorskip("mcp")
+
+from meshflow.tools import mcp_connection
+from meshflow.tools.mcp import MCPServer
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="leaks are found through /proc"),
+    # The SDK drops httpx2's generators when it has its answer, after closing their response.
+    pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning"),
+]
+
+SDK = Path(__file__).with_name("sdk_server.py")
+ROUGH = Path(__file__).with_name("rough_server.py")
+KEY = "sk-very-secret-0123456789"
+
+
+@contextlib.contextmanager
+def http_server(folder):
+    command = [sys.executable, SDK, "http"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
+        try:
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("mcp")
+
+
+@pytest.fixture(scope="module")
+def url(folder):
+    with http_server(folder) as url:
+        yield url
+
+
+@pytest.fixture(params=["stdio", "http", "old http"])
+def server(request, url, folder):
+    if request.param == "stdio":
+        return MCPServer.stdio(sys.executable, SDK, "stdio", cwd=folder, env={"KEY": KEY})
+    old = {"X-Old": "1"} if request.param == "old http" else {}
+    return MCPServer.http(f"{url}?key={KEY}2", headers={"Authorization": f"Bearer {KEY}", **old})
+
+
+@pytest.fixture
+def rough(tmp_path, monkeypatch):
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.2)
+    monkeypatch.setattr("mcp.client.stdio.FORCE_KILL_TIMEOUT", 0.1)
+    return partial(MCPServer.stdio, sys.executable, "-S", ROUGH, cwd=tmp_path, name="rough")
+
+
+def children():
+    """Zombies included."""
+    found = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(stat.read_text().rpartition(")")[2].split()[1]) == os.getpid():
+                found.add(stat.parent.name)
+    return found
+
+
+def held():
+    links = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            links.add(os.readlink(descriptor))
+    tasks = {task.id for task in anyio.get_running_tasks()}
+    return {link for link in links if link.startswith(("socket", "pipe"))} | tasks | children()
+
+
+@contextlib.contextmanager
+def nothing_left():
+    before = held()
+    yield
+    assert held() - before == set()
+    gc.collect(1)
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():  # noqa: ASYNC110 - it is another process that we wait for
+            await anyio.sleep(0.01)
+
+
+def appears(folder, pattern):
+    return until(lambda: any(folder.glob(pattern)))
+
+
+def caller(server, *calls, name="a"):
+    return Agent(name, model=ScriptedModel(*([calls] if calls else []), "done"), tools=[server])
+
+
+async def results(server, *calls, **options):
+    result = await caller(server, *calls).run("go", **options)
+    return [(m.content, m.failed) for m in result.messages if m.role == "tool"]
+
+
+async def offered(server):
+    agent = caller(server)
+    await agent.run("go")
+    return agent.model.requests[0].tools
+
+
+async def failure(server, *calls):
+    with nothing_left(), pytest.raises(MeshflowError) as caught:
+        await caller(server, *calls).run("go")
+    assert KEY not in "".join(traceback.format_exception(caught.value)) + repr(server)
+    return str(caught.value)
+
+
+@pytest.mark.anyio
+async def test_the_agents_of_a_run_share_one_connection_that_closes_with_it(server):
+    calls = [ToolCall("add", {"a": 2, "b": 3}), ToolCall("pid"), ToolCall("leak")]
+    team = Team([caller(server, *calls, name=name) for name in "ab"], "parallel")
+    with nothing_left():
+        chunks = [chunk async for chunk in team.stream("go")]
+    said = {(c.metadata["tool"], c.content) for c in chunks if c.kind == "tool_result"}
+    assert len(said) == 3
+    assert dict(said)["add"] == "5"
+    assert "bad key" in dict(said)["leak"]
+    assert KEY not in repr([chunks, team, server])
+    assert chunks[-1].metadata["status"] == "completed"
+
+
+@pytest.mark.anyio
+async def test_a_cancel_reaches_the_server_and_spares_a_shared_connection(server, folder):
+    mark = uuid.uuid4().hex
+    with nothing_left():
+        async with server.connect() as shared:
+            first = await results(shared, ToolCall("pid"))
+            async with anyio.create_task_group() as group:
+                group.start_soon(results, shared, ToolCall("wait", {"mark": mark}))
+                await appears(folder, f"{mark}.started")
+                group.cancel_scope.cancel()
+            await appears(folder, f"{mark}.cancelled")
+            assert await results(shared, ToolCall("pid")) == first
+    assert "is closed" in await failure(shared)
+
+
+@pytest.mark.anyio
+async def test_a_cancel_in_mid_call_closes_the_connection_of_the_run(server, folder):
+    mark = uuid.uuid4().hex
+    with nothing_left():
+        async with anyio.create_task_group() as group:
+            group.start_soon(results, server, ToolCall("wait", {"mark": mark}))
+            await appears(folder, f"{mark}.started")
+            group.cancel_scope.cancel()
+    await appears(folder, f"{mark}.cancelled")
+
+
+@pytest.mark.anyio
+async def test_every_page_is_offered_under_names_that_providers_accept(url):
+    server = MCPServer.http(url)
+    specs = await offered(server)
+    assert len({spec.name for spec in specs}) == 12
+    assert specs[0].parameters == {"type": "object", "properties": {}}
+    assert (specs[8].name, specs[8].description) == ("a_b", "Does a_b.")
+    reached = await results(server, *(ToolCall(spec.name) for spec in specs[7:]))
+    assert [text for text, _ in reached] == ["a.b", "a_b", "a/b", "天気", "x" * 100]
+
+
+@pytest.mark.anyio
+async def test_only_prefix_and_approval_go_by_the_names_of_the_server(url):
+    server = MCPServer.http(url, only=["pid", "a.b"], prefix="my_", needs_approval=["pid"])
+    assert [spec.name for spec in await offered(server)] == ["my_pid", "my_a_b"]
+    calls = ToolCall("my_pid"), ToolCall("my_a_b")
+    denied = ("the call was denied", True)
+    assert await results(server, *calls, approve=lambda call: False) == [denied, ("a.b", False)]
+    guarded = MCPServer.http(url, needs_approval=True)
+    assert await results(guarded, ToolCall("pid"), approve=lambda call: False) == [denied]
+    for setting in ("only", "needs_approval"):
+        message = await failure(MCPServer.http(url, **{setting: ["pdi"]}))
+        assert f"no tool 'pdi', which {setting}= names" in message
+
+
+@pytest.mark.anyio
+async def test_each_kind_of_result_becomes_text(url):
+    text = {"type": "text", "text": "hi"}
+    blocks = [
+        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "resource_link", "uri": "file:///a", "name": "A"},
+        {"type": "resource", "resource": {"uri": "file:///b", "text": "B"}},
+        {"type": "resource", "resource": {"uri": "file:///c", "blob": "AAAA"}},
+    ]
+    assert await results(
+        MCPServer.http(url),
+        ToolCall("reply", {"content": [text, text], "structuredContent": {"result": "hi"}}),
+        ToolCall("reply", {"content": [], "structuredContent": {"é": 1}}),
+        ToolCall("reply", {"content": blocks}),
+        ToolCall("reply", {"content": [text], "isError": True}),
+        ToolCall("reply", {"content": [], "isError": True}),
+        ToolCall("refuse"),
+    ) == [
+        ("hi\nhi", False),
+        ('{"é": 1}', False),
+        (
+            "[image/png, not shown]\n[resource file:///a: A]\n[resource file:///b]\nB\n"
+            "[resource file:///c: binary, not shown]",
+            False,
+        ),
+        ("hi", True),
+        ("the tool failed", True),
+        ("no such city", True),
+    ]
+
+
+@pytest.mark.anyio
+async def test_arguments_that_cannot_be_sent_go_back_to_the_model(rough):
+    bad = ["[]", "{", r'{"a": "\ud800"}', '{"a": NaN}', '{"a":' * 300 + "1" + "}" * 300]
+    answers = await results(rough(), *(ToolCall("hang", each) for each in bad))
+    assert [text.partition(":")[0] for text, _ in answers] == ["invalid arguments"] * 5
+
+
+@pytest.mark.anyio
+async def test_a_call_that_is_never_answered_times_out(rough):
+    with nothing_left():
+        answers = await results(rough(timeout=0.05), ToolCall("hang"))
+    assert answers == [("timed out after 0.05 s", True)]
+
+
+@pytest.mark.anyio
+async def test_a_server_that_dies_in_a_call_fails_the_run(tmp_path):
+    message = await failure(MCPServer.stdio(sys.executable, SDK, "stdio"), ToolCall("die"))
+    assert "failed in a call to 'die': its process exited" in message
+    with http_server(tmp_path) as url:
+        message = await failure(MCPServer.http(url), ToolCall("die"))
+    assert f"'{url.removesuffix('/mcp')}' failed in a call to 'die': the connection" in message
+
+
+@pytest.mark.anyio
+async def test_a_subprocess_that_cannot_be_connected_is_named_with_the_cause(rough, monkeypatch):
+    monkeypatch.setattr(mcp_connection, "MAX_PAGES", 5)
+    assert "'rough' could not be connected: its process exited" in await failure(rough("crash"))
+    assert "more than 5 pages" in await failure(rough("endless"))
+    assert "'rough' did not answer" in await failure(rough("mute", connect_timeout=0.05))
+    assert "directory: /no/where" in await failure(rough(cwd="/no/where"))
+    assert "No such file or directory: no-such" in await failure(MCPServer.stdio("no-such", KEY))
+    assert "each argument separately" in await failure(MCPServer.stdio(f"no-such --key {KEY}"))
+
+
+@pytest.mark.anyio
+async def test_a_url_that_cannot_be_connected_is_named_with_the_cause(url):
+    assert "HTTP 401" in await failure(MCPServer.http(url, headers={"X-Status": "401"}))
+    assert "HTTP 404" in await failure(MCPServer.http(f"{url}/{KEY}"))
+    assert "content type" in await failure(MCPServer.http(url, headers={"X-Status": "200"}))
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        address = f"http://me:{KEY}@127.0.0.1:{mute.getsockname()[1]}/mcp?key={KEY}"
+        assert "connection refused" in await failure(MCPServer.http(address))
+        mute.listen()
+        assert "did not answer" in await failure(MCPServer.http(address, connect_timeout=0.1))
+
+
+@pytest.mark.anyio
+async def test_a_refused_key_fails_the_run_but_a_busy_server_only_the_call(url):
+    expired = MCPServer.http(url, headers={"X-Call-Status": "401"})
+    assert "call to 'pid': HTTP 401" in await failure(expired, ToolCall("pid"))
+    busy = MCPServer.http(url, headers={"X-Call-Status": "503"})
+    [(text, failed)] = await results(busy, ToolCall("pid"))
+    assert failed
+    assert "HTTP 503" in text
+
+
+@pytest.mark.anyio
+async def test_a_cancel_during_start_up_reaps_even_a_stubborn_server(rough, tmp_path):
+    with nothing_left():
+        async with anyio.create_task_group() as group:
+            group.start_soon(results, rough("mute", "stubborn"))
+            await appears(tmp_path, "*.pid")
+            group.cancel_scope.cancel()
+
+
+@pytest.mark.anyio
+async def test_a_bare_break_reaps_the_server(rough):
+    before = held()
+    async for chunk in caller(rough("stubborn"), ToolCall("hang")).stream_chunks("go"):
+        if chunk.kind == "tool_call":
+            assert children() - before
+            break
+    await until(lambda: held() <= before)
+
+
+@pytest.mark.parametrize("moment", ["in a call", "while closing"])
+def test_the_end_of_the_loop_reaps_the_server(rough, tmp_path, anyio_backend, moment):
+    stream = caller(rough("stubborn"), ToolCall("hang")).stream_chunks("go")
+
+    async def main():
+        while (await anext(stream)).kind != "tool_call":
+            pass
+        if moment == "while closing":
+            stream.cancel()
+            await appears(tmp_path, "stdin.closed")
+
+    before = children()
+    anyio.run(main, backend=anyio_backend)
+    assert children() == before
+
+
+def end_the_loop_at_each_step(backend):
+    mcp_connection.CLOSE_SECONDS = 0.1
+
+    async def main(stream, steps):
+        await anext(stream)
+        for _ in range(steps):
+            await anyio.lowlevel.checkpoint()
+
+    for steps in range(16):
+        stream = caller(MCPServer.stdio(sys.executable, "-S", ROUGH, "mute")).stream_chunks("go")
+        anyio.run(main, stream, steps, backend=backend)
+        anyio.run(until, lambda: not children())
+
+
+def test_the_loop_may_end_at_any_step_of_the_start(anyio_backend, tmp_path):
+    # Apart, because asyncio warns of the pipes of a spawn that its own shutdown has interrupted.
+    program = f"import {__name__} as t; t.end_the_loop_at_each_step({anyio_backend!r})"
+    env = {**os.environ, "PYTHONPATH": str(SDK.parents[2])}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True, timeout=40)
+
+
+def test_repeated_native_cancels_do_not_strand_the_server(rough):
+    async def hold(opened):
+        async with rough("stubborn").connect():
+            opened.set()
+            await anyio.sleep_forever()
+
+    async def main():
+        with nothing_left():
+            task = asyncio.create_task(hold(opened := asyncio.Event()))
+            await opened.wait()
+            await until(lambda: not task.cancel())
+        assert task.cancelled()
+
+    asyncio.run(main())
+
+
+@pytest.mark.anyio
+async def test_an_error_in_the_block_leaves_it_unwrapped(rough):
+    with nothing_left(), pytest.raises(KeyError):
+        async with rough().connect():
+            raise KeyError
+
+
+@pytest.mark.anyio
+async def test_a_shared_connection_refuses_another_loop(rough):
+    async with rough().connect() as shared:
+        with pytest.raises(MeshflowError, match="another event loop"):
+            await anyio.to_thread.run_sync(anyio.run, results, shared)
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: MCPServer.stdio(" "), "command must not be empty"),
+        (lambda: MCPServer.stdio("x", ["a"]), "each argument"),
+        (lambda: MCPServer.stdio("x", env={"KEY": KEY.encode()}), "the value of KEY"),
+        (lambda: MCPServer.stdio("x", only="add"), "only must be a list"),
+        (lambda: MCPServer.stdio("x", needs_approval="add"), "needs_approval must be a list"),
+        (lambda: MCPServer.stdio("x", prefix="a."), "prefix"),
+        (lambda: MCPServer.stdio("x", timeout=-1), "timeout"),
+        (lambda: MCPServer.http(f"localhost/{KEY}"), "http or https"),
+        (lambda: MCPServer.http("http://localhost", headers={"A": f"{KEY}\nB"}), "header A"),
+    ],
+)
+def test_a_mistake_in_a_definition_is_refused_at_once(make, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint) as caught:
+        make()
+    assert KEY not in str(caught.value)
+
+
+def test_a_missing_extra_is_named():
+    program = "import sys; sys.modules['mcp'] = None; import meshflow.tools.mcp"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Install the `mcp` extra" in ended.stderr
