@@ -1,0 +1,144 @@
+"""OpenTelemetry spans in the GenAI conventions. This needs the `otel` extra."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from meshflow import tracing
+from meshflow.engine.context import Context
+from meshflow.engine.run import Run
+from meshflow.errors import describe, leaves, needing_extra
+from meshflow.messages import Message
+from meshflow.nodes.calls import Call
+from meshflow.nodes.meter import Meter
+from meshflow.usage import Usage
+
+with needing_extra("otel"):
+    from opentelemetry import trace
+    from opentelemetry.trace import Span, SpanKind, StatusCode
+
+__all__ = ["instrument", "uninstrument"]
+
+
+def instrument(
+    tracer_provider: trace.TracerProvider | None = None, *, capture_content: bool = False
+) -> None:
+    """Trace all runs from now on, through `tracer_provider` or else the global one.
+
+    With `capture_content`, spans hold prompts, replies, tool data and the messages of errors.
+    """
+    tracing.tracer = _Tracer(trace.get_tracer("meshflow", None, tracer_provider), capture_content)
+
+
+def uninstrument() -> None:
+    """Start no more spans. Those that are open still end."""
+    tracing.tracer = tracing.Tracer()
+
+
+class _Tracer(tracing.Tracer):
+    def __init__(self, tracer: trace.Tracer, capture_content: bool) -> None:
+        self._tracer = tracer
+        self._capture = capture_content
+
+    @contextmanager
+    def run(self, run: Run, /) -> Iterator[None]:
+        with self._span("invoke_workflow", "workflow.name", run.name) as span:
+            try:
+                yield
+            finally:
+                _count(span, run.usage, "meshflow.usage")
+                span.set_attribute("meshflow.status", run.result.status if run.result else "")
+                if run.fatal is not None:
+                    self._fail(span, run.fatal)
+
+    @contextmanager
+    def node(self, ctx: Context, /) -> Iterator[None]:
+        with self._span("invoke_agent", "agent.name", ctx.name) as span:
+            try:
+                yield
+            finally:
+                _count(span, ctx.usage, "meshflow.usage")
+
+    @contextmanager
+    def request(self, meter: Meter, /) -> Iterator[None]:
+        with self._span("chat", "request.model", meter.model.name, SpanKind.CLIENT) as span:
+            span.set_attribute("gen_ai.provider.name", meter.model._system)
+            span.set_attribute("gen_ai.request.stream", True)
+            parts = meter.lane.parts
+            start = len(parts)
+            if self._capture:
+                span.set_attribute("gen_ai.input.messages", _messages(meter.request.messages))
+            try:
+                yield
+            finally:
+                _count(span, meter.usage, "gen_ai.usage")
+                if self._capture:
+                    reply = Message("assistant", "".join(parts[start:]))
+                    span.set_attribute("gen_ai.output.messages", _messages([reply]))
+
+    @contextmanager
+    def tool(self, call: Call, /) -> Iterator[None]:
+        # A name that no tool has is the model's own text.
+        name = call.request.name if call.tool is not None or self._capture else "unknown"
+        with self._span("execute_tool", "tool.name", name) as span:
+            span.set_attribute("gen_ai.tool.call.id", call.call_id)
+            try:
+                yield
+            finally:
+                if self._capture:
+                    span.set_attribute("gen_ai.tool.call.arguments", call.request.arguments)
+                    span.set_attribute("gen_ai.tool.call.result", call.result.content)
+
+    @contextmanager
+    def _span(
+        self, operation: str, key: str, name: str, kind: SpanKind = SpanKind.INTERNAL
+    ) -> Iterator[Span]:
+        with self._tracer.start_as_current_span(
+            f"{operation} {name}",
+            kind=kind,
+            attributes={"gen_ai.operation.name": operation, f"gen_ai.{key}": name},
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except Exception as error:
+                self._fail(span, error)
+                raise
+            except BaseException:
+                span.set_attribute("meshflow.status", "cancelled")
+                raise
+
+    def _fail(self, span: Span, error: Exception) -> None:
+        span.set_attribute("error.type", type(next(leaves(error))).__name__)
+        span.set_status(StatusCode.ERROR, describe(error) if self._capture else None)
+
+
+def _count(span: Span, usage: Usage, prefix: str) -> None:
+    """Only requests use the GenAI names, so that a sum over spans counts each token once."""
+    span.set_attribute(f"{prefix}.input_tokens", usage.input_tokens)
+    span.set_attribute(f"{prefix}.output_tokens", usage.output_tokens)
+    span.set_attribute(f"{prefix}.cache_read.input_tokens", usage.cached_tokens)
+    span.set_attribute("meshflow.usage.estimated", usage.estimated)
+    if usage.cost_usd is not None:
+        span.set_attribute("meshflow.usage.cost_usd", usage.cost_usd)
+
+
+def _messages(messages: Iterable[Message]) -> str:
+    def parts(message: Message) -> Iterator[dict[str, Any]]:
+        if message.role == "tool":
+            yield {"type": "tool_call_response", "id": message.call_id, "response": message.content}
+        elif message.content:
+            yield {"type": "text", "content": message.content}
+        for call in message.tool_calls:
+            yield {
+                "type": "tool_call",
+                "id": call.id,
+                "name": call.name,
+                "arguments": call.arguments,
+            }
+
+    return json.dumps([{"role": each.role, "parts": list(parts(each))} for each in messages])

@@ -1,0 +1,94 @@
+import anyio
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from meshflow import Agent, Team, ToolCall, otel
+from meshflow.models import OpenAIChat
+from tests.support.fakes import FOREVER, scripted
+from tests.support.server import Server, answer, refusal
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def provider(caplog):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    provider.spans = exporter.get_finished_spans
+    otel.instrument(provider)
+    yield provider
+    otel.uninstrument()
+    provider.shutdown()
+    assert not caplog.get_records("call")  # such as a failure to detach a context
+
+
+def paths(spans):
+    by_id = {span.context.span_id: span for span in spans}
+
+    def path(span):
+        return (path(by_id[span.parent.span_id]) + " > " if span.parent else "") + span.name
+
+    return sorted(map(path, spans))
+
+
+def secretive():
+    def look(query: str):
+        return "SECRET result"
+
+    calls = [ToolCall("look", {"query": "SECRET"}), ToolCall("SECRET")]
+    reply = ["SECRET reply", OSError("SECRET error")]
+    return scripted("a", calls, reply, tools=[look], instructions="SECRET rules")
+
+
+async def test_spans_nest_under_the_callers(provider):
+    helper = scripted("b", "hi")
+    team = Team([scripted("a", ToolCall("b", {"task": "x"}), "ok"), helper], "hierarchical")
+    with provider.get_tracer("app").start_as_current_span("request"):
+        async for _ in team.stream("go"):
+            pass
+    leader = "request > invoke_workflow a+b > invoke_agent a+b > invoke_agent a"
+    assert paths(provider.spans())[3:] == [
+        leader,
+        *[f"{leader} > chat scripted"] * 2,
+        f"{leader} > execute_tool b",
+        f"{leader} > execute_tool b > invoke_agent b",
+        f"{leader} > execute_tool b > invoke_agent b > chat scripted",
+    ]
+
+
+async def test_each_request_has_a_span_with_its_own_counts(provider):
+    with Server(refusal(500, headers={"retry-after-ms": "1"}), answer("Hi")) as server:
+        await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("go")
+    refused, answered, _, run = (span.attributes for span in provider.spans())
+    assert (refused["error.type"], refused["gen_ai.provider.name"]) == ("ModelError", "openai")
+    assert answered["gen_ai.usage.input_tokens"] == run["meshflow.usage.input_tokens"] == 10
+
+
+async def test_spans_end_when_another_task_closes_the_stream(provider):
+    stream = scripted("a", ["Hi", FOREVER]).stream("go")
+    await anext(stream)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(stream.aclose)
+    assert [span.attributes["meshflow.status"] for span in provider.spans()] == ["cancelled"] * 3
+    assert provider.spans()[0].attributes["meshflow.usage.estimated"]
+
+
+async def test_no_text_is_recorded_unless_asked_for(provider):
+    await secretive().stream_chunks("SECRET task").wait()
+    assert provider.spans()[-1].attributes["error.type"] == "OSError"
+    assert not any("SECRET" in span.to_json() for span in provider.spans())
+
+    otel.instrument(provider, capture_content=True)
+    await secretive().stream_chunks("SECRET task").wait()
+    recorded = "".join(span.to_json() for span in provider.spans())
+    assert all(
+        f"SECRET {part}" in recorded for part in ("task", "rules", "result", "reply", "error")
+    )
+
+
+async def test_nothing_is_traced_once_uninstrumented(provider):
+    otel.uninstrument()
+    await scripted("a", "Hi").run("go")
+    assert provider.spans() == ()
