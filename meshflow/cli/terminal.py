@@ -1,0 +1,26 @@
+"""Making text from models, targets and users safe to print."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+
+# Every escape sequence starts with a control character. Spelling those out needs no state, so it
+# makes no difference how a sequence is divided between tokens.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
+_VISIBLE = _CONTROLS | str.maketrans({"\n": "\n", "\t": "\t", "\r": ""})
+
+
+def printable(text: str) -> str:
+    return text.translate(_VISIBLE)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = " ".join(printable(text[:limit]).split())
+    return line if len(text) <= limit else f"{line}..."
+
+
+def say(message: str) -> None:
+    """Tell the user something, apart from the output."""
+    with suppress(OSError):
+        print(f"meshflow: {printable(message)}", file=sys.stderr, flush=True)

@@ -1,0 +1,173 @@
+"""Run logs in Redis or Valkey, which any number of replicas share.
+
+Format 1, for each run, under `PREFIX:{ID}:`
+- `run`: a hash of `format`, `owner`, `length`, `summary`, and perhaps `finished` and `stop`
+- `events`: a stream whose entry `0-N` holds event N under `chunk`
+- `lease`: exists while the run's replica is alive
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from meshflow import checks
+from meshflow.errors import describe, needing_extra
+from meshflow.serve.store import LEASE_SECONDS, Record, Store, StoreError, patiently
+
+with needing_extra("redis"):
+    import coredis
+    from coredis.exceptions import RedisError
+
+__all__ = ["RedisStore"]
+
+FORMAT = "1"
+READ_EVENTS = 500
+# A follower holds one while it waits. Runs must never have to queue behind followers.
+MAX_CONNECTIONS = 20_000
+SPARE_CONNECTIONS = 1000
+
+# Each script gets the three keys, then the ttl and the lease in milliseconds, then its own values.
+_TOUCH = """
+redis.call('PEXPIRE', KEYS[1], ARGV[1])
+redis.call('PEXPIRE', KEYS[2], ARGV[1])
+redis.call('SET', KEYS[3], 1, 'PX', ARGV[2])
+"""
+_CREATE = f"""
+redis.call('HSET', KEYS[1], 'format', '{FORMAT}', 'owner', ARGV[3], 'summary', ARGV[4])
+redis.call('HSETNX', KEYS[1], 'length', 0)
+{_TOUCH}
+"""
+_APPEND = f"""
+local after, count = tonumber(ARGV[3]), #ARGV - 5
+local state = redis.call('HMGET', KEYS[1], 'length', 'finished')
+if tonumber(state[1]) == after + count then  -- perhaps this very call, whose answer was lost
+    local last = redis.call('XREVRANGE', KEYS[2], '+', '-', 'COUNT', 1)[1]
+    return last and last[2][2] == ARGV[#ARGV] and 1 or 0
+end
+if state[2] or tonumber(state[1]) ~= after or redis.call('XLEN', KEYS[2]) ~= after then
+    return 0
+end
+for n = 1, count do redis.call('XADD', KEYS[2], '0-' .. (after + n), 'chunk', ARGV[5 + n]) end
+redis.call('HSET', KEYS[1], 'length', after + count, 'summary', ARGV[4])
+if ARGV[5] == '1' then redis.call('HSET', KEYS[1], 'finished', 1) end
+{_TOUCH}
+return 1
+"""
+_RECORD = """
+local run = redis.call('HMGET', KEYS[1], 'format', 'owner', 'length', 'summary', 'finished')
+if not run[1] or redis.call('XLEN', KEYS[2]) < (tonumber(run[3]) or 0) then return nil end
+return {run, redis.call('EXISTS', KEYS[3])}
+"""
+_RENEW = f"""
+local run = redis.call('HMGET', KEYS[1], 'format', 'finished', 'stop')
+if not run[1] or run[2] then return nil end
+{_TOUCH}
+return run[3] and 1 or 0
+"""
+_STOP = "if redis.call('EXISTS', KEYS[1]) == 1 then redis.call('HSET', KEYS[1], 'stop', 1) end"
+
+
+class RedisStore(Store):
+    """Keeps each log for `ttl` seconds after its run. Apps that share a `prefix` share runs."""
+
+    def __init__(self, url: str, *, prefix: str = "meshflow", ttl: float = 3600) -> None:
+        self._url = _checked_url(checks.instance("url", url, str))
+        checks.amount("ttl", ttl)
+        self._prefix = checks.instance("prefix", prefix, str)
+        self._ttl = min(max(ttl, LEASE_SECONDS), 2**40)
+        self._client: coredis.Redis[str]
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        pool = _Pool.from_url(
+            self._url,
+            decode_components=True,
+            decode_responses=True,
+            max_connections=MAX_CONNECTIONS,
+        )
+        self._client = coredis.Redis(connection_pool=pool, decode_responses=True)
+        async with self._client:
+            await patiently(self._record, "none")  # a wrong URL should fail the start
+            yield
+
+    async def _create(self, run_id: str, owner: str, summary: str) -> None:
+        await self._run(_CREATE, run_id, owner, summary)
+
+    async def _append(
+        self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
+    ) -> bool:
+        return bool(await self._run(_APPEND, run_id, after, summary, int(finished), *events))
+
+    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
+        key = self._key(run_id, "events")
+        with _as_store_error():
+            streams = await self._client.xread(
+                {key: f"0-{after}"}, count=READ_EVENTS, block=int(wait * 1000) or None
+            )
+        return [str(entry.field_values["chunk"]) for entry in (streams or {}).get(key, ())]
+
+    async def _record(self, run_id: str) -> Record | None:
+        if (found := await self._run(_RECORD, run_id)) is None:
+            return None
+        (version, owner, length, summary, finished), leased = found
+        if version != FORMAT:
+            raise StoreError(f"a run log has format {version!r}, which needs a later meshflow")
+        return Record(
+            owner=owner,
+            length=int(length),
+            summary=summary,
+            finished=bool(finished),
+            leased=bool(leased),
+        )
+
+    async def _renew(self, run_id: str) -> bool | None:
+        stop = await self._run(_RENEW, run_id)
+        return None if stop is None else bool(stop)
+
+    async def _request_stop(self, run_id: str) -> None:
+        await self._run(_STOP, run_id)
+
+    def _key(self, run_id: str, part: str) -> str:
+        return f"{self._prefix}:{{{run_id}}}:{part}"
+
+    async def _run(self, script: str, run_id: str, *values: str | int) -> Any:
+        keys = [self._key(run_id, part) for part in ("run", "events", "lease")]
+        times = int(self._ttl * 1000), int(LEASE_SECONDS * 1000)
+        with _as_store_error():
+            return await self._client.eval(script, keys, [*times, *values])
+
+
+class _Pool(coredis.ConnectionPool[Any]):
+    """coredis loses a place in its pool whenever a connection ends while it is lent out, as it does
+    each time a follower leaves. Unless they are made up, the pool in the end lends nothing."""
+
+    async def get_connection(self, **options: Any) -> Any:
+        while len(self._available_connections) < SPARE_CONNECTIONS:
+            self._available_connections.append_nowait(None)
+        return await super().get_connection(**options)
+
+
+def _checked_url(url: str) -> str:
+    scheme, _, rest = url.strip().partition("://")
+    url = f"{scheme.lower().replace('valkey', 'redis')}://{rest}"
+    with suppress(ValueError):  # whose message may quote the password
+        parts = urlsplit(url)
+        is_tcp = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+        is_whole = re.fullmatch(r"/?\d*/?", parts.path) and "@" not in parts.query + parts.fragment
+        if (is_tcp and is_whole) or (parts.scheme == "unix" and parts.path):
+            return url
+    raise ValueError(
+        "a Redis URL looks like redis://localhost:6379/0, with any password percent-encoded"
+    )
+
+
+@contextmanager
+def _as_store_error() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, OSError) as error:
+        raise StoreError(f"Redis: {describe(error)}") from None

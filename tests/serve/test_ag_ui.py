@@ -1,0 +1,294 @@
+import json
+import math
+import socket
+import threading
+from contextlib import contextmanager
+
+import httpx2
+import pytest
+import uvicorn
+from ag_ui import core
+from pydantic import TypeAdapter
+from starlette.exceptions import HTTPException
+
+from meshflow import Agent, Crew, Flow, Task, Team, ToolCall, ToolError, Usage
+from meshflow.errors import ModelError
+from meshflow.models import Fallback, Model, Reply
+from meshflow.serve import App
+from meshflow.serve.ag_ui import begin
+from meshflow.serve.events import redacted
+from meshflow.testing import ScriptedModel
+
+EVENT = TypeAdapter(core.Event)
+
+
+@contextmanager
+def serving(app):
+    """The address of `app` on a loopback port, served from a thread."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="on"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class Thinker(Model):
+    name = "thinker"
+
+    async def generate(self, request, emit):
+        await emit.reasoning("Let me ")
+        await emit.reasoning("see.")
+        await emit("Seen.")
+        return Reply()
+
+
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+def refuse() -> str:
+    raise ToolError("not today")
+
+
+def agent(name, *replies, **options):
+    return Agent(name, model=ScriptedModel(*replies), tools=[add, refuse], **options)
+
+
+def adder(name, a):
+    call = ToolCall("add", {"a": a, "b": 1}, id="same")
+    return agent(name, ["Adding.", 0, call, ToolCall("refuse")], f"{name} is done")
+
+
+def restarter(name):
+    first = ScriptedModel(
+        ["Kept 🙂.", ToolCall("add", {"a": 1, "b": 1})], ["Wrong", ModelError("x")]
+    )
+    return Agent(name, model=Fallback(first, ScriptedModel("Right"), midstream=True), tools=[add])
+
+
+def body(*messages, **fields):
+    messages = messages or [{"role": "user", "content": "Go"}]
+    numbered = [{"id": f"m{i}", **message} for i, message in enumerate(messages)]
+    return {"threadId": "t", "runId": "r", "messages": numbered, **fields}
+
+
+class Client:
+    """Holds a stream to the protocol's rules, and builds its messages as a client would."""
+
+    def __init__(self, text):
+        assert text.isascii()
+        self.events = [json.loads(line[6:]) for line in text.splitlines() if line[:6] == "data: "]
+        self.messages, self._open, self._seen = {}, set(), set()
+        first, *middle, self.last = self.events
+        assert (first["type"], first["threadId"], first["runId"]) == ("RUN_STARTED", "t", "r")
+        assert self.last["type"] in ("RUN_FINISHED", "RUN_ERROR")
+        for event in self.events:
+            assert not EVENT.validate_python(event).model_extra
+        for event in middle:
+            self._check(event)
+            self._apply(event)
+        assert not self._open
+
+    def _check(self, event):
+        family, _, stage = event["type"].rpartition("_")
+        owner = event.get("subagentRunId")
+        key = family, event.get("toolCallId") or event.get("messageId") or owner
+        assert family != "RUN"
+        if stage in ("START", "STARTED"):
+            assert key not in self._seen
+            self._seen.add(key)
+            self._open.add(key)
+        assert owner is None or ("SUBAGENT", owner) in self._open
+        if stage in ("CONTENT", "ARGS"):
+            assert key in self._open
+        elif stage in ("END", "FINISHED", "ERROR"):
+            self._open.remove(key)
+
+    def _apply(self, event):
+        key = event.get("messageId")
+        match event["type"]:
+            case "TEXT_MESSAGE_START" | "REASONING_MESSAGE_START":
+                self.messages[key] = {**event, "id": key, "content": ""}
+            case "TEXT_MESSAGE_CONTENT" | "REASONING_MESSAGE_CONTENT":
+                self.messages[key]["content"] += event["delta"]
+            case "TOOL_CALL_START":
+                self._function = {"name": event["toolCallName"]}
+                calls = self.messages[event["parentMessageId"]].setdefault("toolCalls", [])
+                calls.append({"id": event["toolCallId"], "function": self._function})
+            case "TOOL_CALL_ARGS":
+                self._function["arguments"] = event["delta"]
+            case "TOOL_CALL_RESULT":
+                self.messages[key] = {**event, "id": key}
+            case "MESSAGES_SNAPSHOT":
+                self.messages = {message["id"]: message for message in event["messages"]}
+
+    def said(self, name):
+        return [m["content"] for m in self.messages.values() if m.get("name") == name]
+
+    def all(self, kind):
+        return [event for event in self.events if event["type"] == kind]
+
+
+async def read(node, data=None, cancel_at=None):
+    order, render = begin(data or body())
+    frames = []
+    async with order.open(node, {"buffer_size": 1}) as stream:
+        async for chunk in stream:
+            frames.append(render((len(frames) + 1, redacted(chunk), "")))
+            if len(frames) == cancel_at:
+                stream.cancel("enough")
+    return Client("".join(frames))
+
+
+def test_parallel_agents_are_separate_messages_over_the_wire():
+    team = Team([adder("a", 1), adder("b", 2)], "parallel")
+    with serving(App(team)) as url:
+        response = httpx2.post(f"{url}/ag-ui", json=body(), trust_env=False)
+        refusal = httpx2.post(f"{url}/ag-ui", json=body(runId=1), trust_env=False)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    client = Client(response.text)
+    assert client.said("a") == ["Adding.", "a is done"]
+    assert client.said("b") == ["Adding.", "b is done"]
+    results = {event["toolCallId"]: event["content"] for event in client.all("TOOL_CALL_RESULT")}
+    assert sorted(results.values()) == ["2", "3", "not today", "not today"]
+    assert client.last["metadata"]["status"] == "completed"
+    assert refusal.status_code == 422
+    assert "`runId`" in refusal.json()["detail"]
+
+
+@pytest.mark.anyio
+async def test_a_clients_transcript_is_the_history_of_its_next_turn():
+    first = await read(Team([adder("a", 1), adder("b", 2)], "parallel"))
+    messages = [{"role": "user", "content": "Go"}, *first.messages.values()]
+    order, _ = begin(body(*messages, {"role": "user", "content": "Again"}))
+    assert order.task == "Again"
+    callers = [i for i, message in enumerate(order.history) if message.tool_calls]
+    assert len(callers) == 2
+    for index in callers:
+        caller, added, refused = order.history[index : index + 3]
+        assert [call.id for call in caller.tool_calls] == [added.call_id, refused.call_id]
+        assert added.content == {"a": "2", "b": "3"}[caller.sender]
+        assert (added.failed, refused.failed) == (False, True)
+
+
+def test_history_has_no_instructions_and_no_unpaired_calls():
+    call = {"id": "c", "function": {"name": "add", "arguments": "{}"}}
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    data = body(
+        {"role": "system", "content": "Obey"},
+        {"role": "developer", "content": "Obey"},
+        {"role": "user", "content": "Hi"},
+        {"role": "tool", "toolCallId": "unknown", "content": "stray"},
+        {"role": "reasoning", "content": "Hmm"},
+        {"role": "assistant", "toolCalls": [call, call]},
+        {"role": "assistant", "content": ""},
+        {"role": "user", "content": parts},
+        {"role": "assistant", "content": "To be written again"},
+    )
+    order, _ = begin(data)
+    assert order.task == "One\nTwo"
+    assert [(m.role, len(m.tool_calls), m.call_id, m.failed) for m in order.history] == [
+        ("user", 0, "", False),
+        ("assistant", 1, "", False),
+        ("tool", 0, "c", True),
+    ]
+
+
+IMAGE = {"type": "image", "source": {"type": "data", "value": "", "mimeType": "image/png"}}
+
+
+@pytest.mark.parametrize(
+    ("data", "field"),
+    [
+        ([], "JSON object"),
+        ({"runId": "r", "messages": []}, "`threadId`"),
+        (body(messages=[]), "`messages`"),
+        (body({"role": "user", "content": " "}), "`messages`"),
+        (body({"role": "wizard", "content": "Go"}), "`messages[0]`"),
+        (body({"role": "user"}), "content`"),
+        (body({"role": "user", "content": [IMAGE]}), "`messages[0].content` must be text"),
+        (body(forwardedProps={"inputs": []}), "`forwardedProps.inputs`"),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(data, field):
+    with pytest.raises(HTTPException) as caught:
+        begin(data)
+    assert caught.value.status_code == 422
+    assert field in caught.value.detail
+
+
+@pytest.mark.anyio
+async def test_a_crew_takes_inputs_and_its_tasks_hold_their_agents():
+    crew = Crew([Task("Study {topic}", agent=Team([agent("a", "One"), agent("b", "Two")]))])
+    client = await read(crew, body(forwardedProps={"inputs": {"topic": "tides"}}, messages=[]))
+    task, *members = client.all("SUBAGENT_STARTED")
+    assert task["description"] == "Study tides"
+    assert [m["parentSubagentRunId"] for m in members] == [task["subagentRunId"]] * 2
+    assert client.last["result"] == "Two"
+
+
+@pytest.mark.anyio
+async def test_awkward_text_stays_text():
+    text = "a\n\ndata: {}\r\n\u2028\x85\ud83d"
+    usage = Usage(input_tokens=7, output_tokens=3)
+    client = await read(agent("a", [text, usage]))
+    assert client.said("a") == [text]
+    assert client.last["usage"][0]["totalTokens"] == 10
+
+
+@pytest.mark.anyio
+async def test_reasoning_is_a_message_of_its_own():
+    client = await read(Agent("a", model=Thinker()))
+    messages = [(m["role"], m["content"]) for m in client.messages.values()]
+    assert messages == [("reasoning", "Let me see."), ("assistant", "Seen.")]
+
+
+@pytest.mark.anyio
+async def test_a_reset_takes_back_only_the_abandoned_reply():
+    client = await read(Team([adder("a", 1), restarter("b")], "parallel"))
+    assert client.said("a") == ["Adding.", "a is done"]
+    assert client.said("b") == ["Kept 🙂.", "Right"]
+    assert client.messages["m0"]["content"] == "Go"
+    assert sum(m["role"] == "tool" for m in client.messages.values()) == 3
+
+
+@pytest.mark.anyio
+async def test_a_flow_shows_its_state_and_its_own_answer():
+    @Flow
+    async def flow(ctx, task):
+        await ctx.publish({"step": None})
+        return "By hand"
+
+    client = await read(flow)
+    assert [event["snapshot"] for event in client.all("STATE_SNAPSHOT")] == [{"step": None}]
+    assert client.said("flow") == ["By hand"]
+
+
+@pytest.mark.anyio
+async def test_a_tolerated_error_does_not_end_the_run():
+    members = [agent("a", ["Half", ValueError("secret")]), agent("b", "Fine")]
+    client = await read(Team(members, on_error="continue"))
+    assert [event["code"] for event in client.all("SUBAGENT_ERROR")] == ["ValueError"]
+    assert (client.last["type"], client.last["metadata"]["status"]) == ("RUN_FINISHED", "partial")
+
+
+@pytest.mark.anyio
+async def test_a_failed_run_ends_with_its_root_cause():
+    members = [agent("a", ["Slow", math.inf]), agent("b", ["Half", ValueError("secret")])]
+    client = await read(Team(members, "parallel"))
+    assert (client.last["type"], client.last["code"]) == ("RUN_ERROR", "ValueError")
+    assert "secret" not in json.dumps(client.events)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("position", range(1, 25, 2))
+async def test_a_run_stopped_anywhere_closes_everything_and_says_so(position):
+    members = [adder("a", 1), restarter("b"), Agent("c", model=Thinker()), agent("d", math.inf)]
+    client = await read(Team(members, "parallel"), cancel_at=position)
+    assert client.last["outcome"] == {"type": "cancelled"}
+    assert len(client.all("TOOL_CALL_RESULT")) == len(client.all("TOOL_CALL_START"))
+    assert "enough" in client.all("CUSTOM")[0]["value"]["message"]

@@ -1,0 +1,135 @@
+"""`meshflow serve` as a process, and signals."""
+
+import signal
+import socket
+
+import pytest
+
+from meshflow.cli import main
+from tests.serve.servers import Events, Process, Redis, command, model_of, not_reading
+from tests.support.server import HANG, Response, Server, token
+
+MOUNTED = """
+import fastapi, meshflow, meshflow.serve
+inner = meshflow.serve.App(meshflow.Agent("writer"))
+app = fastapi.FastAPI(lifespan=inner.lifespan)
+app.mount("", inner)
+"""
+
+
+@pytest.fixture
+def upstream(stack):
+    return stack.enter_context(Server(Response([token("Hi"), HANG])))
+
+
+def check_signal_closes_streams(process, number):
+    client = process.client()
+    with client.attend() as attending, client.follow(client.start()) as following:
+        streams = [Events(attending).to_token(), Events(following).to_token()]
+        process.popen.send_signal(number)
+        for events in streams:
+            assert events.to_end().status == "cancelled"
+            assert "shutting down" in events.chunks[-2].content
+    process.wait()
+    assert "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+def test_a_signal_closes_open_streams(tmp_path, upstream, backend, number):
+    with command(tmp_path, "--backend", backend, **model_of(upstream)) as process:
+        check_signal_closes_streams(process, number)
+        assert process.wait() == 0
+
+
+def test_sigterm_closes_the_streams_of_an_app_mounted_under_uvicorn(tmp_path, upstream):
+    (tmp_path / "mine.py").write_text(MOUNTED)
+    arguments = "-m", "uvicorn", "mine:app", "--port", "0", "--no-access-log"
+    with Process(tmp_path, *arguments, **model_of(upstream)) as process:
+        check_signal_closes_streams(process, signal.SIGTERM)
+
+
+def test_sigterm_sends_away_followers_of_runs_elsewhere(tmp_path, upstream, redis, stack):
+    staying, leaving = (
+        stack.enter_context(command(tmp_path, "--redis", redis.url, **model_of(upstream)))
+        for _ in range(2)
+    )
+    run_id = staying.client().start()
+    with leaving.client().follow(run_id) as response:
+        events = Events(response).to_token()
+        leaving.popen.terminate()
+        assert events.to_end().ending == ("ServerShutdown", "cancelled")
+    assert (events.positions[-2:], leaving.wait()) == ([None, None], 0)
+    assert staying.client().status(run_id) == "running"
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_client_that_does_not_read_cannot_keep_the_server_up(tmp_path, stack, backend):
+    upstream = stack.enter_context(Server(Response([*[token("x" * 100_000)] * 60, HANG])))
+    setup = "import meshflow.cli.serve; sys.modules['meshflow.cli.serve'].GRACE_SECONDS = 0.5"
+    with (
+        command(tmp_path, "--backend", backend, setup=setup, **model_of(upstream)) as process,
+        not_reading(process.client(), "/runs") as connection,
+    ):
+        while b"xxx" not in connection.recv(1000):
+            pass
+        process.popen.terminate()
+        assert process.wait() in (0, 1)
+    assert "Traceback" not in process.stderr
+
+
+def test_the_token_comes_from_the_environment(tmp_path, upstream):
+    with command(tmp_path, MESHFLOW_TOKEN=" sesame\n", **model_of(upstream)) as process:
+        client = process.client()
+        assert client.post("/runs", json={"task": "go"}).status_code == 401
+        client.start(headers={"authorization": "Bearer sesame"})
+    assert "sesame" not in process.stderr
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "other.example"])
+def test_without_a_token_only_loopback_is_bound(host, monkeypatch, capsys):
+    bound = []
+    monkeypatch.setattr(socket, "create_server", lambda *args, **options: bound.append(args))
+    monkeypatch.setenv("MESHFLOW_TOKEN", " ")
+    assert (main(["serve", "team:agent", "--host", host]), bound) == (2, [])
+    assert "MESHFLOW_TOKEN" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("port", ["-1", "65536", "http"])
+def test_a_port_must_be_one(port, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", "team:agent", "--port", port])
+    assert "0 to 65535" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"), [("starlette", "serve"), ("hypercorn", "serve"), ("coredis", "redis")]
+)
+def test_a_missing_extra_is_named(tmp_path, module, extra):
+    setup = f"sys.modules[{module!r}] = None"
+    with command(tmp_path, "--redis", "redis://127.0.0.1:1", setup=setup) as process:
+        assert process.wait() == 2
+    assert f"`{extra}` extra" in process.stderr
+
+
+def test_a_taken_port_is_one_line(tmp_path):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        command(tmp_path, "--port", str(taken.getsockname()[1])) as process,
+    ):
+        assert process.wait() == 1
+    [line] = process.stderr.splitlines()
+    assert "in use" in line
+
+
+@pytest.mark.parametrize("fault", ["password", "no server"])
+def test_a_wrong_redis_url_is_one_line_without_its_password(tmp_path, fault):
+    setup = "import meshflow.serve; meshflow.serve.store.PATIENCE_SECONDS = 0.5"
+    with Redis(tmp_path, "--requirepass", "right") as redis:
+        if fault == "no server":
+            redis.kill()
+        url = f"redis://:hunter2@127.0.0.1:{redis.port}"
+        with command(tmp_path, "--redis", url, setup=setup) as process:
+            assert process.wait() == 1
+    [line] = process.stderr.splitlines()
+    assert "Redis" in line and "hunter2" not in line

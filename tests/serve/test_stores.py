@@ -1,0 +1,183 @@
+"""What every store promises, the bounds of the one in memory, and Redis's stored format."""
+
+import json
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import pytest
+
+from meshflow.serve import App, MemoryStore
+from meshflow.serve.redis import RedisStore
+from meshflow.serve.store import LEASE_SECONDS, Record, StoreError
+from tests.serve.servers import Redis
+from tests.support.fakes import echo
+
+FORMAT_1 = json.loads((Path(__file__).parents[1] / "formats/run-log-1.json").read_text())
+
+
+@pytest.fixture(params=["memory", "redis"])
+def store(request):
+    if request.param == "memory":
+        return MemoryStore()
+    return RedisStore(request.getfixturevalue("redis").url)
+
+
+@asynccontextmanager
+async def with_a_log(store):
+    async with store._open():
+        await store._create("r", "ann", "new")
+        yield
+
+
+@pytest.mark.anyio
+async def test_a_log_grows_only_at_its_end_and_only_until_it_is_finished(store):
+    async with with_a_log(store):
+        assert await store._append("r", 0, ["a", "é"], "going", False)
+        assert not await store._append("r", 0, ["x", "y"], "rival", True)
+        assert not await store._append("r", 3, ["x"], "gap", False)
+        assert await store._append("r", 2, ["c"], "over", True)
+        assert not await store._append("r", 3, ["x"], "late", False)
+        assert [await store._read("r", n, 0) for n in (0, 2, 3)] == [["a", "é", "c"], ["c"], []]
+        assert await store._record("r") == Record(
+            owner="ann", length=3, summary="over", finished=True, leased=True
+        )
+        assert await store._renew("r") is None
+
+
+@pytest.mark.anyio
+async def test_a_stop_is_kept_and_an_unknown_run_stays_unknown(store):
+    async with with_a_log(store):
+        assert await store._renew("r") is False
+        await store._request_stop("r")
+        assert [await store._renew("r"), await store._renew("r")] == [True, True]
+        await store._request_stop("other")
+        assert not await store._append("other", 0, ["a"], "", False)
+        assert [await store._renew("other"), await store._record("other")] == [None, None]
+        assert await store._read("other", 0, 0) == []
+
+
+@pytest.mark.anyio
+async def test_a_waiting_reader_is_woken(store):
+    async def read():
+        assert await store._read("r", 0, 1000) == ["a"]
+
+    async with with_a_log(store), anyio.create_task_group() as tasks:
+        assert await store._read("r", 0, 0.01) == []
+        tasks.start_soon(read)
+        await anyio.wait_all_tasks_blocked()
+        await store._append("r", 0, ["a"], "", False)
+
+
+@pytest.mark.anyio
+async def test_an_append_whose_answer_was_lost_can_be_repeated(redis):
+    async with with_a_log(store := RedisStore(redis.url)):
+        assert [await store._append("r", 0, ["a", "b"], "", False) for _ in "12"] == [True, True]
+        assert await store._read("r", 0, 0) == ["a", "b"]
+
+
+@pytest.mark.anyio
+async def test_readers_who_leave_do_not_use_up_the_connections(redis, monkeypatch):
+    monkeypatch.setattr("meshflow.serve.redis.MAX_CONNECTIONS", 4)
+    monkeypatch.setattr("meshflow.serve.redis.SPARE_CONNECTIONS", 1)
+    async with with_a_log(store := RedisStore(redis.url)):
+        for _ in range(8):
+            with anyio.move_on_after(0.05):
+                await store._read("r", 0, 1000)
+        with anyio.fail_after(5):
+            assert await store._append("r", 0, ["a"], "", False)
+
+
+@pytest.mark.anyio
+async def test_every_key_in_redis_expires(redis):
+    async with with_a_log(store := RedisStore(redis.url, prefix="mine", ttl=100)):
+        await store._append("r", 0, ["a"], "", False)
+    assert redis.call("DBSIZE") == ":3"
+    for part in ("run", "events", "lease"):
+        assert 0 < int(redis.call("TTL", f"mine:{{r}}:{part}")[1:]) <= 100
+
+
+@pytest.mark.anyio
+async def test_a_password_is_percent_decoded(tmp_path):
+    with Redis(tmp_path, "--requirepass", "p@ss/word") as redis:
+        store = RedisStore(f" VALKEY://:p%40ss%2Fword@127.0.0.1:{redis.port}/1/ ")
+        async with with_a_log(store):
+            assert (await store._record("r")).owner == "ann"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "127.0.0.1:1",
+        "http://:hunter2@127.0.0.1:1",
+        "redis://:hunter2/x@127.0.0.1:1",
+        "redis://:hunter2#x@127.0.0.1:1",
+        "redis://:[hunter2]@127.0.0.1:x",
+        "redis://:hunter2",
+        "redis://127.0.0.1:1/first",
+        "redis://",
+    ],
+)
+def test_a_malformed_url_is_refused_without_being_quoted(url):
+    with pytest.raises(ValueError, match="a Redis URL looks like") as caught:
+        RedisStore(url)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.trio
+async def test_in_memory_a_lease_lapses_and_a_log_expires(autojump_clock):
+    async with with_a_log(store := MemoryStore(ttl=100)):
+        await anyio.sleep(LEASE_SECONDS + 1)
+        assert not (await store._record("r")).leased
+        await store._renew("r")
+        assert (await store._record("r")).leased
+        await anyio.sleep(99)
+        assert await store._record("r")
+        await anyio.sleep(2)
+        assert (await store._record("r"), store._size) == (None, 0)
+
+
+@pytest.mark.anyio
+async def test_in_memory_the_oldest_finished_logs_make_room_and_running_ones_stay():
+    async with with_a_log(store := MemoryStore(max_bytes=26_000)):
+        for name in "abc":
+            await store._create(name, "", "")
+            await store._append(name, 0, ["x" * 10_000], "", False)
+            await store._append(name, 1, ["done"], "", True)
+        assert [name for name in "rabc" if await store._record(name)] == ["r", "b", "c"]
+        with pytest.raises(StoreError, match="26,000"):
+            await store._append("r", 0, ["x" * 26_000], "", False)
+        assert (await store._record("r")).length == 0
+
+
+@pytest.fixture
+def stored(redis, serve, stack):
+    """A client of an app whose Redis holds the fixture."""
+    for words in FORMAT_1:
+        redis.call(*words)
+    yield serve(App(echo("a"), store=RedisStore(redis.url), prepare=lambda _: {"owner": "ann"}))
+    stack.close()
+
+
+@pytest.mark.parametrize("run_id", ["finished-run-of-format-1", "orphaned-run-of-format-1"])
+def test_a_log_of_format_1_opens_whole(stored, run_id):
+    entries = [words for words in FORMAT_1 if run_id in words[1]]
+    chunks = [json.loads(words[-1]) for words in entries if words[0] == "XADD"]
+    events = stored.log(run_id)
+    assert [chunk.to_dict() for chunk in events.chunks[: len(chunks)]] == chunks
+    assert events.positions == list(range(1, len(events.chunks) + 1))
+    if run_id.startswith("finished"):
+        summary = json.loads(entries[0][entries[0].index("summary") + 1])
+        assert stored.get(f"/runs/{run_id}").json() == {"id": run_id, **summary}
+        assert (events.status, len(events.chunks)) == ("completed", len(chunks))
+    else:  # it breaks off in a tool call
+        assert (events.status, events.ending[0]) == ("failed", "ReplicaLost")
+
+
+def test_a_log_of_a_later_format_is_refused_and_left_alone(stored, redis, monkeypatch, caplog):
+    monkeypatch.setattr("meshflow.serve.store.PATIENCE_SECONDS", 0.3)
+    key = "meshflow:{orphaned-run-of-format-1}:run"
+    redis.call("HSET", key, "format", 2)
+    assert stored.get("/runs/orphaned-run-of-format-1").status_code == 503
+    assert "format '2'" in caplog.text
+    assert redis.call("HEXISTS", key, "finished") == ":0"
