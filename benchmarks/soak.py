@@ -1,0 +1,136 @@
+"""Nested runs against a hostile server, left in random ways: `python -m benchmarks.soak [RUNS]`.
+
+It needs the `test` extra and uvloop. It fails unless every run keeps the chunk grammar, nothing
+warns or logs, and tasks, descriptors, connections and memory return to where they began.
+"""
+
+import collections
+import gc
+import logging
+import random
+import sys
+import time
+import warnings
+
+import anyio
+
+from benchmarks import server
+from benchmarks.gauges import ask_server, descriptors, resident_bytes
+from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team
+from meshflow.models import Fallback, OpenAIChat
+from tests.support import leaving
+from tests.support.fakes import Witness, live_tasks
+
+WORKERS = 20
+WARM_UP = 1000
+SLACK_BYTES = 8_000_000
+LOOPS = {
+    "asyncio": {"backend": "asyncio"},
+    "uvloop": {"backend": "asyncio", "backend_options": {"use_uvloop": True}},
+    "trio": {"backend": "trio"},
+}
+
+
+def build_nodes(address):
+    model = OpenAIChat("m", base_url=f"{address}/mixture/v1", stall_timeout=0.3, max_retries=1)
+    a, b = Agent("a", model=model), Agent("b", model=model)
+    c = Agent("c", model=Fallback(model, model, midstream=True))
+
+    @Flow
+    async def flow(ctx, task):
+        await ctx.publish(task)
+        return await ctx.run(Team([b, c], "race"), task)
+
+    return [
+        Team([a, Team([b, c], "parallel")]),
+        Crew([Task("{task}", agent=a), Task("go", agent=flow)], process="parallel"),
+        GroupChatManager(
+            GroupChat([Team([a, b], "parallel", on_error="continue"), c], max_turns=2)
+        ),
+    ]
+
+
+async def leave_after_a_while(open_stream, count, scoped):
+    """Unlike the tests' ways, this lands between chunks: in a connect, a retry or a close."""
+    stream = open_stream()
+    with anyio.move_on_after(count * count / 2000):
+        async with leaving.form(stream, scoped):
+            await stream.wait()
+
+
+async def stall_then_leave(open_stream, count, scoped):
+    async def stall():
+        await anyio.sleep(0.05)
+        return True
+
+    await leaving.read(open_stream(), scoped, count, [], stall)
+
+
+WAYS = [
+    *(leaving.break_and_drop, leaving.break_and_hold, leaving.call_cancel, leaving.call_aclose),
+    *(leave_after_a_while, leave_after_a_while, stall_then_leave),
+]
+
+
+async def run_many(nodes, runs, dice):
+    statuses, remaining = collections.Counter(), iter(range(runs))
+
+    async def run_one():
+        node, witness = dice.choice(nodes), Witness()
+        options = {"buffer_size": dice.choice([1, 64]), **witness.hooks}
+        await dice.choice(WAYS)(
+            lambda: node.stream_chunks("go", **options), dice.randint(1, 30), dice.random() < 0.5
+        )
+        await witness.wait()
+        statuses[witness.check()] += 1
+        assert {c.metadata["type"] for c in witness.chunks if c.is_error} <= {
+            "Cancelled",
+            "ModelError",
+        }
+
+    async def work():
+        for _ in remaining:
+            await run_one()
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(WORKERS):
+            tasks.start_soon(work)
+    await anyio.sleep(0.5)  # for the server to notice
+    return statuses
+
+
+async def soak(address, runs):
+    def holdings():
+        # Before any collection, which would close what had been left open.
+        return len(live_tasks()), descriptors(), ask_server(f"{address}/open")
+
+    nodes, dice, start = build_nodes(address), random.Random(0), time.monotonic()
+    await run_many(nodes, WARM_UP, dice)
+    before, memory, objects = holdings(), resident_bytes(), len(gc.get_objects())
+    with anyio.fail_after(900):
+        statuses = await run_many(nodes, runs, dice)
+    after, growth = holdings(), resident_bytes() - memory
+    print(f"  {dict(statuses)} in {time.monotonic() - start:.0f} s")
+    print(f"  tasks, descriptors, connections: {before} before, {after} after")
+    print(f"  memory {growth / 1e6:+.1f} MB, objects {len(gc.get_objects()) - objects:+}")
+    return after == before and not after[2] and growth < SLACK_BYTES
+
+
+def main(runs=20_000):
+    complaints = []
+    warnings.simplefilter("error")
+    sys.unraisablehook = lambda hook: complaints.append(repr(hook.exc_value))
+    logging.lastResort.emit = lambda record: complaints.append(record.getMessage())
+    clean = True
+    with server.running("benchmarks.hostile") as address:
+        for name, options in LOOPS.items():
+            print(name, flush=True)
+            clean &= anyio.run(soak, address, runs, **options)
+            print(f"  warnings and log records: {len(complaints)}", *complaints[:5], sep="\n    ")
+            clean &= not complaints
+            complaints.clear()
+    return 0 if clean else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
