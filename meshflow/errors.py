@@ -53,14 +53,17 @@ def describe(error: BaseException) -> str:
     return "; ".join(str(leaf).strip() or type(leaf).__name__ for leaf in leaves(error))
 
 
+def missing_extra(module: str | None, extra: str) -> str:
+    return (
+        f"{module} is not installed. Install the `{extra}` extra: "
+        f"in a checkout of meshflow, pip install '.[{extra}]'"
+    )
+
+
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Around the imports of an optional part."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error.name} is not installed. Install the `{extra}` extra: "
-            f"in a checkout of meshflow, pip install '.[{extra}]'",
-            name=error.name,
-        ) from None
+        raise ModuleNotFoundError(missing_extra(error.name, extra), name=error.name) from None

@@ -10,6 +10,7 @@ from meshflow.cli import demo
 from meshflow.cli.run import run
 from meshflow.cli.serve import serve
 from meshflow.cli.terminal import printable
+from meshflow.errors import missing_extra
 from meshflow.models.names import PROVIDERS, check_model
 
 
@@ -121,8 +122,5 @@ def _model(text: str) -> str:
 def _backend(text: str) -> str:
     name = text.strip().lower()
     if name == "trio" and importlib.util.find_spec("trio") is None:
-        raise argparse.ArgumentTypeError(
-            "trio is not installed. Install the `trio` extra: "
-            "in a checkout of meshflow, pip install '.[trio]'"
-        )
+        raise argparse.ArgumentTypeError(missing_extra("trio", "trio"))
     return name

@@ -13,7 +13,7 @@ from typing import Any
 import anyio
 import attrs
 
-from meshflow.errors import ModelError, describe
+from meshflow.errors import ModelError, describe, missing_extra
 
 POLL_SECONDS = 0.02
 
@@ -89,10 +89,7 @@ def _fetch(source: str) -> Loaded:
         for module in ("torch", "transformers"):
             importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ModelError(
-            f"{error.name} is not installed. Install the `local` extra: "
-            "in a checkout of meshflow, pip install '.[local]'"
-        ) from error
+        raise ModelError(missing_extra(error.name, "local")) from error
     from huggingface_hub import constants
 
     constants.HF_HUB_DISABLE_TELEMETRY = True  # its environment variable is read only at import

@@ -17,6 +17,8 @@ logger = logging.getLogger("meshflow.serve")
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
 _PLAIN_ERRORS = ("Cancelled", "RunTimeout", "BudgetExceeded")
 
+_encode = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would build one for each token
+
 
 def redacted(chunk: StreamChunk) -> StreamChunk:
     if chunk.kind == "error" and (kind := chunk.metadata.get("type")) not in _PLAIN_ERRORS:
@@ -40,7 +42,7 @@ def log_failures(what: str, stream: Stream[Any]) -> None:
 
 def to_line(data: object) -> str:
     """JSON in ASCII, in which nothing can pass for the end of a line."""
-    return json.dumps(data, separators=(",", ":"))
+    return _encode(data)
 
 
 def sse(data: str, position: int | None = None) -> str:

@@ -10,9 +10,8 @@ import anyio
 import attrs
 
 from meshflow import checks
-from meshflow.serve.store import LEASE_SECONDS, Record, Store, StoreError
+from meshflow.serve.store import LEASE_SECONDS, READ_EVENTS, Record, Store, StoreError
 
-READ_EVENTS = 500
 # Roughly what Python needs beside the text itself.
 _BYTES_PER_LOG = 1000
 _BYTES_PER_EVENT = 60
@@ -101,10 +100,13 @@ class MemoryStore(Store):
         if (log := self._find(run_id)) is not None:
             log.stop_requested = True
 
-    def _find(self, run_id: str) -> _Log | None:
+    def _drop_expired(self) -> None:
         expired = anyio.current_time() - self._ttl
         while self._logs and next(iter(self._logs.values())).touched < expired:
             self._size -= self._logs.popitem(last=False)[1].size
+
+    def _find(self, run_id: str) -> _Log | None:
+        self._drop_expired()
         return self._logs.get(run_id)
 
     def _touch(self, run_id: str) -> _Log | None:
@@ -117,7 +119,7 @@ class MemoryStore(Store):
         return log
 
     def _make_room(self, size: int) -> None:
-        self._find("")  # which drops what has expired
+        self._drop_expired()
         while self._size + size > self._max_bytes:
             spare = (key for key, log in self._logs.items() if log.finished or not log.leased)
             if (run_id := next(spare, None)) is None:

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from meshflow import checks
 from meshflow.errors import describe, needing_extra
-from meshflow.serve.store import LEASE_SECONDS, Record, Store, StoreError, patiently
+from meshflow.serve.store import LEASE_SECONDS, READ_EVENTS, Record, Store, StoreError, patiently
 
 with needing_extra("redis"):
     import coredis
@@ -25,7 +25,6 @@ with needing_extra("redis"):
 __all__ = ["RedisStore"]
 
 FORMAT = "1"
-READ_EVENTS = 500
 # A follower holds one while it waits. Runs must never have to queue behind followers.
 MAX_CONNECTIONS = 20_000
 SPARE_CONNECTIONS = 1000

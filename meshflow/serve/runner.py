@@ -19,6 +19,7 @@ from meshflow.usage import NO_USAGE, Usage
 POLL_SECONDS = 0.5
 MAX_LOG_BYTES = 64 * 2**20
 STOPPED = "a client asked to stop"
+_LOG_LOST = "its log has been lost, or closed by another replica"
 
 Event = tuple[int | None, StreamChunk, str]
 """A position, unless the log lacks it; the chunk; and its JSON."""
@@ -116,7 +117,7 @@ class Runner:
             try:
                 append = self._store._append
                 if not await patiently(append, self.id, after, lines, state, result is not None):
-                    raise StoreError("its log has been lost, or closed by another replica")
+                    raise StoreError(_LOG_LOST)
             except StoreError as error:
                 self._lose_log(error)
         return [
@@ -131,7 +132,7 @@ class Runner:
             try:
                 stop = await patiently(self._store._renew, self.id) if self._is_logged else False
                 if stop is None and self._stream.result is None:
-                    raise StoreError("its log has been lost, or closed by another replica")
+                    raise StoreError(_LOG_LOST)
             except StoreError as error:
                 self._lose_log(error)
             else:

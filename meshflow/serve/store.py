@@ -19,6 +19,8 @@ LEASE_SECONDS = 10
 """A run whose replica has not been heard from for this long is taken to be dead."""
 PATIENCE_SECONDS = 5
 """How long a store may be out of reach. Shorter than a lease, so that a lease outlasts it."""
+READ_EVENTS = 500
+"""The most that one read gives."""
 
 
 class StoreError(MeshflowError):
