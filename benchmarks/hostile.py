@@ -5,12 +5,11 @@ left the `hang` replies since it was last asked, and `GET /open` the number of o
 """
 
 import asyncio
-import json
 import random
 import time
 from contextlib import suppress
 
-from benchmarks.server import HEADERS, OPENING, TOKEN, ending, http_chunk, listen, read_request
+from benchmarks.server import HEADERS, OPENING, TOKEN, ending, listen, read_request, whole
 
 BUSY = b"HTTP/1.1 429 Busy\r\nretry-after-ms: 1\r\ncontent-length: 2\r\n\r\n{}"
 MIXTURE = {"answer": 85, "busy": 7, "drop": 3, "cut": 3, "hang": 2}
@@ -56,10 +55,6 @@ class Server:
                     writer.write(TOKEN * 100)
                     await writer.drain()
         return habit in ("open", "closed", "answer", "busy")
-
-
-def whole(data):
-    return HEADERS + http_chunk(json.dumps(data).encode()) + b"0\r\n\r\n"
 
 
 if __name__ == "__main__":

@@ -45,6 +45,10 @@ def ending(tokens):
     return delta("stop") + frame([], usage=usage) + http_chunk(b"data: [DONE]\n\n") + b"0\r\n\r\n"
 
 
+def whole(data):
+    return HEADERS + http_chunk(json.dumps(data).encode()) + b"0\r\n\r\n"
+
+
 async def read_request(reader):
     """The next request's path and body."""
     head = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower()
@@ -61,7 +65,7 @@ class Server:
             while True:
                 path, _ = await read_request(reader)
                 if path == "/open":
-                    writer.write(HEADERS + http_chunk(b"%d" % self.open) + b"0\r\n\r\n")
+                    writer.write(whole(self.open))
                     continue
                 self.open += 1
                 try:

@@ -70,10 +70,9 @@ async def cpu(contestant, address):
 
 
 def open_replies(address):
-    from urllib.request import urlopen  # here, so that `timing` does not pay for it
+    from benchmarks.gauges import ask_server  # here, so that `timing` does not pay for urllib
 
-    with urlopen(f"{address}/open") as response:
-        return int(response.read())
+    return ask_server(f"{address}/open")
 
 
 async def leftovers(contestant, address, how):
