@@ -15,7 +15,6 @@ import atheris
 
 with atheris.instrument_imports(include=["meshflow.models"]):
     from meshflow import Message, ModelError
-    from meshflow.models.sse import EventSplitter
     from tests.models import test_anthropic_messages, test_openai_responses, wire
 
 MODELS = {name: model("m", base_url="http://127.0.0.1") for name, model in wire.MODELS.items()}
@@ -27,14 +26,9 @@ SEEDS = [
 ODD = [None, True, -1, 2**70, 1e999, "", "\ud83d", "error", "text", "tool_use", [], [1], {}]
 
 
-def events(*chunks):
-    splitter = EventSplitter()
-    return [event for chunk in chunks for event in splitter.feed(chunk)] + splitter.end()
-
-
 def check(stream):
     point = sum(stream[-2:]) * len(stream) // 511
-    assert events(stream) == events(stream[:point], stream[point:])
+    assert wire.split(stream) == wire.split(stream[:point], stream[point:])
     for maker in MODELS.values():
         try:
             pieces, reply = wire.parse(maker._parser(), stream)

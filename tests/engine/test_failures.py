@@ -7,7 +7,7 @@ import pytest
 
 from meshflow import Agent, MeshflowError, Team
 from meshflow.testing import FunctionModel
-from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted
+from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted, stray_cancellation
 from tests.support.grammar import collect, kinds, outline
 from tests.support.leaving import form
 
@@ -117,14 +117,7 @@ async def test_a_model_that_swallows_the_cancel_has_not_completed():
 
 @pytest.mark.anyio
 async def test_a_cancellation_that_nobody_asked_for_fails_its_node():
-    with anyio.CancelScope() as scope:
-        scope.cancel()
-        try:
-            await anyio.lowlevel.checkpoint()
-        except anyio.get_cancelled_exc_class() as cancellation:
-            stray = cancellation
-            raise
-
+    stray = await stray_cancellation()
     team = Team([scripted("a", stray), echo("b")], "parallel", on_error="continue")
     stream = team.stream("go")
     chunks = await collect(stream)

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from tests.support.fakes import Talker, Witness, live_tasks, no_cycle_collector
-from tests.support.leaving import WAYS, read
+from tests.support.leaving import WAYS, read, stop
 from tests.support.scenarios import SCENARIOS
 
 both_forms = pytest.mark.parametrize("scoped", [True, False], ids=["scoped", "bare"])
@@ -76,9 +76,6 @@ def test_the_loop_ending_closes_the_run(backend, build, length, leaves_first, ti
                 await anext(stream)
         for _ in range(ticks):  # so that the end lands at various points of the closing
             await anyio.lowlevel.checkpoint()
-
-    async def stop():
-        return True
 
     for count in range(1, length + 1):
         talker, witness = Talker(), Witness()

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from meshflow import Message, ModelError, ToolCall, Usage
 from meshflow.models.chat_parser import ChatParser
-from tests.models.test_sse import cut, split
+from tests.models.test_sse import cut
+from tests.models.wire import split
 from tests.support.server import DONE, delta, event, token, usage
 
 

@@ -6,11 +6,7 @@ from hypothesis import strategies as st
 
 from meshflow import ModelError
 from meshflow.models import sse
-
-
-def split(*chunks):
-    splitter = sse.EventSplitter()
-    return [event for chunk in chunks for event in splitter.feed(chunk)] + splitter.end()
+from tests.models.wire import split
 
 
 def cut(stream, points):

@@ -16,10 +16,14 @@ RECORDED = sorted((Path(__file__).parent / "recorded").glob("*.sse"))
 """Whole bodies from llama.cpp and Ollama, named SERVER-PROTOCOL-CONTENT."""
 
 
+def split(*chunks):
+    splitter = EventSplitter()
+    return [event for chunk in chunks for event in splitter.feed(chunk)] + splitter.end()
+
+
 def parse(parser, *chunks):
     """The text and the reasoning in a stream, and its reply."""
-    splitter = EventSplitter()
-    events = [event for chunk in chunks for event in splitter.feed(chunk)] + splitter.end()
+    events = split(*chunks)
     pieces = [piece for event in events if not parser.ended for piece in parser.feed(*event)]
     return [p for p in pieces + parser.leftovers() if p[0] != "call"], parser.reply()
 

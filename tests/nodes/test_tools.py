@@ -9,7 +9,7 @@ import pytest
 
 from meshflow import Agent, MeshflowError, Team, ToolCall, ToolContext, ToolError, tool
 from meshflow.testing import FunctionModel, ScriptedModel
-from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted
+from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted, stray_cancellation
 from tests.support.grammar import check_history, collect, kinds, outline
 from tests.support.leaving import form
 
@@ -118,14 +118,7 @@ async def test_any_other_exception_fails_the_agent_and_stays_out_of_the_history(
 @pytest.mark.anyio
 async def test_a_cancellation_raised_by_a_tool_fails_the_agent():
     async def stray():
-        with anyio.CancelScope() as scope:
-            scope.cancel()
-            try:
-                await anyio.lowlevel.checkpoint()
-            except anyio.get_cancelled_exc_class() as error:
-                caught = error
-                raise
-        raise caught
+        raise await stray_cancellation()
 
     with pytest.raises(MeshflowError, match="nobody cancelled it"):
         await caller([stray], ToolCall("stray")).run("go")

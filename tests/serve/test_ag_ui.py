@@ -1,12 +1,7 @@
 import json
 import math
-import socket
-import threading
-from contextlib import contextmanager
 
-import httpx2
 import pytest
-import uvicorn
 from ag_ui import core
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
@@ -18,22 +13,9 @@ from meshflow.serve import App
 from meshflow.serve.ag_ui import begin
 from meshflow.serve.events import redacted
 from meshflow.testing import ScriptedModel
+from tests.serve.servers import in_thread
 
 EVENT = TypeAdapter(core.Event)
-
-
-@contextmanager
-def serving(app):
-    """The address of `app` on a loopback port, served from a thread."""
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="on"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 class Thinker(Model):
@@ -146,9 +128,9 @@ async def read(node, data=None, cancel_at=None):
 
 def test_parallel_agents_are_separate_messages_over_the_wire():
     team = Team([adder("a", 1), adder("b", 2)], "parallel")
-    with serving(App(team)) as url:
-        response = httpx2.post(f"{url}/ag-ui", json=body(), trust_env=False)
-        refusal = httpx2.post(f"{url}/ag-ui", json=body(runId=1), trust_env=False)
+    with in_thread(App(team), "uvicorn") as http:
+        response = http.post("/ag-ui", json=body())
+        refusal = http.post("/ag-ui", json=body(runId=1))
     assert response.headers["content-type"].startswith("text/event-stream")
     client = Client(response.text)
     assert client.said("a") == ["Adding.", "a is done"]

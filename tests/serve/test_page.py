@@ -11,7 +11,8 @@ from starlette.routing import Mount
 
 from meshflow import Agent, Crew, Task, Team, ToolCall, Usage
 from meshflow.serve import App
-from tests.serve.test_ag_ui import Thinker, adder, agent, restarter, serving
+from tests.serve.servers import in_thread
+from tests.serve.test_ag_ui import Thinker, adder, agent, restarter
 
 CHROMIUM = shutil.which("chromium")
 QUIET = [
@@ -39,7 +40,7 @@ def visit(browser):
     problems = []
 
     def visit(app, path="/"):
-        url = stack.enter_context(serving(app))
+        url = str(stack.enter_context(in_thread(app, "uvicorn")).base_url)
         page = stack.enter_context(browser.new_context()).new_page()
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))

@@ -121,3 +121,15 @@ def no_cycle_collector():
         yield
     finally:
         gc.enable()
+
+
+async def stray_cancellation():
+    """The backend's cancellation exception, taken from a scope that has ended."""
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        try:
+            await anyio.lowlevel.checkpoint()
+        except anyio.get_cancelled_exc_class() as cancellation:
+            stray = cancellation
+            raise
+    return stray

@@ -130,9 +130,6 @@ class Server:
     async def wait_closed(self):
         await anyio.to_thread.run_sync(self.join)
 
-    async def wait_requests(self, count):
-        await anyio.to_thread.run_sync(self.block_until, lambda: len(self.requests) >= count)
-
     def _listen(self):
         while not self._stopping:
             select.select([self._listener], [], [])
