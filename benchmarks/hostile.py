@@ -7,6 +7,7 @@ left the `hang` replies since it was last asked, and `GET /open` the number of o
 import asyncio
 import random
 import time
+from collections import deque
 from contextlib import suppress
 
 from benchmarks.server import HEADERS, OPENING, TOKEN, ending, listen, read_request, whole
@@ -18,13 +19,13 @@ MIXTURE = {"answer": 85, "busy": 7, "drop": 3, "cut": 3, "hang": 2}
 class Server:
     def __init__(self):
         self.connections = 0
-        self.closed = []
+        self.closed = deque(maxlen=10_000)
         self.random = random.Random(0)
 
     async def serve(self, reader, writer):
         self.connections += 1
         with suppress(OSError, asyncio.IncompleteReadError):
-            while await self.reply((await read_request(reader))[0].split("/")[1], reader, writer):
+            while await self.reply((await read_request(reader)).split("/")[1], reader, writer):
                 pass
         self.connections -= 1
         writer.close()
@@ -37,8 +38,8 @@ class Server:
             case "open":
                 writer.write(whole(self.connections - 1))
             case "closed":
-                writer.write(whole(self.closed))
-                self.closed = []
+                writer.write(whole(list(self.closed)))
+                self.closed.clear()
             case "answer":
                 writer.write(HEADERS + OPENING + TOKEN * 5 + ending(5))
             case "busy":
@@ -48,7 +49,7 @@ class Server:
             case "hang":
                 writer.write(HEADERS + OPENING + TOKEN)
                 await reader.read()
-                self.closed = [*self.closed[-9_999:], time.monotonic()]
+                self.closed.append(time.monotonic())
             case "endless":
                 writer.write(HEADERS + OPENING)
                 while True:

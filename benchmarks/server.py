@@ -50,10 +50,11 @@ def whole(data):
 
 
 async def read_request(reader):
-    """The next request's path and body."""
+    """Read the next request, and return its path."""
     head = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower()
     length = head.partition("content-length:")[2].partition("\r\n")[0] or 0
-    return head.split()[1], await reader.readexactly(int(length))
+    await reader.readexactly(int(length))
+    return head.split()[1]
 
 
 class Server:
@@ -63,7 +64,7 @@ class Server:
     async def serve(self, reader, writer):
         with suppress(OSError, asyncio.IncompleteReadError):
             while True:
-                path, _ = await read_request(reader)
+                path = await read_request(reader)
                 if path == "/open":
                     writer.write(whole(self.open))
                     continue
