@@ -6,16 +6,13 @@ from hypothesis import strategies as st
 
 from meshflow import Message, ModelError, ToolCall, Usage
 from meshflow.models.chat_parser import ChatParser
+from tests.models import wire
 from tests.models.test_sse import cut
-from tests.models.wire import split
 from tests.support.server import DONE, delta, event, token, usage
 
 
 def parse(*chunks):
-    parser = ChatParser("here")
-    pieces = [piece for name, data in split(*chunks) for piece in parser.feed(name, data)]
-    pieces += parser.leftovers()
-    return [piece for piece in pieces if piece[0] != "call"], parser.reply()
+    return wire.parse(ChatParser("here"), *chunks)
 
 
 def call(name=None, arguments=None, **fields):
