@@ -1,9 +1,7 @@
 """Stream teams of LLM agents on asyncio or trio. However you leave a stream, everything stops."""
 
-from meshflow.budget import Budget
-from meshflow.chunks import StreamChunk
-from meshflow.engine.stream import Stream
-from meshflow.errors import (
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import (
     BudgetExceeded,
     MeshflowError,
     ModelError,
@@ -11,19 +9,23 @@ from meshflow.errors import (
     RunTimeout,
     ToolError,
 )
-from meshflow.messages import Message, ToolCall
-from meshflow.nodes.agent import Agent
-from meshflow.nodes.crew import Crew
-from meshflow.nodes.flow import Flow, FlowContext
-from meshflow.nodes.groupchat import ChatMessage, GroupChat
-from meshflow.nodes.manager import GroupChatManager
-from meshflow.nodes.node import Node, RunOptions
-from meshflow.nodes.task import Task
-from meshflow.nodes.team import Team
-from meshflow.results import Result
-from meshflow.tools.base import ToolContext
-from meshflow.tools.function import tool
-from meshflow.usage import Usage
+from meshflow._data.messages import Message, ToolCall
+from meshflow._data.results import Result
+from meshflow._data.usage import Usage
+from meshflow._engine.stream import Stream
+from meshflow._nodes.agent import Agent
+from meshflow._nodes.chat.manager import GroupChatManager
+from meshflow._nodes.chat.rules import ChatMessage, GroupChat
+from meshflow._nodes.crew.crew import Crew
+from meshflow._nodes.crew.task import Task
+from meshflow._nodes.flow import Flow, FlowContext
+from meshflow._nodes.node import Node, RunOptions
+from meshflow._nodes.team import Team
+from meshflow._old_pickles import register_aliases as _register_aliases
+from meshflow._steps.budget import Budget
+from meshflow._util.exports import export_all as _export_all
+from meshflow.tools._base import ToolContext
+from meshflow.tools._function import tool
 
 __all__ = [
     "Agent",
@@ -53,3 +55,6 @@ __all__ = [
     "Usage",
     "tool",
 ]
+
+_export_all(__name__)
+_register_aliases()

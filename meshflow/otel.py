@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from meshflow import tracing
-from meshflow.engine.context import Context
-from meshflow.engine.run import Run
-from meshflow.errors import describe, leaves, needing_extra
-from meshflow.messages import Message
-from meshflow.nodes.calls import Call
-from meshflow.nodes.meter import Meter
-from meshflow.usage import Usage
+from meshflow._data.errors import describe, leaves, needing_extra
+from meshflow._data.messages import Message
+from meshflow._data.usage import Usage
+from meshflow._engine.context import Context
+from meshflow._engine.run import Run
+from meshflow._steps.meter import Meter
+from meshflow._steps.tool_call import Call
+from meshflow._util import tracing
 
 with needing_extra("otel"):
     from opentelemetry import trace
@@ -49,7 +49,7 @@ class _Tracer(tracing.Tracer):
             try:
                 yield
             finally:
-                _count(span, run.usage, "meshflow.usage")
+                _count(span, run.usage, "meshflow._data.usage")
                 span.set_attribute("meshflow.status", run.result.status if run.result else "")
                 if run.fatal is not None:
                     self._fail(span, run.fatal)
@@ -60,7 +60,7 @@ class _Tracer(tracing.Tracer):
             try:
                 yield
             finally:
-                _count(span, ctx.usage, "meshflow.usage")
+                _count(span, ctx.usage, "meshflow._data.usage")
 
     @contextmanager
     def request(self, meter: Meter, /) -> Iterator[None]:
@@ -122,9 +122,9 @@ def _count(span: Span, usage: Usage, prefix: str) -> None:
     span.set_attribute(f"{prefix}.input_tokens", usage.input_tokens)
     span.set_attribute(f"{prefix}.output_tokens", usage.output_tokens)
     span.set_attribute(f"{prefix}.cache_read.input_tokens", usage.cached_tokens)
-    span.set_attribute("meshflow.usage.estimated", usage.estimated)
+    span.set_attribute("meshflow._data.usage.estimated", usage.estimated)
     if usage.cost_usd is not None:
-        span.set_attribute("meshflow.usage.cost_usd", usage.cost_usd)
+        span.set_attribute("meshflow._data.usage.cost_usd", usage.cost_usd)
 
 
 def _messages(messages: Iterable[Message]) -> str:

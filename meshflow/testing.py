@@ -9,11 +9,11 @@ from typing import TypeAlias
 
 import anyio
 
-from meshflow import checks
-from meshflow.errors import ModelError
-from meshflow.messages import ToolCall
-from meshflow.models.base import Emit, Model, Reply, Request
-from meshflow.usage import Price, Usage
+from meshflow._data.errors import ModelError
+from meshflow._data.messages import ToolCall
+from meshflow._data.usage import Price, Usage
+from meshflow._util import checks
+from meshflow.models._base import Emit, Model, Reply, Request
 
 __all__ = ["FunctionModel", "ScriptedModel"]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["meshflow.models"]):
+with atheris.instrument_imports(include=["meshflow.models", "meshflow._http"]):
     from meshflow import Message, ModelError
     from tests.models import test_anthropic_messages, test_openai_responses, wire
 

@@ -1,17 +1,20 @@
 """What users stored with any release must open whole. The files in `formats` are never edited."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 
-from meshflow import Message, StreamChunk
+from meshflow import Message, ModelError, StreamChunk, ToolCall
 from tests.support.fakes import scripted
 from tests.support.grammar import check_grammar, check_history
 
+FORMATS = Path(__file__).parent / "formats"
+
 
 def stored(name):
-    text = (Path(__file__).parent / "formats" / name).read_text(encoding="utf-8")
+    text = (FORMATS / name).read_text(encoding="utf-8")
     return [json.loads(line) for line in text.splitlines()]
 
 
@@ -43,3 +46,16 @@ async def test_messages_of_format_1_open_whole_and_continue_a_conversation():
 def test_a_damaged_message_is_refused_by_field(data, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         Message.from_dict(data)
+
+
+def test_objects_pickled_by_the_first_release_load():
+    kept = pickle.loads((FORMATS / "objects-1.pickle").read_bytes())
+    completed, failed = kept["completed"], kept["failed"]
+    assert (completed.status, completed.value, completed.usage.tokens) == ("completed", 3, 17)
+    assert completed.task_outputs[0].messages[1].tool_calls[0].args == {"a": 1, "b": 2}
+    assert (type(failed.error), failed.error.status_code) == (ModelError, 503)
+    call = ToolCall("f", {"x": 1}, id="c", opaque={"k": 1})
+    assert kept["message"] == Message("assistant", "Hi", "a", [call], opaque={"p": [1]})
+    assert kept["others"][0] == StreamChunk("token", "Hi", "a", node_id=1)
+    again = pickle.dumps(kept)
+    assert b"meshflow._" not in again and repr(pickle.loads(again)) == repr(kept)

@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 from pathlib import Path
+from typing import ForwardRef, get_type_hints
 
 import pytest
 
@@ -26,8 +27,8 @@ PUBLIC = {
     "meshflow.tools.mcp": "MCPServer",
 }
 
-# Each may import those before it. Modules that are not named are plain data, and come first.
-LAYERS = ["engine", "models", "testing", "tools", "nodes", "serve", "otel", "cli", "__main__"]
+# Each may import those before it. Modules that are not named come first.
+LAYERS = ["_engine", "_http", "models", "testing", "tools", "_nodes", "serve", "otel", "cli"]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -46,10 +47,21 @@ def test_imports_point_one_way():
         return LAYERS.index(part) if part in LAYERS else -1
 
     upward = []
-    for path in set(ROOT.glob("meshflow/**/*.py")) - {ROOT / "meshflow/__init__.py"}:
+    for path in set(ROOT.glob("meshflow/**/*.py")) - {
+        *ROOT.glob("meshflow/_*.py"),
+        *ROOT.glob("meshflow/_steps/*"),
+    }:
         layer = path.relative_to(ROOT / "meshflow").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("meshflow"):
                 targets = (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
                 upward += [(path.name, each) for each in targets if rank(each) > rank(layer)]
     assert upward == []
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_objects_report_their_public_module_and_their_hints_resolve(name):
+    module = importlib.import_module(name)
+    for each in (getattr(module, attribute) for attribute in module.__all__):
+        assert each.__module__ == name
+        assert not any(isinstance(h, str | ForwardRef) for h in get_type_hints(each).values())

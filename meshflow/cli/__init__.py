@@ -7,11 +7,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from meshflow.cli import exits
-from meshflow.cli.arguments import build_parser
-from meshflow.cli.terminal import say
-from meshflow.errors import describe
-from meshflow.models.local_loading import is_loading
+from meshflow._data.errors import describe
+from meshflow.cli import _exits
+from meshflow.cli._arguments import build_parser
+from meshflow.cli._terminal import say
+from meshflow.models._local.loading import is_loading
 
 __all__ = ["main"]
 
@@ -24,11 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = build_parser().parse_args(argv)
         status = arguments.command(arguments)
-    except exits.UsageError as error:
+    except _exits.UsageError as error:
         say(describe(error))
-        status = exits.USAGE
+        status = _exits.USAGE
     except KeyboardInterrupt:
-        status = exits.INTERRUPTED
+        status = _exits.INTERRUPTED
     if is_loading():
         # A load cannot be stopped, and an orderly exit would wait for it or crash beneath it.
         sys.stdout.flush()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from meshflow.models.base import Emit, Model, Reply, Request, ToolSpec
-from meshflow.usage import Price
+from meshflow._data.usage import Price
+from meshflow._util.exports import export, export_all
+from meshflow.models._base import Emit, Model, Reply, Request, ToolSpec
 
 if TYPE_CHECKING:
-    from meshflow.models.anthropic_messages import AnthropicMessages
-    from meshflow.models.fallback import Fallback
-    from meshflow.models.local import LocalModel
-    from meshflow.models.openai_chat import OpenAIChat
-    from meshflow.models.openai_responses import OpenAIResponses
+    from meshflow.models._anthropic.messages import AnthropicMessages
+    from meshflow.models._fallback import Fallback
+    from meshflow.models._local.model import LocalModel
+    from meshflow.models._openai.chat import OpenAIChat
+    from meshflow.models._openai.responses import OpenAIResponses
 
 __all__ = [
     "AnthropicMessages",
@@ -29,13 +30,15 @@ __all__ = [
     "ToolSpec",
 ]
 
+export_all(__name__)
+
 # Imported on first use, so that `import meshflow` loads no HTTP client.
 _LAZY = {
-    "AnthropicMessages": "anthropic_messages",
-    "Fallback": "fallback",
-    "LocalModel": "local",
-    "OpenAIChat": "openai_chat",
-    "OpenAIResponses": "openai_responses",
+    "AnthropicMessages": "_anthropic.messages",
+    "Fallback": "_fallback",
+    "LocalModel": "_local.model",
+    "OpenAIChat": "_openai.chat",
+    "OpenAIResponses": "_openai.responses",
 }
 
 if not TYPE_CHECKING:
@@ -43,4 +46,6 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        cls = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        export(__name__, cls)
+        return cls

@@ -1,10 +1,13 @@
 """Runs over HTTP. This needs the `serve` extra, and `meshflow.serve.redis` the `redis` extra."""
 
-from meshflow.errors import needing_extra
+from meshflow._data.errors import needing_extra
+from meshflow._util.exports import export_all
 
 with needing_extra("serve"):
-    from meshflow.serve.app import App, RunSettings
-    from meshflow.serve.memory import MemoryStore
-    from meshflow.serve.response import StreamResponse
+    from meshflow.serve._app import App, RunSettings
+    from meshflow.serve._runs.memory import MemoryStore
+    from meshflow.serve._web.response import StreamResponse
 
 __all__ = ["App", "MemoryStore", "RunSettings", "StreamResponse"]
+
+export_all(__name__)

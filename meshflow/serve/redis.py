@@ -14,9 +14,16 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from meshflow import checks
-from meshflow.errors import describe, needing_extra
-from meshflow.serve.store import LEASE_SECONDS, READ_EVENTS, Record, Store, StoreError, patiently
+from meshflow._data.errors import describe, needing_extra
+from meshflow._util import checks
+from meshflow.serve._runs.store import (
+    LEASE_SECONDS,
+    READ_EVENTS,
+    Record,
+    Store,
+    StoreError,
+    patiently,
+)
 
 with needing_extra("redis"):
     import coredis

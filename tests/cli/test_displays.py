@@ -6,8 +6,8 @@ import pytest
 from rich.console import Console
 
 from meshflow import StreamChunk
-from meshflow.cli.displays import JsonLines, PlainText
-from meshflow.cli.panes import TAIL_CHARACTERS, Panes
+from meshflow.cli._displays import JsonLines, PlainText
+from meshflow.cli._panes import TAIL_CHARACTERS, Panes
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HOSTILE = "[/bold]\x1b]0;title\x07\x9b2J\r\x7f"

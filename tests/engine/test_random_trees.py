@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshflow.errors import describe
+from meshflow._data.errors import describe
 from tests.support import leaving
 from tests.support.fakes import Witness, live_tasks
 from tests.support.trees import Builder, trees

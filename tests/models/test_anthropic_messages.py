@@ -5,8 +5,8 @@ import pytest
 
 from meshflow import Agent, Message, ModelError, ToolCall, Usage
 from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses
-from meshflow.models.messages_parser import MessagesParser
-from meshflow.models.names import resolve_model
+from meshflow.models._anthropic.messages_parser import MessagesParser
+from meshflow.models._names import resolve_model
 from tests.models import wire
 from tests.models.wire import block, body, named, stop
 from tests.support.server import Response, Server

@@ -11,7 +11,8 @@ import httpx2
 import pytest
 
 from meshflow import Agent, ModelError, Usage
-from meshflow.models import OpenAIChat, retry
+from meshflow._http import retry
+from meshflow.models import OpenAIChat
 from tests.support.server import (
     CUT,
     DONE,

@@ -11,8 +11,9 @@ import anyio
 import pytest
 
 from meshflow import Agent, Message, ModelError, Team
-from meshflow.models import LocalModel, Request, ToolSpec, local_loading
-from meshflow.models.local_generation import PROMPT_PIECE, Decoder
+from meshflow.models import LocalModel, Request, ToolSpec
+from meshflow.models._local import loading
+from meshflow.models._local.generation import PROMPT_PIECE, Decoder
 
 torch = pytest.importorskip("torch", reason="LocalModel needs the `local` extra")
 transformers = pytest.importorskip("transformers", reason="LocalModel needs the `local` extra")
@@ -63,7 +64,7 @@ async def watch(folder, choose=lambda step: ord("a") - ord("!")):
         passes.append(args[0][0].tolist())
         output.logits[0, -1, choose(len(passes) - 1)] = 1e6
 
-    (await local_loading.load(str(folder))).network.register_forward_hook(hook)
+    (await loading.load(str(folder))).network.register_forward_hook(hook)
     return passes
 
 
@@ -92,10 +93,10 @@ async def test_the_prompt_follows_the_template_and_tokens_are_counted(folder, to
 async def test_reading_a_prompt_in_pieces_gives_the_reply_that_transformers_gives(
     folder, tokenizer, monkeypatch
 ):
-    monkeypatch.setattr("meshflow.models.local_generation.REPEAT_PENALTY", 1)
+    monkeypatch.setattr("meshflow.models._local.generation.REPEAT_PENALTY", 1)
     task = "the quick brown fox " * 10
     prompt = tokenizer.encode(f"user:{task}<|end|>assistant:")
-    network = (await local_loading.load(str(folder))).network
+    network = (await loading.load(str(folder))).network
     expected = network.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
     chosen = []
     network.register_forward_pre_hook(lambda _, args: chosen.extend(args[0][0].tolist()))
@@ -198,7 +199,7 @@ async def test_a_native_cancel_waits_for_the_step_at_work(folder):
 
 async def test_one_load_serves_every_instance_and_loop_and_outlives_a_cancel(folder, monkeypatch):
     entered, release, loads = threading.Event(), threading.Event(), []
-    fetch = local_loading._fetch
+    fetch = loading._fetch
 
     def slow_fetch(source):
         loads.append(source)
@@ -206,14 +207,14 @@ async def test_one_load_serves_every_instance_and_loop_and_outlives_a_cancel(fol
         release.wait()
         return fetch(source)
 
-    monkeypatch.setattr(local_loading, "_fetch", slow_fetch)
+    monkeypatch.setattr(loading, "_fetch", slow_fetch)
     spellings = [folder, f" {folder}/", f"{folder}/../model"]
     team = Team([agent(s, f"a{i}", max_tokens=2) for i, s in enumerate(spellings)], "parallel")
     try:
         async with team.stream("Hi") as stream:
             await anyio.to_thread.run_sync(entered.wait)
         assert stream.result.status == "cancelled"
-        assert local_loading.is_loading()
+        assert loading.is_loading()
     finally:
         release.set()
     assert (await team.run("Hi")).status == "completed"

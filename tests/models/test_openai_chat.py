@@ -6,7 +6,7 @@ import pytest
 
 from meshflow import Agent, Message, ModelError, ToolCall, Usage
 from meshflow.models import OpenAIChat, Price, Request, ToolSpec
-from meshflow.models.names import resolve_model
+from meshflow.models._names import resolve_model
 from tests.support.server import DONE, Response, Server, answer, delta, refusal, token
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshflow import Message, ModelError, ToolCall, Usage
-from meshflow.models.chat_parser import ChatParser
+from meshflow.models._openai.chat_parser import ChatParser
 from tests.models import wire
 from tests.models.test_sse import cut
 from tests.support.server import DONE, delta, event, token, usage

@@ -5,7 +5,7 @@ import pytest
 
 from meshflow import Agent, Message, ModelError, ToolCall, Usage
 from meshflow.models import OpenAIChat, OpenAIResponses
-from meshflow.models.responses_parser import ResponsesParser
+from meshflow.models._openai.responses_parser import ResponsesParser
 from tests.models import wire
 from tests.models.wire import body, item, named
 from tests.support.server import Response, Server

@@ -5,7 +5,8 @@ import httpx2
 import pytest
 
 from meshflow import Agent, Budget, Usage
-from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, Price, prices
+from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, Price
+from meshflow.models._wire import prices
 from tests.support.server import answer
 
 pytest.importorskip("genai_prices")

@@ -8,7 +8,8 @@ import pydantic
 import pytest
 
 from meshflow import Agent
-from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, ToolSpec, schemas
+from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, ToolSpec
+from meshflow.models._wire import schemas
 from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, body
 from tests.support.server import Response, Server, refusal
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshflow import ModelError
-from meshflow.models import sse
+from meshflow._http import sse
 from tests.models.wire import split
 
 

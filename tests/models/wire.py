@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+from meshflow._http.sse import EventSplitter
 from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, Request
-from meshflow.models.chat_parser import ChatParser
-from meshflow.models.messages_parser import MessagesParser
-from meshflow.models.responses_parser import ResponsesParser
-from meshflow.models.sse import EventSplitter
+from meshflow.models._anthropic.messages_parser import MessagesParser
+from meshflow.models._openai.chat_parser import ChatParser
+from meshflow.models._openai.responses_parser import ResponsesParser
 from tests.support import server
 
 MODELS = {"chat": OpenAIChat, "responses": OpenAIResponses, "messages": AnthropicMessages}

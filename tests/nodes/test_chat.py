@@ -1,7 +1,7 @@
 import pytest
 
 from meshflow import GroupChat, GroupChatManager, Team
-from meshflow.nodes.choosing import named_in
+from meshflow._nodes.choosing import named_in
 from meshflow.testing import ScriptedModel
 from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted
 from tests.support.grammar import collect, outline

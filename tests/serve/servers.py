@@ -23,11 +23,11 @@ PATIENCE = 20
 
 # The product's times, shortened but in the same order.
 HASTE = {
-    "store.PATIENCE_SECONDS": 1.5,
-    "memory.LEASE_SECONDS": 2,
+    "_runs.store.PATIENCE_SECONDS": 1.5,
+    "_runs.memory.LEASE_SECONDS": 2,
     "redis.LEASE_SECONDS": 2,
-    "runner.POLL_SECONDS": 0.05,
-    "following.WAIT_SECONDS": 0.1,
+    "_runs.runner.POLL_SECONDS": 0.05,
+    "_runs.following.WAIT_SECONDS": 0.1,
 }
 
 

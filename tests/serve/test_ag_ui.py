@@ -6,12 +6,11 @@ from ag_ui import core
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from meshflow import Agent, Crew, Flow, Task, Team, ToolCall, ToolError, Usage
-from meshflow.errors import ModelError
+from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall, ToolError, Usage
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
-from meshflow.serve.ag_ui import begin
-from meshflow.serve.events import redacted
+from meshflow.serve._frontends.ag_ui import begin
+from meshflow.serve._web.events import redacted
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
 

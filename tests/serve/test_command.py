@@ -66,7 +66,7 @@ def test_sigterm_sends_away_followers_of_runs_elsewhere(tmp_path, upstream, redi
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_client_that_does_not_read_cannot_keep_the_server_up(tmp_path, stack, backend):
     upstream = stack.enter_context(Server(Response([*[token("x" * 100_000)] * 60, HANG])))
-    setup = "import meshflow.cli.serve; sys.modules['meshflow.cli.serve'].GRACE_SECONDS = 0.5"
+    setup = "import meshflow.cli._serve; sys.modules['meshflow.cli._serve'].GRACE_SECONDS = 0.5"
     with (
         command(tmp_path, "--backend", backend, setup=setup, **model_of(upstream)) as process,
         not_reading(process.client(), "/runs") as connection,
@@ -124,7 +124,7 @@ def test_a_taken_port_is_one_line(tmp_path):
 
 @pytest.mark.parametrize("fault", ["password", "no server"])
 def test_a_wrong_redis_url_is_one_line_without_its_password(tmp_path, fault):
-    setup = "import meshflow.serve; meshflow.serve.store.PATIENCE_SECONDS = 0.5"
+    setup = "import meshflow.serve; meshflow.serve._runs.store.PATIENCE_SECONDS = 0.5"
     with Redis(tmp_path, "--requirepass", "right") as redis:
         if fault == "no server":
             redis.kill()

@@ -3,7 +3,7 @@
 import anyio
 
 from meshflow import Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, tool
-from meshflow.tasks import TaskGroup
+from meshflow._util.task_group import TaskGroup
 from tests.support.fakes import FOREVER, scripted
 
 

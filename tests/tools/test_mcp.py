@@ -13,14 +13,12 @@ from pathlib import Path
 import anyio
 import pytest
 
-from meshflow import Agent, MeshflowError, Team
-from meshflow.messages import ToolCall
+from meshflow import Agent, MeshflowError, Team, ToolCall
 from meshflow.testing import ScriptedModel
 
 pytest.importorskip("mcp")
 
-from meshflow.tools import mcp_connection
-from meshflow.tools.mcp import MCPServer
+from meshflow.tools.mcp import MCPServer, _connection
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="leaks are found through /proc"),
@@ -249,7 +247,7 @@ async def test_a_server_that_dies_in_a_call_fails_the_run(tmp_path):
 
 @pytest.mark.anyio
 async def test_a_subprocess_that_cannot_be_connected_is_named_with_the_cause(rough, monkeypatch):
-    monkeypatch.setattr(mcp_connection, "MAX_PAGES", 5)
+    monkeypatch.setattr(_connection, "MAX_PAGES", 5)
     assert "'rough' could not be connected: its process exited" in await failure(rough("crash"))
     assert "more than 5 pages" in await failure(rough("endless"))
     assert "'rough' did not answer" in await failure(rough("mute", connect_timeout=0.05))
@@ -317,7 +315,7 @@ def test_the_end_of_the_loop_reaps_the_server(rough, tmp_path, anyio_backend, mo
 
 
 def end_the_loop_at_each_step(backend):
-    mcp_connection.CLOSE_SECONDS = 0.1
+    _connection.CLOSE_SECONDS = 0.1
 
     async def main(stream, steps):
         await anext(stream)

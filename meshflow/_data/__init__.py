@@ -1,0 +1,1 @@
+"""Plain data: chunks, messages, results, usage and errors."""

@@ -1,0 +1,79 @@
+"""The one kind of thing that every stream carries."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from meshflow._util import checks
+
+
+@attrs.frozen(weakref_slot=False)
+class StreamChunk:
+    """One event of a run. Readers must ignore kinds that they do not know."""
+
+    kind: str
+    content: str = ""
+    node_name: str = ""
+    task_index: int = 0
+    metadata: dict[str, Any] = attrs.field(factory=dict)
+    """Always safe to encode as JSON."""
+    node_id: int = attrs.field(default=0, kw_only=True)
+    """Numbers each start of a node within the run, from 1. Collect tokens by this key."""
+
+    @property
+    def is_token(self) -> bool:
+        return self.kind == "token"
+
+    @property
+    def is_done(self) -> bool:
+        return self.kind == "done"
+
+    @property
+    def is_error(self) -> bool:
+        return self.kind == "error"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The stored form, which every later release reads."""
+        return {
+            "kind": self.kind,
+            "content": self.content,
+            "node_name": self.node_name,
+            "task_index": self.task_index,
+            "metadata": copy.deepcopy(self.metadata) if self.metadata else {},
+            "node_id": self.node_id,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> StreamChunk:
+        """Read what `to_dict` wrote. Unknown keys are ignored."""
+        if not isinstance(data, Mapping) or "kind" not in data:
+            raise ValueError("a stored chunk must be a dict with the key 'kind'")
+        return cls(
+            checks.instance("kind", data["kind"], str),
+            checks.instance("content", data.get("content", ""), str),
+            checks.instance("node_name", data.get("node_name", ""), str),
+            checks.instance("task_index", data.get("task_index", 0), int),
+            copy.deepcopy(checks.instance("metadata", data.get("metadata", {}), dict)),
+            node_id=checks.instance("node_id", data.get("node_id", 0), int),
+        )
+
+
+class _Unfrozen:
+    __slots__ = ("content", "kind", "metadata", "node_id", "node_name", "task_index")
+
+
+def token_chunk(text: str, node_name: str, task_index: int, node_id: int) -> StreamChunk:
+    """A `token` chunk at half the cost of a frozen `__init__`: filled in first, then frozen."""
+    chunk: Any = _Unfrozen()
+    chunk.kind = "token"
+    chunk.content = text
+    chunk.node_name = node_name
+    chunk.task_index = task_index
+    chunk.metadata = {}
+    chunk.node_id = node_id
+    chunk.__class__ = StreamChunk
+    return chunk  # type: ignore[no-any-return]

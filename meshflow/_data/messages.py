@@ -1,0 +1,121 @@
+"""A conversation, in a form that every provider's protocol can be made from."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from meshflow._util import checks
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+@attrs.frozen
+class ToolSpec:
+    """What a model is told about a tool."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON Schema of type `object`."""
+
+
+def _json_text(arguments: str | Mapping[str, Any]) -> str:
+    if isinstance(arguments, str):
+        return arguments if arguments.strip() else "{}"
+    return json.dumps(dict(arguments), ensure_ascii=False)
+
+
+@attrs.frozen
+class ToolCall:
+    """A model's request to run a tool."""
+
+    name: str
+    arguments: str = attrs.field(default="{}", converter=_json_text)
+    """JSON text as the model wrote it, so possibly broken. A dict is accepted too."""
+    id: str = attrs.field(default="", kw_only=True)
+    """Pairs the call with its result. An agent makes one up if the model gave none."""
+    opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
+    """As `Message.opaque`."""
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments, parsed. Raises `ValueError` unless they are a JSON object."""
+        try:
+            parsed = json.loads(self.arguments)
+        except RecursionError:
+            raise ValueError("the arguments are nested too deeply") from None
+        if not isinstance(parsed, dict):
+            raise ValueError("the arguments must be a JSON object")
+        return parsed
+
+
+def with_ids(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    """`calls`, each with an id of its own."""
+    unique: dict[str, ToolCall] = {}
+    for call in calls:
+        if not call.id or call.id in unique:
+            call = attrs.evolve(call, id=f"call_{os.urandom(12).hex()}")
+        unique[call.id] = call
+    return tuple(unique.values())
+
+
+def _role(role: str) -> str:
+    return checks.choice("role", role, ROLES)
+
+
+def checked_calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    return checks.each("tool_calls", calls, ToolCall)
+
+
+@attrs.frozen
+class Message:
+    """One entry in a conversation."""
+
+    role: str = attrs.field(converter=_role)
+    """`system`, `user`, `assistant` or `tool`."""
+    content: str = attrs.field(default="", validator=attrs.validators.instance_of(str))
+    sender: str = ""
+    """The node that wrote it, or the tool that returned it."""
+    tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=checked_calls)
+    call_id: str = ""
+    """On a `tool` message, the call that it answers."""
+    failed: bool = attrs.field(default=False, kw_only=True)
+    """On a `tool` message: the content says why there is no result."""
+    interrupted: bool = attrs.field(default=False, kw_only=True)
+    """On an `assistant` message: the reply was cut off, and this is how far it got."""
+    opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
+    """JSON-safe data that a provider wants back unchanged, under a key that names the provider."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The stored form, which every later release reads."""
+        data = attrs.asdict(self)
+        return {**data, "tool_calls": list(data["tool_calls"])}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Message:
+        """Read what `to_dict` wrote. Only `role` is required; unknown keys are ignored."""
+        fields = _stored_fields(cls, data, required="role")
+        fields["tool_calls"] = [
+            ToolCall(**_stored_fields(ToolCall, call, required="name"))
+            for call in fields.get("tool_calls", ())
+        ]
+        return cls(**fields)
+
+
+_STORED_TYPES = {"tool_calls": list, "failed": bool, "interrupted": bool, "opaque": dict}
+
+
+def _stored_fields(cls: type[Any], data: object, *, required: str) -> dict[str, Any]:
+    if not isinstance(data, Mapping) or data.get(required) is None:
+        raise ValueError(f"a stored {cls.__name__} must be a dict with the key {required!r}")
+    return {
+        name: copy.deepcopy(checks.instance(name, data[name], _STORED_TYPES.get(name, str)))
+        for name in attrs.fields_dict(cls)
+        if data.get(name) is not None
+    }

@@ -1,0 +1,80 @@
+"""What model calls consume, and what that costs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from meshflow._util import checks
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """Tokens, requests and dollars. Add two with `+`."""
+
+    input_tokens: int = 0
+    """Includes `cached_tokens`."""
+    output_tokens: int = 0
+    """Includes reasoning."""
+    cached_tokens: int = 0
+    requests: int = 0
+    cost_usd: float | None = None
+    """`None` if any of the tokens have no known price."""
+    estimated: bool = False
+    """The provider gave no final count for some request, so a part is our estimate."""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        # An unknown price matters only where there are tokens to apply it to.
+        costs = [u.cost_usd for u in (self, other) if u.tokens or u.cost_usd is not None]
+        known = [cost for cost in costs if cost is not None]
+        return Usage(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            requests=self.requests + other.requests,
+            cost_usd=sum(known) if known and known == costs else None,
+            estimated=self.estimated or other.estimated,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as they appear in a chunk's metadata."""
+        return {
+            "tokens": self.tokens,
+            "input_tokens": self.input_tokens,
+            "output_tokens": self.output_tokens,
+            "cached_tokens": self.cached_tokens,
+            "requests": self.requests,
+            "cost_usd": self.cost_usd,
+            "estimated": self.estimated,
+        }
+
+
+NO_USAGE = Usage()
+
+
+@attrs.frozen(kw_only=True)
+class Price:
+    """US dollars for a million tokens."""
+
+    input: float
+    output: float
+    cached_input: float | None = None
+    """Defaults to `input`."""
+
+    def __attrs_post_init__(self) -> None:
+        for name, rate in attrs.asdict(self).items():
+            checks.amount(name, rate)
+
+    def cost(self, usage: Usage) -> float:
+        """What `usage` comes to, in dollars."""
+        cached_rate = self.input if self.cached_input is None else self.cached_input
+        return (
+            max(usage.input_tokens - usage.cached_tokens, 0) * self.input
+            + usage.cached_tokens * cached_rate
+            + usage.output_tokens * self.output
+        ) / 1_000_000

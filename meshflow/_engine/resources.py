@@ -1,0 +1,80 @@
+"""Connections that a run opens on first use and closes when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar, cast
+
+import anyio
+import attrs
+
+from meshflow._data.errors import MeshflowError, leaves
+from meshflow._util.host import protected
+from meshflow._util.task_group import TaskGroup
+
+T = TypeVar("T")
+
+CLOSE_SECONDS = 10
+
+
+@attrs.define
+class _Slot:
+    scope: anyio.CancelScope = attrs.field(factory=anyio.CancelScope)
+    settled: anyio.Event = attrs.field(factory=anyio.Event)
+    is_open: bool = False
+    value: Any = None
+    error: BaseException | None = None
+
+
+class Resources:
+    """Each resource has a task of its own, since its scopes must be left by the task that
+    entered them, and the agent that asked first may finish long before the others."""
+
+    def __init__(self, tasks: TaskGroup, on_error: Callable[[BaseException], None]) -> None:
+        self._tasks = tasks
+        self._on_error = on_error
+        self._slots: dict[Hashable, _Slot] = {}
+        self._closing = anyio.Event()
+
+    async def get(self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+        if key not in self._slots:
+            self._slots[key] = _Slot()
+            self._tasks.start_soon(self._keep, key, open, name="meshflow resource")
+        slot = self._slots[key]
+        if not slot.settled.is_set():
+            await slot.settled.wait()
+        if not slot.is_open:
+            await anyio.lowlevel.checkpoint()
+            raise slot.error or MeshflowError("the run has already closed its connections")
+        return cast(T, slot.value)
+
+    def close(self) -> None:
+        self._closing.set()
+        for slot in self._slots.values():
+            slot.scope.deadline = anyio.current_time() + (CLOSE_SECONDS if slot.is_open else 0)
+
+    @protected
+    async def _keep(
+        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[object]]
+    ) -> None:
+        slot = self._slots[key]
+        try:
+            with slot.scope:
+                async with open() as slot.value:
+                    # It outlives its users, whose cleanup may need it, and then closes in peace.
+                    slot.scope.shield = slot.is_open = True
+                    slot.settled.set()
+                    await self._closing.wait()
+        except Exception as error:
+            if slot.is_open:
+                self._on_error(error)
+            slot.error = next(leaves(error))
+        except BaseException as error:
+            self._on_error(error)
+            if isinstance(error, GeneratorExit):
+                raise
+        finally:
+            slot.is_open = False
+            slot.settled.set()
+            del self._slots[key]  # whoever asks next tries again

@@ -1,0 +1,155 @@
+"""Sending a request and reading its body so that, however that ends, nothing is left open."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import ssl
+import urllib.request
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Self
+
+import anyio
+import httpx2
+
+from meshflow._data.errors import ModelError, describe, leaves
+
+CLOSE_SECONDS = 2
+MAX_BUFFERED_CHUNKS = 100_000
+
+# httpx2 lets a few errors of the layers below it through.
+NETWORK_ERRORS = (httpx2.RequestError, OSError, anyio.BrokenResourceError)
+
+
+@functools.cache
+def _ssl_context() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()  # nearly the whole cost of making a client
+
+
+class Clients:
+    """A run's idle clients, each of which serves one request at a time.
+
+    One client for all would cost CPU faster than its streams grow in number, and would keep any
+    connection whose request was cancelled just as it was established.
+    """
+
+    def __init__(self, proxied: bool) -> None:
+        self.proxied = proxied
+        self.idle: list[httpx2.AsyncClient] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        while self.idle:
+            await self.idle.pop().aclose()
+
+
+class Exchange:
+    """One request, on one of a run's clients or on the user's own."""
+
+    def __init__(self, source: Clients | httpx2.AsyncClient) -> None:
+        self.response: httpx2.Response | None = None
+        self._pool = source if isinstance(source, Clients) else None
+        self._client = None if isinstance(source, Clients) else source
+        self._raw: AsyncIterator[bytes] | None = None
+        self._decoded: AsyncGenerator[bytes] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def send(self, request: httpx2.Request) -> tuple[httpx2.Response, AsyncIterator[bytes]]:
+        """The response and its body. Just stop reading the body: leaving the block closes it."""
+        if self._pool is not None and self._pool.idle:
+            self._client = self._pool.idle.pop()
+            # The server may have been closing this connection as we wrote to it.
+            with contextlib.suppress(httpx2.RemoteProtocolError, httpx2.ReadError):
+                self.response = await self._client.send(request, stream=True)
+        if self.response is None:
+            if self._client is None:
+                assert self._pool is not None
+                self._client = new_client(self._pool.proxied)
+            self.response = await self._client.send(request, stream=True)
+
+        assert isinstance(self.response.stream, httpx2.AsyncByteStream)
+        self._raw = aiter(self.response.stream)
+        if encoding := self.response.headers.get("content-encoding"):
+            headers = {b"content-encoding": encoding.encode()}
+            decoder = httpx2.Response(200, headers=headers, stream=_Borrowed(self._raw))
+            self._decoded = decoder.aiter_bytes()
+        return self.response, self._decoded or self._raw
+
+    async def __aexit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
+        if self._client is None or exc_type is GeneratorExit:
+            return
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+            reusable = False
+            try:
+                await self._close_response()
+                reusable = exc_type is None
+            finally:
+                if self._pool is not None and reusable:
+                    self._pool.idle.append(self._client)
+                elif self._pool is not None:
+                    await self._client.aclose()
+
+    async def _close_response(self) -> None:
+        if self.response is None or self._raw is None:
+            return
+        with contextlib.suppress(*NETWORK_ERRORS):
+            await self.response.aclose()
+        # The body is a chain of generators, and `aclose` does not reach the inner ones. An
+        # exception from the bottom unwinds them all, so read past what is buffered, cancelled.
+        with anyio.CancelScope() as scope, contextlib.suppress(*NETWORK_ERRORS):
+            scope.cancel()
+            for _ in range(MAX_BUFFERED_CHUNKS):
+                if await anext(self._raw, None) is None:
+                    break
+        for body in (self._decoded, self._raw):
+            if isinstance(body, AsyncGenerator):
+                await body.aclose()
+
+
+class _Borrowed(httpx2.AsyncByteStream):
+    """Lets httpx2 decompress a body, but not close it."""
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        return await anext(self._chunks)
+
+
+def has_proxies() -> bool:
+    """Ask once: reading the environment is most of what a client costs, the SSL context aside."""
+    return bool(urllib.request.getproxies().keys() - {"no"})
+
+
+def new_client(proxied: bool = True) -> httpx2.AsyncClient:
+    try:
+        return httpx2.AsyncClient(verify=_ssl_context(), trust_env=proxied)
+    except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+        # Its own words could quote a proxy's password.
+        raise ModelError(
+            "the proxy or certificate settings in the environment cannot be used "
+            f"({type(error).__name__}); correct them, or pass http_client"
+        ) from None
+
+
+def network_failure(error: Exception) -> ModelError:
+    if isinstance(error, httpx2.DecodingError):
+        return ModelError(f"the response cannot be decompressed: {describe(error)}")
+    if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        return ModelError(f"the connection broke off: {describe(error)}", retryable=True)
+    link: BaseException | None = error
+    while link is not None:
+        if any(isinstance(leaf, ConnectionRefusedError) for leaf in leaves(link)):
+            return ModelError("connection refused; is the server running?", retryable=True)
+        if isinstance(link, ssl.SSLError):
+            certificate = isinstance(link, ssl.SSLCertVerificationError)
+            return ModelError(f"cannot connect: {describe(link)}", retryable=not certificate)
+        link = link.__cause__ or link.__context__
+    return ModelError(f"cannot connect: {describe(error)}", retryable=True)

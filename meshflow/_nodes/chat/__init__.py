@@ -1,0 +1,1 @@
+"""Group chats: their rules, and the node that runs them."""

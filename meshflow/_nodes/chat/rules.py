@@ -1,0 +1,105 @@
+"""The rules of a conversation between nodes: who may speak next, and when it is over."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from meshflow._nodes.choosing import by_name
+from meshflow._nodes.node import Node, agents_in, checked_members
+from meshflow._util import checks
+
+
+@attrs.frozen
+class ChatMessage:
+    """One member's turn."""
+
+    sender: str
+    content: str
+    turn: int = 0
+    """Counts from 0."""
+    metadata: dict[str, Any] = attrs.field(factory=dict)
+    """The turn's usage, and `selected_by`: the way of selecting, `function` or `fallback`."""
+
+
+Member = Node[Any] | str
+Selector = Callable[[list[ChatMessage], list[Node[Any]]], Member | Awaitable[Member]]
+Terminator = Callable[[list[ChatMessage]], bool | Awaitable[bool]]
+
+
+def name_of(member: object) -> str:
+    if not isinstance(member, Node | str):
+        raise TypeError(f"a member is given as a node or its name, not {type(member).__name__}")
+    return member if isinstance(member, str) else member.name
+
+
+def _selection(value: str | Selector) -> str | Selector:
+    ways = ("round_robin", "random", "auto")
+    return value if callable(value) else checks.choice("speaker_selection", value, ways)
+
+
+def _termination(value: str | Terminator | None) -> str | Terminator | None:
+    if value is None or callable(value):
+        return value
+    if not (keyword := checks.instance("termination", value, str).strip()):
+        raise ValueError("termination must not be blank; pass None to end by max_turns alone")
+    return keyword
+
+
+def _transitions(value: Mapping[Any, Iterable[Member]] | None) -> dict[str, tuple[str, ...]] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise TypeError(f"allowed_transitions must be a dict, not {type(value).__name__}")
+    return {
+        name_of(speaker): tuple(map(name_of, checks.each("a transition", followers, object)))
+        for speaker, followers in value.items()
+    }
+
+
+@attrs.frozen
+class GroupChat:
+    """Members and rules. A `GroupChatManager` runs it."""
+
+    agents: tuple[Node[Any], ...] = attrs.field(converter=checked_members)
+    max_turns: int = attrs.field(default=20, kw_only=True)
+    speaker_selection: str | Selector = attrs.field(
+        default="round_robin", converter=_selection, kw_only=True
+    )
+    """`round_robin`, `random`, `auto`, or a function of the turns and the allowed members."""
+    termination: str | Terminator | None = attrs.field(
+        default="TERMINATE", converter=_termination, kw_only=True
+    )
+    """A keyword that ends a reply, or a function of the turns."""
+    allowed_transitions: dict[str, tuple[str, ...]] | None = attrs.field(
+        default=None, converter=_transitions, kw_only=True, hash=False
+    )
+    """Who may follow whom. Anybody may follow a member who has no entry; `[]` ends the chat."""
+
+    def __attrs_post_init__(self) -> None:
+        agents_in(self.agents)
+        members = by_name(self.agents)
+        checks.count("max_turns", self.max_turns, minimum=1)
+        for speaker, followers in (self.allowed_transitions or {}).items():
+            for name in (speaker, *followers):
+                if name not in members:
+                    raise ValueError(f"allowed_transitions names {name!r}, who is not a member")
+
+    def _seats_after(self, seat: int | None) -> list[int]:
+        """The positions of those who may speak after the member at `seat`, in member order."""
+        seats = range(len(self.agents))
+        allowed = None
+        if seat is not None and self.allowed_transitions is not None:
+            allowed = self.allowed_transitions.get(self.agents[seat].name)
+        return [other for other in seats if allowed is None or self.agents[other].name in allowed]
+
+
+def ends_with_word(reply: str, keyword: str) -> bool:
+    """Whether `keyword` is the last word, whatever punctuation and emphasis are around it."""
+    before, found, after = reply.rpartition(keyword)
+    # Scripts without letter case, such as Chinese, mostly do without spaces too.
+    edge = before.rstrip("_")[-1:]
+    joined = keyword[0].isalnum() and (edge.isupper() or edge.islower() or edge.isdigit())
+    return bool(found) and not joined and not any(map(str.isalnum, after))

@@ -1,0 +1,97 @@
+"""The only backend-specific code: what anyio has no portable word for.
+
+A bare `async for` gives no block in which to hold a task group, and one held open across the
+`yield` of an async generator corrupts the caller's cancel scopes when the loop is left early.
+So a bare stream's task group lives in a *host task* that belongs to the event loop itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import anyio
+
+# How long a Ctrl-C that landed in a host task waits for the reader to come and take it.
+HANDOVER_SECONDS = 0.1
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PROTECTED: list[Callable[..., Any]] = []
+
+
+def protected(fn: F) -> F:
+    """Keep Ctrl-C out of `fn` and all that it calls, where it would tear the bookkeeping apart.
+
+    trio then raises it in the main task, at a checkpoint. asyncio does the like unasked.
+    """
+    PROTECTED.append(fn)
+    return fn
+
+
+class Event(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    async def wait(self) -> object: ...
+
+
+class Bell(Protocol):
+    """An event that can be used again.
+
+    A reader of a real model waits once for each token, and with many runs, whatever that wait
+    allocates lives long enough to keep the cycle collector busy.
+    """
+
+    def wait(self) -> Awaitable[object]:
+        """Until the next ring."""
+
+    def ring(self) -> None: ...
+
+
+class Guest(Protocol):
+    """What a host task runs."""
+
+    interrupt: BaseException | None
+    """A `KeyboardInterrupt` or the like that ended `main`, until the reader takes it."""
+    interrupt_settled: Event
+    """Set when the reader has taken the interrupt, or is gone."""
+
+    async def main(self) -> None: ...
+    def cancel(self, reason: str) -> None: ...
+
+
+class Loop(Protocol):
+    """The running event loop.
+
+    Events and checkpoints are the backend's own because they are used for every chunk, and
+    anyio's look the backend up each time.
+    """
+
+    cancelled: type[BaseException]
+    new_event: Callable[[], Event]
+    new_bell: Callable[[], Bell]
+    checkpoint: Callable[[], Awaitable[None]]
+    checkpoint_if_cancelled: Callable[[], Awaitable[None]]
+
+    def spawn_host(self, guest: Guest) -> None:
+        """Run `guest` in a host task, in a copy of the current context."""
+
+    async def undisturbed(self, fn: Callable[[], Awaitable[None]]) -> None:
+        """Run `fn` to its end, whatever is cancelled meanwhile, even every task of the loop."""
+
+    def call_soon(self, fn: Callable[[], object]) -> None:
+        """Safe from any thread, signal handler or finalizer, even once the loop has closed."""
+
+    def native_cancels(self) -> Callable[[], int]:
+        """A way to ask, from anywhere, how often the current task's `cancel()` is pending."""
+
+
+def current_loop() -> Loop:
+    if anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
+        from meshflow._util.host.on_asyncio import AsyncioLoop
+
+        return AsyncioLoop()
+
+    from meshflow._util.host.on_trio import TrioLoop
+
+    return TrioLoop()

@@ -1,0 +1,111 @@
+"""Host tasks on asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from meshflow._util.host import HANDOVER_SECONDS, Bell, Event, Guest
+
+# The loop holds its tasks weakly.
+_hosts: set[asyncio.Task[None]] = set()
+
+
+class _SteadyTask(asyncio.Task[None]):
+    """A task that a shutdown cannot cut short, which no shield achieves on asyncio.
+
+    A shutdown cancels every task, from a stopped loop or from some other task, and then waits for
+    them. Cancellation from within comes with anyio's message, or from a timer or a callback.
+    """
+
+    def __init__(
+        self, fn: Callable[[], Awaitable[None]], on_shutdown: Callable[[], None] = lambda: None
+    ) -> None:
+        async def call() -> None:
+            await fn()
+
+        super().__init__(call(), loop=asyncio.get_running_loop(), name="meshflow host")
+        self._on_shutdown = on_shutdown
+
+    def cancel(self, msg: Any = None) -> bool:
+        loop = self.get_loop()
+        from_outside = not loop.is_running() or asyncio.current_task(loop) not in (None, self)
+        if self.done() or msg is not None or not from_outside:
+            return super().cancel(msg)
+        self._on_shutdown()
+        return True
+
+
+async def _host(guest: Guest) -> None:
+    try:
+        await guest.main()
+        if guest.interrupt is not None:
+            with anyio.move_on_after(HANDOVER_SECONDS):
+                await guest.interrupt_settled.wait()
+    finally:
+        interrupt, guest.interrupt = guest.interrupt, None
+        if interrupt is not None:
+            # As from any callback, KeyboardInterrupt and SystemExit leave the loop's `run`.
+            asyncio.get_running_loop().call_soon(_raise, interrupt)
+
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+class _Bell:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def wait(self) -> Awaitable[object]:
+        if self._waiters:
+            self._waiters = [waiter for waiter in self._waiters if not waiter.cancelled()]
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
+
+    def ring(self) -> None:
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).cancelled():
+                waiter.set_result(None)
+
+
+class AsyncioLoop:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        backend = anyio.lowlevel.current_token().backend_class
+        self.cancelled: type[BaseException] = asyncio.CancelledError
+        self.new_event: Callable[[], Event] = asyncio.Event
+        self.new_bell: Callable[[], Bell] = _Bell
+        self.checkpoint: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
+            backend.checkpoint_if_cancelled
+        )
+
+    def spawn_host(self, guest: Guest) -> None:
+        task = _SteadyTask(partial(_host, guest), partial(guest.cancel, "the event loop is ending"))
+        _hosts.add(task)
+        task.add_done_callback(_hosts.discard)
+
+    async def undisturbed(self, fn: Callable[[], Awaitable[None]]) -> None:
+        task = _SteadyTask(fn)
+        while not task.done():
+            # The caller is about to end, which is all that a cancellation asks of it.
+            with suppress(asyncio.CancelledError), anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+        task.result()
+
+    def call_soon(self, fn: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(fn)
+
+    def native_cancels(self) -> Callable[[], int]:
+        task = asyncio.current_task()
+        assert task is not None
+        return task.cancelling

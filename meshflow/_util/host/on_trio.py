@@ -1,0 +1,90 @@
+"""Host tasks on trio."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from meshflow._util.host import HANDOVER_SECONDS, PROTECTED, Bell, Event, Guest
+
+for _fn in PROTECTED:
+    trio.lowlevel.enable_ki_protection(_fn)  # this marks the function's code in place
+
+
+async def _host(guest: Guest) -> None:
+    # Anything raised from a system task becomes a TrioInternalError. That is the last resort for
+    # an interrupt that no reader takes. Ctrl-C has a better way: trio's signal handler passes it
+    # to the main task when it arrives in a system task.
+    can_signal = False
+    try:
+        await guest.main()
+        if guest.interrupt is not None:
+            can_signal = (
+                isinstance(guest.interrupt, KeyboardInterrupt)
+                and threading.current_thread() is threading.main_thread()
+                and callable(signal.getsignal(signal.SIGINT))
+            )
+            with trio.move_on_after(HANDOVER_SECONDS if can_signal else math.inf):
+                await guest.interrupt_settled.wait()
+    finally:
+        interrupt, guest.interrupt = guest.interrupt, None
+        if interrupt is not None:
+            if not can_signal:
+                raise interrupt
+            signal.raise_signal(signal.SIGINT)
+
+
+class _Bell:
+    def __init__(self) -> None:
+        self._waiters: list[trio.lowlevel.Task] = []
+
+    def wait(self) -> Awaitable[object]:
+        self._waiters.append(task := trio.lowlevel.current_task())
+        abort = partial(_abort, self._waiters, task)
+        return trio.lowlevel.wait_task_rescheduled(abort)  # noqa: ASYNC105
+
+    def ring(self) -> None:
+        while self._waiters:
+            trio.lowlevel.reschedule(self._waiters.pop())
+
+
+def _abort(
+    waiters: list[trio.lowlevel.Task], task: trio.lowlevel.Task, _: object
+) -> trio.lowlevel.Abort:
+    waiters.remove(task)
+    return trio.lowlevel.Abort.SUCCEEDED
+
+
+class TrioLoop:
+    def __init__(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self.cancelled: type[BaseException] = trio.Cancelled
+        self.new_event: Callable[[], Event] = trio.Event
+        self.new_bell: Callable[[], Bell] = _Bell
+        self.checkpoint: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
+        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
+            trio.lowlevel.checkpoint_if_cancelled
+        )
+
+    def spawn_host(self, guest: Guest) -> None:
+        trio.lowlevel.spawn_system_task(
+            _host, guest, name="meshflow host", context=contextvars.copy_context()
+        )
+
+    async def undisturbed(self, fn: Callable[[], Awaitable[None]]) -> None:
+        with trio.CancelScope(shield=True):
+            await fn()
+
+    def call_soon(self, fn: Callable[[], object]) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(fn)
+
+    def native_cancels(self) -> Callable[[], int]:
+        return lambda: 0  # trio cancels through scopes alone

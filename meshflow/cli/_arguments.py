@@ -1,0 +1,126 @@
+"""The command line. Each subcommand sets `command`, a function of the parsed arguments."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+from typing import NoReturn
+
+from meshflow._data.errors import missing_extra
+from meshflow.cli import _demo
+from meshflow.cli._run import run
+from meshflow.cli._serve import serve
+from meshflow.cli._terminal import printable
+from meshflow.models._names import PROVIDERS, check_model
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="meshflow", description="Stream teams of LLM agents.", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "give a task to a team and stream its work"
+    _add_run(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
+    summary = "serve a node over HTTP, with a page to try it"
+    _add_serve(commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False))
+    return parser
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=run)
+    parser.add_argument(
+        "task",
+        metavar="TASK",
+        nargs="?",
+        type=_task,
+        help="what the agents are asked to do; optional for a Crew, whose input `task` it is",
+    )
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        type=_input,
+        metavar="KEY=VALUE",
+        help="fills {KEY} in a Crew's tasks; give it once for each key",
+    )
+    parser.add_argument(
+        "--model",
+        type=_model,
+        metavar="PROVIDER:NAME",
+        help=f"the model for every agent; the providers are {', '.join(PROVIDERS)} "
+        f"(default: an agent's own, else $MESHFLOW_MODEL, else {_demo.MODEL})",
+    )
+    team = parser.add_mutually_exclusive_group()
+    team.add_argument(
+        "--pattern",
+        help="the built-in team's pattern, such as parallel or route (default: sequential)",
+    )
+    team.add_argument(
+        "--target",
+        metavar="MODULE:NODE",
+        help="run your own node, from a module in the current folder",
+    )
+    parser.add_argument("--json", action="store_true", help="print one chunk a line, as JSON")
+    _add_backend(parser)
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=serve)
+    parser.add_argument("target", metavar="MODULE:NODE", help="from a module in the current folder")
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="any but a loopback address needs $MESHFLOW_TOKEN (default: 127.0.0.1)",
+    )
+    parser.add_argument(
+        "--port", type=_port, default=8000, help="0 picks a free one (default: 8000)"
+    )
+    parser.add_argument("--redis", metavar="URL", help="share runs with other replicas")
+    _add_backend(parser)
+
+
+def _add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        type=_backend,
+        choices=("asyncio", "trio"),
+        default="asyncio",
+        help="the event loop (default: asyncio)",
+    )
+
+
+def _task(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must not be blank")
+    return text
+
+
+def _input(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip().isidentifier():
+        raise argparse.ArgumentTypeError(f"must be KEY=VALUE, such as topic=bees; not {text!r}")
+    return key.strip(), value.strip()
+
+
+def _port(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _model(text: str) -> str:
+    try:
+        check_model(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _backend(text: str) -> str:
+    name = text.strip().lower()
+    if name == "trio" and importlib.util.find_spec("trio") is None:
+        raise argparse.ArgumentTypeError(missing_extra("trio", "trio"))
+    return name

@@ -1,0 +1,71 @@
+"""The displays that need no terminal: JSON lines and plain text."""
+
+from __future__ import annotations
+
+import abc
+import json
+from collections import OrderedDict
+from typing import TextIO
+
+from meshflow._data.chunks import StreamChunk
+from meshflow.cli._transcript import Lane, Transcript, unseen_output
+
+
+class Display(abc.ABC):
+    @abc.abstractmethod
+    def show(self, chunk: StreamChunk) -> None:
+        """Take the run's next chunk."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Called several times a second, however many chunks arrive."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called last, however the run ends."""
+
+
+class JsonLines(Display):
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def show(self, chunk: StreamChunk) -> None:
+        # All that is not printable ASCII is escaped, so these lines are safe on a terminal too.
+        self._file.write(json.dumps(chunk.to_dict(), ensure_ascii=True) + "\n")
+        self._file.flush()
+
+
+class PlainText(Display):
+    """One lane at a time has the floor, and streams. The others' text waits for its turn."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._transcript = Transcript()
+        self._floor: Lane | None = None
+        self._waiting: OrderedDict[Lane, list[str]] = OrderedDict()
+        self._gap = ""  # what it takes to leave a blank line after the text so far
+
+    def show(self, chunk: StreamChunk) -> None:
+        if (lane := self._transcript.lane_of(chunk)) is not None:
+            self._add(lane, "".join(text for _, text in lane.read(chunk)))
+        elif chunk.is_done:
+            if output := unseen_output(chunk):
+                self._write(f"{self._gap}[output]\n{output}")
+            self._write(self._gap[1:])
+        self._file.flush()
+
+    def _add(self, lane: Lane, text: str) -> None:
+        if lane is self._floor:
+            self._write(text)
+        elif text or not lane.is_open:
+            self._waiting.setdefault(lane, []).append(text)
+        # A node that is waiting for another of its own has nothing to say meanwhile.
+        if self._floor is not None and (not self._floor.is_open or lane.parent is self._floor):
+            self._floor = None
+        while self._floor is None and self._waiting:
+            lane, texts = self._waiting.popitem(last=False)
+            self._write(f"{self._gap}[{lane.name}]\n{''.join(texts)}")
+            self._floor = lane if lane.is_open else None
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._file.write(text)
+            self._gap = "\n" if text.endswith("\n") else "\n\n"

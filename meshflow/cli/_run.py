@@ -1,0 +1,140 @@
+"""`meshflow run`: choose the node, the model and the display, then read the stream to its end."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from types import FrameType
+from typing import Any
+
+import anyio
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import MeshflowError, describe
+from meshflow._engine.stream import Stream
+from meshflow._nodes.crew.crew import Crew
+from meshflow._nodes.node import Node
+from meshflow.cli import _demo, _exits
+from meshflow.cli._displays import Display, JsonLines, PlainText
+from meshflow.cli._target import load_target
+from meshflow.cli._terminal import one_line, say
+from meshflow.models._base import Model
+from meshflow.models._names import check_model, resolve_model
+
+REFRESH_SECONDS = 0.1
+CTRL_C = "interrupted"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        if arguments.target is None:
+            node: Node[Any] = _demo.team(arguments.pattern or "sequential")
+        else:
+            node = load_target(arguments.target)
+        stream = _open_stream(arguments, node)
+    except (ValueError, MeshflowError) as error:
+        raise _exits.UsageError(describe(error)) from error
+    errors: list[StreamChunk] = []
+    try:
+        with _ctrl_c_cancels(stream) as presses:
+            display = _choose_display(arguments)
+            anyio.run(_show, stream, display, errors, backend=arguments.backend)
+    except OSError as error:
+        # Python flushes stdout once more as it exits, which would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _exits.INTERRUPTED if presses else _exits.PIPE_CLOSED
+        say(f"cannot write the output: {describe(error)}")
+        return _exits.FAILED
+    for chunk in errors:
+        if chunk.metadata["type"] != "Cancelled":
+            say(f"{one_line(chunk.node_name)} failed: {chunk.metadata['type']}: {chunk.content}")
+        else:
+            say(chunk.content)
+    if presses:
+        return _exits.INTERRUPTED
+    assert stream.result is not None
+    return _exits.OK if stream.result.status in ("completed", "partial") else _exits.FAILED
+
+
+def _open_stream(arguments: argparse.Namespace, node: Node[Any]) -> Stream[StreamChunk]:
+    if isinstance(node, Crew):
+        inputs = {} if arguments.task is None else {"task": arguments.task}
+        return node.kickoff_stream(
+            inputs | dict(arguments.input), model=_choose_model(arguments, node)
+        )
+    if arguments.input:
+        raise ValueError(f"--input is for a Crew, and {node.name} is not one")
+    if arguments.task is None:
+        raise ValueError("a TASK is required, such as: meshflow run 'Plan a weekend in Lisbon'")
+    return node.stream_chunks(arguments.task, model=_choose_model(arguments, node))
+
+
+def _choose_model(arguments: argparse.Namespace, node: Node[Any]) -> Model | None:
+    """The model that overrides every agent's, if there is to be one."""
+    if arguments.model is not None:
+        return resolve_model(arguments.model)
+    agents = node._agents().values()
+    needed = any(agent.model is None for agent in agents)
+    if ambient := os.environ.get("MESHFLOW_MODEL", "").strip():
+        try:
+            check_model(ambient if needed else None)
+        except ValueError as error:
+            raise ValueError(f"MESHFLOW_MODEL: {error}") from None
+        return None
+    if needed:
+        say(_demo.NOTICE)
+    if arguments.target is None:
+        return resolve_model(_demo.MODEL, max_tokens=_demo.MAX_TOKENS)
+    os.environ["MESHFLOW_MODEL"] = _demo.MODEL  # reaches just the agents that have no model
+    return None
+
+
+def _choose_display(arguments: argparse.Namespace) -> Display:
+    if arguments.json:
+        return JsonLines(sys.stdout)
+    if sys.stdout.isatty() and importlib.util.find_spec("rich") is not None:
+        from rich.console import Console
+
+        from meshflow.cli._panes import Panes
+
+        if (console := Console()).is_interactive:
+            return Panes(console)
+    return PlainText(sys.stdout)
+
+
+@contextmanager
+def _ctrl_c_cancels(stream: Stream[Any]) -> Iterator[list[int]]:
+    """The first Ctrl-C cancels the run, whose closing chunks are still shown. A second exits."""
+    presses: list[int] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if presses:
+            os._exit(_exits.INTERRUPTED)
+        presses.append(number)
+        stream.cancel(CTRL_C)
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+async def _show(stream: Stream[StreamChunk], display: Display, errors: list[StreamChunk]) -> None:
+    with closing(display):
+        async with stream:
+            while True:
+                # In the scoped form, a read that is cancelled loses nothing and stops nothing.
+                with anyio.move_on_after(REFRESH_SECONDS):
+                    async for chunk in stream:
+                        display.show(chunk)
+                        if chunk.is_error:
+                            errors.append(chunk)
+                    return
+                display.refresh()

@@ -1,0 +1,109 @@
+"""What a run's chunks say to a person: printable text, in a lane for each node. No I/O."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow.cli._terminal import one_line, printable
+
+Tone: TypeAlias = Literal["answer", "reasoning", "note"]
+Piece: TypeAlias = tuple[Tone, str]
+
+_LABEL = re.compile(r"^\[.*\]\n", re.MULTILINE)
+
+_ENDINGS = {
+    "node_end": "done",
+    "task_end": "done",
+    "node_cancelled": "cancelled",
+    "error": "failed",
+}
+
+
+@attrs.define(eq=False)
+class Lane:
+    """One start of a node."""
+
+    name: str
+    parent: Lane | None = None
+    status: str = "running"
+    usage: dict[str, object] = attrs.field(factory=dict)
+    seconds: float = 0.0
+    _started_at: float = attrs.field(factory=time.monotonic)
+    _tone: Tone = "answer"
+    _answered: bool = False
+    _mid_line: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.status == "running"
+
+    def read(self, chunk: StreamChunk) -> Iterator[Piece]:
+        """The text that `chunk` adds to this lane."""
+        content, metadata = chunk.content, chunk.metadata
+        match chunk.kind:
+            case "token":
+                yield from self._write("answer", content)
+            case "reasoning":
+                label = "" if self._tone == "reasoning" else "(thinking) "
+                yield from self._write("reasoning", label + content)
+            case "task_start":
+                yield from self._note(f"task: {metadata.get('description', '')}")
+            case "tool_call":
+                yield from self._note(f"calls {metadata.get('tool', '')}: {content}")
+            case "tool_result":
+                verb = "failed" if metadata.get("failed") else "returns"
+                yield from self._note(f"{metadata.get('tool', '')} {verb}: {content}")
+            case "reset":
+                yield from self._note(f"starts again: {metadata.get('reason', '')}")
+                yield from self._write("answer", content)
+            case "error":
+                yield from self._note(f"failed: {content}")
+            case "node_cancelled":
+                yield from self._note("cancelled")
+            case "node_end" | "task_end":
+                if not self._answered:
+                    yield from self._write("answer", content)
+                if metadata.get("finish_reason") == "length":
+                    yield from self._note("cut off at the token limit")
+        if chunk.kind in _ENDINGS:
+            self.status, self.usage = _ENDINGS[chunk.kind], metadata
+            self.seconds = metadata.get("duration_s", time.monotonic() - self._started_at)
+
+    def _note(self, text: str) -> Iterator[Piece]:
+        return self._write("note", f"({one_line(text)})\n")
+
+    def _write(self, tone: Tone, text: str) -> Iterator[Piece]:
+        if text := printable(text):
+            if tone != self._tone and self._mid_line:
+                text = f"\n{text}"
+            self._tone, self._mid_line = tone, not text.endswith("\n")
+            self._answered |= tone == "answer"
+            yield tone, text
+
+
+class Transcript:
+    """Sorts chunks into lanes."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[int, Lane] = {}
+
+    def lane_of(self, chunk: StreamChunk) -> Lane | None:
+        """`None` for a chunk of the whole run."""
+        if chunk.kind in ("node_start", "task_start"):
+            parent = self.lanes.get(chunk.metadata.get("parent_id", 0))
+            self.lanes[chunk.node_id] = Lane(one_line(chunk.node_name), parent)
+        return self.lanes.get(chunk.node_id)
+
+
+def unseen_output(done: StreamChunk) -> str:
+    """The run's output, unless it only repeats what the agents wrote, with or without labels."""
+    outputs = done.metadata.get("outputs", {}).values()
+    seen = {line for output in outputs for line in output.splitlines()}
+    lines = {line for line in _LABEL.sub("", done.content).splitlines() if line.strip()}
+    return "" if lines <= seen else printable(done.content)

@@ -1,0 +1,116 @@
+"""Anthropic's Messages protocol."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import httpx2
+
+from meshflow._data.messages import Message
+from meshflow.models._anthropic.messages_parser import MessagesParser
+from meshflow.models._base import Request
+from meshflow.models._wire import history, schemas
+from meshflow.models._wire.model import HTTPModel, endpoint, environment
+
+VERSION = "2026-10-21"
+DEFAULT_MAX_TOKENS = 8192
+
+# Stands in where the protocol demands a turn, and refuses a blank one.
+_NOTHING = "(empty)"
+
+
+class AnthropicMessages(HTTPModel):
+    """A model on a server that speaks Anthropic's Messages protocol.
+
+    It takes the arguments of `OpenAIChat`, with these differences.
+
+    Args:
+        base_url: Needs no `/v1`. Defaults to `$ANTHROPIC_BASE_URL`, then to Anthropic's own.
+        api_key: Defaults to `$ANTHROPIC_API_KEY`, then to `$ANTHROPIC_AUTH_TOKEN`.
+        max_tokens: The protocol demands a cap, so this defaults to 8,192.
+    """
+
+    _protocol = "anthropic-messages"
+    _home = "api.anthropic.com"
+    _variables = "ANTHROPIC"
+    _system = "anthropic"
+
+    def _endpoint(self, base_url: str | None) -> httpx2.URL:
+        default = environment("ANTHROPIC_BASE_URL") or f"https://{self._home}"
+        setting = "base_url" if base_url else "ANTHROPIC_BASE_URL"
+        return endpoint(setting, base_url or default, "/v1/messages")
+
+    def _credentials(self, api_key: str | None) -> dict[str, str]:
+        if api_key is None:
+            api_key = environment("ANTHROPIC_API_KEY") or environment("ANTHROPIC_AUTH_TOKEN")
+        key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        return {"anthropic-version": VERSION, **key}
+
+    def _parser(self) -> MessagesParser:
+        return MessagesParser(self._provider)
+
+    def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
+        system = [m.content for m in request.messages if m.role == "system" and m.content.strip()]
+        rest = (message for message in request.messages if message.role != "system")
+        turns = list(_turns(history.portable(rest, r"[A-Za-z0-9_-]{1,64}"), self._provider))
+        if not turns or turns[0]["role"] != "user":
+            turns.insert(0, {"role": "user", "content": _NOTHING})
+        tools = [
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "input_schema": schemas.explicit(tool.parameters),
+            }
+            for tool in request.tools
+        ]
+        schema = self._output_schema(request, quirks)
+        schema = schema and schemas.strict(schema, optional_fields=True)
+        return {
+            "model": self.name,
+            "system": "\n\n".join(system) or None,
+            "messages": turns,
+            "stream": True,
+            "max_tokens": self._max_tokens or DEFAULT_MAX_TOKENS,
+            "temperature": self._temperature,
+            "tools": tools or None,
+            "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
+        }
+
+
+def _turns(messages: Iterable[Message], provider: str) -> Iterator[dict[str, Any]]:
+    # The server joins turns of one role. Only results have to arrive as one message.
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        if role == "tool":
+            yield {"role": "user", "content": [_result(message) for message in group]}
+        elif role == "user":
+            yield from ({"role": role, "content": _said(message)} for message in group)
+        else:
+            yield from ({"role": role, "content": _content(message, provider)} for message in group)
+
+
+def _said(message: Message) -> str:
+    return message.content if message.content.strip() else _NOTHING
+
+
+def _result(message: Message) -> dict[str, Any]:
+    block = {"type": "tool_result", "tool_use_id": message.call_id, "content": _said(message)}
+    return {**block, "is_error": True} if message.failed else block
+
+
+def _content(message: Message, provider: str) -> str | list[dict[str, Any]]:
+    calls = [
+        {"type": "tool_use", "id": call.id, "name": call.name, "input": call.args}
+        for call in message.tool_calls
+    ]
+    own = history.kept(message.opaque, provider).get("content", [])
+    if not (own or calls):
+        return message.content  # some chat templates print a list of blocks as it is
+    text = "".join(block["text"] for block in own if block["type"] == "text")
+    blocks = history.replayed(own, "tool_use", calls) if text == message.content else None
+    if not blocks:
+        # The message is another's, or was edited. Thinking that led to calls is still demanded.
+        thinking = [block for block in own if block["type"] in ("thinking", "redacted_thinking")]
+        blocks = [*thinking, {"type": "text", "text": message.content}, *calls]
+    return [block for block in blocks if block["type"] != "text" or block["text"].strip()]

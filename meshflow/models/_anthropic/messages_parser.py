@@ -1,0 +1,176 @@
+"""Reading the events of Anthropic's Messages protocol. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+import attrs
+import msgspec
+
+from meshflow._data.errors import ModelError
+from meshflow._data.messages import ToolCall
+from meshflow.models._base import Reply
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, mend
+from meshflow.models._wire.refusals import reported
+
+_EVENTS = frozenset(
+    {
+        b"",  # some gateways drop the names; the data has the type too
+        b"message_start",
+        b"message_delta",
+        b"message_stop",
+        b"content_block_start",
+        b"content_block_delta",
+    }
+)
+_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "content_filter",
+}
+_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+# The blocks whose content is shown. Each holds it in a field named after its type.
+_SHOWN: dict[str, Kind] = {"text": "text", "thinking": "reasoning"}
+
+
+class _Delta(msgspec.Struct, gc=False):
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    signature: str | None = None
+    citation: dict[str, Any] | None = None
+    stop_reason: str | None = None
+
+
+class _Start(msgspec.Struct, gc=False):
+    type: str
+    id: str | None = None
+    name: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    citations: list[Any] | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    usage: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str | None = None
+    index: int = 0
+    delta: _Delta | None = None
+    content_block: dict[str, Any] | None = None
+    message: _Message | str | None = None
+    usage: Any = None
+    error: Any = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+@attrs.define
+class _Block:
+    type: str
+    fields: dict[str, Any]
+    pieces: list[str] = attrs.field(factory=list)
+
+
+class MessagesParser(Parser):
+    def __init__(self, provider: str) -> None:
+        super().__init__(provider)
+        self._blocks: list[_Block] = []
+        self._by_index: dict[int, _Block] = {}
+        self._call_count = 0
+        self._inputs: dict[str, int] = {}
+
+    def _read(self, name: bytes, data: bytes) -> list[Piece]:
+        if name == b"error":
+            raise reported(data)
+        if name not in _EVENTS or data[:6] == b"[DONE]":
+            return []
+        event = self._decode(_EVENT, data)
+        type = event.type or name.decode()
+        if type == "content_block_delta" and event.delta is not None:
+            return self._extend(event.index, event.delta)
+        if type == "error" or event.error:
+            raise reported(data)
+        if type == "content_block_start":
+            return self._start(event.index, event.content_block or {})
+        if type == "message_start" and isinstance(event.message, _Message):
+            self._read_usage(event.message.usage, final=False)
+        elif type == "message_delta":
+            self._read_usage(event.usage, final=True)
+            if event.delta is not None and (reason := event.delta.stop_reason):
+                self.finish_reason = _REASONS.get(reason) or mend(reason)
+        elif type == "message_stop":
+            self.ended = True
+        return []
+
+    def _start(self, index: int, fields: dict[str, Any]) -> list[Piece]:
+        fields = self._keep(fields)
+        start = msgspec.convert(fields, _Start)
+        self._by_index[index] = block = _Block(start.type, fields)
+        self._blocks.append(block)
+        if start.type == "tool_use":
+            self._call_count += 1
+            check_call_count(self._call_count)
+            return [("call", start.name)] if start.name else []
+        if start.type in _SHOWN and (text := fields.get(start.type)):
+            block.pieces.append(text)
+            return [(_SHOWN[start.type], text)]
+        return []
+
+    def _extend(self, index: int, delta: _Delta) -> list[Piece]:
+        if (block := self._by_index.get(index)) is None:
+            raise ValueError("a delta came before the start of its block")
+        if text := delta.text or delta.thinking or delta.partial_json:
+            block.pieces.append(text)
+            return [(_SHOWN.get(block.type, "call"), text)]
+        if delta.signature is not None:
+            block.fields |= self._keep({"signature": delta.signature})
+        if delta.citation:
+            block.fields["citations"] = citations = block.fields.get("citations") or []
+            citations.append(self._keep(delta.citation))
+        return []
+
+    def _read_usage(self, usage: object, *, final: bool) -> None:
+        if not isinstance(usage, dict):
+            return
+        self._inputs |= {
+            n: usage[n] for n in _INPUTS if type(usage.get(n)) is int and usage[n] >= 0
+        }
+        self._count(
+            # The protocol's `input_tokens` leaves out what was read from or written to the cache.
+            input_tokens=sum(self._inputs.values()) if self._inputs else None,
+            cached_tokens=self._inputs.get("cache_read_input_tokens"),
+            # The opening count is a placeholder, and must not pass for the reply's.
+            output_tokens=usage.get("output_tokens") if final else None,
+        )
+
+    def reply(self) -> Reply:
+        if self.finish_reason == "schema_enforcement_failed":
+            raise ModelError("the server could not hold the reply to its schema", retryable=True)
+        calls, content = [], []
+        for block in self._blocks:
+            fields, text = dict(block.fields), mend("".join(block.pieces))
+            if block.type == "tool_use":
+                given = fields.pop("input", None) or {}
+                arguments = text or json.dumps(given, ensure_ascii=False)
+                calls.append(
+                    ToolCall(fields.get("name") or "", arguments, id=fields.get("id") or "")
+                )
+            elif block.type in _SHOWN:
+                fields[block.type] = text
+            elif text:  # the input of a tool that the provider runs itself
+                with contextlib.suppress(ValueError, RecursionError):
+                    fields |= self._keep({"input": json.loads(text)})
+            # Thinking that was cut off has no signature, and is refused. Local servers sign none.
+            if block.type != "thinking" or fields.get("signature") or self._call_count:
+                content.append(fields)
+        plain = all(b["type"] in ("text", "tool_use") and not b.get("citations") for b in content)
+        return self._reply(calls, self._opaque("content", None if plain else content))

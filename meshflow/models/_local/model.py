@@ -1,0 +1,115 @@
+"""A model that runs in this process. It imports torch and transformers only when used."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+from anyio.lowlevel import RunVar
+
+from meshflow._data.errors import MeshflowError, ModelError, describe
+from meshflow._data.usage import Price, Usage
+from meshflow._util import checks
+from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._local.generation import Generation
+from meshflow.models._local.loading import load
+
+T = TypeVar("T")
+
+_turns: RunVar[anyio.CapacityLimiter] = RunVar("meshflow local turns")
+
+
+class LocalModel(Model):
+    """A chat model from the Hugging Face hub or a folder, run on the CPU by transformers.
+
+    It is loaded at the first request, and once in a process however many instances name it.
+    A `temperature` of 0 always takes the likeliest token.
+    """
+
+    price = Price(input=0, output=0)
+
+    def __init__(
+        self, name: str | os.PathLike[str], *, max_tokens: int = 512, temperature: float = 0.0
+    ) -> None:
+        if isinstance(name, os.PathLike):
+            name = os.path.abspath(name)  # a path is never taken for a name on the hub
+        if not checks.instance("name", name, str).strip():
+            raise ValueError("name must not be blank")
+        checks.count("max_tokens", max_tokens, minimum=1)
+        checks.amount("temperature", temperature)
+        self.name = name.strip()
+        self.max_tokens = max_tokens
+        self.temperature = temperature
+
+    def __repr__(self) -> str:
+        return f"LocalModel({self.name!r})"
+
+    async def generate(self, request: Request, emit: Emit) -> Reply:
+        emit.count(input_tokens=0, output_tokens=0)
+        if request.tools or request.output_schema is not None:
+            feature = "call tools" if request.tools else "follow an output schema"
+            raise ModelError(
+                f"the local model {self.name} cannot {feature}; "
+                "use a model behind a server, such as 'ollama:NAME'"
+            )
+        reply = Generation(await load(self.name), self.max_tokens, self.temperature)
+        steps = _Steps(self.name)
+        try:
+            await steps.run(lambda: reply.begin(request.messages))
+            while reply.finish_reason is None:
+                text = await steps.run(reply.step)
+                if text:
+                    await emit(text)
+                # After the text, so that the count replaces the guess that `emit` made for it.
+                emit.count(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+        finally:
+            emit.count(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+            await steps.join()
+        usage = Usage(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+        return Reply(finish_reason=reply.finish_reason, usage=usage)
+
+
+class _Steps:
+    """Runs one reply's steps in worker threads, taking turns with the loop's other replies.
+
+    One step already uses every core. Waiting for a turn in the loop, and not in a thread, is
+    fair and can be cancelled, so a cancel waits for one step however many agents there are.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._at_work = threading.Lock()
+        self._closed = False
+
+    async def run(self, step: Callable[[], T]) -> T:
+        if (turns := _turns.get(None)) is None:
+            _turns.set(turns := anyio.CapacityLimiter(1))
+        try:
+            return await anyio.to_thread.run_sync(self._work, step, limiter=turns)
+        except MeshflowError:
+            raise
+        except Exception as error:
+            raise ModelError(f"the local model {self._name} failed: {describe(error)}") from error
+
+    def _work(self, step: Callable[[], T]) -> T:
+        with self._at_work:
+            if self._closed:
+                raise anyio.ClosedResourceError
+            return step()
+
+    async def join(self) -> None:
+        """anyio waits for a thread, except when asyncio's own `task.cancel()` ends the wait."""
+        self._closed = True
+        put_off = None
+        while self._at_work.locked():
+            try:
+                with anyio.CancelScope(shield=True):
+                    await anyio.sleep(0.005)
+            except anyio.get_cancelled_exc_class() as cancellation:
+                put_off = cancellation
+        if put_off is not None:
+            raise put_off

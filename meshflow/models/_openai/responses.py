@@ -1,0 +1,59 @@
+"""OpenAI's Responses protocol."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from meshflow._data.messages import Message
+from meshflow.models._base import Request
+from meshflow.models._openai.responses_parser import ResponsesParser, text_of
+from meshflow.models._openai.shared import OpenAIModel, function
+from meshflow.models._wire import history
+
+
+class OpenAIResponses(OpenAIModel):
+    """A model on a server that speaks OpenAI's Responses protocol.
+
+    It takes the arguments of `OpenAIChat`, and reads the same variables. Every request holds the
+    whole conversation, and asks the server not to store it.
+    """
+
+    _protocol = "openai-responses"
+    _path = "/responses"
+
+    def _parser(self) -> ResponsesParser:
+        cap = self._extra_body.get("max_output_tokens", self._max_tokens)
+        return ResponsesParser(self._provider, cap if isinstance(cap, int) else None)
+
+    def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
+        messages = history.portable(request.messages, r".{1,64}")
+        output = self._output_format(request, quirks)
+        # Left to itself this protocol makes a tool strict, and so all its parameters required.
+        tools = [{"type": "function", **function(tool), "strict": False} for tool in request.tools]
+        return {
+            "model": self.name,
+            "input": [item for message in messages for item in _items(message, self._provider)],
+            "stream": True,
+            "store": False,
+            "max_output_tokens": self._max_tokens,
+            "temperature": self._temperature,
+            "tools": tools or None,
+            "text": output and {"format": {"type": "json_schema", **output}},
+        }
+
+
+def _items(message: Message, provider: str) -> list[dict[str, Any]]:
+    if message.role == "tool":
+        output = history.result_text(message)
+        return [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
+    calls = [
+        {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
+        for c in message.tool_calls
+    ]
+    own = history.kept(message.opaque, provider).get("output", [])
+    # A message that has been edited since is sent as it now reads.
+    if text_of(own) == message.content and (items := history.replayed(own, "function_call", calls)):
+        return items
+    if calls and not message.content:
+        return calls
+    return [{"type": "message", "role": message.role, "content": message.content}, *calls]

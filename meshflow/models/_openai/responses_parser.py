@@ -1,0 +1,176 @@
+"""Reading the events of the Responses protocol. No I/O."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from meshflow._data.errors import ModelError
+from meshflow._data.messages import ToolCall
+from meshflow.models._base import Reply
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, mend
+from meshflow.models._wire.refusals import reported
+
+_DELTAS: dict[str | None, Kind] = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_text.delta": "reasoning",
+    "response.reasoning_summary_text.delta": "reasoning",
+    "response.function_call_arguments.delta": "call",
+}
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class _Event(msgspec.Struct, gc=False):
+    # Any: the many events that are skipped use the same names for other things.
+    type: str | None = None
+    delta: Any = None
+    item: Any = None
+    response: Any = None
+    summary_index: Any = None
+    error: Any = None
+
+
+class _Part(msgspec.Struct, gc=False):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Call(msgspec.Struct, gc=False):
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Details(msgspec.Struct, gc=False):
+    reason: str | None = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    status: str | None = None
+    output: list[dict[str, Any]] | None = None
+    incomplete_details: _Details | None = None
+    usage: Any = None
+    error: Any = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+class ResponsesParser(Parser):
+    """Deltas are passed on, but calls are read from finished items.
+
+    Servers disagree on how a delta names its item, and only a finished item has all of its
+    encrypted content.
+    """
+
+    def __init__(self, provider: str, max_tokens: int | None = None) -> None:
+        super().__init__(provider)
+        self._max_tokens = max_tokens
+        self._items: list[dict[str, Any]] = []
+        self._calls: list[ToolCall] = []
+        self._calls_begun = 0
+        self._spoke = self._refused = False
+
+    def _read(self, name: bytes, data: bytes) -> list[Piece]:
+        if name == b"error":
+            raise reported(data)
+        if name == b"ping" or data[:6] == b"[DONE]":
+            return []
+        event = self._decode(_EVENT, data)
+        type = event.type or name.decode()
+        if kind := _DELTAS.get(type):
+            if not event.delta:
+                return []
+            if not isinstance(event.delta, str):
+                raise ValueError("a delta must be a string")
+            self._spoke |= kind == "text"
+            self._refused |= type == "response.refusal.delta"
+            return [(kind, event.delta)]
+        if type == "error" or (event.error and not type.startswith("response.")):
+            raise reported(data)
+        if type == "response.reasoning_summary_part.added" and event.summary_index:
+            return [("reasoning", "\n\n")]
+        if type == "response.output_item.added":
+            self._calls_begun += _object(event.item).get("type") == "function_call"
+        elif type == "response.output_item.done":
+            self._take(_object(event.item))
+        elif type in _ENDINGS:
+            return self._end(type, msgspec.convert(event.response or {}, _Response))
+        return []
+
+    def _take(self, item: dict[str, Any]) -> None:
+        if item.get("type") == "function_call":
+            check_call_count(len(self._calls) + 1)
+            item = self._keep(item)
+            call = msgspec.convert(item, _Call)
+            self._calls.append(
+                ToolCall(call.name or "", call.arguments or "", id=call.call_id or "")
+            )
+            item.pop("arguments", None)  # the call has them
+            self._items.append(item)
+        # The server stores nothing, so it would not find reasoning that is only an id.
+        elif (
+            item.get("type") != "reasoning" or item.get("encrypted_content") or item.get("content")
+        ):
+            text_of([item])  # refuses a malformed message now, and not in the next request
+            self._items.append(self._keep(item))
+
+    def _end(self, type: str, response: _Response) -> list[Piece]:
+        if isinstance(usage := response.usage, dict):
+            details = usage.get("input_tokens_details")
+            self._count(
+                input_tokens=usage.get("input_tokens"),
+                output_tokens=usage.get("output_tokens"),
+                cached_tokens=details.get("cached_tokens") if isinstance(details, dict) else None,
+            )
+        if type == "response.failed" or response.status == "failed" or response.error:
+            raise reported(json.dumps(response.error).encode() if response.error else b"")
+        output = response.output or []
+        if not self._items or sum(i.get("type") == "function_call" for i in output) > len(
+            self._calls
+        ):
+            self._items, self._calls = [], []
+            for item in output:
+                self._take(item)
+
+        if type == "response.incomplete" or response.status == "incomplete":
+            reason = (response.incomplete_details or _Details()).reason or "incomplete"
+            self.finish_reason = "length" if reason == "max_output_tokens" else mend(reason)
+        elif self._max_tokens and self.counts.get("output_tokens", 0) >= self._max_tokens:
+            self.finish_reason = "length"  # llama.cpp and Ollama call this completed
+        else:
+            self.finish_reason = "content_filter" if self._refused else "stop"
+        self.ended = True
+        unspoken = "" if self._spoke else text_of(self._items)
+        return [("text", unspoken)] if unspoken else []
+
+    def reply(self) -> Reply:
+        if self._calls_begun > len(self._calls) and self.finish_reason in ("", "stop"):
+            raise ModelError("the reply has a tool call that was never finished", retryable=True)
+        items = list(self._items)
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()  # it is refused without the item that it led to
+        plain = all(
+            item.get("type") in ("message", "function_call") and not item.get("phase")
+            for item in items
+        )
+        return self._reply(self._calls, self._opaque("output", None if plain else items))
+
+
+def text_of(items: Iterable[dict[str, Any]]) -> str:
+    return "".join(
+        part.text or part.refusal or ""
+        for item in items
+        if item.get("type") == "message"
+        for part in msgspec.convert(item.get("content") or [], list[_Part])
+    )
+
+
+def _object(item: object) -> dict[str, Any]:
+    if not isinstance(item, dict):
+        raise ValueError("an item must be an object")
+    return item

@@ -1,0 +1,1 @@
+"""What the models that speak HTTP have in common."""

@@ -1,0 +1,160 @@
+"""What the parsers of all wire protocols have in common. No I/O."""
+
+from __future__ import annotations
+
+import abc
+import json
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from meshflow._data.errors import ModelError
+from meshflow._data.messages import ToolCall, with_ids
+from meshflow._data.usage import Usage
+from meshflow.models._base import Reply
+
+T = TypeVar("T")
+
+MAX_REPLY_CHARACTERS = 4 * 2**20
+MAX_TOOL_CALLS = 1000
+MAX_KEPT_CHARACTERS = 8 * 2**20
+MAX_KEPT_VALUES = 200_000
+MAX_DEPTH = 64
+
+Kind = Literal["text", "reasoning", "call"]
+Piece = tuple[Kind, str]
+"""Some of the model's output. A piece of a `call` is counted, but not shown."""
+
+
+class Parser(abc.ABC):
+    """Reads the events of one reply. Whatever they hold, it raises only `ModelError`."""
+
+    def __init__(self, provider: str) -> None:
+        self.finish_reason = ""
+        """Once there is one, the reply is whole, though its usage may be yet to come."""
+        self.ended = False
+        """The protocol's last event has arrived."""
+        self.counts: dict[str, int] = {}
+        """The provider's latest totals, by their names in `Usage`."""
+        self.recounted = False
+        """Set when `counts` changes, and cleared by whoever passes them on."""
+        self._provider = provider
+        self._size = self._kept_characters = self._kept_values = 0
+        self._suspect = False
+        self._halves: dict[Kind, str] = {}
+
+    @abc.abstractmethod
+    def _read(self, name: bytes, data: bytes) -> list[Piece]:
+        """Take in one event, and return the output in it. No piece is empty."""
+
+    @abc.abstractmethod
+    def reply(self) -> Reply:
+        """What the events came to."""
+
+    def feed(self, name: bytes, data: bytes) -> list[Piece]:
+        try:
+            pieces = self._read(name, data)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            text = data.decode("utf-8", "replace")
+            raise ModelError(f"the server sent a malformed event ({error}): {text}") from None
+        for _, text in pieces:
+            self._size += len(text)
+        if self._size > MAX_REPLY_CHARACTERS:
+            raise ModelError(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters")
+        return self._pair_surrogates(pieces) if self._suspect else pieces
+
+    def leftovers(self) -> list[Piece]:
+        """What was held back for a second half that never came."""
+        return [(kind, mend(half)) for kind, half in self._halves.items()]
+
+    @property
+    def usage(self) -> Usage | None:
+        counts = self.counts
+        if "input_tokens" not in counts or "output_tokens" not in counts:
+            return None
+        return Usage(
+            input_tokens=counts["input_tokens"],
+            output_tokens=counts["output_tokens"],
+            cached_tokens=counts.get("cached_tokens", 0),
+        )
+
+    def _count(self, **totals: object) -> None:
+        known = {name: n for name, n in totals.items() if type(n) is int and 0 <= n < 2**40}
+        if any(known.values()):  # all zeros is how some servers say that they do not know
+            self.counts.update(known)
+            self.recounted = True
+
+    def _keep(self, opaque: dict[str, Any]) -> dict[str, Any]:
+        """A copy of `opaque` that is safe to store, and counts towards the limits."""
+        self._kept_values += count_values(opaque)
+        if self._kept_values > MAX_KEPT_VALUES:
+            raise ModelError(f"the reply's blocks hold more than {MAX_KEPT_VALUES:,} JSON values")
+        text = mend(json.dumps(opaque, ensure_ascii=False, allow_nan=False))
+        self._kept_characters += len(text)
+        if self._kept_characters > MAX_KEPT_CHARACTERS:
+            raise ModelError(
+                f"the reply's blocks hold more than {MAX_KEPT_CHARACTERS:,} characters"
+            )
+        return dict(json.loads(text))
+
+    def _opaque(self, field: str, value: object) -> dict[str, Any]:
+        return {self._provider: {field: value}} if value else {}
+
+    def _reply(self, calls: Iterable[ToolCall], opaque: dict[str, Any]) -> Reply:
+        """The reply, in which every call has a name and an id of its own."""
+        calls = with_ids(calls)
+        if not all(call.name for call in calls):
+            raise ModelError("the reply has a tool call without a name")
+        reason = self.finish_reason or "stop"
+        return Reply(
+            tool_calls=calls,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            usage=self.usage,
+            opaque=opaque,
+        )
+
+    def _decode(self, decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+        try:
+            return decoder.decode(data)
+        except (ValueError, msgspec.DecodeError):
+            # msgspec refuses half a surrogate pair, which a delta may well end with.
+            self._suspect = True
+            value: T = msgspec.convert(json.loads(data.decode("utf-8", "replace")), decoder.type)
+            return value
+
+    def _pair_surrogates(self, pieces: list[Piece]) -> list[Piece]:
+        whole: list[Piece] = []
+        for kind, text in pieces:
+            text = self._halves.pop(kind, "") + text
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, self._halves[kind] = text[:-1], text[-1]
+            if text:
+                whole.append((kind, mend(text)))
+        return whole
+
+
+def check_call_count(count: int) -> None:
+    if count > MAX_TOOL_CALLS:
+        raise ModelError(f"the reply has more than {MAX_TOOL_CALLS:,} tool calls")
+
+
+def count_values(document: object) -> int:
+    """The size of parsed JSON. Raises `ValueError` if it is too deep to copy or encode safely."""
+    count, level = 0, [document]
+    for _ in range(MAX_DEPTH):
+        count += len(level)
+        level = [
+            child
+            for value in level
+            if isinstance(value, dict | list)
+            for child in (value.values() if isinstance(value, dict) else value)
+        ]
+        if not level:
+            return count
+    raise ValueError("it is nested too deeply")
+
+
+def mend(text: str) -> str:
+    """Join surrogate pairs, and replace orphans with U+FFFD."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -1,0 +1,59 @@
+"""List prices, from the data that ships in the `prices` extra. Nothing is fetched."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+
+import anyio.to_thread
+import httpx2
+
+from meshflow._data.usage import Usage
+
+
+class ListPrice:
+    """What the provider at `url` charges for the model `name`, as far as that is known."""
+
+    _loaded = False
+
+    def __init__(self, name: str, url: httpx2.URL) -> None:
+        self._name = name
+        self._origin = f"{url.scheme}://{url.host}"
+        self._path = url.path
+        # No provider is reached without TLS, so a local server never pays for loading the data.
+        self._possible = url.scheme == "https" and _installed()
+
+    async def load(self) -> None:
+        """Read the data in a thread, so that the first `cost` does not hold up the loop."""
+        if self._possible and not ListPrice._loaded:
+            await anyio.to_thread.run_sync(self.cost, Usage(), abandon_on_cancel=True)
+
+    def cost(self, usage: Usage) -> float | None:
+        if not self._possible:
+            return None
+        import genai_prices
+
+        counts = genai_prices.Usage(
+            input_tokens=usage.input_tokens,
+            cache_read_tokens=min(usage.cached_tokens, usage.input_tokens),
+            output_tokens=usage.output_tokens,
+        )
+        url = self._origin + self._path
+        try:
+            price = genai_prices.calc_price(counts, self._name, provider_api_url=url)
+        except LookupError:
+            return None
+        finally:
+            ListPrice._loaded = True
+        # The patterns match a prefix, so api.openai.com.example.org would pass for OpenAI.
+        match = re.match(price.provider.api_pattern, url)
+        if match is None or not re.fullmatch(r"\w*", self._origin[match.end() :]):
+            return None
+        # A fee for each request is not due on a refusal, nor part of the rate for output.
+        return float(price.total_price if usage.input_tokens else price.output_price)
+
+
+@functools.cache
+def _installed() -> bool:
+    return importlib.util.find_spec("genai_prices") is not None

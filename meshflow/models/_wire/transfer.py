@@ -1,0 +1,154 @@
+"""One try at one reply: from the request, through the parser, to `emit`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import AsyncIterator
+
+import anyio
+import httpx2
+
+from meshflow._data.errors import ModelError
+from meshflow._data.usage import Usage
+from meshflow._http.sse import EventSplitter
+from meshflow._http.transport import NETWORK_ERRORS, Exchange, network_failure
+from meshflow._util.task_group import TaskGroup
+from meshflow.models._base import Attempt, Emit, Reply
+from meshflow.models._wire import refusals
+from meshflow.models._wire.parser import Parser, Piece
+
+MAX_ERROR_BYTES = 64 * 1024
+ERROR_BODY_SECONDS = 2
+DRAIN_SECONDS = 0.1
+
+
+class Transfer:
+    def __init__(
+        self,
+        parser: Parser,
+        emit: Emit,
+        attempt: Attempt,
+        *,
+        stall_timeout: float | None,
+        require_end_marker: bool,
+    ) -> None:
+        self._parser = parser
+        self._emit = emit
+        self._attempt = attempt
+        self._patience = math.inf if stall_timeout is None else stall_timeout
+        self._require_end_marker = require_end_marker
+        # This is `anyio.current_time`, without finding the backend or the loop anew for each token.
+        token = anyio.lowlevel.current_token()
+        self._now = getattr(token.native_token, "time", token.backend_class.current_time)
+        self._quiet_since = self._now()
+        self._watching = anyio.CancelScope()
+
+    async def run(self, exchange: Exchange, request: httpx2.Request) -> Reply:
+        failure: Exception | None = None
+        cut_off: ModelError | None = ModelError(
+            f"stalled: no output for {self._patience:g} s (stall_timeout)", retryable=True
+        )
+        async with TaskGroup() as tasks:
+            tasks.start_soon(self._watch, tasks.cancel_scope, name="meshflow stall watchdog")
+            try:
+                await self._receive(exchange, request)
+                cut_off = None
+            except NETWORK_ERRORS as error:
+                cut_off = network_failure(error)
+                if exchange.response is None:
+                    self._attempt.settle(Usage())
+            except Exception as error:
+                failure = error  # raised outside the task group, which would wrap it
+            self._watching.cancel()
+
+        if failure is not None:
+            raise failure
+        # Losing the connection after the finish reason loses at most the usage.
+        if cut_off is not None and not (self._parser.finish_reason or self._parser.ended):
+            raise cut_off
+        self._attempt.settle(self._parser.usage)
+        for piece in self._parser.leftovers():
+            await self._pass_on(piece)
+        return self._parser.reply()
+
+    async def _watch(self, scope: anyio.CancelScope) -> None:
+        left = self._patience
+        with self._watching:  # on asyncio, a task that ends cancelled leaves a reference cycle
+            while left > 0:
+                await anyio.sleep(min(left, self._patience))
+                left = self._quiet_since + self._patience - self._now()
+            scope.cancel()
+
+    async def _receive(self, exchange: Exchange, request: httpx2.Request) -> None:
+        response, body = await exchange.send(request)
+        if not response.is_success:
+            self._attempt.settle(Usage())
+            raise refusals.refused(response, await self._excerpt(body))
+        if "html" in response.headers.get("content-type", "").lower():
+            self._attempt.settle(Usage())
+            raise refusals.not_a_stream(response, await self._excerpt(body))
+
+        await self._read_events(response, body)
+        if self._parser.ended:
+            self._attempt.settle(self._parser.usage)
+            await _read_some(body, DRAIN_SECONDS)  # so that the connection can be used again
+
+    async def _read_events(self, response: httpx2.Response, body: AsyncIterator[bytes]) -> None:
+        parser, emit, splitter = self._parser, self._emit, EventSplitter()
+        # Bound once: `emit(...)` and `anext(...)` would look their methods up for each token.
+        send_text, next_chunk, now = emit.__call__, body.__anext__, self._now
+        opening = bytearray()
+        while True:
+            try:
+                chunk = await next_chunk()
+            except StopAsyncIteration:
+                chunk = None
+            if chunk and not splitter.count and len(opening) < MAX_ERROR_BYTES:
+                opening += chunk
+            for name, data in splitter.end() if chunk is None else splitter.feed(chunk):
+                try:
+                    for piece in parser.feed(name, data):
+                        self._quiet_since = math.inf  # waiting for the reader is no stall
+                        # Text goes straight out, which saves a coroutine for each token.
+                        await (send_text(piece[1]) if piece[0] == "text" else self._pass_on(piece))
+                        self._quiet_since = now()
+                finally:
+                    if parser.recounted:
+                        parser.recounted = False
+                        emit.count(**parser.counts)
+                if parser.ended:
+                    return
+            if chunk is None:
+                break
+
+        if not splitter.count:
+            if opening.strip() and not opening.lstrip().startswith((b":", b"data:", b"event:")):
+                raise refusals.not_a_stream(response, bytes(opening))
+            raise ModelError("the stream ended before its first event", retryable=True)
+        if self._require_end_marker and not parser.finish_reason:
+            raise ModelError("the reply was cut off: the stream has no end marker", retryable=True)
+
+    async def _pass_on(self, piece: Piece) -> None:
+        kind, text = piece
+        if kind == "text":
+            await self._emit(text)
+        elif kind == "reasoning":
+            await self._emit.reasoning(text)
+        else:
+            self._attempt.add(text)
+
+    async def _excerpt(self, body: AsyncIterator[bytes]) -> bytes:
+        self._quiet_since = math.inf  # the status says more than a stall would
+        return await _read_some(body, min(ERROR_BODY_SECONDS, self._patience))
+
+
+async def _read_some(body: AsyncIterator[bytes], seconds: float) -> bytes:
+    """As much of `body` as comes quickly, within a limit."""
+    received = bytearray()
+    with anyio.move_on_after(seconds), contextlib.suppress(*NETWORK_ERRORS):
+        async for chunk in body:
+            received += chunk
+            if len(received) >= MAX_ERROR_BYTES:
+                break
+    return bytes(received[:MAX_ERROR_BYTES])

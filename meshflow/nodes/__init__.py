@@ -1,1 +1,0 @@
-"""Agents, and the ways of putting them together. Each is a thin layer on the engine."""

@@ -1,0 +1,236 @@
+"""A run's chunks as AG-UI events. Each node is one of the protocol's subagents."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from collections.abc import Iterator
+
+import attrs
+from ag_ui import core
+
+from meshflow._data.chunks import StreamChunk
+from meshflow.serve._runs.runner import Event
+from meshflow.serve._web.events import sse, to_line
+
+Events = Iterator[core.BaseEvent]
+
+
+@attrs.define
+class _Reply:
+    """An assistant message, remembered because only a snapshot can take text back."""
+
+    id: str
+    parts: list[str] = attrs.Factory(list)
+    calls: list[core.ToolCall] = attrs.Factory(list)
+    results: list[core.ToolMessage] = attrs.Factory(list)
+
+
+@attrs.define
+class _Lane:
+    id: str | None
+    name: str
+    replies: list[_Reply] = attrs.Factory(list)
+    calls: dict[str, tuple[str, _Reply]] = attrs.Factory(dict)
+    """For each call under way, by the model's id: our id, and the reply that made it."""
+    writing: _Reply | None = None
+    thought_id: str | None = None
+
+    def end_thought(self) -> Events:
+        if (thought := self.thought_id) is not None:
+            self.thought_id = None
+            yield core.ReasoningMessageEndEvent(message_id=thought, subagent_run_id=self.id)
+            yield core.ReasoningEndEvent(message_id=thought, subagent_run_id=self.id)
+
+    def fall_silent(self) -> Events:
+        yield from self.end_thought()
+        if (reply := self.writing) is not None:
+            self.writing = None
+            yield core.TextMessageEndEvent(message_id=reply.id, subagent_run_id=self.id)
+
+
+class Translator:
+    def __init__(self, request: core.RunAgentInput) -> None:
+        self._request = request
+        # Ids must differ across a whole thread, and neither a model's nor a client's need to.
+        prefix = secrets.token_hex(8)
+        self._ids = (f"{prefix}-{number}" for number in itertools.count(1))
+        self._lanes: dict[int, _Lane] = {}
+        self._replies: list[tuple[_Lane, _Reply]] = []
+        self._cause: StreamChunk | None = None
+        self._is_started = False
+
+    def render(self, event: Event) -> str:
+        # The protocol's own encoder leaves U+2028 bare, and fails on half a surrogate pair.
+        return "".join(sse(to_line(e.model_dump(by_alias=True))) for e in self._events(event[1]))
+
+    def _events(self, chunk: StreamChunk) -> Events:
+        if not self._is_started:
+            self._is_started = True
+            yield core.RunStartedEvent(
+                thread_id=self._request.thread_id,
+                run_id=self._request.run_id,
+                parent_run_id=self._request.parent_run_id,
+                protocol_version=core.PROTOCOL_VERSION,
+            )
+        if chunk.is_error and self._cause is None:
+            self._cause = chunk
+        match chunk.kind, self._lanes.get(chunk.node_id):
+            case "token", _Lane() as lane:
+                yield from self._say(lane, chunk.content)
+            case "reasoning", _Lane() as lane:
+                yield from self._think(lane, chunk.content)
+            case "tool_call", _Lane() as lane:
+                yield from self._call(lane, chunk)
+            case "tool_result", _Lane() as lane:
+                yield self._result(lane, chunk)
+            case "reset", _Lane() as lane:
+                yield from self._reset(lane, len(chunk.content))
+            case "node_start" | "task_start", _:
+                yield self._open(chunk)
+            case "node_end" | "task_end" | "node_cancelled" | "error", _Lane():
+                yield from _close(self._lanes.pop(chunk.node_id), chunk)
+            case "error", None:  # RUN_ERROR would end the run, which may yet recover
+                value = {"message": chunk.content, "code": chunk.metadata["type"]}
+                yield core.CustomEvent(name="meshflow.error", value=value)
+            case "state", _:
+                yield core.StateSnapshotEvent(snapshot=chunk.metadata["state"])
+            case "done", _:
+                yield from self._finish(chunk)
+
+    def _open(self, chunk: StreamChunk) -> core.BaseEvent:
+        lane_id, parent = next(self._ids), self._lanes.get(chunk.metadata["parent_id"])
+        self._lanes[chunk.node_id] = _Lane(lane_id, chunk.node_name)
+        return core.SubagentStartedEvent(
+            subagent_run_id=lane_id,
+            name=chunk.node_name,
+            description=chunk.metadata.get("description"),
+            parent_subagent_run_id=None if parent is None else parent.id,
+        )
+
+    def _reply(self, lane: _Lane) -> Events:
+        """See that `lane` has a message open."""
+        yield from lane.end_thought()
+        if lane.writing is None:
+            reply = lane.writing = _Reply(next(self._ids))
+            lane.replies.append(reply)
+            self._replies.append((lane, reply))
+            yield core.TextMessageStartEvent(
+                message_id=reply.id, role="assistant", name=lane.name, subagent_run_id=lane.id
+            )
+
+    def _say(self, lane: _Lane, text: str) -> Events:
+        if text:
+            yield from self._reply(lane)
+            reply = lane.replies[-1]
+            reply.parts.append(text)
+            yield core.TextMessageContentEvent(
+                message_id=reply.id, delta=text, subagent_run_id=lane.id
+            )
+
+    def _think(self, lane: _Lane, text: str) -> Events:
+        if (thought := lane.thought_id) is None:
+            thought = lane.thought_id = next(self._ids)
+            yield core.ReasoningStartEvent(message_id=thought, subagent_run_id=lane.id)
+            yield core.ReasoningMessageStartEvent(
+                message_id=thought, role="reasoning", subagent_run_id=lane.id
+            )
+        yield core.ReasoningMessageContentEvent(
+            message_id=thought, delta=text, subagent_run_id=lane.id
+        )
+
+    def _call(self, lane: _Lane, chunk: StreamChunk) -> Events:
+        if not lane.calls:  # otherwise it is one more call of the same reply
+            yield from self._reply(lane)  # even without text, so that the message has a name
+        yield from lane.fall_silent()
+        call_id, name, reply = next(self._ids), chunk.metadata["tool"], lane.replies[-1]
+        lane.calls[chunk.metadata["call_id"]] = call_id, reply
+        function = core.FunctionCall(name=name, arguments=chunk.content)
+        reply.calls.append(core.ToolCall(id=call_id, function=function))
+        yield core.ToolCallStartEvent(
+            tool_call_id=call_id,
+            tool_call_name=name,
+            parent_message_id=reply.id,
+            subagent_run_id=lane.id,
+        )
+        yield core.ToolCallArgsEvent(
+            tool_call_id=call_id, delta=chunk.content, subagent_run_id=lane.id
+        )
+        yield core.ToolCallEndEvent(tool_call_id=call_id, subagent_run_id=lane.id)
+
+    def _result(self, lane: _Lane, chunk: StreamChunk) -> core.BaseEvent:
+        call_id, reply = lane.calls.pop(chunk.metadata["call_id"])
+        fields = {
+            "tool_call_id": call_id,
+            "content": chunk.content,
+            "role": "tool",
+            "metadata": {"failed": chunk.metadata["failed"]},
+            "subagent_run_id": lane.id,
+        }
+        message = core.ToolMessage.model_validate({"id": next(self._ids), **fields})
+        reply.results.append(message)
+        return core.ToolCallResultEvent.model_validate({"message_id": message.id, **fields})
+
+    def _reset(self, lane: _Lane, kept: int) -> Events:
+        yield from lane.fall_silent()
+        for reply in lane.replies:
+            text = "".join(reply.parts)[:kept]
+            reply.parts, kept = [text], kept - len(text)
+        # A client keeps its reasoning and activities, as long as a snapshot has none.
+        messages: list[core.Message] = [
+            m for m in self._request.messages if m.role not in ("reasoning", "activity")
+        ]
+        for author, reply in self._replies:
+            if (text := "".join(reply.parts)) or reply.calls:
+                said = core.AssistantMessage(
+                    id=reply.id,
+                    name=author.name,
+                    content=text,
+                    tool_calls=reply.calls or None,
+                    subagent_run_id=author.id,
+                )
+                messages += [said, *reply.results]
+        yield core.MessagesSnapshotEvent(messages=messages)
+
+    def _finish(self, done: StreamChunk) -> Events:
+        status = done.metadata["status"]
+        usage = core.TokenUsage(
+            input_tokens=done.metadata["input_tokens"],
+            output_tokens=done.metadata["output_tokens"],
+            total_tokens=done.metadata["tokens"],
+            cached_input_tokens=done.metadata["cached_tokens"],
+        )
+        metadata = {key: value for key, value in done.metadata.items() if key != "outputs"}
+        if status == "failed" and self._cause is not None:
+            message, code = self._cause.content, self._cause.metadata["type"]
+            yield core.RunErrorEvent(message=message, code=code, usage=[usage], metadata=metadata)
+            return
+        if not self._replies:  # a Flow's own answer, which a chat would otherwise never show
+            lane = _Lane(None, done.node_name)
+            yield from self._say(lane, done.content)
+            yield from lane.fall_silent()
+        is_cut = status == "cancelled"
+        yield core.RunFinishedEvent(
+            thread_id=self._request.thread_id,
+            run_id=self._request.run_id,
+            result=None if is_cut else done.content,
+            outcome=core.RunFinishedCancelledOutcome() if is_cut else None,
+            usage=[usage],
+            metadata=metadata,
+        )
+
+
+def _close(lane: _Lane, chunk: StreamChunk) -> Events:
+    yield from lane.fall_silent()
+    assert lane.id is not None
+    if chunk.kind in ("node_end", "task_end"):
+        yield core.SubagentFinishedEvent(
+            subagent_run_id=lane.id, result=chunk.content, metadata=chunk.metadata
+        )
+    else:
+        yield core.SubagentErrorEvent(
+            subagent_run_id=lane.id,
+            message=chunk.content if chunk.is_error else "stopped before it finished",
+            code=chunk.metadata.get("type", "Cancelled"),
+            metadata=chunk.metadata,
+        )

@@ -1,0 +1,1 @@
+"""Served runs: running them, keeping their logs, and reading those logs."""

@@ -1,0 +1,114 @@
+"""Reading a run's log from any replica, and ending the log of a run whose replica has died."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Container, Iterable, Iterator
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.results import Result, Status
+from meshflow._data.usage import Usage
+from meshflow._engine.buffer import done_chunk, error_chunk
+from meshflow.serve._runs.runner import summary
+from meshflow.serve._runs.store import Record, Store, StoreError, patiently
+from meshflow.serve._web.events import log_failure, sse, to_line
+from meshflow.serve._web.response import Write
+
+WAIT_SECONDS = 1
+
+_UNKNOWN = Usage(estimated=True)
+
+
+@attrs.frozen
+class Logs:
+    store: Store
+    name: str
+    """The served node's."""
+    local: Container[str]
+    """Runs that are known to be alive, even if a busy event loop has let their leases lapse."""
+
+    async def look_up(self, run_id: str) -> Record | None:
+        while True:
+            record = await patiently(self.store._record, run_id)
+            if record is None or record.finished or record.leased or run_id in self.local:
+                return record
+            await self._close_abandoned(run_id, record)
+
+    async def follow(self, run_id: str, cursor: Cursor, write: Write) -> None:
+        """Write the events past `cursor` as SSE. Whatever happens, the last is `done`."""
+        wait = 0
+        try:
+            while True:
+                if events := await patiently(self.store._read, run_id, cursor.position, wait):
+                    numbered = enumerate(events, cursor.position + 1)
+                    await write("".join(sse(event, position) for position, event in numbered))
+                    cursor.position += len(events)
+                    cursor.is_done = json.loads(events[-1])["kind"] == "done"
+                    if cursor.is_done:
+                        return
+                    wait = WAIT_SECONDS
+                    continue
+                record, wait = await self.look_up(run_id), WAIT_SECONDS
+                if record is None or record.length < cursor.position + record.finished:
+                    raise StoreError("the log has been lost")
+        except StoreError as error:
+            log_failure(f"following the run {run_id}", error)
+        await write(self.farewell("failed", "LogUnavailable", "the run's log is unavailable"))
+
+    def farewell(self, status: Status, kind: str, message: str) -> str:
+        """An ending for one reader. It is not in the log, and so has no positions."""
+        error = error_chunk(message, kind, self.name, _UNKNOWN)
+        done = done_chunk(self.name, Result(status=status, usage=_UNKNOWN))
+        return "".join(sse(to_line(chunk.to_dict())) for chunk in (error, done))
+
+    async def _close_abandoned(self, run_id: str, record: Record) -> None:
+        events: list[str] = []
+        while more := await patiently(self.store._read, run_id, len(events), 0):
+            events += more
+        known = json.loads(record.summary)["usage"]
+        usage = Usage(**{name: known[name] for name in attrs.fields_dict(Usage)}) + _UNKNOWN
+        chunks = (StreamChunk.from_dict(json.loads(event)) for event in events)
+        ending = [to_line(chunk.to_dict()) for chunk in _ending(chunks, self.name, usage)]
+        state = summary("failed", usage)
+        # If this is refused, another reader was quicker, or the replica is alive after all.
+        await patiently(self.store._append, run_id, record.length, ending, state, True)
+
+
+@attrs.define
+class Cursor:
+    position: int
+    is_done: bool = False
+
+
+def _ending(chunks: Iterable[StreamChunk], name: str, usage: Usage) -> Iterator[StreamChunk]:
+    """What closes everything that `chunks` leave open."""
+    opened: dict[int, tuple[StreamChunk, list[str]]] = {}
+    calls: dict[tuple[int, str], StreamChunk] = {}
+    texts: dict[str, list[str]] = {}
+    for chunk in chunks:
+        match chunk.kind:
+            case "node_start" | "task_start":
+                opened[chunk.node_id] = chunk, []
+            case "token":
+                texts[chunk.node_name] = opened[chunk.node_id][1]
+                texts[chunk.node_name].append(chunk.content)
+            case "reset":
+                opened[chunk.node_id][1][:] = [chunk.content]
+            case "tool_call":
+                calls[chunk.node_id, chunk.metadata["call_id"]] = chunk
+            case "tool_result":
+                del calls[chunk.node_id, chunk.metadata["call_id"]]
+            case "node_end" | "task_end" | "node_cancelled" | "error":
+                opened.pop(chunk.node_id, None)
+
+    for (_, call_id), call in calls.items():
+        metadata = {"tool": call.metadata["tool"], "call_id": call_id, "failed": True}
+        yield attrs.evolve(call, kind="tool_result", content="result unknown", metadata=metadata)
+    for start, parts in reversed(opened.values()):
+        text = "".join(parts)
+        yield attrs.evolve(start, kind="node_cancelled", content=text, metadata=_UNKNOWN.to_dict())
+    yield error_chunk("the server that was running this has gone", "ReplicaLost", name, usage)
+    outputs = {agent: "".join(parts) for agent, parts in texts.items()}
+    yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))

@@ -1,0 +1,127 @@
+"""Run logs in one process."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+import anyio
+import attrs
+
+from meshflow._util import checks
+from meshflow.serve._runs.store import LEASE_SECONDS, READ_EVENTS, Record, Store, StoreError
+
+# Roughly what Python needs beside the text itself.
+_BYTES_PER_LOG = 1000
+_BYTES_PER_EVENT = 60
+
+
+@attrs.define
+class _Log:
+    owner: str
+    touched: float
+    summary: str = ""
+    events: list[str] = attrs.field(factory=list)
+    size: int = 0
+    finished: bool = False
+    stop_requested: bool = False
+    grown: anyio.Event | None = None
+
+    @property
+    def leased(self) -> bool:
+        return anyio.current_time() < self.touched + LEASE_SECONDS
+
+
+class MemoryStore(Store):
+    """Keeps each log for `ttl` seconds after its run, or until `max_bytes` is needed for others."""
+
+    def __init__(self, *, ttl: float = 3600, max_bytes: int = 256 * 2**20) -> None:
+        checks.amount("ttl", ttl)
+        checks.count("max_bytes", max_bytes, minimum=1)
+        self._ttl = max(ttl, LEASE_SECONDS)
+        self._max_bytes = max_bytes
+        self._size = 0
+        self._logs = OrderedDict[str, _Log]()  # the one untouched for longest comes first
+
+    def _open(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    async def _create(self, run_id: str, owner: str, summary: str) -> None:
+        size = _BYTES_PER_LOG + len(owner) + len(summary)
+        self._make_room(size)
+        self._logs[run_id] = _Log(owner, anyio.current_time(), summary, size=size)
+        self._size += size
+
+    async def _append(
+        self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
+    ) -> bool:
+        log = self._touch(run_id)
+        if log is None or len(log.events) != after:
+            return False
+        size = sum(map(len, events)) + _BYTES_PER_EVENT * len(events)
+        size += len(summary) - len(log.summary)
+        if not finished:  # the ending always fits, since it lets the log be dropped
+            self._make_room(size)
+        self._size += size
+        log.size += size
+        log.events += events
+        log.summary, log.finished = summary, finished
+        if log.grown is not None:
+            log.grown.set()
+            log.grown = None
+        return True
+
+    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
+        if (log := self._find(run_id)) is None:
+            return []
+        with anyio.move_on_after(wait):
+            if len(log.events) <= after:
+                log.grown = log.grown or anyio.Event()
+                await log.grown.wait()
+        return log.events[after : after + READ_EVENTS]
+
+    async def _record(self, run_id: str) -> Record | None:
+        if (log := self._find(run_id)) is None:
+            return None
+        return Record(
+            owner=log.owner,
+            length=len(log.events),
+            summary=log.summary,
+            finished=log.finished,
+            leased=log.leased,
+        )
+
+    async def _renew(self, run_id: str) -> bool | None:
+        log = self._touch(run_id)
+        return None if log is None else log.stop_requested
+
+    async def _request_stop(self, run_id: str) -> None:
+        if (log := self._find(run_id)) is not None:
+            log.stop_requested = True
+
+    def _drop_expired(self) -> None:
+        expired = anyio.current_time() - self._ttl
+        while self._logs and next(iter(self._logs.values())).touched < expired:
+            self._size -= self._logs.popitem(last=False)[1].size
+
+    def _find(self, run_id: str) -> _Log | None:
+        self._drop_expired()
+        return self._logs.get(run_id)
+
+    def _touch(self, run_id: str) -> _Log | None:
+        """The log, if it is still open."""
+        log = self._logs.get(run_id)
+        if log is None or log.finished:
+            return None
+        log.touched = anyio.current_time()
+        self._logs.move_to_end(run_id)
+        return log
+
+    def _make_room(self, size: int) -> None:
+        self._drop_expired()
+        while self._size + size > self._max_bytes:
+            spare = (key for key, log in self._logs.items() if log.finished or not log.leased)
+            if (run_id := next(spare, None)) is None:
+                raise StoreError(f"running runs fill the MemoryStore's {self._max_bytes:,} bytes")
+            self._size -= self._logs.pop(run_id).size

@@ -1,0 +1,88 @@
+"""The run log's one interface. A store keeps texts in order, and knows nothing of chunks."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar, TypeVarTuple
+
+import anyio
+import attrs
+
+from meshflow._data.errors import MeshflowError
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+LEASE_SECONDS = 10
+"""A run whose replica has not been heard from for this long is taken to be dead."""
+PATIENCE_SECONDS = 5
+"""How long a store may be out of reach. Shorter than a lease, so that a lease outlasts it."""
+READ_EVENTS = 500
+"""The most that one read gives."""
+
+
+class StoreError(MeshflowError):
+    """The store cannot do this now. Its message is for the server's log."""
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    owner: str
+    length: int
+    summary: str
+    """JSON: what `GET /runs/{id}` answers."""
+    finished: bool
+    """The last event is `done`, and no more can be added."""
+    leased: bool
+
+
+class Store(abc.ABC):
+    """Each method may raise `StoreError`, and is safe to call again if it did."""
+
+    @abc.abstractmethod
+    def _open(self) -> AbstractAsyncContextManager[object]:
+        """Entered for the life of the app."""
+
+    @abc.abstractmethod
+    async def _create(self, run_id: str, owner: str, summary: str) -> None:
+        """Begin an empty log, with a lease."""
+
+    @abc.abstractmethod
+    async def _append(
+        self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
+    ) -> bool:
+        """Add `events` at once, if the log is unfinished and exactly `after` long.
+
+        So a log never has a gap, and of two writers who would end it, one fails.
+        """
+
+    @abc.abstractmethod
+    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
+        """Some of the events past position `after`, waiting up to `wait` seconds for one."""
+
+    @abc.abstractmethod
+    async def _record(self, run_id: str) -> Record | None:
+        """`None` if there is no such run, or no longer."""
+
+    @abc.abstractmethod
+    async def _renew(self, run_id: str) -> bool | None:
+        """Extend the lease. Returns whether a stop is requested; `None` if the log is closed."""
+
+    @abc.abstractmethod
+    async def _request_stop(self, run_id: str) -> None:
+        """Keep the request until the run's replica next renews its lease."""
+
+
+async def patiently(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+    """Ride out a short outage, such as a restart."""
+    failure = StoreError("the run log's store does not answer")
+    with anyio.move_on_after(PATIENCE_SECONDS):
+        while True:
+            try:
+                return await call(*args)
+            except StoreError as error:
+                failure = error
+            await anyio.sleep(0.2)
+    raise failure

@@ -1,0 +1,108 @@
+"""What an agent needs to know of a tool, whatever is behind it."""
+
+from __future__ import annotations
+
+import abc
+import re
+import typing
+import zlib
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Generic, Protocol
+
+import attrs
+
+from meshflow._data.messages import ToolCall, ToolSpec
+from meshflow._data.results import Result
+from meshflow._util import checks
+
+T = typing.TypeVar("T")
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Deps = TypeVar("Deps", default=Any)
+else:
+    Deps = typing.TypeVar("Deps")
+
+
+@attrs.frozen
+class ToolContext(Generic[Deps]):
+    """A tool's parameter of this type is filled in by meshflow, and hidden from the model."""
+
+    deps: Deps = attrs.field(repr=False)
+    call_id: str = ""
+
+
+class Site(Protocol):
+    """Where a call is being made."""
+
+    @property
+    def deps(self) -> Any: ...
+    @property
+    def call_id(self) -> str: ...
+    async def call(self, node: Any, task: str, *, check: bool = True) -> Result[Any]: ...
+
+
+Action = Callable[[Site], Awaitable[object]]
+"""A call whose arguments are valid. What it returns goes to the model, as text or as JSON."""
+
+
+@attrs.frozen(eq=False)
+class Tool:
+    """What `tool()` returns."""
+
+    spec: ToolSpec
+    prepare: Callable[[ToolCall], Action] = attrs.field(repr=False)
+    """Checks the arguments, and raises `ValueError` if they are wrong. It has no effects."""
+    source: Any = attrs.field(default=None, kw_only=True, repr=False)
+    """The function or node that it was made from."""
+    timeout: float | None = attrs.field(default=None, kw_only=True)
+    needs_approval: bool = attrs.field(default=False, kw_only=True)
+    shield: bool = attrs.field(default=False, kw_only=True)
+    needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not _NAME.fullmatch(checks.instance("a tool's name", self.spec.name, str)):
+            raise ValueError(
+                f"a tool's name must be 1 to 64 letters, digits, _ or -; not {self.spec.name!r}"
+            )
+        checks.amount("timeout", self.timeout)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function itself, as a test might."""
+        return self.source(*args, **kwargs)
+
+
+class Resources(Protocol):
+    async def get(self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+        """The run's one resource under `key`: entered on first use, left when the run ends."""
+
+
+class Toolset(abc.ABC):
+    """Tools that are known only once a connection is open."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    async def _tools(self, resources: Resources) -> Iterable[Tool]:
+        """Called each time that an agent starts."""
+
+
+def wire_name(name: str) -> str:
+    """`name` as providers accept it. Where letters are lost, a checksum keeps names apart."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if name.isascii() and len(name) <= 64:
+        return plain
+    return f"{plain[:55]}_{zlib.crc32(ascii(name).encode()):08x}"
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if named.setdefault(tool.spec.name, tool) is not tool:
+            raise ValueError(f"two tools are named {tool.spec.name!r}")
+    return named

@@ -1,0 +1,93 @@
+"""Typed functions as tools."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypedDict, Unpack, overload
+
+import anyio.to_thread
+import attrs
+
+from meshflow._data.messages import ToolCall, ToolSpec
+from meshflow.tools._base import Action, Site, Tool, ToolContext, wire_name
+
+
+class _Settings(TypedDict, total=False):
+    name: str | None
+    timeout: float | None
+    needs_approval: bool
+    shield: bool
+    abandon_on_cancel: bool
+
+
+@overload
+def tool(**settings: Unpack[_Settings]) -> Callable[[object], Tool]: ...
+@overload
+def tool(fn: object, **settings: Unpack[_Settings]) -> Tool: ...
+def tool(
+    fn: Any = None,
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    needs_approval: bool = False,
+    shield: bool = False,
+    abandon_on_cancel: bool = False,
+) -> Tool | Callable[[object], Tool]:
+    """Give a function or a node settings as a tool. Also a decorator, with or without them.
+
+    Args:
+        name: What the model calls it, if not by its own name.
+        timeout: Seconds after which the model is told that the call failed.
+        needs_approval: Each call waits for the run's `approve`.
+        shield: A call that has started finishes despite a cancel.
+        abandon_on_cancel: A cancel or timeout does not wait for a plain function's thread.
+    """
+
+    def make(fn: Any) -> Tool:
+        if isinstance(fn, Tool):
+            raise TypeError(f"{fn.spec.name} is a tool already; give all its settings at once")
+        if hasattr(fn, "_as_tool"):
+            made: Tool = fn._as_tool()
+        else:
+            # An approver reads the JSON itself, so there "3" must not pass for 3.
+            made = _of_function(fn, abandon_on_cancel=abandon_on_cancel, strict=needs_approval)
+        if name is None and getattr(fn, "__name__", "") == "<lambda>":
+            raise ValueError("a lambda needs a name as a tool: tool(fn, name=...)")
+        spec = made.spec if name is None else attrs.evolve(made.spec, name=name)
+        return attrs.evolve(
+            made, spec=spec, timeout=timeout, needs_approval=needs_approval, shield=shield
+        )
+
+    return make if fn is None else make(fn)
+
+
+def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: bool) -> Tool:
+    from meshflow.tools._parameters import Parameters
+
+    if not callable(fn):
+        raise TypeError(f"a tool must be a function or a node, not {type(fn).__name__}")
+    parameters = Parameters(fn)
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"the tool {parameters.name} must return its result, not yield it")
+    is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
+
+    def prepare(call: ToolCall) -> Action:
+        values = parameters.read(call.arguments, strict=strict)
+
+        async def act(site: Site) -> object:
+            bound = parameters.bind(values, ToolContext(site.deps, site.call_id))
+            work = partial(fn, *bound.args, **bound.kwargs)
+            if is_async:
+                return await work()
+            held = anyio.CapacityLimiter(1)  # the caller has a place among the worker threads
+            result = await anyio.to_thread.run_sync(
+                work, abandon_on_cancel=abandon_on_cancel, limiter=held
+            )
+            return await result if inspect.isawaitable(result) else result
+
+        return act
+
+    spec = ToolSpec(wire_name(parameters.name), parameters.summary, parameters.schema)
+    return Tool(spec, prepare, source=fn, needs_thread=not is_async)

@@ -1,0 +1,150 @@
+"""The definition of an MCP server, and its tools as an agent sees them."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Self, TypedDict, Unpack
+
+import attrs
+from mcp import types
+from pydantic_core import from_json
+
+from meshflow._data.errors import MeshflowError
+from meshflow._data.messages import ToolCall, ToolSpec
+from meshflow._util import checks
+from meshflow.tools._base import Action, Resources, Tool, Toolset, wire_name
+from meshflow.tools.mcp._connection import Connection, open_connection
+from meshflow.tools.mcp._transports import Transport, over_http, over_stdio
+
+
+class _Settings(TypedDict, total=False):
+    name: str
+    only: Iterable[str] | None
+    prefix: str
+    needs_approval: bool | Iterable[str]
+    timeout: float | None
+    connect_timeout: float | None
+
+
+def _only(names: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else checks.each("only", names, str)
+
+
+def _approval(names: bool | Iterable[str]) -> bool | tuple[str, ...]:
+    return names if isinstance(names, bool) else checks.each("needs_approval", names, str)
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class MCPServer(Toolset):
+    """How to reach an MCP server, and which of its tools to offer. Made by `stdio` or `http`.
+
+    Each run opens a connection of its own and closes it, unless this came from `connect`.
+    """
+
+    _transport: Transport
+    name: str
+    """What errors call it."""
+    _only: tuple[str, ...] | None = attrs.field(default=None, converter=_only)
+    _prefix: str = ""
+    _needs_approval: bool | tuple[str, ...] = attrs.field(default=False, converter=_approval)
+    _timeout: float | None = 300
+    _connect_timeout: float | None = 60
+    _shared: Connection | None = None
+
+    def __attrs_post_init__(self) -> None:
+        checks.instance("name", self.name, str)
+        checks.amount("timeout", self._timeout)
+        checks.amount("connect_timeout", self._connect_timeout)
+        if not re.fullmatch(r"[A-Za-z0-9_-]{0,32}", checks.instance("prefix", self._prefix, str)):
+            raise ValueError(
+                f"prefix must be at most 32 letters, digits, _ or -; not {self._prefix!r}"
+            )
+
+    @classmethod
+    def stdio(
+        cls,
+        command: str | os.PathLike[str],
+        *args: str | os.PathLike[str],
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        **settings: Unpack[_Settings],
+    ) -> Self:
+        """A subprocess, run without a shell. It inherits `PATH`, `HOME` and little but `env`."""
+        transport = over_stdio(command, args, env or {}, cwd)
+        settings.setdefault("name", transport.name)
+        return cls(transport=transport, **settings)
+
+    @classmethod
+    def http(
+        cls, url: str, *, headers: Mapping[str, str] | None = None, **settings: Unpack[_Settings]
+    ) -> Self:
+        """A server that speaks streamable HTTP at `url`."""
+        transport = over_http(url, headers or {})
+        settings.setdefault("name", transport.name)
+        return cls(transport=transport, **settings)
+
+    def __repr__(self) -> str:
+        return f"<MCPServer {self.name!r}>"
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Self]:
+        """This server with one open connection, which runs share until the block ends."""
+        async with open_connection(self.name, self._transport, self._connect_timeout) as connection:
+            self._check_names(connection)
+            yield attrs.evolve(self, shared=connection)
+
+    async def _tools(self, resources: Resources) -> list[Tool]:
+        connection = self._shared
+        if connection is None:
+            return await (await resources.get(self, self.connect))._tools(resources)
+        connection.check()
+        offered = [name for name in connection.tools if self._only is None or name in self._only]
+        return [
+            self._tool(connection, connection.tools[name], alias)
+            for name, alias in _aliases(offered, self._prefix).items()
+        ]
+
+    def _check_names(self, connection: Connection) -> None:
+        """Otherwise a slip in `needs_approval` would let the real tool run unasked."""
+        for setting, names in (("only", self._only), ("needs_approval", self._needs_approval)):
+            for name in names if isinstance(names, tuple) else ():
+                if name not in connection.tools:
+                    known = ", ".join(map(repr, connection.tools)) or "none"
+                    raise MeshflowError(
+                        f"the MCP server {self.name!r} has no tool {name!r}, "
+                        f"which {setting}= names; its tools are: {known}"
+                    )
+
+    def _tool(self, connection: Connection, listed: types.Tool, alias: str) -> Tool:
+        def prepare(call: ToolCall) -> Action:
+            # Half a surrogate pair, say, would bring down the SDK's writer and the connection.
+            from_json(call.arguments.encode(), allow_inf_nan=False)
+            arguments = call.args
+            return lambda site: connection.call(listed.name, arguments)
+
+        guarded = self._needs_approval
+        # MCP lets a schema leave out `properties`; OpenAI does not.
+        schema = {"properties": {}, **listed.input_schema}
+        return Tool(
+            ToolSpec(alias, listed.description or listed.title or "", schema),
+            prepare,
+            timeout=self._timeout,
+            needs_approval=guarded if isinstance(guarded, bool) else listed.name in guarded,
+        )
+
+
+def _aliases(names: list[str], prefix: str) -> dict[str, str]:
+    """What the model calls each tool. `a.b` becomes `a_b`, unless another tool has that name."""
+    taken = {"", *(prefix + name for name in names)}
+    aliases = {}
+    for name in names:
+        alias = wire_name(prefix + name)
+        if alias in taken and not (name and alias == prefix + name):
+            alias = f"{alias[:55]}_{zlib.crc32(ascii(name).encode()):08x}"
+        taken.add(alias)
+        aliases[name] = alias
+    return aliases

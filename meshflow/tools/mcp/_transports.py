@@ -1,0 +1,119 @@
+"""The two ways to reach an MCP server, and what in each must be kept secret."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from typing import Any, TextIO, cast
+from urllib.parse import quote, unquote
+
+import attrs
+import httpx2
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from meshflow._http.transport import new_client
+from meshflow._util import checks
+from meshflow.models._wire.model import checked_headers, tidy
+from meshflow.models._wire.refusals import SHORTEST_SECRET, secrets_in
+
+MAX_EVENT_BYTES = 32 * 2**20
+# Shorter values are settings such as "true" or "info", and hiding those would garble messages.
+SHORTEST_SECRET_IN_ENV = 8
+
+statuses: ContextVar[list[int]] = ContextVar("HTTP statuses of an MCP request")
+"""The SDK keeps the status of a refusal to itself, but it posts in its caller's context."""
+
+
+@attrs.frozen(repr=False)
+class Transport:
+    name: str
+    open: Callable[[], AbstractAsyncContextManager[Any]]
+    secrets: frozenset[str]
+    when_closed: str
+    """What it means that the other side has gone."""
+
+    def redact(self, text: str) -> str:
+        forms = {form for s in self.secrets for form in (s, unquote(s), quote(s, safe=""))}
+        for form in sorted(forms, key=len, reverse=True):
+            text = text.replace(form, "***")
+        return text
+
+
+def over_stdio(
+    command: object, args: Iterable[object], env: Mapping[str, str], cwd: object
+) -> Transport:
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a dict, not {type(env).__name__}")
+    for name, value in env.items():
+        checks.instance(f"the value of {checks.instance('a name in env', name, str)}", value, str)
+    parameters = StdioServerParameters(
+        command=_text("command", command).strip(),
+        args=[_text("each argument", arg) for arg in args],
+        env=dict(env),
+        cwd=None if cwd is None else _text("cwd", cwd),
+    )
+    if not parameters.command:
+        raise ValueError("command must not be empty")
+    # The SDK's default is whatever `sys.stderr` was at import, which need not be a real file.
+    inherited = cast(TextIO, None)
+    # Arguments often hold a key, also when a whole command line is given as the command.
+    program = parameters.command if os.path.exists(parameters.command) else None
+    return Transport(
+        os.path.basename(program or parameters.command.split()[0]),
+        lambda: stdio_client(parameters, errlog=inherited),
+        frozenset(value for value in env.values() if len(value) >= SHORTEST_SECRET_IN_ENV),
+        "its process exited or closed its output (its stderr may say why)",
+    )
+
+
+def over_http(url: str, headers: Mapping[str, str]) -> Transport:
+    address = _address(tidy(checks.instance("url", url, str)))
+    if not isinstance(headers, Mapping):
+        raise TypeError(f"headers must be a dict, not {type(headers).__name__}")
+    checked = checked_headers(headers)
+
+    @contextlib.asynccontextmanager
+    async def open() -> AsyncIterator[Any]:
+        client = new_client()
+        client.headers.update(checked)
+        client.timeout = httpx2.Timeout(None)  # `timeout` and `connect_timeout` are the limits
+        client.event_hooks = {"response": [_note_status]}
+        async with (
+            client,
+            streamable_http_client(
+                str(address),
+                http_client=client,
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    secrets = secrets_in(httpx2.Request("POST", address, headers=checked))
+    return Transport(
+        f"{address.scheme}://{address.netloc.decode()}",
+        open,
+        frozenset(secret for secret in secrets if len(secret) >= SHORTEST_SECRET),
+        "the connection broke off",
+    )
+
+
+async def _note_status(response: httpx2.Response) -> None:
+    if response.request.method == "POST":
+        statuses.get([]).append(response.status_code)
+
+
+def _address(url: str) -> httpx2.URL:
+    with contextlib.suppress(httpx2.InvalidURL, ValueError):
+        address = httpx2.URL(url)
+        if address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16:
+            return address
+    raise ValueError("url must be an http or https URL, such as http://localhost:8000/mcp")
+
+
+def _text(name: str, value: object) -> str:
+    return checks.instance(name, os.fspath(value) if isinstance(value, os.PathLike) else value, str)
