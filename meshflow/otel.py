@@ -67,7 +67,7 @@ class _Tracer(tracing.Tracer):
         with self._span("chat", "request.model", meter.model.name, SpanKind.CLIENT) as span:
             span.set_attribute("gen_ai.provider.name", meter.model._system)
             span.set_attribute("gen_ai.request.stream", True)
-            parts = meter.lane.parts
+            parts = meter.open_node.parts
             start = len(parts)
             if self._capture:
                 span.set_attribute("gen_ai.input.messages", _messages(meter.request.messages))

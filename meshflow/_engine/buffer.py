@@ -17,10 +17,10 @@ import anyio
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
-from meshflow._util.host import Bell, Event, Loop
+from meshflow._util.host import Event, Loop, ReusableEvent
 
 
-class Receiver:
+class Buffer:
     """Holds a run's chunks, in arrival order, until the reader takes them."""
 
     def __init__(self, buffer_size: int) -> None:
@@ -30,9 +30,9 @@ class Receiver:
         """No more will arrive."""
         self.capacity = max(buffer_size, 1)
         self._half = self.capacity // 2
-        self._bell: Bell | None = None
+        self._arrival: ReusableEvent | None = None
         self._is_awaited = False
-        self._paused = OrderedDict[Event, None]()
+        self._waiting_senders = OrderedDict[Event, None]()
         # Memory object streams must be closed by a run that may never start, and the reader may
         # come back long after it. So outside the run, chunks lie in a plain queue.
         self._rest: deque[StreamChunk] = deque()
@@ -54,9 +54,9 @@ class Receiver:
     def send(self, chunk: StreamChunk) -> None:
         self._send(chunk)
         self.waiting += 1
-        if self._is_awaited and self._bell is not None:
+        if self._is_awaited and self._arrival is not None:
             self._is_awaited = False
-            self._bell.ring()
+            self._arrival.wake()
 
     def close(self, last: StreamChunk) -> None:
         self.send(last)
@@ -70,7 +70,7 @@ class Receiver:
     def take(self) -> StreamChunk:
         self.waiting -= 1
         # Waking a sender for each free place would cost a task switch for each chunk.
-        if self.waiting == self._half and self._paused:
+        if self.waiting == self._half and self._waiting_senders:
             self.wake_senders(1)
         return self._receive()
 
@@ -78,30 +78,32 @@ class Receiver:
     def has_room(self) -> bool:
         return self.waiting < self.capacity
 
-    async def wait_turn(self, loop: Loop, *, again: bool = False) -> None:
+    async def wait_in_line(self, loop: Loop, *, again: bool = False) -> None:
         """Wait, first come first served, until the reader has made room.
 
         To wake all senders would let each send one chunk. So each wakes two more if it finds room:
         few wake while one can fill the buffer, and soon all do if they have little to send.
         """
-        self._paused[turn := loop.new_event()] = None
-        self._paused.move_to_end(turn, last=not again)  # one who got no place is still next
+        self._waiting_senders[turn := loop.new_event()] = None
+        self._waiting_senders.move_to_end(
+            turn, last=not again
+        )  # one who got no place is still next
         try:
             await turn.wait()
         finally:
-            self._paused.pop(turn, None)
+            self._waiting_senders.pop(turn, None)
             if self.has_room:
                 self.wake_senders(2)
 
     def wake_senders(self, count: int | None = None) -> None:
-        for _ in range(len(self._paused))[:count]:
-            self._paused.popitem(last=False)[0].set()
+        for _ in range(len(self._waiting_senders))[:count]:
+            self._waiting_senders.popitem(last=False)[0].set()
 
     def arrival(self, loop: Loop) -> Awaitable[object]:
-        if self._bell is None:
-            self._bell = loop.new_bell()
+        if self._arrival is None:
+            self._arrival = loop.new_reusable_event()
         self._is_awaited = True
-        return self._bell.wait()
+        return self._arrival.wait()
 
 
 def error_chunk(

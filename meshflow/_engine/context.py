@@ -113,7 +113,7 @@ class Context:
         try:
             if self.run.calls > MAX_CALLS:
                 self.run.stop(MeshflowError(f"more than {MAX_CALLS:,} nodes are running at once"))
-            await self.run.pause(for_room=False)
+            await self.run.checkpoint(for_room=False)
             if self.depth > MAX_DEPTH:
                 raise MeshflowError(f"{self.name} is nested more than {MAX_DEPTH} levels deep")
             self.began = True
@@ -177,7 +177,7 @@ class Context:
 
     def report(self, error: Exception, node_id: int = 0, usage: Usage | None = None) -> bool:
         """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
-        for ctx in self._audience():
+        for ctx in self._listeners():
             ctx.errors.update({id(part): error for part in (error, *leaves(error))})
         if self.quiet:
             return False
@@ -202,24 +202,24 @@ class Context:
 
     async def pace(self) -> None:
         """After sending: wait if the reader is behind, and give other tasks their turn."""
-        if self.run.must_pause():
-            await self.run.pause(for_room=not self.quiet)
+        if self.run.needs_checkpoint():
+            await self.run.checkpoint(for_room=not self.quiet)
 
     async def wait_for_room(self) -> None:
         """Before sending from a task that is no open node, and so has no place past the buffer."""
-        run, receiver, again = self.run, self.run.receiver, False
+        run, buffer, again = self.run, self.run.buffer, False
         await run.raise_if_stopped()
-        while not (self.quiet or receiver.has_room or receiver.closed or run.is_stopping()):
-            await receiver.wait_turn(run.loop, again=again)
+        while not (self.quiet or buffer.has_room or buffer.closed or run.is_stopping()):
+            await buffer.wait_in_line(run.loop, again=again)
             await run.raise_if_stopped()
             again = True
 
     def record_text(self, text: str) -> None:
-        for ctx in self._audience():
+        for ctx in self._listeners():
             ctx.outputs[self.name] = text
 
     def record_ending(self, finish_reason: str) -> None:
-        for ctx in self._audience():
+        for ctx in self._listeners():
             ctx.finish_reason = finish_reason
 
     def charge(self, model: str, usage: Usage) -> None:
@@ -229,7 +229,7 @@ class Context:
             ctx.usage_by_model[model] = usage if so_far is None else so_far + usage
             ctx = ctx.parent
 
-    def _audience(self) -> Iterator[Context]:
+    def _listeners(self) -> Iterator[Context]:
         """This context and those above it, up to where a quiet call began."""
         ctx: Context | None = self
         while ctx is not None and ctx.quiet == self.quiet:

@@ -12,7 +12,7 @@ from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.context import Context
 
 
-class Lane:
+class OpenNode:
     """Sends the start chunk on entry, and the closing chunk however the block is left."""
 
     def __init__(self, ctx: Context) -> None:

@@ -10,7 +10,7 @@ import anyio.lowlevel
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._engine.failures import find_interrupt
-from meshflow._engine.run import TURN, Run
+from meshflow._engine.run import CHUNKS_PER_CHECKPOINT, Run
 from meshflow._util.host import protected
 from meshflow._util.task_group import TaskGroup
 
@@ -23,7 +23,7 @@ class Reader:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._block: TaskGroup | None = None
-        self._turn = TURN
+        self._turn = CHUNKS_PER_CHECKPOINT
 
     def __del__(self) -> None:
         run = self.run
@@ -40,7 +40,7 @@ class Reader:
     async def read(self, convert: Callable[[StreamChunk], Any] | None) -> Any:
         """The next chunk that `convert` does not turn into `None`."""
         run = self.run
-        receiver = run.receiver
+        buffer = run.buffer
         if not run.started and run.result is None:
             run.start()
             run.loop.spawn_host(run)
@@ -49,22 +49,22 @@ class Reader:
                 if run.interrupt is not None and self._block is None:
                     await self.close()
                 # What is left once the run is over may be read under another event loop.
-                loop = anyio.lowlevel if receiver.closed else run.loop
-                if not receiver.waiting and not receiver.closed:
-                    await receiver.arrival(run.loop)
-                    self._turn = TURN
+                loop = anyio.lowlevel if buffer.closed else run.loop
+                if not buffer.waiting and not buffer.closed:
+                    await buffer.arrival(run.loop)
+                    self._turn = CHUNKS_PER_CHECKPOINT
                 elif not self._turn:
-                    self._turn = TURN
+                    self._turn = CHUNKS_PER_CHECKPOINT
                     await loop.checkpoint()
                 await loop.checkpoint_if_cancelled()
-                if receiver.waiting:
+                if buffer.waiting:
                     self._turn -= 1
-                    chunk = receiver.take()
+                    chunk = buffer.take()
                     if convert is None:
                         return chunk
                     if (item := convert(chunk)) is not None:
                         return item
-                elif receiver.closed:
+                elif buffer.closed:
                     break
         except GeneratorExit:
             raise

@@ -17,7 +17,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import describe, leaves
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
-from meshflow._engine.buffer import Receiver, done_chunk, error_chunk
+from meshflow._engine.buffer import Buffer, done_chunk, error_chunk
 from meshflow._engine.context import Body, Context
 from meshflow._engine.failures import (
     ErrorLog,
@@ -36,7 +36,7 @@ from meshflow._util.task_group import TaskGroup
 ON_END_SECONDS = 10
 
 # A task switch costs as much as ten chunks, so senders and readers make one only this often.
-TURN = 64
+CHUNKS_PER_CHECKPOINT = 64
 
 _enclosing: ContextVar[Run | None] = ContextVar("meshflow run", default=None)
 
@@ -61,9 +61,9 @@ class Run:
         self.options = options
         self.can_reset = can_reset
         """Whether the reader understands a `reset` of the top node's text."""
-        self.receiver = Receiver(options.buffer_size)
+        self.buffer = Buffer(options.buffer_size)
         self.send: Callable[[StreamChunk], None] = (
-            self.receiver.send if options.on_chunk is None else self._observe_and_send
+            self.buffer.send if options.on_chunk is None else self._observe_and_send
         )
         self.errors = ErrorLog(self.send)
         self.node_ids = itertools.count(1)
@@ -88,7 +88,7 @@ class Run:
         self._outer: Run | None = None
         self._inner: set[Run] = set()
         """Runs that this one's models, tools or flows have started, and that have not ended."""
-        self.turn = TURN
+        self.turn = CHUNKS_PER_CHECKPOINT
         """Chunks that may be sent before the next checkpoint."""
         self._on_chunk = options.on_chunk
         self._on_chunk_error: Exception | None = None
@@ -105,20 +105,20 @@ class Run:
     def _observe_and_send(self, chunk: StreamChunk) -> None:
         if self._on_chunk is not None:
             self._observe(chunk)
-        self.receiver.send(chunk)
+        self.buffer.send(chunk)
 
-    def must_pause(self) -> bool:
-        """After sending: whether to await `pause`. It seldom is, which saves a coroutine."""
+    def needs_checkpoint(self) -> bool:
+        """After sending: whether to await `checkpoint`. It seldom is, which saves a coroutine."""
         self.turn -= 1
-        return self.turn <= 0 or self.receiver.waiting >= self.receiver.capacity
+        return self.turn <= 0 or self.buffer.waiting >= self.buffer.capacity
 
-    async def pause(self, *, for_room: bool = True) -> None:
+    async def checkpoint(self, *, for_room: bool = True) -> None:
         """A checkpoint that also waits while the reader is behind."""
         if self.cause is not None:
             self.stop(self.cause)
-        self.turn = TURN
-        if for_room and self.cause is None and not self.receiver.has_room:
-            await self.receiver.wait_turn(self.loop)
+        self.turn = CHUNKS_PER_CHECKPOINT
+        if for_room and self.cause is None and not self.buffer.has_room:
+            await self.buffer.wait_in_line(self.loop)
         else:
             await self.loop.checkpoint()
         await self.raise_if_stopped()
@@ -160,7 +160,7 @@ class Run:
         self.turn = 0
         if self._scope is not None:
             self._scope.cancel()
-        self.receiver.wake_senders()
+        self.buffer.wake_senders()
 
     def crash(self, error: BaseException) -> None:
         """Stop because of an exception at the top of one of our tasks, with nowhere to go."""
@@ -221,7 +221,7 @@ class Run:
     async def _work_and_finish(self) -> None:
         _enclosing.set(self)
         self._host_cancels = self.loop.native_cancels()
-        self.receiver.open_channel()
+        self.buffer.open_channel()
         self._working = True
         try:
             async with TaskGroup() as tasks:
@@ -335,7 +335,7 @@ class Run:
             ):
                 self.result = self._fail_late(result, self._on_chunk_error)
                 done = done_chunk(self.name, self.result)
-        self.receiver.close(done)
+        self.buffer.close(done)
         if self._outer is not None:
             self._outer._inner.discard(self)
         if self.started:

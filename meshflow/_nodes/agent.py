@@ -14,10 +14,17 @@ from meshflow._data.messages import Message, with_ids
 from meshflow._data.results import Result
 from meshflow._engine.context import Context
 from meshflow._engine.failures import time_limit
-from meshflow._engine.open_node import Lane
+from meshflow._engine.open_node import OpenNode
 from meshflow._engine.stream import Stream
-from meshflow._nodes.node import Node, Roster, RunOptions, agents_in, check_identity, raising_stream
-from meshflow._steps.reply_writer import Draft
+from meshflow._nodes.node import (
+    AgentMap,
+    Node,
+    RunOptions,
+    agents_in,
+    check_identity,
+    raising_stream,
+)
+from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.tool_call import answer_calls, refuse_calls
 from meshflow._util import checks
 from meshflow.models._base import Model, Request, ask
@@ -66,7 +73,7 @@ class Agent(Node[T_co]):
     max_steps: int = attrs.field(default=20, kw_only=True)
     """Replies for each task, output retries aside. If the last still calls tools, it fails."""
     _own_tools: dict[str, Tool] = attrs.field(init=False, repr=False, eq=False)
-    _helpers: Roster = attrs.field(init=False, repr=False, eq=False)
+    _helpers: AgentMap = attrs.field(init=False, repr=False, eq=False)
 
     @_own_tools.default
     def _make_tools(self) -> dict[str, Tool]:
@@ -74,7 +81,7 @@ class Agent(Node[T_co]):
         return by_name(each if isinstance(each, Tool) else tool(each) for each in given)
 
     @_helpers.default
-    def _gather_agents(self) -> Roster:
+    def _gather_agents(self) -> AgentMap:
         sources = (each.source for each in self._own_tools.values())
         return agents_in(source for source in sources if isinstance(source, Node))
 
@@ -93,20 +100,20 @@ class Agent(Node[T_co]):
         """This agent's own tokens. If the run fails, its root cause is raised."""
         return raising_stream(self._open(task, options, can_reset=False), _own_token)
 
-    def _agents(self) -> Roster:
+    def _agents(self) -> AgentMap:
         return {self.name: self, **self._helpers}
 
     async def _execute(self, ctx: Context, task: str) -> Result[Any]:
-        async with Lane(ctx) as lane:
+        async with OpenNode(ctx) as open_node:
             ctx.record_text("")
             try:
                 with time_limit(f"the agent {self.name}", self.timeout):
-                    return await self._converse(lane)
+                    return await self._converse(open_node)
             finally:
-                ctx.record_text("".join(lane.parts))
+                ctx.record_text("".join(open_node.parts))
 
-    async def _converse(self, lane: Lane) -> Result[Any]:
-        ctx, shape = lane.ctx, shape_of(self.output_type)
+    async def _converse(self, open_node: OpenNode) -> Result[Any]:
+        ctx, shape = open_node.ctx, shape_of(self.output_type)
         model = resolve_model(ctx.run.options.model or self.model)
         tools = await self._all_tools(ctx)
         system = "\n\n".join(filter(None, [self.instructions, shape.instruction if shape else ""]))
@@ -120,14 +127,14 @@ class Agent(Node[T_co]):
         )
         steps, retries = 1, 0
         while True:
-            reply = await self._next_reply(ctx, model, opening, draft := Draft(lane))
+            reply = await self._next_reply(ctx, model, opening, writer := ReplyWriter(open_node))
             if reply.tool_calls:
                 if steps == self.max_steps:
                     refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
                     raise MeshflowError(
                         f"{self.name} has no answer after max_steps={steps} replies"
                     )
-                await answer_calls(lane, reply.tool_calls, tools)
+                await answer_calls(open_node, reply.tool_calls, tools)
                 steps += 1
             elif shape is None:
                 return _answer(reply.content, self.output_type and reply.content)
@@ -142,7 +149,7 @@ class Agent(Node[T_co]):
                     correction = shape.correction(problem)
                 if retries == self.output_retries:
                     raise misfit
-                await draft.take_back(misfit)
+                await writer.take_back(misfit)
                 ctx.messages.append(Message("user", correction))
                 retries += 1
 
@@ -154,21 +161,23 @@ class Agent(Node[T_co]):
         return by_name(tools)
 
     async def _next_reply(
-        self, ctx: Context, model: Model, opening: Request, draft: Draft
+        self, ctx: Context, model: Model, opening: Request, writer: ReplyWriter
     ) -> Message:
         """Add the model's reply to the messages, or as much of it as there is."""
         request = attrs.evolve(opening, messages=(*opening.messages, *ctx.messages))
         try:
-            reply = await ask(model, request, draft)
+            reply = await ask(model, request, writer)
         except BaseException:
-            if draft.text:
-                ctx.messages.append(Message("assistant", draft.text, self.name, interrupted=True))
+            if writer.text:
+                ctx.messages.append(Message("assistant", writer.text, self.name, interrupted=True))
             raise
         finally:
-            draft.close()
+            writer.close()
         ctx.record_ending(reply.finish_reason)
         calls = with_ids(reply.tool_calls)
-        ctx.messages.append(Message("assistant", draft.text, self.name, calls, opaque=reply.opaque))
+        ctx.messages.append(
+            Message("assistant", writer.text, self.name, calls, opaque=reply.opaque)
+        )
         try:
             await ctx.run.raise_if_stopped()  # as when the provider's count has used up the budget
         except BaseException:

@@ -19,11 +19,11 @@ from meshflow._steps.meter import require_prices
 from meshflow._util import checks
 from meshflow.models._base import Model
 from meshflow.models._names import check_model, resolve_model
-from meshflow.tools._base import Action, Site, Tool, wire_name
+from meshflow.tools._base import Action, CallSite, Tool, wire_name
 
 U = TypeVar("U")
 
-Roster = Mapping[str | int, Any]
+AgentMap = Mapping[str | int, Any]
 """The agents known to be in a tree, by name; or by identity, for one that is always quiet."""
 
 
@@ -46,7 +46,7 @@ class RunOptions(TypedDict, total=False):
     on_end: Callable[[Result[Any]], Awaitable[object]] | None
     """Awaited once before `done`, however the run ends, and shielded from cancellation."""
     buffer_size: int
-    """How many chunks may wait for the reader before the agents pause. 64 by default."""
+    """How many chunks may wait for the reader before the agents checkpoint. 64 by default."""
 
 
 class Node(abc.ABC, Generic[T_co]):
@@ -69,7 +69,7 @@ class Node(abc.ABC, Generic[T_co]):
     async def _execute(self, ctx: Context, task: str) -> str | Result[Any]:
         """Do the work, calling other nodes through `ctx`."""
 
-    def _agents(self) -> Roster:
+    def _agents(self) -> AgentMap:
         return {}
 
     def _check_nestable(self) -> None:
@@ -82,7 +82,7 @@ class Node(abc.ABC, Generic[T_co]):
             if not isinstance(task := call.args.get("task"), str):
                 raise ValueError("`task` must be given, as a string")
 
-            async def act(site: Site) -> str:
+            async def act(site: CallSite) -> str:
                 return await (delegate or _delegate)(site, self, task)
 
             return act
@@ -111,10 +111,10 @@ class Node(abc.ABC, Generic[T_co]):
         return Reader(Run(self.name, begin, task, options, can_reset=can_reset))
 
 
-Delegate = Callable[[Site, Node[Any], str], Awaitable[str]]
+Delegate = Callable[[CallSite, Node[Any], str], Awaitable[str]]
 
 
-async def _delegate(site: Site, node: Node[Any], task: str) -> str:
+async def _delegate(site: CallSite, node: Node[Any], task: str) -> str:
     return (await site.call(node, task)).output
 
 

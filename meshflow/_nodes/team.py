@@ -18,9 +18,9 @@ from meshflow._engine.stream import Stream
 from meshflow._nodes.agent import Agent
 from meshflow._nodes.choosing import by_name, choose
 from meshflow._nodes.node import (
+    AgentMap,
     Delegate,
     Node,
-    Roster,
     RunOptions,
     agents_in,
     check_identity,
@@ -30,7 +30,7 @@ from meshflow._nodes.node import (
     with_earlier_work,
 )
 from meshflow._util import checks
-from meshflow.tools._base import Site
+from meshflow.tools._base import CallSite
 
 
 def _pattern(value: str) -> str:
@@ -54,10 +54,10 @@ class Team(Node[Any]):
         default=attrs.Factory(lambda self: name_after(self.agents), takes_self=True), kw_only=True
     )
     description: str = attrs.field(default="", kw_only=True)
-    _roster: Roster = attrs.field(init=False, repr=False, eq=False)
+    _agent_map: AgentMap = attrs.field(init=False, repr=False, eq=False)
 
-    @_roster.default
-    def _gather_agents(self) -> Roster:
+    @_agent_map.default
+    def _gather_agents(self) -> AgentMap:
         return agents_in(self.agents)
 
     def __attrs_post_init__(self) -> None:
@@ -76,8 +76,8 @@ class Team(Node[Any]):
         """The same as `stream_chunks`."""
         return self.stream_chunks(task, **options)
 
-    def _agents(self) -> Roster:
-        return self._roster
+    def _agents(self) -> AgentMap:
+        return self._agent_map
 
     async def _execute(self, ctx: Context, task: str) -> str | Result[Any]:
         return await _PATTERNS[self.pattern](self, ctx, task)
@@ -138,7 +138,7 @@ async def _route(team: Team, ctx: Context, task: str) -> Result[Any]:
 async def _hierarchical(team: Team, ctx: Context, task: str) -> Result[Any]:
     places = anyio.Semaphore(team.max_concurrency) if team.max_concurrency else nullcontext()
 
-    async def delegate(site: Site, member: Node[Any], task: str) -> str:
+    async def delegate(site: CallSite, member: Node[Any], task: str) -> str:
         async with places:
             result = await site.call(member, task, check=team.on_error == "cancel")
         if result.status == "failed":

@@ -33,7 +33,7 @@ class Budget:
         self._lock = threading.Lock()
         self._spent = NO_USAGE
         # Estimates for the requests in flight. Their real usage replaces them as they end.
-        self._held = Hold()
+        self._held = Reservation()
 
     @property
     def spent(self) -> Usage:
@@ -43,7 +43,7 @@ class Budget:
     def __repr__(self) -> str:
         return f"Budget(tokens={self.tokens}, cost_usd={self.cost_usd}, requests={self.requests})"
 
-    def _admit(self, hold: Hold) -> BudgetExceeded | None:
+    def _admit(self, hold: Reservation) -> BudgetExceeded | None:
         """Set `hold` aside for a new request, unless that would pass a limit."""
         with self._lock:
             self._held.add(hold)
@@ -51,14 +51,14 @@ class Budget:
                 self._held.add(hold, -1)
             return refusal
 
-    def _extend(self, hold: Hold, tokens: int, cost_usd: float) -> BudgetExceeded | None:
+    def _extend(self, hold: Reservation, tokens: int, cost_usd: float) -> BudgetExceeded | None:
         with self._lock:
             for account in (hold, self._held):
                 account.tokens += tokens
                 account.cost_usd += cost_usd
             return self._excess()
 
-    def _settle(self, hold: Hold, usage: Usage) -> BudgetExceeded | None:
+    def _settle(self, hold: Reservation, usage: Usage) -> BudgetExceeded | None:
         with self._lock:
             self._held.add(hold, -1)
             self._spent += usage
@@ -78,14 +78,14 @@ class Budget:
 
 
 @attrs.define
-class Hold:
+class Reservation:
     """What is set aside for requests whose real usage is not known yet."""
 
     requests: int = 0
     tokens: int = 0
     cost_usd: float = 0.0
 
-    def add(self, other: Hold, sign: int = 1) -> None:
+    def add(self, other: Reservation, sign: int = 1) -> None:
         self.requests += sign * other.requests
         self.tokens += sign * other.tokens
         self.cost_usd += sign * other.cost_usd

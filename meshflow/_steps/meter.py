@@ -10,8 +10,8 @@ import attrs
 
 from meshflow._data.errors import MeshflowError
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.open_node import Lane
-from meshflow._steps.budget import Hold
+from meshflow._engine.open_node import OpenNode
+from meshflow._steps.budget import Reservation
 from meshflow._util import tracing
 from meshflow.models._base import Model, Request
 
@@ -41,16 +41,16 @@ def require_prices(model: Model) -> None:
 class Meter:
     """Implements `Attempt`. On exit the usage is charged to the node, the run and the budget."""
 
-    def __init__(self, lane: Lane, model: Model, request: Request) -> None:
-        self.lane = lane
+    def __init__(self, open_node: OpenNode, model: Model, request: Request) -> None:
+        self.open_node = open_node
         self.model = model
         self.request = request
         self.usage = NO_USAGE
         """What was charged, once the request has ended."""
         self._span = tracing.tracer.request(self)
-        self._run = lane.ctx.run
+        self._run = open_node.ctx.run
         self.budget = self._run.options.budget
-        self._hold = Hold()
+        self._hold = Reservation()
         self.excess: Exception | None = None
         self._output_rate = 0.0
         self._final: Usage | None = None
@@ -92,7 +92,7 @@ class Meter:
         await self._run.raise_if_stopped()
         if self.budget is not None:
             prompt = Usage(input_tokens=estimate_input(self.request))
-            self._hold = Hold(requests=1, tokens=prompt.tokens)
+            self._hold = Reservation(requests=1, tokens=prompt.tokens)
             if self.budget.cost_usd is not None:
                 require_prices(self.model)
                 self._hold.cost_usd = self.model._cost(prompt) or 0
@@ -127,7 +127,7 @@ class Meter:
         )
         cost = self.model._cost(usage) if usage.cost_usd is None else usage.cost_usd
         usage = self.usage = attrs.evolve(usage, requests=1, cost_usd=cost)
-        self.lane.own_usage += usage
-        self.lane.ctx.charge(self.model.name, usage)
+        self.open_node.own_usage += usage
+        self.open_node.ctx.charge(self.model.name, usage)
         if self.budget is not None and (excess := self.budget._settle(self._hold, usage)):
             self._run.stop(excess)

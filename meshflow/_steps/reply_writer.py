@@ -8,40 +8,40 @@ from typing import TypeVar
 
 from meshflow._data.chunks import token_chunk
 from meshflow._data.errors import describe
-from meshflow._engine.open_node import Lane
+from meshflow._engine.open_node import OpenNode
 from meshflow._steps.meter import CHARACTERS_PER_TOKEN, Meter
 from meshflow.models._base import Model, Request
 
 T = TypeVar("T")
 
 
-class Draft:
+class ReplyWriter:
     """Implements `Emit`."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
-        self._ctx = lane.ctx
-        self._start = len(lane.parts)
+    def __init__(self, open_node: OpenNode) -> None:
+        self._open_node = open_node
+        self._ctx = open_node.ctx
+        self._start = len(open_node.parts)
         self._reasoned = False
         self._meter: Meter | None = None
 
     async def __call__(self, text: str) -> None:
         # Every token passes through here, so `Meter.add` and `Context.pace` are spelled out.
-        meter, lane, ctx = self._meter, self._lane, self._ctx
+        meter, open_node, ctx = self._meter, self._open_node, self._ctx
         run = ctx.run
         if meter is None or not isinstance(text, str):
             raise self._misuse(text)
         if text:
-            lane.parts.append(text)
+            open_node.parts.append(text)
             if meter.budget is None:
                 meter.guessed += len(text) // CHARACTERS_PER_TOKEN or 1
             else:
                 meter.add(text)
             if not ctx.quiet:
-                run.send(token_chunk(text, ctx.name, ctx.task_index, lane.id))
+                run.send(token_chunk(text, ctx.name, ctx.task_index, open_node.id))
         run.turn -= 1
-        if run.turn <= 0 or run.receiver.waiting >= run.receiver.capacity:
-            await run.pause(for_room=not ctx.quiet)
+        if run.turn <= 0 or run.buffer.waiting >= run.buffer.capacity:
+            await run.checkpoint(for_room=not ctx.quiet)
             if meter.excess is not None:
                 raise meter.excess  # a shield keeps off the cancellation, but may not spend
 
@@ -51,7 +51,7 @@ class Draft:
         if text:
             self._reasoned = True
             self._meter.add(text)
-            self._lane.send("reasoning", text, {})
+            self._open_node.send("reasoning", text, {})
         await self._ctx.pace()
 
     def count(
@@ -66,11 +66,11 @@ class Draft:
 
     @property
     def started(self) -> bool:
-        return self._reasoned or len(self._lane.parts) > self._start
+        return self._reasoned or len(self._open_node.parts) > self._start
 
     @property
     def text(self) -> str:
-        return "".join(self._lane.parts[self._start :])
+        return "".join(self._open_node.parts[self._start :])
 
     async def reset(self, error: Exception) -> None:
         if self._meter is None:
@@ -78,14 +78,14 @@ class Draft:
         await self.take_back(error)
 
     async def take_back(self, error: Exception) -> None:
-        lane, ctx = self._lane, self._ctx
+        open_node, ctx = self._open_node, self._ctx
         await ctx.run.raise_if_stopped()
         if ctx.parent is None and not ctx.run.can_reset:
             if self.text:
                 raise error
         elif self.started:
-            del lane.parts[self._start :]
-            lane.send("reset", "".join(lane.parts), {"reason": describe(error)})
+            del open_node.parts[self._start :]
+            open_node.send("reset", "".join(open_node.parts), {"reason": describe(error)})
         self._reasoned = False
         await ctx.pace()
 
@@ -95,7 +95,7 @@ class Draft:
     def _attempt(self, model: Model, request: Request) -> Meter:
         if self._meter is not None:
             self._meter.hand_over()
-        self._meter = Meter(self._lane, model, request)
+        self._meter = Meter(self._open_node, model, request)
         return self._meter
 
     async def _resource(

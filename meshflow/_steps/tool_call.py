@@ -16,15 +16,17 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import Result
 from meshflow._engine.context import Context
 from meshflow._engine.group import open_group, start_each
-from meshflow._engine.open_node import Lane
+from meshflow._engine.open_node import OpenNode
 from meshflow._util import tracing
 from meshflow.tools._base import Action, Tool
 
 
-async def answer_calls(lane: Lane, calls: Iterable[ToolCall], tools: Mapping[str, Tool]) -> None:
+async def answer_calls(
+    open_node: OpenNode, calls: Iterable[ToolCall], tools: Mapping[str, Tool]
+) -> None:
     """Run `calls` side by side. However this is left, each has one result in the messages."""
-    ctx = lane.ctx
-    pending = [Call(lane, call, tools) for call in calls]
+    ctx = open_node.ctx
+    pending = [Call(open_node, call, tools) for call in calls]
     try:
         for call in pending:
             call.announce()
@@ -49,13 +51,13 @@ def _result(call: ToolCall, content: str, *, failed: bool) -> Message:
 
 
 class Call:
-    """Implements `Site`."""
+    """Implements `CallSite`."""
 
-    def __init__(self, lane: Lane, request: ToolCall, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, open_node: OpenNode, request: ToolCall, tools: Mapping[str, Tool]) -> None:
         self.request = request
         self.call_id = request.id
-        self.deps = lane.ctx.run.options.deps
-        self._lane = lane
+        self.deps = open_node.ctx.run.options.deps
+        self._open_node = open_node
         self._tools = tools
         self.tool = tools.get(request.name)
         self.needs_approval = False
@@ -65,7 +67,7 @@ class Call:
         self._fail("cancelled before it started")
 
     async def call(self, node: Any, task: str, *, check: bool = True) -> Result[Any]:
-        return await self._lane.ctx.call(node, task, check=check)
+        return await self._open_node.ctx.call(node, task, check=check)
 
     def announce(self) -> None:
         """Check the call first, so that nobody is asked to approve one that cannot run."""
@@ -88,7 +90,7 @@ class Call:
             self._send("tool_result", self.result.content, failed=self.result.failed)
 
     async def perform(self) -> None:
-        ctx = self._lane.ctx
+        ctx = self._open_node.ctx
         try:
             with tracing.tracer.tool(self):
                 tool, action = await self._clear()
@@ -105,12 +107,12 @@ class Call:
 
     async def _clear(self) -> tuple[Tool, Action]:
         """Everything that must be in order before the call may start."""
-        run, tool, action = self._lane.ctx.run, self.tool, self._action
+        run, tool, action = self._open_node.ctx.run, self.tool, self._action
         if isinstance(action, Exception):
             raise action
         assert tool is not None
         # A reader who leaves on seeing the call, or anything before it, gets the chance to.
-        await run.pause(for_room=False)
+        await run.checkpoint(for_room=False)
         if tool.needs_approval and run.options.approve is not None:
             verdict: object = run.options.approve(self.request)
             if inspect.isawaitable(verdict):
@@ -131,7 +133,7 @@ class Call:
             threads.release_on_behalf_of(self)
 
     async def _act(self, tool: Tool, action: Action) -> None:
-        await self._lane.ctx.run.raise_if_stopped()
+        await self._open_node.ctx.run.raise_if_stopped()
         self._stage = "the tool"
         self._fail("cancelled before it finished; it may have had some effect")
         seconds = math.inf if tool.timeout is None else tool.timeout
@@ -150,7 +152,7 @@ class Call:
 
     def _send(self, kind: str, content: str, **metadata: bool) -> None:
         identity = {"tool": self.request.name, "call_id": self.call_id}
-        self._lane.send(kind, content, {**identity, **metadata})
+        self._open_node.send(kind, content, {**identity, **metadata})
 
 
 def _as_text(tool: Tool, value: object) -> str:

@@ -34,12 +34,12 @@ class JsonLines(Display):
 
 
 class PlainText(Display):
-    """One lane at a time has the floor, and streams. The others' text waits for its turn."""
+    """Streams one node at a time. The text of the others is kept until that one closes."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._transcript = Transcript()
-        self._floor: Lane | None = None
+        self._streaming: Lane | None = None
         self._waiting: OrderedDict[Lane, list[str]] = OrderedDict()
         self._gap = ""  # what it takes to leave a blank line after the text so far
 
@@ -53,17 +53,19 @@ class PlainText(Display):
         self._file.flush()
 
     def _add(self, lane: Lane, text: str) -> None:
-        if lane is self._floor:
+        if lane is self._streaming:
             self._write(text)
         elif text or not lane.is_open:
             self._waiting.setdefault(lane, []).append(text)
         # A node that is waiting for another of its own has nothing to say meanwhile.
-        if self._floor is not None and (not self._floor.is_open or lane.parent is self._floor):
-            self._floor = None
-        while self._floor is None and self._waiting:
+        if self._streaming is not None and (
+            not self._streaming.is_open or lane.parent is self._streaming
+        ):
+            self._streaming = None
+        while self._streaming is None and self._waiting:
             lane, texts = self._waiting.popitem(last=False)
             self._write(f"{self._gap}[{lane.name}]\n{''.join(texts)}")
-            self._floor = lane if lane.is_open else None
+            self._streaming = lane if lane.is_open else None
 
     def _write(self, text: str) -> None:
         if text:

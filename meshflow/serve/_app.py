@@ -27,8 +27,8 @@ from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
 from meshflow.serve._runs.runner import Event, Runner
 from meshflow.serve._runs.store import Record, Store, StoreError
-from meshflow.serve._web.access import Guard
-from meshflow.serve._web.bodies import Order, read_json, whole_number
+from meshflow.serve._web.access import AccessPolicy
+from meshflow.serve._web.bodies import RunRequest, read_json, whole_number
 from meshflow.serve._web.events import log_failure, sse, to_line
 from meshflow.serve._web.response import LiveResponse, Write
 
@@ -79,11 +79,11 @@ class App:
         checks.count("max_body_bytes", max_body_bytes, minimum=1)
         checks.amount("background_timeout", background_timeout)
         self._prepare = prepare
-        self._guard = Guard(token, allowed_hosts, allowed_origins)
+        self._access = AccessPolicy(token, allowed_hosts, allowed_origins)
         self._max_runs = max_runs
         self._max_body_bytes = max_body_bytes
         self._background_timeout = background_timeout
-        self._up: Replica | None = None
+        self._current: Replica | None = None
         self._starlette = Starlette(
             routes=[
                 Route("/", page, methods=["GET"]),
@@ -106,29 +106,29 @@ class App:
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """The task group that the runs belong to. Leaving it stops them."""
-        if self._up is not None:
+        if self._current is not None:
             raise RuntimeError("this App's lifespan has been entered already")
         try:
-            async with open_replica(self._node.name, self._store, self._max_runs) as self._up:
+            async with open_replica(self._node.name, self._store, self._max_runs) as self._current:
                 yield
         finally:
-            self._up = None
+            self._current = None
 
     @property
     def _replica(self) -> Replica:
-        if self._up is None:
+        if self._current is None:
             raise RuntimeError("a mounted App needs its lifespan: FastAPI(lifespan=app.lifespan)")
-        return self._up
+        return self._current
 
     async def _post_run(self, request: Request) -> Response:
         settings = await self._settings(request)
-        order = Order.from_json(await read_json(request, self._max_body_bytes))
-        return await self._start(order, settings, lambda event: sse(event[2], event[0]))
+        wanted = RunRequest.from_json(await read_json(request, self._max_body_bytes))
+        return await self._start(wanted, settings, lambda event: sse(event[2], event[0]))
 
     async def _post_ag_ui(self, request: Request) -> Response:
         settings = await self._settings(request)
-        order, render = ag_ui.begin(await read_json(request, self._max_body_bytes))
-        return await self._start(order, settings, render)
+        wanted, render = ag_ui.begin(await read_json(request, self._max_body_bytes))
+        return await self._start(wanted, settings, render)
 
     async def _get_run(self, request: Request) -> Response:
         run_id, record = await self._find(request)
@@ -151,7 +151,7 @@ class App:
         return _Following(partial(self._replica.follow, run_id, after))
 
     async def _settings(self, request: Request) -> RunSettings:
-        self._guard.check(request)
+        self._access.check(request)
         settings = {} if self._prepare is None else self._prepare(request)
         if inspect.isawaitable(settings):
             settings = await settings
@@ -166,19 +166,19 @@ class App:
             raise HTTPException(404, "there is no such run")
         return run_id, record
 
-    async def _start(self, order: Order, settings: RunSettings, render: Render) -> Response:
+    async def _start(self, wanted: RunRequest, settings: RunSettings, render: Render) -> Response:
         owner = settings.pop("owner", "")
-        if order.background and settings.get("timeout") is None:
+        if wanted.background and settings.get("timeout") is None:
             settings["timeout"] = self._background_timeout
-        stream = order.open(self._node, settings)
-        runner = await self._replica.start(stream, owner, attended=not order.background)
+        stream = wanted.open(self._node, settings)
+        runner = await self._replica.start(stream, owner, attached=not wanted.background)
         headers = {"X-Run-Id": runner.id}
-        if order.background:
+        if wanted.background:
             return _json({"id": runner.id}, 202, headers)
-        return _Attending(runner, render, headers)
+        return _Attached(runner, render, headers)
 
 
-class _Attending(LiveResponse):
+class _Attached(LiveResponse):
     def __init__(self, runner: Runner, render: Render, headers: dict[str, str]) -> None:
         super().__init__(headers)
         self._runner = runner
@@ -193,7 +193,7 @@ class _Attending(LiveResponse):
     async def _produce(self, write: Write) -> None:
         async with TaskGroup() as tasks:
             tasks.start_soon(self._leave_once_cancelled, name="meshflow leaving")
-            await self._runner.attend(lambda events: write("".join(map(self._render, events))))
+            await self._runner.relay(lambda events: write("".join(map(self._render, events))))
             tasks.cancel_scope.cancel()
 
     async def _leave_once_cancelled(self) -> None:

@@ -22,7 +22,7 @@ from meshflow.serve._runs.store import (
     Record,
     Store,
     StoreError,
-    patiently,
+    with_retries,
 )
 
 with needing_extra("redis"):
@@ -97,7 +97,7 @@ class RedisStore(Store):
         )
         self._client = coredis.Redis(connection_pool=pool, decode_responses=True)
         async with self._client:
-            await patiently(self._record, "none")  # a wrong URL should fail the start
+            await with_retries(self._record, "none")  # a wrong URL should fail the start
             yield
 
     async def _create(self, run_id: str, owner: str, summary: str) -> None:

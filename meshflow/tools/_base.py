@@ -37,7 +37,7 @@ class ToolContext(Generic[Deps]):
     call_id: str = ""
 
 
-class Site(Protocol):
+class CallSite(Protocol):
     """Where a call is being made."""
 
     @property
@@ -47,7 +47,7 @@ class Site(Protocol):
     async def call(self, node: Any, task: str, *, check: bool = True) -> Result[Any]: ...
 
 
-Action = Callable[[Site], Awaitable[object]]
+Action = Callable[[CallSite], Awaitable[object]]
 """A call whose arguments are valid. What it returns goes to the model, as text or as JSON."""
 
 

@@ -11,7 +11,7 @@ import anyio.to_thread
 import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
-from meshflow.tools._base import Action, Site, Tool, ToolContext, wire_name
+from meshflow.tools._base import Action, CallSite, Tool, ToolContext, wire_name
 
 
 class _Settings(TypedDict, total=False):
@@ -76,7 +76,7 @@ def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: boo
     def prepare(call: ToolCall) -> Action:
         values = parameters.read(call.arguments, strict=strict)
 
-        async def act(site: Site) -> object:
+        async def act(site: CallSite) -> object:
             bound = parameters.bind(values, ToolContext(site.deps, site.call_id))
             work = partial(fn, *bound.args, **bound.kwargs)
             if is_async:

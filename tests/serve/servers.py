@@ -23,7 +23,7 @@ PATIENCE = 20
 
 # The product's times, shortened but in the same order.
 HASTE = {
-    "_runs.store.PATIENCE_SECONDS": 1.5,
+    "_runs.store.RETRY_SECONDS": 1.5,
     "_runs.memory.LEASE_SECONDS": 2,
     "redis.LEASE_SECONDS": 2,
     "_runs.runner.POLL_SECONDS": 0.05,

@@ -234,7 +234,7 @@ def test_a_run_whose_log_outgrows_a_limit_is_stopped(serve, monkeypatch, limit):
         while True:
             yield "x" * 100
 
-    monkeypatch.setattr("meshflow.serve._runs.store.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 0.1)
     if limit == "of the run":
         monkeypatch.setattr("meshflow.serve._runs.runner.MAX_LOG_BYTES", 50_000)
     store = MemoryStore(max_bytes=50_000) if limit == "of the store" else None

@@ -124,7 +124,7 @@ def test_a_taken_port_is_one_line(tmp_path):
 
 @pytest.mark.parametrize("fault", ["password", "no server"])
 def test_a_wrong_redis_url_is_one_line_without_its_password(tmp_path, fault):
-    setup = "import meshflow.serve; meshflow.serve._runs.store.PATIENCE_SECONDS = 0.5"
+    setup = "import meshflow.serve; meshflow.serve._runs.store.RETRY_SECONDS = 0.5"
     with Redis(tmp_path, "--requirepass", "right") as redis:
         if fault == "no server":
             redis.kill()

@@ -175,7 +175,7 @@ def test_a_log_of_format_1_opens_whole(stored, run_id):
 
 
 def test_a_log_of_a_later_format_is_refused_and_left_alone(stored, redis, monkeypatch, caplog):
-    monkeypatch.setattr("meshflow.serve._runs.store.PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 0.3)
     key = "meshflow:{orphaned-run-of-format-1}:run"
     redis.call("HSET", key, "format", 2)
     assert stored.get("/runs/orphaned-run-of-format-1").status_code == 503

@@ -20,8 +20,8 @@ from meshflow._nodes.agent import Agent
 from meshflow._nodes.chat.rules import ChatMessage, GroupChat, ends_with_word, name_of
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.node import (
+    AgentMap,
     Node,
-    Roster,
     RunOptions,
     agents_in,
     check_identity,
@@ -69,7 +69,7 @@ class GroupChatManager(Node[Any]):
         reader = self._open(task, options, body=partial(self._execute, announce=True))
         return raising_stream(reader, _announced)
 
-    def _agents(self) -> Roster:
+    def _agents(self) -> AgentMap:
         agents = agents_in(self.chat.agents)
         if self.chat.speaker_selection == "auto":
             agents[id(self._selector)] = self._selector
@@ -77,16 +77,16 @@ class GroupChatManager(Node[Any]):
 
     async def _execute(self, ctx: Context, task: str, *, announce: bool = False) -> Result[Any]:
         turns: list[ChatMessage] = []
-        seat = None
+        position = None
         while True:
-            seat, selected_by = await self._select(ctx, turns, seat)
-            member = self.chat.agents[seat]
+            position, selected_by = await self._select(ctx, turns, position)
+            member = self.chat.agents[position]
             result = await self._give_turn(ctx, member)
             metadata = {**result.usage.to_dict(), "selected_by": selected_by}
             turns.append(ChatMessage(member.name, result.output, len(turns), metadata))
             if announce:
-                ctx.run.receiver.send(StreamChunk(_TURN, metadata={_TURN: turns[-1]}))
-            if await self._is_over(turns, seat):
+                ctx.run.buffer.send(StreamChunk(_TURN, metadata={_TURN: turns[-1]}))
+            if await self._is_over(turns, position):
                 return result
             await ctx.pace()
 
@@ -95,23 +95,28 @@ class GroupChatManager(Node[Any]):
     ) -> tuple[int, str]:
         """The next speaker's position among the members, and how it was arrived at."""
         chat, how = self.chat, self.chat.speaker_selection
-        seats = chat._seats_after(last)
-        members = [chat.agents[seat] for seat in seats]
-        in_order = next((seat for seat in seats if last is not None and seat > last), seats[0])
+        positions = chat._positions_after(last)
+        members = [chat.agents[position] for position in positions]
+        in_order = next(
+            (position for position in positions if last is not None and position > last),
+            positions[0],
+        )
         if how == "round_robin":
             return in_order, "round_robin"
         if how == "random":
-            return random.choice(seats), "random"
+            return random.choice(positions), "random"
         if callable(how):
             name = name_of(await _settled(how(list(turns), list(members))))
             if name not in (names := [member.name for member in members]):
                 raise ValueError(
                     f"speaker_selection chose {name!r}, but must choose from {', '.join(names)}"
                 )
-            return seats[names.index(name)], "function"
+            return positions[names.index(name)], "function"
         so_far = "\n\n".join(map(_attributed, ctx.messages))
         chosen, _ = await choose(ctx, self._selector, so_far, "Who should speak next?", members)
-        return (in_order, "fallback") if chosen is None else (seats[members.index(chosen)], "auto")
+        return (
+            (in_order, "fallback") if chosen is None else (positions[members.index(chosen)], "auto")
+        )
 
     async def _give_turn(self, ctx: Context, member: Node[Any]) -> Result[Any]:
         # In a chat that is itself a member of one, its earlier turns are under its own name.
@@ -126,9 +131,9 @@ class GroupChatManager(Node[Any]):
         ctx.messages.append(Message("assistant", result.output, member.name))
         return result
 
-    async def _is_over(self, turns: list[ChatMessage], seat: int) -> bool:
+    async def _is_over(self, turns: list[ChatMessage], position: int) -> bool:
         chat, rule = self.chat, self.chat.termination
-        if len(turns) == chat.max_turns or not chat._seats_after(seat):
+        if len(turns) == chat.max_turns or not chat._positions_after(position):
             return True
         if isinstance(rule, str):
             return ends_with_word(turns[-1].content, rule)

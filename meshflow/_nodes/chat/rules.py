@@ -87,13 +87,15 @@ class GroupChat:
                 if name not in members:
                     raise ValueError(f"allowed_transitions names {name!r}, who is not a member")
 
-    def _seats_after(self, seat: int | None) -> list[int]:
-        """The positions of those who may speak after the member at `seat`, in member order."""
-        seats = range(len(self.agents))
+    def _positions_after(self, position: int | None) -> list[int]:
+        """The positions of those who may speak after the member at `position`, in member order."""
+        positions = range(len(self.agents))
         allowed = None
-        if seat is not None and self.allowed_transitions is not None:
-            allowed = self.allowed_transitions.get(self.agents[seat].name)
-        return [other for other in seats if allowed is None or self.agents[other].name in allowed]
+        if position is not None and self.allowed_transitions is not None:
+            allowed = self.allowed_transitions.get(self.agents[position].name)
+        return [
+            other for other in positions if allowed is None or self.agents[other].name in allowed
+        ]
 
 
 def ends_with_word(reply: str, keyword: str) -> bool:

@@ -16,8 +16,8 @@ from meshflow._engine.group import open_group
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.task import Task, fill
 from meshflow._nodes.node import (
+    AgentMap,
     Node,
-    Roster,
     RunOptions,
     agents_in,
     check_identity,
@@ -60,12 +60,12 @@ class Crew(Node[Any]):
     max_concurrency: int | None = attrs.field(default=None, kw_only=True)
     name: str = attrs.field(default=attrs.Factory(_default_name, takes_self=True), kw_only=True)
     description: str = attrs.field(default="", kw_only=True)
-    _roster: Roster = attrs.field(init=False, repr=False, eq=False)
+    _agent_map: AgentMap = attrs.field(init=False, repr=False, eq=False)
     _needs: tuple[tuple[int, ...], ...] = attrs.field(init=False, repr=False, eq=False)
     """Each task's `context`, as positions."""
 
-    @_roster.default
-    def _gather_agents(self) -> Roster:
+    @_agent_map.default
+    def _gather_agents(self) -> AgentMap:
         return agents_in(task.agent for task in self.tasks)
 
     @_needs.default
@@ -88,7 +88,7 @@ class Crew(Node[Any]):
         if self.agents:
             agents_in((*(task.agent for task in self.tasks), *self.agents))
             listed = agents_in(self.agents)
-            for name in self._roster:
+            for name in self._agent_map:
                 if isinstance(name, str) and name not in listed:
                     raise ValueError(f"{name!r} has a task, but is not one of the crew's agents")
 
@@ -108,8 +108,8 @@ class Crew(Node[Any]):
         asked = "\n\n".join(fill(task.description, texts) for task in self.tasks)
         return Stream(self._open(asked, options, body=partial(self._work, inputs=texts)))
 
-    def _agents(self) -> Roster:
-        return self._roster
+    def _agents(self) -> AgentMap:
+        return self._agent_map
 
     def _check_nestable(self) -> None:
         if missing := self._missing_from({"task": ""}):

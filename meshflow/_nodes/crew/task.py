@@ -11,7 +11,7 @@ import attrs
 from meshflow._data.errors import OutputError
 from meshflow._data.results import Result
 from meshflow._engine.context import Context
-from meshflow._engine.open_node import Lane
+from meshflow._engine.open_node import OpenNode
 from meshflow._nodes.agent import Agent, shape_of
 from meshflow._nodes.node import Node
 from meshflow._util import checks
@@ -65,9 +65,9 @@ class Task:
             return await agent._execute(ctx, prompt)
         if ctx.task_description is None:
             return await self._delegate(ctx, prompt)
-        async with Lane(ctx) as lane:  # only an agent opens one by itself
+        async with OpenNode(ctx) as open_node:  # only an agent opens one by itself
             result = await self._delegate(ctx, prompt)
-            lane.parts.append(result.output)
+            open_node.parts.append(result.output)
         return result
 
     async def _delegate(self, ctx: Context, prompt: str) -> Result[Any]:

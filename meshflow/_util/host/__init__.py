@@ -35,7 +35,7 @@ class Event(Protocol):
     async def wait(self) -> object: ...
 
 
-class Bell(Protocol):
+class ReusableEvent(Protocol):
     """An event that can be used again.
 
     A reader of a real model waits once for each token, and with many runs, whatever that wait
@@ -43,12 +43,12 @@ class Bell(Protocol):
     """
 
     def wait(self) -> Awaitable[object]:
-        """Until the next ring."""
+        """Until the next wake."""
 
-    def ring(self) -> None: ...
+    def wake(self) -> None: ...
 
 
-class Guest(Protocol):
+class HostedRun(Protocol):
     """What a host task runs."""
 
     interrupt: BaseException | None
@@ -69,12 +69,12 @@ class Loop(Protocol):
 
     cancelled: type[BaseException]
     new_event: Callable[[], Event]
-    new_bell: Callable[[], Bell]
+    new_reusable_event: Callable[[], ReusableEvent]
     checkpoint: Callable[[], Awaitable[None]]
     checkpoint_if_cancelled: Callable[[], Awaitable[None]]
 
-    def spawn_host(self, guest: Guest) -> None:
-        """Run `guest` in a host task, in a copy of the current context."""
+    def spawn_host(self, run: HostedRun) -> None:
+        """Run `run` in a host task, in a copy of the current context."""
 
     async def undisturbed(self, fn: Callable[[], Awaitable[None]]) -> None:
         """Run `fn` to its end, whatever is cancelled meanwhile, even every task of the loop."""

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from meshflow._util.host import HANDOVER_SECONDS, Bell, Event, Guest
+from meshflow._util.host import HANDOVER_SECONDS, Event, HostedRun, ReusableEvent
 
 # The loop holds its tasks weakly.
 _hosts: set[asyncio.Task[None]] = set()
@@ -42,14 +42,14 @@ class _SteadyTask(asyncio.Task[None]):
         return True
 
 
-async def _host(guest: Guest) -> None:
+async def _host(run: HostedRun) -> None:
     try:
-        await guest.main()
-        if guest.interrupt is not None:
+        await run.main()
+        if run.interrupt is not None:
             with anyio.move_on_after(HANDOVER_SECONDS):
-                await guest.interrupt_settled.wait()
+                await run.interrupt_settled.wait()
     finally:
-        interrupt, guest.interrupt = guest.interrupt, None
+        interrupt, run.interrupt = run.interrupt, None
         if interrupt is not None:
             # As from any callback, KeyboardInterrupt and SystemExit leave the loop's `run`.
             asyncio.get_running_loop().call_soon(_raise, interrupt)
@@ -59,7 +59,7 @@ def _raise(error: BaseException) -> None:
     raise error
 
 
-class _Bell:
+class _ReusableEvent:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
@@ -70,7 +70,7 @@ class _Bell:
         self._waiters.append(waiter := self._loop.create_future())
         return waiter
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         while self._waiters:
             if not (waiter := self._waiters.pop()).cancelled():
                 waiter.set_result(None)
@@ -82,14 +82,14 @@ class AsyncioLoop:
         backend = anyio.lowlevel.current_token().backend_class
         self.cancelled: type[BaseException] = asyncio.CancelledError
         self.new_event: Callable[[], Event] = asyncio.Event
-        self.new_bell: Callable[[], Bell] = _Bell
+        self.new_reusable_event: Callable[[], ReusableEvent] = _ReusableEvent
         self.checkpoint: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
             backend.checkpoint_if_cancelled
         )
 
-    def spawn_host(self, guest: Guest) -> None:
-        task = _SteadyTask(partial(_host, guest), partial(guest.cancel, "the event loop is ending"))
+    def spawn_host(self, run: HostedRun) -> None:
+        task = _SteadyTask(partial(_host, run), partial(run.cancel, "the event loop is ending"))
         _hosts.add(task)
         task.add_done_callback(_hosts.discard)
 

@@ -12,36 +12,36 @@ from functools import partial
 
 import trio
 
-from meshflow._util.host import HANDOVER_SECONDS, PROTECTED, Bell, Event, Guest
+from meshflow._util.host import HANDOVER_SECONDS, PROTECTED, Event, HostedRun, ReusableEvent
 
 for _fn in PROTECTED:
     trio.lowlevel.enable_ki_protection(_fn)  # this marks the function's code in place
 
 
-async def _host(guest: Guest) -> None:
+async def _host(run: HostedRun) -> None:
     # Anything raised from a system task becomes a TrioInternalError. That is the last resort for
     # an interrupt that no reader takes. Ctrl-C has a better way: trio's signal handler passes it
     # to the main task when it arrives in a system task.
     can_signal = False
     try:
-        await guest.main()
-        if guest.interrupt is not None:
+        await run.main()
+        if run.interrupt is not None:
             can_signal = (
-                isinstance(guest.interrupt, KeyboardInterrupt)
+                isinstance(run.interrupt, KeyboardInterrupt)
                 and threading.current_thread() is threading.main_thread()
                 and callable(signal.getsignal(signal.SIGINT))
             )
             with trio.move_on_after(HANDOVER_SECONDS if can_signal else math.inf):
-                await guest.interrupt_settled.wait()
+                await run.interrupt_settled.wait()
     finally:
-        interrupt, guest.interrupt = guest.interrupt, None
+        interrupt, run.interrupt = run.interrupt, None
         if interrupt is not None:
             if not can_signal:
                 raise interrupt
             signal.raise_signal(signal.SIGINT)
 
 
-class _Bell:
+class _ReusableEvent:
     def __init__(self) -> None:
         self._waiters: list[trio.lowlevel.Task] = []
 
@@ -50,7 +50,7 @@ class _Bell:
         abort = partial(_abort, self._waiters, task)
         return trio.lowlevel.wait_task_rescheduled(abort)  # noqa: ASYNC105
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         while self._waiters:
             trio.lowlevel.reschedule(self._waiters.pop())
 
@@ -67,15 +67,15 @@ class TrioLoop:
         self._token = trio.lowlevel.current_trio_token()
         self.cancelled: type[BaseException] = trio.Cancelled
         self.new_event: Callable[[], Event] = trio.Event
-        self.new_bell: Callable[[], Bell] = _Bell
+        self.new_reusable_event: Callable[[], ReusableEvent] = _ReusableEvent
         self.checkpoint: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
             trio.lowlevel.checkpoint_if_cancelled
         )
 
-    def spawn_host(self, guest: Guest) -> None:
+    def spawn_host(self, run: HostedRun) -> None:
         trio.lowlevel.spawn_system_task(
-            _host, guest, name="meshflow host", context=contextvars.copy_context()
+            _host, run, name="meshflow host", context=contextvars.copy_context()
         )
 
     async def undisturbed(self, fn: Callable[[], Awaitable[None]]) -> None:

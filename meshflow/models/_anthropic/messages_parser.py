@@ -12,7 +12,7 @@ import msgspec
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
 from meshflow.models._base import Reply
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, mend
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, fix_surrogates
 from meshflow.models._wire.refusals import reported
 
 _EVENTS = frozenset(
@@ -106,7 +106,7 @@ class MessagesParser(Parser):
         elif type == "message_delta":
             self._read_usage(event.usage, final=True)
             if event.delta is not None and (reason := event.delta.stop_reason):
-                self.finish_reason = _REASONS.get(reason) or mend(reason)
+                self.finish_reason = _REASONS.get(reason) or fix_surrogates(reason)
         elif type == "message_stop":
             self.ended = True
         return []
@@ -157,7 +157,7 @@ class MessagesParser(Parser):
             raise ModelError("the server could not hold the reply to its schema", retryable=True)
         calls, content = [], []
         for block in self._blocks:
-            fields, text = dict(block.fields), mend("".join(block.pieces))
+            fields, text = dict(block.fields), fix_surrogates("".join(block.pieces))
             if block.type == "tool_use":
                 given = fields.pop("input", None) or {}
                 arguments = text or json.dumps(given, ensure_ascii=False)

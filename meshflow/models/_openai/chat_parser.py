@@ -11,7 +11,13 @@ import msgspec
 
 from meshflow._data.messages import ToolCall
 from meshflow.models._base import Reply
-from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece, check_call_count, mend
+from meshflow.models._wire.parser import (
+    MAX_REPLY_CHARACTERS,
+    Parser,
+    Piece,
+    check_call_count,
+    fix_surrogates,
+)
 from meshflow.models._wire.refusals import reported
 
 
@@ -135,7 +141,7 @@ class ChatParser(Parser):
             if choice.error or choice.finish_reason == "error":
                 raise reported(json.dumps(choice.error or "").encode())
             if choice.finish_reason:
-                self.finish_reason = mend(choice.finish_reason)
+                self.finish_reason = fix_surrogates(choice.finish_reason)
         return pieces
 
     def _read_delta(self, delta: _Delta, pieces: list[Piece]) -> None:
@@ -163,7 +169,10 @@ class ChatParser(Parser):
     def _read_call(self, delta: _CallDelta) -> str:
         """Returns what the model wrote in this piece."""
         function = delta.function or _Function()
-        id, name = mend(delta.id or "").strip(), mend(function.name or "").strip()
+        id, name = (
+            fix_surrogates(delta.id or "").strip(),
+            fix_surrogates(function.name or "").strip(),
+        )
         arguments = "" if function.arguments is None else function.arguments
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
@@ -215,7 +224,7 @@ class ChatParser(Parser):
         calls = [
             ToolCall(
                 call.name,
-                mend("".join(call.arguments)),
+                fix_surrogates("".join(call.arguments)),
                 id=call.id,
                 opaque=self._opaque("extra_content", call.extra_content),
             )
@@ -224,7 +233,7 @@ class ChatParser(Parser):
         if self._refused and not calls and self.finish_reason in ("", "stop"):
             self.finish_reason = "content_filter"
         # DeepSeek wants its reasoning back, but only with the calls that it led to.
-        reasoning = mend("".join(self._reasoning_content)) if calls else ""
+        reasoning = fix_surrogates("".join(self._reasoning_content)) if calls else ""
         return self._reply(calls, self._opaque("reasoning_content", reasoning))
 
 

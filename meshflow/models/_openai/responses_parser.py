@@ -11,7 +11,7 @@ import msgspec
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
 from meshflow.models._base import Reply
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, mend
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, fix_surrogates
 from meshflow.models._wire.refusals import reported
 
 _DELTAS: dict[str | None, Kind] = {
@@ -139,7 +139,9 @@ class ResponsesParser(Parser):
 
         if type == "response.incomplete" or response.status == "incomplete":
             reason = (response.incomplete_details or _Details()).reason or "incomplete"
-            self.finish_reason = "length" if reason == "max_output_tokens" else mend(reason)
+            self.finish_reason = (
+                "length" if reason == "max_output_tokens" else fix_surrogates(reason)
+            )
         elif self._max_tokens and self.counts.get("output_tokens", 0) >= self._max_tokens:
             self.finish_reason = "length"  # llama.cpp and Ollama call this completed
         else:

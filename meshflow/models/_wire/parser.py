@@ -66,7 +66,7 @@ class Parser(abc.ABC):
 
     def leftovers(self) -> list[Piece]:
         """What was held back for a second half that never came."""
-        return [(kind, mend(half)) for kind, half in self._halves.items()]
+        return [(kind, fix_surrogates(half)) for kind, half in self._halves.items()]
 
     @property
     def usage(self) -> Usage | None:
@@ -90,7 +90,7 @@ class Parser(abc.ABC):
         self._kept_values += count_values(opaque)
         if self._kept_values > MAX_KEPT_VALUES:
             raise ModelError(f"the reply's blocks hold more than {MAX_KEPT_VALUES:,} JSON values")
-        text = mend(json.dumps(opaque, ensure_ascii=False, allow_nan=False))
+        text = fix_surrogates(json.dumps(opaque, ensure_ascii=False, allow_nan=False))
         self._kept_characters += len(text)
         if self._kept_characters > MAX_KEPT_CHARACTERS:
             raise ModelError(
@@ -130,7 +130,7 @@ class Parser(abc.ABC):
             if "\ud800" <= text[-1] <= "\udbff":
                 text, self._halves[kind] = text[:-1], text[-1]
             if text:
-                whole.append((kind, mend(text)))
+                whole.append((kind, fix_surrogates(text)))
         return whole
 
 
@@ -155,6 +155,6 @@ def count_values(document: object) -> int:
     raise ValueError("it is nested too deeply")
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Join surrogate pairs, and replace orphans with U+FFFD."""
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

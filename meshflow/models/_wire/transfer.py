@@ -36,7 +36,7 @@ class Transfer:
         self._parser = parser
         self._emit = emit
         self._attempt = attempt
-        self._patience = math.inf if stall_timeout is None else stall_timeout
+        self._stall_timeout = math.inf if stall_timeout is None else stall_timeout
         self._require_end_marker = require_end_marker
         # This is `anyio.current_time`, without finding the backend or the loop anew for each token.
         token = anyio.lowlevel.current_token()
@@ -47,7 +47,7 @@ class Transfer:
     async def run(self, exchange: Exchange, request: httpx2.Request) -> Reply:
         failure: Exception | None = None
         cut_off: ModelError | None = ModelError(
-            f"stalled: no output for {self._patience:g} s (stall_timeout)", retryable=True
+            f"stalled: no output for {self._stall_timeout:g} s (stall_timeout)", retryable=True
         )
         async with TaskGroup() as tasks:
             tasks.start_soon(self._watch, tasks.cancel_scope, name="meshflow stall watchdog")
@@ -73,11 +73,11 @@ class Transfer:
         return self._parser.reply()
 
     async def _watch(self, scope: anyio.CancelScope) -> None:
-        left = self._patience
+        left = self._stall_timeout
         with self._watching:  # on asyncio, a task that ends cancelled leaves a reference cycle
             while left > 0:
-                await anyio.sleep(min(left, self._patience))
-                left = self._quiet_since + self._patience - self._now()
+                await anyio.sleep(min(left, self._stall_timeout))
+                left = self._quiet_since + self._stall_timeout - self._now()
             scope.cancel()
 
     async def _receive(self, exchange: Exchange, request: httpx2.Request) -> None:
@@ -140,7 +140,7 @@ class Transfer:
 
     async def _excerpt(self, body: AsyncIterator[bytes]) -> bytes:
         self._quiet_since = math.inf  # the status says more than a stall would
-        return await _read_some(body, min(ERROR_BODY_SECONDS, self._patience))
+        return await _read_some(body, min(ERROR_BODY_SECONDS, self._stall_timeout))
 
 
 async def _read_some(body: AsyncIterator[bytes], seconds: float) -> bytes:

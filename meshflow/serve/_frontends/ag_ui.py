@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 from meshflow._data.messages import Message, ToolCall
 from meshflow.serve._frontends.ag_ui_events import Translator
 from meshflow.serve._runs.runner import Event
-from meshflow.serve._web.bodies import Order
+from meshflow.serve._web.bodies import RunRequest
 
 
-def begin(data: object) -> tuple[Order, Callable[[Event], str]]:
+def begin(data: object) -> tuple[RunRequest, Callable[[Event], str]]:
     """What a `RunAgentInput` asks for, and a function that renders that run's events as SSE."""
     request = _validated(data)
     messages, inputs = request.messages, _inputs(request.forwarded_props)
@@ -23,7 +23,7 @@ def begin(data: object) -> tuple[Order, Callable[[Event], str]]:
     task = None if last is None else _text(last, messages[last].content)
     if inputs is None and not (task and task.strip()):
         raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
-    return Order(task, _history(messages[:last]), inputs), Translator(request).render
+    return RunRequest(task, _history(messages[:last]), inputs), Translator(request).render
 
 
 def _validated(data: object) -> core.RunAgentInput:

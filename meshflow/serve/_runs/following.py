@@ -12,7 +12,7 @@ from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
 from meshflow._engine.buffer import done_chunk, error_chunk
 from meshflow.serve._runs.runner import summary
-from meshflow.serve._runs.store import Record, Store, StoreError, patiently
+from meshflow.serve._runs.store import Record, Store, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, sse, to_line
 from meshflow.serve._web.response import Write
 
@@ -31,7 +31,7 @@ class Logs:
 
     async def look_up(self, run_id: str) -> Record | None:
         while True:
-            record = await patiently(self.store._record, run_id)
+            record = await with_retries(self.store._record, run_id)
             if record is None or record.finished or record.leased or run_id in self.local:
                 return record
             await self._close_abandoned(run_id, record)
@@ -41,7 +41,7 @@ class Logs:
         wait = 0
         try:
             while True:
-                if events := await patiently(self.store._read, run_id, cursor.position, wait):
+                if events := await with_retries(self.store._read, run_id, cursor.position, wait):
                     numbered = enumerate(events, cursor.position + 1)
                     await write("".join(sse(event, position) for position, event in numbered))
                     cursor.position += len(events)
@@ -55,9 +55,11 @@ class Logs:
                     raise StoreError("the log has been lost")
         except StoreError as error:
             log_failure(f"following the run {run_id}", error)
-        await write(self.farewell("failed", "LogUnavailable", "the run's log is unavailable"))
+        await write(
+            self.unlogged_ending("failed", "LogUnavailable", "the run's log is unavailable")
+        )
 
-    def farewell(self, status: Status, kind: str, message: str) -> str:
+    def unlogged_ending(self, status: Status, kind: str, message: str) -> str:
         """An ending for one reader. It is not in the log, and so has no positions."""
         error = error_chunk(message, kind, self.name, _UNKNOWN)
         done = done_chunk(self.name, Result(status=status, usage=_UNKNOWN))
@@ -65,7 +67,7 @@ class Logs:
 
     async def _close_abandoned(self, run_id: str, record: Record) -> None:
         events: list[str] = []
-        while more := await patiently(self.store._read, run_id, len(events), 0):
+        while more := await with_retries(self.store._read, run_id, len(events), 0):
             events += more
         known = json.loads(record.summary)["usage"]
         usage = Usage(**{name: known[name] for name in attrs.fields_dict(Usage)}) + _UNKNOWN
@@ -73,7 +75,7 @@ class Logs:
         ending = [to_line(chunk.to_dict()) for chunk in _ending(chunks, self.name, usage)]
         state = summary("failed", usage)
         # If this is refused, another reader was quicker, or the replica is alive after all.
-        await patiently(self.store._append, run_id, record.length, ending, state, True)
+        await with_retries(self.store._append, run_id, record.length, ending, state, True)
 
 
 @attrs.define

@@ -18,7 +18,7 @@ from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.following import Cursor, Logs
 from meshflow.serve._runs.runner import STOPPED, Runner
-from meshflow.serve._runs.store import Store, patiently
+from meshflow.serve._runs.store import Store, with_retries
 from meshflow.serve._web.response import Write
 
 FOLLOWERS_PER_RUN = 10
@@ -37,9 +37,9 @@ class Replica:
         self._is_closing = False
         self.logs = Logs(store, name, self._runners)
 
-    async def start(self, stream: Stream[StreamChunk], owner: str, *, attended: bool) -> Runner:
+    async def start(self, stream: Stream[StreamChunk], owner: str, *, attached: bool) -> Runner:
         self._admit("runs", len(self._runners), self._max_runs)
-        runner = Runner(self._store, stream, attended=attended)
+        runner = Runner(self._store, stream, attached=attached)
         self._runners[runner.id] = runner
         try:
             await runner.create_log(owner)
@@ -53,7 +53,7 @@ class Replica:
         if run_id in self._runners:
             self._runners[run_id].stop(STOPPED)
         else:
-            await patiently(self._store._request_stop, run_id)
+            await with_retries(self._store._request_stop, run_id)
 
     def admit_follower(self) -> None:
         self._admit("followers", len(self._followers), self._max_runs * FOLLOWERS_PER_RUN)
@@ -70,7 +70,7 @@ class Replica:
                 del self._followers[scope]
         if scope.cancelled_caught and not cursor.is_done:
             message = f"{SHUTTING_DOWN}; the run may be going on elsewhere"
-            await write(self.logs.farewell("cancelled", "ServerShutdown", message))
+            await write(self.logs.unlogged_ending("cancelled", "ServerShutdown", message))
 
     def shut_down(self) -> None:
         self._is_closing = True

@@ -13,7 +13,7 @@ from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.stream import Stream
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.store import Store, StoreError, patiently
+from meshflow.serve._runs.store import Store, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, log_failures, redacted, to_line
 
 POLL_SECONDS = 0.5
@@ -34,35 +34,35 @@ def summary(status: str, usage: Usage, result: Result[Any] | None = None) -> str
 
 
 class Runner:
-    def __init__(self, store: Store, stream: Stream[StreamChunk], *, attended: bool) -> None:
+    def __init__(self, store: Store, stream: Stream[StreamChunk], *, attached: bool) -> None:
         self.id = secrets.token_urlsafe(18)
         self.ended = anyio.Event()
         self._store = store
         self._stream = stream
         self._length = self._bytes = 0
         self._is_logged = True
-        # An attended run goes at the pace of the client that started it.
-        self._attended = attended
+        # An attached run goes at the pace of the client that started it.
+        self._attached = attached
         self._undelivered: list[Event] = []
         self._changed = anyio.Event()
 
     async def create_log(self, owner: str) -> None:
-        await patiently(self._store._create, self.id, owner, summary("running", NO_USAGE))
+        await with_retries(self._store._create, self.id, owner, summary("running", NO_USAGE))
 
     def stop(self, reason: str) -> None:
         self._stream.cancel(reason)
 
     async def main(self) -> None:
         stream = self._stream
-        receiver = stream._reader.run.receiver
+        buffer = stream._reader.run.buffer
         try:
             async with TaskGroup() as tasks:
                 tasks.start_soon(self._hold_lease, name="meshflow lease")
                 async with stream:
                     async for chunk in stream:
                         # Whatever else has arrived shares this trip to the store.
-                        chunks = [chunk, *[await anext(stream) for _ in range(receiver.waiting)]]
-                        await self._hand_over(await self._log(chunks))
+                        chunks = [chunk, *[await anext(stream) for _ in range(buffer.waiting)]]
+                        await self._deliver(await self._log(chunks))
                 tasks.cancel_scope.cancel()
         except Exception as error:  # it would bring down every other run
             log_failure(f"serving the run {self.id}", error)
@@ -70,7 +70,7 @@ class Runner:
             self.ended.set()
             self._notify()
 
-    async def attend(self, deliver: Callable[[list[Event]], Awaitable[None]]) -> None:
+    async def relay(self, deliver: Callable[[list[Event]], Awaitable[None]]) -> None:
         """Pass on the events as they come."""
         while self._undelivered or not self.ended.is_set():
             if events := list(self._undelivered):
@@ -82,7 +82,7 @@ class Runner:
 
     async def leave(self) -> None:
         """The client has gone: stop the run, and wait until its end is in the log."""
-        self._attended = False
+        self._attached = False
         self.stop("the client left")
         self._notify()
         with anyio.CancelScope(shield=True):
@@ -92,12 +92,12 @@ class Runner:
         changed, self._changed = self._changed, anyio.Event()
         changed.set()
 
-    async def _hand_over(self, events: list[Event]) -> None:
-        if self._attended:
+    async def _deliver(self, events: list[Event]) -> None:
+        if self._attached:
             self._undelivered += events
             self._notify()
         # A client that has stopped reading does not keep the end out of the log.
-        while self._attended and self._undelivered and self._stream.result is None:
+        while self._attached and self._undelivered and self._stream.result is None:
             await self._changed.wait()
 
     async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
@@ -116,7 +116,7 @@ class Runner:
         if self._is_logged:
             try:
                 append = self._store._append
-                if not await patiently(append, self.id, after, lines, state, result is not None):
+                if not await with_retries(append, self.id, after, lines, state, result is not None):
                     raise StoreError(_LOG_LOST)
             except StoreError as error:
                 self._lose_log(error)
@@ -130,7 +130,7 @@ class Runner:
             await anyio.sleep(POLL_SECONDS)
             self._notify()  # the run may have ended while its client was not reading
             try:
-                stop = await patiently(self._store._renew, self.id) if self._is_logged else False
+                stop = await with_retries(self._store._renew, self.id) if self._is_logged else False
                 if stop is None and self._stream.result is None:
                     raise StoreError(_LOG_LOST)
             except StoreError as error:

@@ -17,7 +17,7 @@ Args = TypeVarTuple("Args")
 
 LEASE_SECONDS = 10
 """A run whose replica has not been heard from for this long is taken to be dead."""
-PATIENCE_SECONDS = 5
+RETRY_SECONDS = 5
 """How long a store may be out of reach. Shorter than a lease, so that a lease outlasts it."""
 READ_EVENTS = 500
 """The most that one read gives."""
@@ -75,10 +75,10 @@ class Store(abc.ABC):
         """Keep the request until the run's replica next renews its lease."""
 
 
-async def patiently(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+async def with_retries(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
     """Ride out a short outage, such as a restart."""
     failure = StoreError("the run log's store does not answer")
-    with anyio.move_on_after(PATIENCE_SECONDS):
+    with anyio.move_on_after(RETRY_SECONDS):
         while True:
             try:
                 return await call(*args)

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from meshflow._util import checks
 
 
-class Guard:
+class AccessPolicy:
     def __init__(self, token: str | None, hosts: Iterable[str], origins: Iterable[str]) -> None:
         if token is not None and not checks.instance("token", token, str).strip():
             raise ValueError("token must not be blank")

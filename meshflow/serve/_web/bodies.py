@@ -51,7 +51,7 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @attrs.frozen
-class Order:
+class RunRequest:
     """What a client asks of a node."""
 
     task: str | None
@@ -60,7 +60,7 @@ class Order:
     background: bool = attrs.field(default=False, kw_only=True)
 
     @classmethod
-    def from_json(cls, data: object) -> Order:
+    def from_json(cls, data: object) -> RunRequest:
         try:
             body = msgspec.convert(data, _Body)
         except msgspec.ValidationError as error:
