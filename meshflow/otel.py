@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from meshflow._data.errors import describe, leaves, needing_extra
+from meshflow._data.errors import describe, leaves
 from meshflow._data.messages import Message
 from meshflow._data.usage import Usage
 from meshflow._engine.context import Context
@@ -15,6 +15,7 @@ from meshflow._engine.run import Run
 from meshflow._steps.meter import Meter
 from meshflow._steps.tool_call import Call
 from meshflow._util import tracing
+from meshflow._util.extras import needing_extra
 
 with needing_extra("otel"):
     from opentelemetry import trace

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class MeshflowError(Exception):
@@ -51,19 +50,3 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 def describe(error: BaseException) -> str:
     """A message that is never empty and never hides behind a group's summary."""
     return "; ".join(str(leaf).strip() or type(leaf).__name__ for leaf in leaves(error))
-
-
-def missing_extra(module: str | None, extra: str) -> str:
-    return (
-        f"{module} is not installed. Install the `{extra}` extra: "
-        f"in a checkout of meshflow, pip install '.[{extra}]'"
-    )
-
-
-@contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
-    """Around the imports of an optional part."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(missing_extra(error.name, extra), name=error.name) from None

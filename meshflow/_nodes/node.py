@@ -171,11 +171,3 @@ def name_after(nodes: Iterable[Node[Any]]) -> str:
     if len(names) > 4:
         names[3:] = [f"{len(names) - 3} more"]
     return "+".join(names)[:100]
-
-
-def labelled(outputs: Iterable[tuple[str, str]]) -> str:
-    return "\n\n".join(f"[{name}]\n{output}" for name, output in outputs)
-
-
-def with_earlier_work(task: str, outputs: list[tuple[str, str]]) -> str:
-    return f"{task}\n\nThe work so far:\n\n{labelled(outputs)}" if outputs else task

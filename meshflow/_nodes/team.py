@@ -25,10 +25,9 @@ from meshflow._nodes.node import (
     agents_in,
     check_identity,
     checked_members,
-    labelled,
     name_after,
-    with_earlier_work,
 )
+from meshflow._nodes.prompts import labelled, with_earlier_work
 from meshflow._util import checks
 from meshflow.tools._base import CallSite
 

@@ -6,7 +6,7 @@ import argparse
 import importlib.util
 from typing import NoReturn
 
-from meshflow._data.errors import missing_extra
+from meshflow._util.extras import missing_extra
 from meshflow.cli import _demo
 from meshflow.cli._run import run
 from meshflow.cli._serve import serve

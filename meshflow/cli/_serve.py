@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from meshflow._data.errors import describe, needing_extra
+from meshflow._data.errors import describe
+from meshflow._util.extras import needing_extra
 from meshflow._util.task_group import TaskGroup
 from meshflow.cli import _exits
 from meshflow.cli._target import load_target

@@ -54,6 +54,7 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
 
         return OpenAIResponses(name, **settings)
 
-    from meshflow.models._openai.chat import OpenAIChat, ollama
+    from meshflow.models._openai.chat import OpenAIChat
+    from meshflow.models._openai.ollama import ollama
 
     return ollama(name, **settings) if provider == "ollama" else OpenAIChat(name, **settings)

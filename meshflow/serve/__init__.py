@@ -1,7 +1,7 @@
 """Runs over HTTP. This needs the `serve` extra, and `meshflow.serve.redis` the `redis` extra."""
 
-from meshflow._data.errors import needing_extra
 from meshflow._util.exports import export_all
+from meshflow._util.extras import needing_extra
 
 with needing_extra("serve"):
     from meshflow.serve._app import App, RunSettings

@@ -14,8 +14,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from meshflow._data.errors import describe, needing_extra
+from meshflow._data.errors import describe
 from meshflow._util import checks
+from meshflow._util.extras import needing_extra
 from meshflow.serve._runs.store import (
     LEASE_SECONDS,
     READ_EVENTS,

@@ -23,8 +23,8 @@ from meshflow._nodes.node import (
     check_identity,
     drain,
     name_after,
-    with_earlier_work,
 )
+from meshflow._nodes.prompts import with_earlier_work
 from meshflow._nodes.team import error_policy, last_success
 from meshflow._util import checks
 

@@ -9,10 +9,12 @@ from typing import Any
 import httpx2
 
 from meshflow._data.messages import Message
+from meshflow._http.urls import endpoint
+from meshflow._util.environment import environment
 from meshflow.models._anthropic.messages_parser import MessagesParser
 from meshflow.models._base import Request
 from meshflow.models._wire import history, schemas
-from meshflow.models._wire.model import HTTPModel, endpoint, environment
+from meshflow.models._wire.model import HTTPModel
 
 VERSION = "2026-10-21"
 DEFAULT_MAX_TOKENS = 8192

@@ -13,7 +13,8 @@ from typing import Any
 import anyio
 import attrs
 
-from meshflow._data.errors import ModelError, describe, missing_extra
+from meshflow._data.errors import ModelError, describe
+from meshflow._util.extras import missing_extra
 
 POLL_SECONDS = 0.02
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 from typing import Any
 
@@ -11,9 +10,6 @@ from meshflow.models._base import Request
 from meshflow.models._openai.chat_parser import ChatParser
 from meshflow.models._openai.shared import OpenAIModel, function
 from meshflow.models._wire import history
-from meshflow.models._wire.model import endpoint, environment
-
-OLLAMA_PORT = 11434
 
 _UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecogni|not permitted", re.I)
 
@@ -92,33 +88,3 @@ def _message(message: Message, provider: str) -> dict[str, Any]:
 def _call(call: ToolCall, provider: str) -> dict[str, Any]:
     fields = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
     return history.kept(call.opaque, provider) | {"id": call.id, **fields}
-
-
-def ollama(name: str, **settings: Any) -> OpenAIChat:
-    """A model on the Ollama server at `$OLLAMA_HOST`, which is never shown OpenAI's key."""
-    base_url = settings.pop("base_url", None) or _ollama_url(environment("OLLAMA_HOST"))
-    api_key = settings.pop("api_key", None) or ""
-    return OpenAIChat(name, base_url=base_url, api_key=api_key, **settings)
-
-
-def _ollama_url(host: str) -> str:
-    """Ollama's own rules: every part is optional, and a scheme brings its usual port."""
-    if "://" not in host:
-        address, slash, path = host.partition("/")
-        if _is_ipv6(address):
-            address = f"[{address}]"
-        if not re.search(r":\d+$", address):
-            address += f":{OLLAMA_PORT}"
-        host = f"http://{'127.0.0.1' if re.fullmatch(':[0-9]+', address) else ''}{address}"
-        host += slash + path
-    url = endpoint("OLLAMA_HOST", host, "/v1")
-    # The variable also tells the server where to listen, and "everywhere" is not an address.
-    return str(url.copy_with(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.host, url.host)))
-
-
-def _is_ipv6(address: str) -> bool:
-    try:
-        ipaddress.IPv6Address(address)
-    except ValueError:
-        return False
-    return True

@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 import httpx2
 
+from meshflow._http.urls import endpoint
+from meshflow._util.environment import environment
 from meshflow.models._base import Request, ToolSpec
 from meshflow.models._wire import schemas
-from meshflow.models._wire.model import HTTPModel, endpoint, environment
+from meshflow.models._wire.model import HTTPModel
 
 
 class OpenAIModel(HTTPModel):

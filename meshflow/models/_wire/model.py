@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import json
-import os
 import re
 import weakref
 from collections.abc import Mapping
@@ -18,10 +17,12 @@ import httpx2
 from meshflow._data.errors import ModelError
 from meshflow._data.usage import Price, Usage
 from meshflow._http import retry
+from meshflow._http.headers import checked_headers
+from meshflow._http.secrets import presentable
 from meshflow._http.transport import Clients, Exchange, has_proxies
 from meshflow._util import checks
+from meshflow._util.environment import tidy
 from meshflow.models._base import Emit, Model, Reply, Request
-from meshflow.models._wire import refusals
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.transfer import Transfer
@@ -202,7 +203,7 @@ class HTTPModel(Model):
 
         # A new error, chained to nothing: what it came from may quote the key.
         raise ModelError(
-            f"model {self.name!r} at {self._origin}: {refusals.presentable(cause, outgoing)}",
+            f"model {self.name!r} at {self._origin}: {presentable(cause, outgoing)}",
             status_code=status,
             retryable=retryable,
         )
@@ -228,40 +229,6 @@ class HTTPModel(Model):
             return contextlib.nullcontext()
         loop = anyio.lowlevel.current_token().native_token
         return self._limiters.setdefault(loop, anyio.Semaphore(self._max_concurrency))
-
-
-def tidy(setting: str) -> str:
-    """A setting without what an editor or an env file leaves around it."""
-    return setting.strip("\ufeff\"' \t\r\n")
-
-
-def environment(name: str) -> str:
-    return tidy(os.environ.get(name, ""))
-
-
-def endpoint(setting: str, base_url: str, path: str) -> httpx2.URL:
-    """`path` under `base_url`, whose query is kept. An error never quotes the URL."""
-    with contextlib.suppress(httpx2.InvalidURL, ValueError):
-        url = httpx2.URL(base_url)
-        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16:
-            base = url.raw_path.decode().partition("?")[0].rstrip("/").removesuffix(path)
-            base = base.removesuffix("/v1") if path.startswith("/v1/") else base
-            return url.copy_with(path=base + path)
-    raise ValueError(f"{setting} must be an http or https URL, such as http://localhost:8080/v1")
-
-
-def checked_headers(*layers: Mapping[str, str]) -> httpx2.Headers:
-    headers = httpx2.Headers()
-    for layer in layers:
-        for name, value in layer.items():
-            name = checks.instance("a header's name", name, str).strip()
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-                raise ValueError("a header's name must be one word, such as X-Title")
-            value = checks.instance(f"the header {name}", value, str).strip()
-            if not (value.isascii() and value.isprintable()):
-                raise ValueError(f"the key or value for the header {name} must be printable ASCII")
-            headers[name] = value
-    return headers
 
 
 def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:

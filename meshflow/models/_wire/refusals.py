@@ -1,31 +1,21 @@
-"""Reading what a provider says went wrong, and repeating it without its secrets. No I/O."""
+"""Reading what a provider says went wrong. No I/O."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
 from http import HTTPStatus
-from urllib.parse import quote, unquote
 
 import httpx2
 
 from meshflow._data.errors import ModelError
 from meshflow._http.retry import is_transient
 
-MAX_CAUSE_CHARACTERS = 600
-SHORTEST_SECRET = 4
-SHORTEST_SECRET_IN_PATH = 20
-
 _TRANSIENT = re.compile(
     r"overloaded|rate.?limit|server.error|api_error|time.?out|unavailable", re.I
 )
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _ADVICE = {401: "check the API key", 404: "check the model's name and the base URL"}
-_PLAIN_HEADERS = frozenset(
-    {"accept", "accept-encoding", "connection", "content-length", "content-type", "host"}
-    | {"anthropic-version"}
-)
 
 
 def refused(response: httpx2.Response, body: bytes) -> ModelError:
@@ -93,29 +83,3 @@ def _explain(error: object) -> tuple[str, list[str]]:
         said = ""
     names = [label for label in labels if not label.isdigit() and label not in said]
     return (f"{said} [{names[0]}]" if names else said.strip()), labels
-
-
-def presentable(cause: str, request: httpx2.Request) -> str:
-    """`cause` as one short printable line, without anything that might be a credential."""
-    secrets = {
-        form
-        for secret in secrets_in(request)
-        if len(secret) >= SHORTEST_SECRET
-        for form in (secret, unquote(secret), quote(secret, safe=""), secret.replace("/", r"\/"))
-    }
-    # Hidden before it is shortened, or the cut could leave half a key unrecognised.
-    for secret in sorted(secrets, key=len, reverse=True):
-        cause = cause.replace(secret, "***")
-    if len(cause) > MAX_CAUSE_CHARACTERS:
-        cause = cause[:MAX_CAUSE_CHARACTERS] + "..."
-    return "".join(c if c.isprintable() else "\ufffd" for c in " ".join(cause.split()))
-
-
-def secrets_in(request: httpx2.Request) -> Iterator[str]:
-    for name, value in request.headers.multi_items():
-        if name not in _PLAIN_HEADERS:
-            yield from (value, value.rpartition(" ")[2])  # with and without "Bearer"
-    url = request.url
-    yield from (url.username, url.password)
-    yield from (pair.split("=", 1)[-1] for pair in url.query.decode().split("&"))
-    yield from (part for part in url.path.split("/") if len(part) >= SHORTEST_SECRET_IN_PATH)

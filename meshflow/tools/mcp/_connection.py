@@ -16,10 +16,10 @@ from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from meshflow._data.errors import MeshflowError, ToolError, describe, leaves
+from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
 from meshflow._http.transport import network_failure
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
-from meshflow.models._wire.refusals import MAX_CAUSE_CHARACTERS
 from meshflow.tools.mcp._transports import Transport, statuses
 
 MAX_PAGES = 1000

@@ -15,10 +15,11 @@ import httpx2
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from meshflow._http.headers import checked_headers
+from meshflow._http.secrets import SHORTEST_SECRET, secrets_in
 from meshflow._http.transport import new_client
 from meshflow._util import checks
-from meshflow.models._wire.model import checked_headers, tidy
-from meshflow.models._wire.refusals import SHORTEST_SECRET, secrets_in
+from meshflow._util.environment import tidy
 
 MAX_EVENT_BYTES = 32 * 2**20
 # Shorter values are settings such as "true" or "info", and hiding those would garble messages.

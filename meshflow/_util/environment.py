@@ -1,0 +1,14 @@
+"""Reading settings as people really write them."""
+
+from __future__ import annotations
+
+import os
+
+
+def tidy(setting: str) -> str:
+    """A setting without what an editor or an env file leaves around it."""
+    return setting.strip("\ufeff\"' \t\r\n")
+
+
+def environment(name: str) -> str:
+    return tidy(os.environ.get(name, ""))

@@ -1,0 +1,43 @@
+"""Finding an Ollama server the way that Ollama's own clients do."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from typing import Any
+
+from meshflow._http.urls import endpoint
+from meshflow._util.environment import environment
+from meshflow.models._openai.chat import OpenAIChat
+
+OLLAMA_PORT = 11434
+
+
+def ollama(name: str, **settings: Any) -> OpenAIChat:
+    """A model on the Ollama server at `$OLLAMA_HOST`, which is never shown OpenAI's key."""
+    base_url = settings.pop("base_url", None) or _ollama_url(environment("OLLAMA_HOST"))
+    api_key = settings.pop("api_key", None) or ""
+    return OpenAIChat(name, base_url=base_url, api_key=api_key, **settings)
+
+
+def _ollama_url(host: str) -> str:
+    """Ollama's own rules: every part is optional, and a scheme brings its usual port."""
+    if "://" not in host:
+        address, slash, path = host.partition("/")
+        if _is_ipv6(address):
+            address = f"[{address}]"
+        if not re.search(r":\d+$", address):
+            address += f":{OLLAMA_PORT}"
+        host = f"http://{'127.0.0.1' if re.fullmatch(':[0-9]+', address) else ''}{address}"
+        host += slash + path
+    url = endpoint("OLLAMA_HOST", host, "/v1")
+    # The variable also tells the server where to listen, and "everywhere" is not an address.
+    return str(url.copy_with(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.host, url.host)))
+
+
+def _is_ipv6(address: str) -> bool:
+    try:
+        ipaddress.IPv6Address(address)
+    except ValueError:
+        return False
+    return True
