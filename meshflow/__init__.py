@@ -16,10 +16,12 @@ from meshflow._engine.stream import Stream
 from meshflow._nodes.agent import Agent
 from meshflow._nodes.chat.manager import GroupChatManager
 from meshflow._nodes.chat.rules import ChatMessage, GroupChat
+from meshflow._nodes.contexts import AgentContext, FlowContext
 from meshflow._nodes.crew.crew import Crew
 from meshflow._nodes.crew.task import Task
-from meshflow._nodes.flow import Flow, FlowContext
-from meshflow._nodes.node import Node, RunOptions
+from meshflow._nodes.flow import Flow
+from meshflow._nodes.node import Node
+from meshflow._nodes.options import RunOptions
 from meshflow._nodes.team import Team
 from meshflow._old_pickles import register_aliases as _register_aliases
 from meshflow._steps.budget import Budget
@@ -29,6 +31,7 @@ from meshflow.tools._function import tool
 
 __all__ = [
     "Agent",
+    "AgentContext",
     "Budget",
     "BudgetExceeded",
     "ChatMessage",

@@ -10,10 +10,10 @@ from typing import Any
 from meshflow._data.errors import describe, leaves
 from meshflow._data.messages import Message
 from meshflow._data.usage import Usage
-from meshflow._engine.context import Context
+from meshflow._engine.call import Call
 from meshflow._engine.run import Run
-from meshflow._steps.meter import Meter
-from meshflow._steps.tool_call import Call
+from meshflow._steps.account import RequestAccount
+from meshflow._steps.tool_call import PendingCall
 from meshflow._util import tracing
 from meshflow._util.extras import needing_extra
 
@@ -52,40 +52,38 @@ class _Tracer(tracing.Tracer):
             finally:
                 _count(span, run.usage, "meshflow._data.usage")
                 span.set_attribute("meshflow.status", run.result.status if run.result else "")
-                if run.fatal is not None:
-                    self._fail(span, run.fatal)
+                if run.ending.fatal_error is not None:
+                    self._fail(span, run.ending.fatal_error)
 
     @contextmanager
-    def node(self, ctx: Context, /) -> Iterator[None]:
-        with self._span("invoke_agent", "agent.name", ctx.name) as span:
+    def node(self, call: Call, /) -> Iterator[None]:
+        with self._span("invoke_agent", "agent.name", call.name) as span:
             try:
                 yield
             finally:
-                _count(span, ctx.usage, "meshflow._data.usage")
+                _count(span, call.usage, "meshflow._data.usage")
 
     @contextmanager
-    def request(self, meter: Meter, /) -> Iterator[None]:
-        with self._span("chat", "request.model", meter.model.name, SpanKind.CLIENT) as span:
-            span.set_attribute("gen_ai.provider.name", meter.model._system)
+    def request(self, account: RequestAccount, /) -> Iterator[None]:
+        with self._span("chat", "request.model", account.billing.name, SpanKind.CLIENT) as span:
+            span.set_attribute("gen_ai.provider.name", account.billing.provider)
             span.set_attribute("gen_ai.request.stream", True)
-            parts = meter.open_node.parts
-            start = len(parts)
             if self._capture:
-                span.set_attribute("gen_ai.input.messages", _messages(meter.request.messages))
+                span.set_attribute("gen_ai.input.messages", _messages(account.request.messages))
             try:
                 yield
             finally:
-                _count(span, meter.usage, "gen_ai.usage")
+                _count(span, account.usage, "gen_ai.usage")
                 if self._capture:
-                    reply = Message("assistant", "".join(parts[start:]))
+                    reply = Message("assistant", account.shown_text)
                     span.set_attribute("gen_ai.output.messages", _messages([reply]))
 
     @contextmanager
-    def tool(self, call: Call, /) -> Iterator[None]:
+    def tool(self, call: PendingCall, /) -> Iterator[None]:
         # A name that no tool has is the model's own text.
         name = call.request.name if call.tool is not None or self._capture else "unknown"
         with self._span("execute_tool", "tool.name", name) as span:
-            span.set_attribute("gen_ai.tool.call.id", call.call_id)
+            span.set_attribute("gen_ai.tool.call.id", call.request.id)
             try:
                 yield
             finally:

@@ -14,6 +14,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._data.usage import Price, Usage
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._calling import one_request
 
 __all__ = ["FunctionModel", "ScriptedModel"]
 
@@ -23,7 +24,13 @@ _WORD = re.compile(r"\s*\S+|\s+")
 
 
 class FunctionModel(Model):
-    """Replies with what `fn(request)`, an async generator of `str`, yields."""
+    """Replies with what an async generator yields.
+
+    Args:
+        fn: Called with each `Request`. It yields the reply's tokens, as `str`.
+        name: The key in `Result.usage_by_model`.
+        price: What turns its usage into `cost_usd`.
+    """
 
     def __init__(
         self,
@@ -37,6 +44,7 @@ class FunctionModel(Model):
         self.price = price
         self._fn = fn
 
+    @one_request
     async def generate(self, request: Request, emit: Emit) -> Reply:
         tokens: object = self._fn(request)
         if not isinstance(tokens, AsyncGenerator):
@@ -59,6 +67,8 @@ class ScriptedModel(Model):
     - a `Usage` gives the provider's count, which is otherwise estimated;
     - an exception is raised;
     - a `Reply` is returned as it is, to script a `finish_reason`.
+
+    `name` is its key in `Result.usage_by_model`, and `price` turns its usage into `cost_usd`.
     """
 
     def __init__(
@@ -69,6 +79,7 @@ class ScriptedModel(Model):
         self.requests: list[Request] = []
         self._replies = [_steps(reply) for reply in replies]
 
+    @one_request
     async def generate(self, request: Request, emit: Emit) -> Reply:
         self.requests.append(request)
         if len(self.requests) > len(self._replies):

@@ -5,9 +5,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from meshflow import Agent, Team, ToolCall, otel
-from meshflow.models import OpenAIChat
+from meshflow.middleware import Middleware
+from meshflow.models import Fallback, OpenAIChat
 from tests.support.fakes import FOREVER, scripted
 from tests.support.server import Server, answer, refusal
+from tests.support.sinks import Through, upper
 
 pytestmark = pytest.mark.anyio
 
@@ -92,3 +94,26 @@ async def test_nothing_is_traced_once_uninstrumented(provider):
     otel.uninstrument()
     await scripted("a", "Hi").run("go")
     assert provider.spans() == ()
+
+
+async def test_a_key_that_the_server_repeats_is_in_no_span(provider):
+    otel.instrument(provider, capture_content=True)
+    with Server(lambda sent: refusal(401, f"bad: {sent.headers['authorization']}")) as server:
+        model = OpenAIChat("m", base_url=server.url, api_key="sk-SECRET")
+        await Agent("a", model=model).stream_chunks("go").wait()
+    assert all("bad: ***" in span.to_json() for span in provider.spans())
+    assert not any("SECRET" in span.to_json() for span in provider.spans())
+
+
+async def test_only_real_requests_have_spans_and_they_hold_what_middleware_let_through(provider):
+    class Shout(Middleware):
+        async def model(self, ctx, request, emit, proceed):
+            return await proceed(request, Through(emit, upper))
+
+    otel.instrument(provider, capture_content=True)
+    with Server(refusal(401), answer("hu", "sh")) as server:
+        models = (OpenAIChat(name, base_url=server.url, max_concurrency=1) for name in "12")
+        await Agent("a", model=Fallback(*models), middleware=[Shout()]).run("go")
+    agent = "invoke_workflow a > invoke_agent a"
+    assert paths(provider.spans())[1:] == [agent, f"{agent} > chat 1", f"{agent} > chat 2"]
+    assert "HUSH" in provider.spans()[1].attributes["gen_ai.output.messages"]

@@ -54,6 +54,8 @@ def test_objects_pickled_by_the_first_release_load():
     assert (completed.status, completed.value, completed.usage.tokens) == ("completed", 3, 17)
     assert completed.task_outputs[0].messages[1].tool_calls[0].args == {"a": 1, "b": 2}
     assert (type(failed.error), failed.error.status_code) == (ModelError, 503)
+    assert (completed.fatal_error, failed.fatal_error) == (None, failed.error)
+    assert completed.finish_reason == ""
     call = ToolCall("f", {"x": 1}, id="c", opaque={"k": 1})
     assert kept["message"] == Message("assistant", "Hi", "a", [call], opaque={"p": [1]})
     assert kept["others"][0] == StreamChunk("token", "Hi", "a", node_id=1)

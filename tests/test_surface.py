@@ -12,14 +12,15 @@ ROOT = Path(__file__).parent.parent
 
 PUBLIC = {
     "meshflow": """
-        Agent Budget BudgetExceeded ChatMessage Crew Flow FlowContext GroupChat GroupChatManager
-        MeshflowError Message ModelError Node OutputError Result RunOptions RunTimeout Stream
-        StreamChunk Task Team ToolCall ToolContext ToolError Usage tool
+        Agent AgentContext Budget BudgetExceeded ChatMessage Crew Flow FlowContext GroupChat
+        GroupChatManager MeshflowError Message ModelError Node OutputError Result RunOptions
+        RunTimeout Stream StreamChunk Task Team ToolCall ToolContext ToolError Usage tool
     """,
     "meshflow.models": """
         AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply
-        Request ToolSpec
+        Request ToolSpec ask
     """,
+    "meshflow.middleware": "Middleware",
     "meshflow.otel": "instrument uninstrument",
     "meshflow.serve": "App MemoryStore RunSettings StreamResponse",
     "meshflow.serve.redis": "RedisStore",
@@ -28,7 +29,18 @@ PUBLIC = {
 }
 
 # Each may import those before it. Modules that are not named come first.
-LAYERS = ["_engine", "_http", "models", "testing", "tools", "_nodes", "serve", "otel", "cli"]
+LAYERS = [
+    "_engine",
+    "_http",
+    "models",
+    "testing",
+    "tools",
+    "_nodes",
+    "middleware",
+    "serve",
+    "otel",
+    "cli",
+]
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -8,6 +8,8 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.results import Result
+from meshflow._data.usage import Usage
 from meshflow._util import checks
 
 
@@ -77,3 +79,15 @@ def token_chunk(text: str, node_name: str, task_index: int, node_id: int) -> Str
     chunk.node_id = node_id
     chunk.__class__ = StreamChunk
     return chunk  # type: ignore[no-any-return]
+
+
+def error_chunk(
+    message: str, type_name: str, name: str, usage: Usage, task_index: int = 0, node_id: int = 0
+) -> StreamChunk:
+    metadata = {"type": type_name, **usage.to_dict()}
+    return StreamChunk("error", message, name, task_index, metadata, node_id=node_id)
+
+
+def done_chunk(name: str, result: Result[Any]) -> StreamChunk:
+    metadata = {"status": result.status, "outputs": dict(result.outputs), **result.usage.to_dict()}
+    return StreamChunk("done", result.output, name, 0, metadata)

@@ -55,14 +55,24 @@ class ToolCall:
         return parsed
 
 
-def with_ids(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    """`calls`, each with an id of its own."""
-    unique: dict[str, ToolCall] = {}
+def with_ids(calls: Iterable[ToolCall], taken: set[str]) -> tuple[ToolCall, ...]:
+    """`calls`, with new ids for any that are missing or `taken`. Adds their ids to `taken`."""
+    unique = []
     for call in calls:
-        if not call.id or call.id in unique:
+        if not call.id or call.id in taken:
             call = attrs.evolve(call, id=f"call_{os.urandom(12).hex()}")
-        unique[call.id] = call
-    return tuple(unique.values())
+        taken.add(call.id)
+        unique.append(call)
+    return tuple(unique)
+
+
+def call_ids(messages: Iterable[Message]) -> set[str]:
+    """The ids that `messages` use, even in a result whose call has been cut off the history."""
+    ids = set()
+    for message in messages:
+        ids.add(message.call_id)
+        ids.update(call.id for call in message.tool_calls)
+    return ids
 
 
 def _role(role: str) -> str:

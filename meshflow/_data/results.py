@@ -20,23 +20,43 @@ else:
 Status = Literal["completed", "partial", "failed", "cancelled"]
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, getstate_setstate=False)
 class Result(Generic[T_co]):
-    """The outcome of a run, or of one node within it, whatever its status."""
+    """The outcome of a run, or of one node within it, whatever its status.
+
+    Args:
+        status: `completed`, `partial`, `failed` or `cancelled`. A `partial` run has an answer,
+            although something failed on the way.
+        output: The deciding agent's last reply. Empty if the run failed or was cancelled.
+        value: `output` as the agent's `output_type`. `None` without one, or without an answer.
+        finish_reason: Why that reply ended: `stop`, `length`, `content_filter` or a provider's own
+            word. For a parallel team, the first that is not `stop`. Empty without an answer.
+        outputs: Each agent's latest text by name, partial text included.
+        usage: The total, failed and interrupted requests included.
+        usage_by_model: Each model's share of it.
+        error: The first failure, even one that the run recovered from. A cancel is not a failure.
+        fatal_error: The failure that ended the run. `None` unless the status is `failed`.
+        messages: What the run adds to a conversation: pass `history=[*history, *result.messages]`.
+        task_outputs: For a Crew, each task's result, or `None` if it never started.
+    """
 
     status: Status
-    """`partial` means that there is an answer although something failed on the way."""
     output: str = ""
-    """The deciding agent's last reply. Empty if the run failed or was cancelled."""
     value: T_co = attrs.field(default=None)
-    """`output` as the agent's `output_type`. `None` without one, or without an answer."""
+    finish_reason: str = ""
     outputs: dict[str, str] = attrs.field(factory=dict)
-    """Each agent's latest text by name, partial text included."""
     usage: Usage = NO_USAGE
     usage_by_model: dict[str, Usage] = attrs.field(factory=dict)
     error: Exception | None = None
-    """The first failure. Being cancelled is not one."""
+    fatal_error: Exception | None = None
     messages: list[Message] = attrs.field(factory=list)
-    """What the run adds to a conversation: pass `history=[*history, *result.messages]`."""
     task_outputs: list[Result[Any] | None] = attrs.field(factory=list)
-    """For a Crew, each task's result, or `None` if it never started."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from an earlier release lacks the later fields, which then get their defaults.
+        if state["status"] == "failed":
+            state = {"fatal_error": state["error"], **state}
+        Result.__init__(self, **state)

@@ -1,118 +1,140 @@
-"""The fan-in point: every task of a run sends here, and the reader takes from here.
+"""The fan-in point, and all pacing: every task of a run sends here, and the reader takes here.
 
-Sending and taking are both synchronous, and waiting is a separate step. So no chunk is ever in
-flight: a cancellation, even asyncio's native kind, can land at any `await` and lose nothing.
-For the same reason the memory object stream is unbounded, and the bound is kept by `has_room`.
+Every chunk goes through one memory object stream. Sending and taking are synchronous, and waiting
+is a separate step. So no chunk is ever in flight, and a cancellation, even asyncio's native kind,
+can land at any `await` and lose nothing. For the same reason the stream itself is unbounded: the
+bound is kept by senders, who wait after they have sent.
 """
 
 from __future__ import annotations
 
 import math
-from collections import OrderedDict, deque
+import weakref
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import anyio
+import anyio.lowlevel
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.results import Result
-from meshflow._data.usage import Usage
 from meshflow._util.host import Event, Loop, ReusableEvent
+
+# A task switch costs as much as ten chunks, so senders and readers make one only this often.
+CHUNKS_PER_CHECKPOINT = 64
 
 
 class Buffer:
     """Holds a run's chunks, in arrival order, until the reader takes them."""
 
-    def __init__(self, buffer_size: int) -> None:
-        self.waiting = 0
-        """How many chunks there are to take."""
+    # These exist once the buffer is open.
+    _loop: Loop
+    _arrival: ReusableEvent
+
+    def __init__(self, size: int) -> None:
+        self.unread = 0
         self.closed = False
-        """No more will arrive."""
-        self.capacity = max(buffer_size, 1)
-        self._half = self.capacity // 2
-        self._arrival: ReusableEvent | None = None
-        self._is_awaited = False
+        """No more chunks will arrive."""
+        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]]
+        self._checkpoint: Callable[[], Awaitable[None]]
+        self._capacity = max(size, 1)
+        self._half = self._capacity // 2
+        self._sends_left = self._takes_left = CHUNKS_PER_CHECKPOINT
+        self._reader_is_waiting = False
         self._waiting_senders = OrderedDict[Event, None]()
-        # Memory object streams must be closed by a run that may never start, and the reader may
-        # come back long after it. So outside the run, chunks lie in a plain queue.
-        self._rest: deque[StreamChunk] = deque()
-        self._send: Callable[[StreamChunk], None] = self._rest.append
-        self._receive: Callable[[], StreamChunk] = self._rest.popleft
-        self._close_channel: Callable[[], None] = lambda: None
+        self._sender, self._receiver = anyio.create_memory_object_stream[StreamChunk](math.inf)
+        # The run may never start, and the reader may come back long after it has ended.
+        weakref.finalize(self, _close_both, self._sender, self._receiver)
 
-    def open_channel(self) -> None:
-        send, receive = anyio.create_memory_object_stream[StreamChunk](math.inf)
+    def open(self, loop: Loop) -> None:
+        self._loop = loop
+        self._arrival = loop.new_reusable_event()
+        self._checkpoint = loop.checkpoint
+        self.checkpoint_if_cancelled = loop.checkpoint_if_cancelled
 
-        def close_channel() -> None:
-            with send, receive:
-                for _ in range(receive.statistics().current_buffer_used):
-                    self._rest.append(receive.receive_nowait())
+    def close(self) -> None:
+        self._sender.close()
+        self.closed = True
+        self.release_senders()
+        # What is left may be read under another event loop.
+        self._checkpoint = anyio.lowlevel.checkpoint
+        self.checkpoint_if_cancelled = anyio.lowlevel.checkpoint_if_cancelled
 
-        self._send, self._receive = send.send_nowait, receive.receive_nowait
-        self._close_channel = close_channel
+    # The senders' side
 
     def send(self, chunk: StreamChunk) -> None:
-        self._send(chunk)
-        self.waiting += 1
-        if self._is_awaited and self._arrival is not None:
-            self._is_awaited = False
+        self._sender.send_nowait(chunk)
+        self.unread += 1
+        if self._reader_is_waiting:
+            self._reader_is_waiting = False
             self._arrival.wake()
-
-    def close(self, last: StreamChunk) -> None:
-        self.send(last)
-        self._close_channel()
-        del self._close_channel, self._send
-        self._receive = self._rest.popleft
-        self.waiting = len(self._rest)
-        self.closed = True
-        self.wake_senders()
-
-    def take(self) -> StreamChunk:
-        self.waiting -= 1
-        # Waking a sender for each free place would cost a task switch for each chunk.
-        if self.waiting == self._half and self._waiting_senders:
-            self.wake_senders(1)
-        return self._receive()
 
     @property
     def has_room(self) -> bool:
-        return self.waiting < self.capacity
+        return self.unread < self._capacity
 
-    async def wait_in_line(self, loop: Loop, *, again: bool = False) -> None:
+    def sender_must_wait(self) -> bool:
+        """Ask after each send. The answer is usually no, which saves a coroutine."""
+        self._sends_left -= 1
+        return self._sends_left <= 0 or self.unread >= self._capacity
+
+    def sender_wait(self, *, for_room: bool) -> Awaitable[None]:
+        """Let other tasks run. With `for_room`, wait until the reader has caught up."""
+        self._sends_left = CHUNKS_PER_CHECKPOINT
+        return self.wait_in_line() if for_room and not self.has_room else self._checkpoint()
+
+    async def wait_in_line(self, *, at_front: bool = False) -> None:
         """Wait, first come first served, until the reader has made room.
 
-        To wake all senders would let each send one chunk. So each wakes two more if it finds room:
+        Waking all senders would let each send one chunk. So each wakes two more if it finds room:
         few wake while one can fill the buffer, and soon all do if they have little to send.
         """
-        self._waiting_senders[turn := loop.new_event()] = None
-        self._waiting_senders.move_to_end(
-            turn, last=not again
-        )  # one who got no place is still next
+        self._waiting_senders[woken := self._loop.new_event()] = None
+        self._waiting_senders.move_to_end(woken, last=not at_front)
         try:
-            await turn.wait()
+            await woken.wait()
         finally:
-            self._waiting_senders.pop(turn, None)
+            self._waiting_senders.pop(woken, None)
             if self.has_room:
-                self.wake_senders(2)
+                self._wake_senders(2)
 
-    def wake_senders(self, count: int | None = None) -> None:
-        for _ in range(len(self._waiting_senders))[:count]:
+    def interrupt_senders(self) -> None:
+        """Make the next send end in a checkpoint. Safe from any thread."""
+        self._sends_left = 0
+
+    def release_senders(self) -> None:
+        """End every wait for room, because the run is stopping."""
+        self.interrupt_senders()
+        self._wake_senders(len(self._waiting_senders))
+
+    def _wake_senders(self, count: int) -> None:
+        for _ in range(min(count, len(self._waiting_senders))):
             self._waiting_senders.popitem(last=False)[0].set()
 
-    def arrival(self, loop: Loop) -> Awaitable[object]:
-        if self._arrival is None:
-            self._arrival = loop.new_reusable_event()
-        self._is_awaited = True
-        return self._arrival.wait()
+    # The reader's side
+
+    def reader_wait(self) -> Awaitable[object] | None:
+        """What the reader must await before it takes a chunk, if anything."""
+        if not self.unread and not self.closed:
+            self._takes_left = CHUNKS_PER_CHECKPOINT
+            self._reader_is_waiting = True
+            return self._arrival.wait()
+        if self._takes_left <= 0:
+            self._takes_left = CHUNKS_PER_CHECKPOINT
+            return self._checkpoint()
+        return None
+
+    def take(self) -> StreamChunk:
+        self.unread -= 1
+        self._takes_left -= 1
+        # Waking a sender for each free place would cost a task switch for each chunk.
+        if self.unread == self._half and self._waiting_senders:
+            self._wake_senders(1)
+        return self._receiver.receive_nowait()
 
 
-def error_chunk(
-    message: str, type_name: str, name: str, usage: Usage, task_index: int = 0, node_id: int = 0
-) -> StreamChunk:
-    metadata = {"type": type_name, **usage.to_dict()}
-    return StreamChunk("error", message, name, task_index, metadata, node_id=node_id)
-
-
-def done_chunk(name: str, result: Result[Any]) -> StreamChunk:
-    metadata = {"status": result.status, "outputs": dict(result.outputs), **result.usage.to_dict()}
-    return StreamChunk("done", result.output, name, 0, metadata)
+def _close_both(
+    sender: MemoryObjectSendStream[StreamChunk], receiver: MemoryObjectReceiveStream[StreamChunk]
+) -> None:
+    sender.close()
+    receiver.close()

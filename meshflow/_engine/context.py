@@ -1,263 +1,192 @@
-"""What a node sees of its run. Contexts form a tree, with one for each call of a node."""
+"""Everything that a node may do with its run."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
-
-import attrs
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import MeshflowError, describe, leaves
 from meshflow._data.messages import Message
-from meshflow._data.results import Result, Status
-from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.buffer import error_chunk
-from meshflow._engine.failures import find_interrupt, scope_is_cancelled, stray_cancellation
-from meshflow._util import tracing
-from meshflow._util.host import protected
+from meshflow._data.results import Result
+from meshflow._data.usage import Usage
+from meshflow._engine import nesting
+from meshflow._engine.call import Call
+from meshflow._engine.group import Group, open_group
+from meshflow._engine.open_node import OpenNode
 
-if TYPE_CHECKING:
-    from meshflow._engine.run import Run
+T = TypeVar("T")
+Settings = TypeVar("Settings")
 
-MAX_DEPTH = 64
-# Nesting that branches as it goes would use up the memory long before it got that deep.
-MAX_CALLS = 100_000
+Address: TypeAlias = tuple[str, ...]
+"""The keys from the root down to a node or a step. Each is chosen by the parent, from structure."""
 
-Body = Callable[["Context", str], Awaitable[str | Result[Any]]]
-"""The work of a node. It returns its output, or the result that stands for its own."""
+Body: TypeAlias = Callable[["Context[Settings]"], Awaitable[str | Result[Any]]]
+"""The work of a node. It returns its output, or a result whose answer becomes its own."""
 
 
-class Runnable(Protocol):
+class Context(Generic[Settings]):
+    """One call of one node."""
+
+    __slots__ = ("_call", "settings")
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        self._call = call
+        self.settings = settings
+        """Whatever the layers above the engine need. The engine only hands it down."""
+
     @property
-    def name(self) -> str: ...
-    async def _execute(self, ctx: Context, task: str) -> str | Result[Any]: ...
+    def name(self) -> str:
+        return self._call.name
 
+    @property
+    def task(self) -> str:
+        return self._call.task
 
-@attrs.define(eq=False)
-class Context:
-    """One call of one node, and the tally of everything beneath it."""
+    @property
+    def history(self) -> tuple[Message, ...]:
+        return self._call.history
 
-    run: Run
-    name: str
-    body: Body
-    task: str
-    history: tuple[Message, ...] = attrs.field(kw_only=True)
-    parent: Context | None = attrs.field(default=None, kw_only=True)
-    depth: int = attrs.field(default=0, kw_only=True)
-    quiet: bool = attrs.field(default=False, kw_only=True)
-    task_index: int = attrs.field(default=0, kw_only=True)
-    node_id: int = attrs.field(default=0, kw_only=True)
-    """Of the nearest open node, which is the parent of any that opens beneath."""
-    task_description: str | None = attrs.field(default=None, init=False)
-    """Set if the node that opens here is a Crew's task."""
+    @property
+    def address(self) -> Address:
+        return self._call.address
 
-    schema_hint: dict[str, Any] | None = attrs.field(default=None, init=False)
-    """For an agent with no `output_type`: a schema to use only if its model can."""
+    @property
+    def is_root(self) -> bool:
+        return self._call.parent is None
 
-    messages: list[Message] = attrs.field(init=False)
-    """The body may add to these. If it does not, its answer is added."""
-    task_outputs: list[Result[Any] | None] = attrs.field(factory=list, init=False)
-    began: bool = attrs.field(default=False, init=False)
-    answer: Result[Any] | None = attrs.field(default=None, init=False)
-    failure: Exception | None = attrs.field(default=None, init=False)
-
-    outputs: dict[str, str] = attrs.field(factory=dict, init=False)
-    finish_reason: str = attrs.field(default="stop", init=False)
-    """Of the latest reply at or beneath this context."""
-    usage_by_model: dict[str, Usage] = attrs.field(factory=dict, init=False)
-    errors: dict[int, Exception] = attrs.field(factory=dict, init=False)
-    """The failures reported at or beneath this context, by identity."""
-
-    def __attrs_post_init__(self) -> None:
-        self.messages = [Message("user", self.task)]
+    @property
+    def is_quiet(self) -> bool:
+        return self._call.quiet
 
     # Calling other nodes
 
-    def child(
+    def call(
         self,
-        node: Runnable,
-        task: str,
-        *,
-        history: Iterable[Message] | None = None,
-        quiet: bool = False,
-    ) -> Context:
-        return Context(
-            self.run,
-            node.name,
-            node._execute,
-            task,
-            history=self.history if history is None else tuple(history),
-            parent=self,
-            depth=self.depth + 1,
-            quiet=self.quiet or quiet,
-            task_index=self.task_index,
-            node_id=self.node_id,
-        )
-
-    async def call(
-        self,
-        node: Runnable,
+        keys: Address,
+        name: str,
+        body: Body[Settings],
         task: str,
         *,
         history: Iterable[Message] | None = None,
         quiet: bool = False,
         check: bool = True,
-    ) -> Result[Any]:
-        return await self.child(node, task, history=history, quiet=quiet).execute(check=check)
+        settings: Settings | None = None,
+        task_index: int | None = None,
+        on_result: Callable[[Result[Any]], object] | None = None,
+    ) -> Awaitable[Result[Any]]:
+        """Run `body` as a child of this node.
 
-    @protected
-    async def execute(self, *, check: bool = True) -> Result[Any]:
-        """Run the body. A failure is reported, then raised as itself or, unchecked, returned."""
-        self.run.calls += 1
-        try:
-            if self.run.calls > MAX_CALLS:
-                self.run.stop(MeshflowError(f"more than {MAX_CALLS:,} nodes are running at once"))
-            await self.run.checkpoint(for_room=False)
-            if self.depth > MAX_DEPTH:
-                raise MeshflowError(f"{self.name} is nested more than {MAX_DEPTH} levels deep")
-            self.began = True
-            with tracing.tracer.node(self):
-                answer = await self.body(self, self.task)
-        except BaseException as error:
-            self.failure = self.failure_in(error)
-            if self.failure is None:
-                raise
-        else:
-            self.answer = (
-                Result(status="completed", output=answer) if isinstance(answer, str) else answer
-            )
-            if len(self.messages) == 1:
-                self.messages.append(Message("assistant", self.answer.output, self.name))
-            return self.outcome()
-        finally:
-            self.run.calls -= 1
+        Args:
+            keys: Added to this node's address to make the child's. Take them from structure, such
+                as a member's index, and never from the order in which tasks happen to run.
+            history, settings, task_index: By default, this node's own.
+            quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
+            check: Raise its failure. Otherwise that is returned, as a `failed` result.
+            on_result: Gets the result of a child that began, even if this call then raises.
+        """
+        parent = self._call
+        child = Call(
+            parent.run,
+            name,
+            task,
+            parent.history if history is None else tuple(history),
+            parent=parent,
+            address=parent.address + keys,
+            depth=parent.depth + 1,
+            quiet=parent.quiet or quiet,
+            reports_to_parent=not quiet,
+            task_index=parent.task_index if task_index is None else task_index,
+            node_id=parent.node_id,
+        )
+        ctx = Context(child, self.settings if settings is None else settings)
+        return child.execute(body, ctx, check=check, on_result=on_result)
 
-        # Out of the `except`, so that the group it came in does not become its context.
-        if not self.knows(self.failure):
-            self.report(self.failure)
-        if check:
-            raise self.failure
-        await self.run.raise_if_stopped()
-        self.run.errors.flush()
-        await self.pace()
-        return self.outcome()
+    def open_group(self) -> AbstractAsyncContextManager[Group]:
+        """A task group whose first failure cancels the rest, and is then raised as itself."""
+        return open_group(self._call)
 
-    # Failures
+    def earliest(self, failures: list[Exception]) -> Exception:
+        """Whichever of its children's `failures` happened first."""
+        return self._call.earliest(failures)
 
-    def failure_in(self, error: BaseException) -> Exception | None:
-        """The failure that `error` amounts to; `None` if it is a cancellation or an interrupt."""
-        if find_interrupt(error) is not None:
-            return None
-        failures = [leaf for leaf in leaves(error) if isinstance(leaf, Exception)]
-        if not failures:
-            return None if self.is_cancelled() else stray_cancellation(self.name, error)
-        # The user's own task groups wrap failures that their nodes have already reported.
-        new = [failure for failure in failures if not self.knows(failure)]
-        if len(new) > 1:
-            return ExceptionGroup(f"failures in {self.name}", new)
-        if new:
-            return new[0]
-        present = {id(failure) for failure in failures}
-        return next((e for key, e in self.errors.items() if key in present), failures[0])
+    # Sending chunks
 
-    def is_cancelled(self) -> bool:
-        """Whether anybody has asked the current task to stop."""
-        run = self.run
-        return run.is_stopping() or scope_is_cancelled() or run.loop.native_cancels()() > 0
+    def open_node(
+        self, kind: str = "node", metadata: dict[str, Any] | None = None, *, totals: bool = False
+    ) -> OpenNode:
+        """A block that sends `KIND_start` with `metadata`, and a closing chunk however it is left.
 
-    def knows(self, error: Exception) -> bool:
-        """Whether `error` has been reported from beneath here, or will be by the run itself."""
-        return id(error) in self.errors or error is self.run.cause
+        With `totals`, the closing chunk's usage includes that of the node's children.
+        """
+        return OpenNode(self._call, kind, metadata, totals)
 
-    def first_failure(self) -> Exception:
-        failure = next(iter(self.errors.values()), self.run.cause)
-        assert isinstance(failure, Exception)
-        return failure
+    def send(self, kind: str, content: str, metadata: dict[str, Any]) -> None:
+        """Send a chunk that belongs to no open node, even from a quiet call."""
+        call, run = self._call, self._call.run
+        run.send_all(run.ending.went_on())
+        run.send(StreamChunk(kind, content, call.name, call.task_index, metadata))
 
-    def report(self, error: Exception, node_id: int = 0, usage: Usage | None = None) -> bool:
-        """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
-        for ctx in self._listeners():
-            ctx.errors.update({id(part): error for part in (error, *leaves(error))})
-        if self.quiet:
-            return False
-        log, message, kind = self.run.errors, describe(error), type(error).__name__
-        chunk = error_chunk(message, kind, self.name, usage or self.usage, self.task_index)
-        if self.run.is_stopping() or (log.first is None and scope_is_cancelled()):
-            log.defer(error, chunk)
-        elif node_id:
-            log.report(error, attrs.evolve(chunk, node_id=node_id))
-            return True
-        else:
-            log.hold(error, chunk)
-        return False
-
-    # Chunks and tallies
-
-    def send(self, kind: str, content: str, metadata: dict[str, Any], node_id: int = 0) -> None:
-        if not self.quiet:
-            self.run.send(
-                StreamChunk(kind, content, self.name, self.task_index, metadata, node_id=node_id)
-            )
-
-    async def pace(self) -> None:
-        """After sending: wait if the reader is behind, and give other tasks their turn."""
-        if self.run.needs_checkpoint():
-            await self.run.checkpoint(for_room=not self.quiet)
+    def send_to_reader(self, chunk: StreamChunk) -> None:
+        """Queue a chunk that `on_chunk` does not see, for a stream that turns it into an item."""
+        self._call.run.buffer.send(chunk)
 
     async def wait_for_room(self) -> None:
-        """Before sending from a task that is no open node, and so has no place past the buffer."""
-        run, buffer, again = self.run, self.run.buffer, False
+        """Call this before a send that no open node's own task makes.
+
+        An open node sends first and waits afterwards, so it can overfill the buffer by one chunk.
+        There may be any number of other senders, so they wait first.
+        """
+        run, buffer, at_front = self._call.run, self._call.run.buffer, False
         await run.raise_if_stopped()
-        while not (self.quiet or buffer.has_room or buffer.closed or run.is_stopping()):
-            await buffer.wait_in_line(run.loop, again=again)
+        while not (buffer.has_room or buffer.closed or run.is_stopping()):
+            await buffer.wait_in_line(at_front=at_front)
             await run.raise_if_stopped()
-            again = True
+            at_front = True
 
-    def record_text(self, text: str) -> None:
-        for ctx in self._listeners():
-            ctx.outputs[self.name] = text
+    def pace(self) -> Awaitable[None]:
+        """After sending: wait if the reader is behind, and now and then let other tasks run."""
+        return self._call.pace()
 
-    def record_ending(self, finish_reason: str) -> None:
-        for ctx in self._listeners():
-            ctx.finish_reason = finish_reason
-
-    def charge(self, model: str, usage: Usage) -> None:
-        ctx: Context | None = self
-        while ctx is not None:
-            so_far = ctx.usage_by_model.get(model)
-            ctx.usage_by_model[model] = usage if so_far is None else so_far + usage
-            ctx = ctx.parent
-
-    def _listeners(self) -> Iterator[Context]:
-        """This context and those above it, up to where a quiet call began."""
-        ctx: Context | None = self
-        while ctx is not None and ctx.quiet == self.quiet:
-            yield ctx
-            ctx = ctx.parent
+    # Its result
 
     @property
-    def usage(self) -> Usage:
-        first, *others = self.usage_by_model.values() or [NO_USAGE]
-        return sum(others, first)
+    def messages(self) -> list[Message]:
+        """Starts with the task. If the node adds nothing to it, its answer is added."""
+        return self._call.messages
 
-    def outcome(self) -> Result[Any]:
-        """This call's result, however `execute` was left."""
-        error = next(iter(self.errors.values()), self.failure)
-        if self.answer is not None:
-            return self.result("completed" if error is None else "partial", error)
-        return self.result("cancelled" if self.failure is None else "failed", error)
+    def record_text(self, text: str) -> None:
+        """Set this node's entry in `Result.outputs`."""
+        self._call.record_text(text)
 
-    def result(self, status: Status, error: Exception | None) -> Result[Any]:
-        answer = self.answer if status in ("completed", "partial") else None
-        return Result(
-            status=status,
-            output=answer.output if answer else "",
-            value=answer.value if answer else None,
-            outputs=dict(self.outputs),
-            usage=self.usage,
-            usage_by_model=dict(self.usage_by_model),
-            error=error,
-            messages=list(self.messages),
-            task_outputs=list(self.task_outputs),
-        )
+    def charge(self, model: str, usage: Usage) -> None:
+        self._call.charge(model, usage)
+
+    def amend_result(self, amend: Callable[[Result[Any]], Result[Any]]) -> None:
+        """Have `amend` add to this node's result, however the node ends."""
+        self._call.amend = amend
+
+    # Stopping
+
+    def checkpoint(self) -> Awaitable[None]:
+        """Let other tasks run, the reader among them, then raise if the run has been stopped."""
+        return self._call.run.checkpoint(for_room=False)
+
+    def raise_if_stopped(self) -> Awaitable[None]:
+        return self._call.run.raise_if_stopped()
+
+    def fail_run(self, error: Exception) -> None:
+        """Stop the whole run with `error`, whatever the nodes above would tolerate."""
+        self._call.run.stop(error)
+
+    # Things that outlive a call
+
+    def resource(
+        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]
+    ) -> Awaitable[T]:
+        """The run's one resource under `key`: entered on first use, left when the run ends."""
+        return self._call.run.resources.get(key, open)
+
+    def tool_call(self) -> AbstractContextManager[None]:
+        """Around a tool call, in its own task. Runs that it starts are nested until it ends."""
+        return nesting.tool_call(self._call.run)

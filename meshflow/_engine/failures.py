@@ -1,14 +1,13 @@
-"""Telling failures from cancellations, and reporting each once, root cause first."""
+"""Telling failures from cancellations and interrupts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import anyio
 
-from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, RunTimeout, leaves
 
 
@@ -48,44 +47,3 @@ def time_limit(what: str, seconds: float | None) -> Iterator[None]:
 
 def timed_out(what: str, seconds: float) -> RunTimeout:
     return RunTimeout(f"{what} timed out after {seconds:g} s")
-
-
-class ErrorLog:
-    """Puts a run's `error` chunks in order.
-
-    A node that fails is reported at once. A failure that belongs to no open node is held until
-    the nodes that it brings down have closed. And what goes wrong in cleaning up after a
-    cancellation is held until the cause of that cancellation is out.
-    """
-
-    def __init__(self, send: Callable[[StreamChunk], None]) -> None:
-        self.first: Exception | None = None
-        self._send = send
-        self._held: list[StreamChunk] = []
-        self._aftermath: dict[int, tuple[Exception, StreamChunk]] = {}
-
-    def report(self, error: Exception | None, chunk: StreamChunk) -> None:
-        self.hold(error, chunk)
-        self.flush()
-
-    def hold(self, error: Exception | None, chunk: StreamChunk) -> None:
-        if self.first is None:
-            self.first = error
-        self._held.append(chunk)
-
-    def flush(self) -> None:
-        held, self._held = self._held, []
-        for chunk in held:
-            self._send(chunk)
-
-    def defer(self, error: Exception, chunk: StreamChunk) -> None:
-        self._aftermath[id(error)] = error, chunk
-
-    def is_deferred(self, error: Exception) -> bool:
-        return id(error) in self._aftermath
-
-    def finish(self) -> None:
-        for error, chunk in self._aftermath.values():
-            self.hold(error, chunk)
-        self._aftermath.clear()
-        self.flush()

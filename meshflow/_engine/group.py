@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from meshflow._engine.context import Context
+from meshflow._engine.call import Call
 from meshflow._engine.failures import find_interrupt, scope_is_cancelled, stray_cancellation
 from meshflow._util.host import protected
 from meshflow._util.task_group import TaskGroup
@@ -15,13 +15,31 @@ T = TypeVar("T")
 
 
 class Group:
-    def __init__(self, ctx: Context, tasks: TaskGroup) -> None:
-        self._ctx = ctx
+    def __init__(self, call: Call, tasks: TaskGroup) -> None:
+        self._call = call
         self._tasks = tasks
         self.failure: Exception | None = None
 
     def start(self, fn: Callable[[T], Awaitable[object]], argument: T) -> None:
-        self._tasks.start_soon(self._guard, fn, argument, name=f"meshflow {self._ctx.name}")
+        self._tasks.start_soon(self._guard, fn, argument, name=f"meshflow {self._call.name}")
+
+    def start_each(
+        self, fn: Callable[[T], Awaitable[object]], items: Iterable[T], limit: int | None = None
+    ) -> None:
+        """Call `fn` on every item, in order, with at most `limit` calls under way."""
+        queue = list(items)
+        if limit is None or limit >= len(queue):
+            for item in queue:
+                self.start(fn, item)
+            return
+
+        async def work_through(shared: Iterable[T]) -> None:
+            for item in shared:
+                await fn(item)
+
+        remaining = iter(queue)
+        for _ in range(limit):
+            self.start(work_through, remaining)
 
     def cancel(self) -> None:
         self._tasks.cancel_scope.cancel()
@@ -33,7 +51,7 @@ class Group:
 
     @protected
     async def _guard(self, fn: Callable[[T], Awaitable[object]], argument: T) -> None:
-        run = self._ctx.run
+        run = self._call.run
         try:
             await fn(argument)
         except Exception as error:
@@ -46,15 +64,15 @@ class Group:
             elif run.is_stopping() or scope_is_cancelled():
                 raise
             else:  # anyio would cancel the siblings and say nothing
-                self.fail(stray_cancellation(f"a task of {self._ctx.name}", error))
+                self.fail(stray_cancellation(f"a task of {self._call.name}", error))
 
 
 @asynccontextmanager
-async def open_group(ctx: Context) -> AsyncIterator[Group]:
+async def open_group(call: Call) -> AsyncIterator[Group]:
     """A task group whose first failure cancels the rest, and is then raised as itself."""
     try:
         async with TaskGroup() as tasks:
-            group = Group(ctx, tasks)
+            group = Group(call, tasks)
             yield group
     except BaseException as error:
         # A cancellation that came while the siblings were stopping does not undo the failure.
@@ -62,23 +80,4 @@ async def open_group(ctx: Context) -> AsyncIterator[Group]:
             raise
     if group.failure is not None:
         raise group.failure
-    await ctx.run.raise_if_stopped()
-
-
-def start_each(
-    group: Group, fn: Callable[[T], Awaitable[object]], items: Iterable[T], limit: int | None
-) -> None:
-    """Call `fn` on every item, in order, with at most `limit` calls under way."""
-    queue = list(items)
-    if limit is None or limit >= len(queue):
-        for item in queue:
-            group.start(fn, item)
-        return
-
-    async def work_through(shared: Iterable[T]) -> None:
-        for item in shared:
-            await fn(item)
-
-    remaining = iter(queue)
-    for _ in range(limit):
-        group.start(work_through, remaining)
+    await call.run.raise_if_stopped()

@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any, Self
 
 import anyio
 
+from meshflow._data.chunks import StreamChunk, token_chunk
 from meshflow._data.errors import leaves
-from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.context import Context
+from meshflow._engine.call import Call
 
 
 class OpenNode:
-    """Sends the start chunk on entry, and the closing chunk however the block is left."""
+    """Sends the start chunk on entry, and the closing chunk however the block is left.
 
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
-        self.id = 0
+    In a quiet call it sends nothing, and only keeps the text.
+    """
+
+    def __init__(
+        self, call: Call, kind: str, metadata: dict[str, Any] | None, totals: bool
+    ) -> None:
         self.parts: list[str] = []
         """The node's text so far."""
-        self.own_usage = NO_USAGE
-        self._kind = "node" if ctx.task_description is None else "task"
+        self.finish_reason = "stop"
+        """For the end chunk."""
+        self._call = call
+        self._run = call.run
+        self._kind = kind
+        self._metadata = metadata
+        self._totals = totals
+        self._id = 0
         self._opened_at = 0.0
 
     async def __aenter__(self) -> Self:
-        ctx = self.ctx
+        call, run = self._call, self._run
         self._opened_at = anyio.current_time()
-        if not ctx.quiet:
-            metadata: dict[str, Any] = {"parent_id": ctx.node_id}
-            if ctx.task_description is not None:
-                metadata["description"] = ctx.task_description
-            self.id = ctx.node_id = next(ctx.run.node_ids)
-            ctx.run.errors.flush()
+        if not call.quiet:
+            metadata = {"parent_id": call.node_id, **(self._metadata or {})}
+            self._id = call.node_id = next(run.node_ids)
+            run.send_all(run.ending.went_on())
             self.send(f"{self._kind}_start", "", metadata)
         try:
-            await ctx.pace()
+            await call.pace()
         except BaseException as error:
             self._close(error)
             raise
@@ -50,23 +58,33 @@ class OpenNode:
         if not isinstance(error, GeneratorExit):
             self._close(error)
 
-    def send(self, kind: str, content: str, metadata: dict[str, Any]) -> None:
-        self.ctx.send(kind, content, metadata, self.id)
+    def write(self, text: str) -> Awaitable[None] | None:
+        """Keep `text` and send it as a token. Returns what the writer must then await, if any."""
+        call, run = self._call, self._run
+        if text:
+            self.parts.append(text)
+            if not call.quiet:
+                run.send(token_chunk(text, call.name, call.task_index, self._id))
+        return run.checkpoint(for_room=not call.quiet) if run.buffer.sender_must_wait() else None
 
-    @property
-    def usage(self) -> Usage:
-        return self.own_usage if self._kind == "node" else self.ctx.usage
+    def send(self, kind: str, content: str, metadata: dict[str, Any]) -> None:
+        call = self._call
+        if not call.quiet:
+            self._run.send(
+                StreamChunk(kind, content, call.name, call.task_index, metadata, node_id=self._id)
+            )
 
     def _close(self, error: BaseException | None) -> None:
-        ctx, text = self.ctx, "".join(self.parts)
-        metadata = self.usage.to_dict()
+        call, text = self._call, "".join(self.parts)
+        usage = call.usage if self._totals else call.own_usage
+        metadata = usage.to_dict()
         if error is None:
-            metadata["finish_reason"] = ctx.finish_reason
+            metadata["finish_reason"] = self.finish_reason
             metadata["duration_s"] = anyio.current_time() - self._opened_at
             self.send(f"{self._kind}_end", text, metadata)
             return
-        failure = ctx.failure_in(error)
-        if failure is None or ctx.knows(failure) or not ctx.report(failure, self.id, self.usage):
+        failure = call.failure_in(error)
+        if failure is None or call.knows(failure) or not call.report(failure, self._id, usage):
             self.send("node_cancelled", text, metadata)
         if failure is not None and failure not in leaves(error):
-            raise failure  # made just now, so it must travel on as the one that was reported
+            raise failure  # `failure_in` made it, and the parent must see the one that was reported

@@ -1,20 +1,15 @@
-"""The keywords that every way of starting a run takes."""
+"""The keywords of a run that the engine itself acts on."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk
-from meshflow._data.messages import Message, ToolCall
-from meshflow._data.results import Result
-from meshflow._steps.budget import Budget
+from meshflow._data.messages import Message
+from meshflow._engine.hooks import NOT_PLAIN, OnChunk, OnEnd
 from meshflow._util import checks
-
-Approver = Callable[[ToolCall], Awaitable[bool | str]]
 
 
 def checked_history(history: Iterable[Message]) -> tuple[Message, ...]:
@@ -26,21 +21,15 @@ class Options:
     """See `RunOptions`, which is how callers meet these."""
 
     history: tuple[Message, ...] = attrs.field(default=(), converter=checked_history)
-    deps: Any = None
-    model: Any = None  # the engine only carries it
     timeout: float | None = None
-    budget: Budget | None = None
-    approve: Approver | None = None
-    on_chunk: Callable[[StreamChunk], object] | None = None
-    on_end: Callable[[Result[Any]], Awaitable[object]] | None = None
+    on_chunk: OnChunk | None = None
+    on_end: OnEnd | None = None
     buffer_size: int = 64
 
     def __attrs_post_init__(self) -> None:
         checks.amount("timeout", self.timeout)
         checks.count("buffer_size", self.buffer_size, minimum=0)
-        if self.budget is not None:
-            checks.instance("budget", self.budget, Budget)
-        for name in ("approve", "on_chunk", "on_end"):
-            checks.function(name, getattr(self, name))
+        checks.function("on_chunk", self.on_chunk)
+        checks.function("on_end", self.on_end)
         if inspect.iscoroutinefunction(self.on_chunk):
-            raise TypeError("on_chunk must be a plain function; await things in on_end instead")
+            raise TypeError(NOT_PLAIN)

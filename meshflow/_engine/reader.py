@@ -6,11 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import anyio.lowlevel
-
 from meshflow._data.chunks import StreamChunk
 from meshflow._engine.failures import find_interrupt
-from meshflow._engine.run import CHUNKS_PER_CHECKPOINT, Run
+from meshflow._engine.run import Run
 from meshflow._util.host import protected
 from meshflow._util.task_group import TaskGroup
 
@@ -23,7 +21,6 @@ class Reader:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._block: TaskGroup | None = None
-        self._turn = CHUNKS_PER_CHECKPOINT
 
     def __del__(self) -> None:
         run = self.run
@@ -48,17 +45,10 @@ class Reader:
             while True:
                 if run.interrupt is not None and self._block is None:
                     await self.close()
-                # What is left once the run is over may be read under another event loop.
-                loop = anyio.lowlevel if buffer.closed else run.loop
-                if not buffer.waiting and not buffer.closed:
-                    await buffer.arrival(run.loop)
-                    self._turn = CHUNKS_PER_CHECKPOINT
-                elif not self._turn:
-                    self._turn = CHUNKS_PER_CHECKPOINT
-                    await loop.checkpoint()
-                await loop.checkpoint_if_cancelled()
-                if buffer.waiting:
-                    self._turn -= 1
+                if (wait := buffer.reader_wait()) is not None:
+                    await wait
+                await buffer.checkpoint_if_cancelled()
+                if buffer.unread:
                     chunk = buffer.take()
                     if convert is None:
                         return chunk

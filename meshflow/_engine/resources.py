@@ -62,7 +62,7 @@ class Resources:
         try:
             with slot.scope:
                 async with open() as slot.value:
-                    # It outlives its users, whose cleanup may need it, and then closes in peace.
+                    # Shielded, because the cleanup of a cancelled user may still need it.
                     slot.scope.shield = slot.is_open = True
                     slot.settled.set()
                     await self._closing.wait()

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
+from meshflow._data.usage import Usage
 from meshflow._engine.reader import Reader
 from meshflow._util import checks
 
@@ -22,6 +23,8 @@ class Stream(AsyncGenerator[T_co, None]):
     In `async with`, the run is a child of the block, and leaving the block cancels and joins it.
     In a bare `async for`, leaving the loop cancels it. Use the bare form inside your own async
     generators, which must not `yield` within the block.
+
+    You do not make one yourself: every streaming method of a node returns one.
     """
 
     __slots__ = ("__weakref__", "_convert", "_reader")
@@ -36,6 +39,11 @@ class Stream(AsyncGenerator[T_co, None]):
     def result(self) -> Result[Any] | None:
         """`None` until the run has ended."""
         return self._reader.run.result
+
+    @property
+    def usage(self) -> Usage:
+        """Of the requests that have ended so far. Once the run has ended, it is the result's."""
+        return self._reader.run.usage
 
     def cancel(self, reason: str = "") -> None:
         """Stop the run without waiting for it. Safe from any thread, at any time, repeatedly.
@@ -110,3 +118,36 @@ class _Iteration(Stream[T_co]):
 
     def __del__(self) -> None:
         self._reader.abandon()
+
+
+async def drain(stream: Stream[Any]) -> Result[Any]:
+    """Run to the end, and raise the failure that ended the run if there is one."""
+    async with stream:
+        result = await stream.wait()
+    if result.fatal_error is not None:
+        raise result.fatal_error
+    return result
+
+
+def raising(stream: Stream[StreamChunk], pick: Callable[[StreamChunk], U | None]) -> Stream[U]:
+    """A stream of what `pick` returns. It has no `error` chunks, so a failed run raises."""
+    run = stream._reader.run
+
+    def convert(chunk: StreamChunk) -> U | None:
+        if chunk.kind == "done" and (fatal := run.ending.fatal_error) is not None:
+            if isinstance(fatal, StopAsyncIteration):  # it would pass for the stream's end
+                raise RuntimeError("the run failed with StopAsyncIteration") from fatal
+            raise fatal
+        return pick(chunk)
+
+    return Stream(stream._reader, convert)
+
+
+def unread_count(stream: Stream[StreamChunk]) -> int:
+    """How many chunks can be read without waiting."""
+    return stream._reader.run.buffer.unread
+
+
+def failures_of(stream: Stream[Any]) -> list[Exception]:
+    """The exceptions behind the run's `error` chunks."""
+    return stream._reader.run.ending.failures

@@ -6,44 +6,46 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from meshflow._data.messages import Message
-from meshflow._engine.context import Context
+from meshflow._engine.context import Address
+from meshflow._nodes import prompts
+from meshflow._nodes.agent import Agent, execute_agent
+from meshflow._nodes.members import by_name
 from meshflow._nodes.node import Node
-
-
-def by_name(nodes: Iterable[Node[Any]]) -> dict[str, Node[Any]]:
-    """Nodes that are to be told apart by name, as composites need not be elsewhere."""
-    named: dict[str, Node[Any]] = {}
-    for node in nodes:
-        known = named.setdefault(node.name, node)
-        if known is not node and known != node:
-            raise ValueError(f"two different members are named {node.name!r}; give each a name=")
-    return named
+from meshflow._steps.settings import NodeContext
 
 
 async def choose(
-    ctx: Context, chooser: Node[Any], situation: str, question: str, nodes: Iterable[Node[Any]]
+    ctx: NodeContext,
+    keys: Address,
+    chooser: Agent[Any],
+    situation: str,
+    question: str,
+    nodes: Iterable[Node[Any]],
 ) -> tuple[Node[Any] | None, str]:
     """Ask `chooser` quietly, twice at most. Returns its choice, if any, and its last answer."""
     candidates = by_name(nodes)
     if len(candidates) == 1:
         return next(iter(candidates.values())), ""
-    menu = "\n".join(
-        f"- {name}: {node.description}" if node.description else f"- {name}"
-        for name, node in candidates.items()
-    )
-    prompt = f"{situation}\n\n{question}\n{menu}\n\nReply with one of these names and nothing else."
-    history: list[Message] = list(ctx.history)
-    for schema in (None, _one_of(candidates)):  # a small model may need holding to the names
-        child = ctx.child(chooser, prompt, history=history, quiet=True)
-        child.schema_hint = schema
-        result = await child.execute()
+    descriptions = {name: node.description for name, node in candidates.items()}
+    prompt = prompts.choose_one(situation, question, descriptions)
+    history = list(ctx.history)
+    # The second time, a schema holds a small model to the names.
+    for number, schema in enumerate([None, _one_of(candidates)], 1):
+        result = await ctx.call(
+            (*keys, f"choice {number}"),
+            chooser.name,
+            partial(execute_agent, chooser, schema_hint=schema),
+            prompt,
+            history=history,
+            quiet=True,
+        )
         if (name := named_in(result.output, candidates)) is not None:
             return candidates[name], result.output
         history += result.messages
-        prompt = f"Reply with exactly one of these names and nothing else: {', '.join(candidates)}"
+        prompt = prompts.choose_again(candidates)
     return None, result.output
 
 

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+MODERATOR = "You moderate a conversation."
+WHO_HANDLES = "Who should handle this request?"
+WHO_SPEAKS = "Who should speak next?"
+GO_ON = "Continue."
 
 
 def labelled(outputs: Iterable[tuple[str, str]]) -> str:
@@ -11,3 +16,23 @@ def labelled(outputs: Iterable[tuple[str, str]]) -> str:
 
 def with_earlier_work(task: str, outputs: list[tuple[str, str]]) -> str:
     return f"{task}\n\nThe work so far:\n\n{labelled(outputs)}" if outputs else task
+
+
+def choose_one(situation: str, question: str, descriptions: Mapping[str, str]) -> str:
+    menu = "\n".join(
+        f"- {name}: {description}" if description else f"- {name}"
+        for name, description in descriptions.items()
+    )
+    return f"{situation}\n\n{question}\n{menu}\n\nReply with one of these names and nothing else."
+
+
+def choose_again(names: Iterable[str]) -> str:
+    return f"Reply with exactly one of these names and nothing else: {', '.join(names)}"
+
+
+def with_expected_output(description: str, expected: str) -> str:
+    return f"{description}\n\nExpected output: {expected}" if expected else description
+
+
+def with_rejected_answer(prompt: str, answer: str, correction: str) -> str:
+    return f"{prompt}\n\nAn earlier answer was:\n{answer}\n\n{correction}"

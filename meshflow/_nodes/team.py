@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Unpack
 
 import anyio
@@ -12,42 +13,45 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import OutputError, ToolError
 from meshflow._data.results import Result
-from meshflow._engine.context import Context
-from meshflow._engine.group import open_group, start_each
 from meshflow._engine.stream import Stream
+from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent
-from meshflow._nodes.choosing import by_name, choose
-from meshflow._nodes.node import (
-    AgentMap,
-    Delegate,
-    Node,
-    RunOptions,
-    agents_in,
-    check_identity,
-    checked_members,
-    name_after,
-)
-from meshflow._nodes.prompts import labelled, with_earlier_work
+from meshflow._nodes.as_tool import CallNode, node_tool
+from meshflow._nodes.choosing import choose
+from meshflow._nodes.members import agents_in, by_name, check_identity, checked_members, name_after
+from meshflow._nodes.node import AgentMap, Node, body_of
+from meshflow._nodes.on_error import answers_among, error_policy
+from meshflow._nodes.options import RunOptions
+from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
-from meshflow.tools._base import CallSite
 
 
 def _pattern(value: str) -> str:
     return checks.choice("pattern", value, _PATTERNS)
 
 
-def error_policy(value: str) -> str:
-    return checks.choice("on_error", value, ("cancel", "continue"))
-
-
 @attrs.frozen
 class Team(Node[Any]):
-    """Members that share a task. A member is an Agent or any other node."""
+    """Members that share a task.
+
+    Args:
+        agents: The members, each an Agent or any other node.
+        pattern: How they work.
+            `sequential`: one after another, each seeing the work so far. The last answers.
+            `parallel`: all at once. The answer is all of theirs, labelled.
+            `race`: all at once. The first to finish answers, and the rest are cancelled.
+            `route`: the first member, an Agent, picks one of the others to answer.
+            `hierarchical`: the first member, an Agent, answers, and has the others as tools.
+        on_error: `cancel` stops the others at the first failure; `continue` goes on without that
+            member.
+        max_concurrency: How many members may be at work at once.
+        name: By default, made from the members' names.
+        description: What it is good for, as told to a model that chooses between nodes.
+    """
 
     agents: tuple[Node[Any], ...] = attrs.field(converter=checked_members)
     pattern: str = attrs.field(default="sequential", converter=_pattern)
     on_error: str = attrs.field(default="cancel", converter=error_policy, kw_only=True)
-    """`cancel` stops the others at the first failure; `continue` goes on without that member."""
     max_concurrency: int | None = attrs.field(default=None, kw_only=True)
     name: str = attrs.field(
         default=attrs.Factory(lambda self: name_after(self.agents), takes_self=True), kw_only=True
@@ -78,91 +82,98 @@ class Team(Node[Any]):
     def _agents(self) -> AgentMap:
         return self._agent_map
 
-    async def _execute(self, ctx: Context, task: str) -> str | Result[Any]:
-        return await _PATTERNS[self.pattern](self, ctx, task)
+    async def _execute(self, ctx: NodeContext) -> Result[Any]:
+        return await _PATTERNS[self.pattern](self, ctx)
 
 
-async def _sequential(team: Team, ctx: Context, task: str) -> Result[Any]:
+def _call_member(
+    ctx: NodeContext, index: int, member: Node[Any], task: str, *, check: bool = True
+) -> Awaitable[Result[Any]]:
+    return ctx.call((f"member {index}",), member.name, body_of(member), task, check=check)
+
+
+async def _sequential(team: Team, ctx: NodeContext) -> Result[Any]:
     results = []
     outputs: list[tuple[str, str]] = []
-    for member in team.agents:
-        prompt = with_earlier_work(task, outputs)
-        results.append(result := await ctx.call(member, prompt, check=team.on_error == "cancel"))
+    for index, member in enumerate(team.agents):
+        prompt = prompts.with_earlier_work(ctx.task, outputs)
+        result = await _call_member(ctx, index, member, prompt, check=team.on_error == "cancel")
+        results.append(result)
         if result.status != "failed":
             outputs.append((member.name, result.output))
-    return last_success(ctx, results)
+    return answers_among(ctx, results)[-1]
 
 
-async def _parallel(team: Team, ctx: Context, task: str) -> str:
+async def _parallel(team: Team, ctx: NodeContext) -> Result[Any]:
     results: dict[int, Result[Any]] = {}
+    check = team.on_error == "cancel"
 
     async def take_part(index: int) -> None:
-        results[index] = await ctx.call(team.agents[index], task, check=team.on_error == "cancel")
+        results[index] = await _call_member(ctx, index, team.agents[index], ctx.task, check=check)
 
-    async with open_group(ctx) as group:
-        start_each(group, take_part, range(len(team.agents)), team.max_concurrency)
-    last_success(ctx, results.values())
-    return labelled(
+    async with ctx.open_group() as group:
+        group.start_each(take_part, range(len(team.agents)), team.max_concurrency)
+    answers = answers_among(ctx, (results[index] for index in sorted(results)))
+    output = prompts.labelled(
         (member.name, results[index].output)
         for index, member in enumerate(team.agents)
         if results[index].status != "failed"
     )
+    reasons = (answer.finish_reason for answer in answers if answer.finish_reason != "stop")
+    return Result(status="completed", output=output, finish_reason=next(reasons, "stop"))
 
 
-async def _race(team: Team, ctx: Context, task: str) -> Result[Any]:
-    finishers = []
+async def _race(team: Team, ctx: NodeContext) -> Result[Any]:
+    results = []
 
-    async def compete(member: Node[Any]) -> None:
-        result = await ctx.call(member, task, check=False)
+    async def compete(index: int) -> None:
+        result = await _call_member(ctx, index, team.agents[index], ctx.task, check=False)
+        results.append(result)
         if result.status != "failed":
-            finishers.append(result)
             group.cancel()
 
-    async with open_group(ctx) as group:
-        start_each(group, compete, team.agents, team.max_concurrency)
-    return last_success(ctx, finishers[:1])
+    async with ctx.open_group() as group:
+        group.start_each(compete, range(len(team.agents)), team.max_concurrency)
+    return answers_among(ctx, results)[0]
 
 
-async def _route(team: Team, ctx: Context, task: str) -> Result[Any]:
+async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
     router, *others = team.agents
-    chosen, answer = await choose(ctx, router, task, "Who should handle this request?", others)
+    assert isinstance(router, Agent)
+    chosen, answer = await choose(ctx, (), router, ctx.task, prompts.WHO_HANDLES, others)
     if chosen is None:
         raise OutputError(
             f"{router.name} was asked twice to pick one of {', '.join(by_name(others))}, "
             f"but answered {answer[:200]!r}"
         )
-    return await ctx.call(chosen, task)
+    return await _call_member(ctx, 1 + others.index(chosen), chosen, ctx.task)
 
 
-async def _hierarchical(team: Team, ctx: Context, task: str) -> Result[Any]:
-    places = anyio.Semaphore(team.max_concurrency) if team.max_concurrency else nullcontext()
-
-    async def delegate(site: CallSite, member: Node[Any], task: str) -> str:
-        async with places:
-            result = await site.call(member, task, check=team.on_error == "cancel")
-        if result.status == "failed":
-            raise ToolError(f"{member.name} failed with {type(result.error).__name__}")
-        return result.output
-
-    return await ctx.call(_leader_of(team, delegate), task)
+async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
+    return await _call_member(ctx, 0, _leader_of(team), ctx.task)
 
 
-def _leader_of(team: Team, delegate: Delegate | None = None) -> Agent[Any]:
+def _leader_of(team: Team) -> Agent[Any]:
+    """The first member, with the others as its tools. Each task needs one of its own."""
     leader, *others = team.agents
     assert isinstance(leader, Agent)
-    members = [member._as_tool(delegate) for member in by_name(others).values()]
+    places = anyio.Semaphore(team.max_concurrency) if team.max_concurrency else nullcontext()
+
+    async def delegate(member: Node[Any], call: CallNode) -> str:
+        async with places:
+            result = await call(check=team.on_error == "cancel")
+        if result.status == "failed":
+            raise ToolError(f"{member.name} failed with {type(result.fatal_error).__name__}")
+        return result.output
+
+    members = [
+        node_tool(member, body_of(member), partial(delegate, member))
+        for member in by_name(others).values()
+    ]
     return attrs.evolve(leader, tools=(*leader.tools, *members))
 
 
-def last_success(ctx: Context, results: Iterable[Result[Any] | None]) -> Result[Any]:
-    """The last of `results` that has an answer. If none has, the first failure is raised."""
-    answers = [result for result in results if result is not None and result.status != "failed"]
-    if not answers:
-        raise ctx.first_failure()
-    return answers[-1]
-
-
-_PATTERNS: dict[str, Callable[[Team, Context, str], Awaitable[str | Result[Any]]]] = {
+_PATTERNS: dict[str, Callable[[Team, NodeContext], Awaitable[Result[Any]]]] = {
     "sequential": _sequential,
     "parallel": _parallel,
     "race": _race,

@@ -15,6 +15,11 @@ class Budget:
     """Fails a run with `BudgetExceeded` once it would pass any of the given limits.
 
     One budget may cap many runs at once, in any threads and event loops.
+
+    Args:
+        tokens: Input and output tokens together.
+        cost_usd: US dollars. Every model then needs a price.
+        requests: Requests to models, retries included.
     """
 
     def __init__(
@@ -33,7 +38,7 @@ class Budget:
         self._lock = threading.Lock()
         self._spent = NO_USAGE
         # Estimates for the requests in flight. Their real usage replaces them as they end.
-        self._held = Reservation()
+        self._reserved = _Amount()
 
     @property
     def spent(self) -> Usage:
@@ -43,29 +48,8 @@ class Budget:
     def __repr__(self) -> str:
         return f"Budget(tokens={self.tokens}, cost_usd={self.cost_usd}, requests={self.requests})"
 
-    def _admit(self, hold: Reservation) -> BudgetExceeded | None:
-        """Set `hold` aside for a new request, unless that would pass a limit."""
-        with self._lock:
-            self._held.add(hold)
-            if refusal := self._excess():
-                self._held.add(hold, -1)
-            return refusal
-
-    def _extend(self, hold: Reservation, tokens: int, cost_usd: float) -> BudgetExceeded | None:
-        with self._lock:
-            for account in (hold, self._held):
-                account.tokens += tokens
-                account.cost_usd += cost_usd
-            return self._excess()
-
-    def _settle(self, hold: Reservation, usage: Usage) -> BudgetExceeded | None:
-        with self._lock:
-            self._held.add(hold, -1)
-            self._spent += usage
-            return self._excess()
-
     def _excess(self) -> BudgetExceeded | None:
-        spent, held = self._spent, self._held
+        spent, held = self._spent, self._reserved
         if self.requests is not None and spent.requests + held.requests > self.requests:
             return BudgetExceeded(f"the budget of {self.requests} requests is used up")
         if self.tokens is not None and spent.tokens + held.tokens > self.tokens:
@@ -78,14 +62,50 @@ class Budget:
 
 
 @attrs.define
-class Reservation:
-    """What is set aside for requests whose real usage is not known yet."""
-
+class _Amount:
     requests: int = 0
     tokens: int = 0
     cost_usd: float = 0.0
 
-    def add(self, other: Reservation, sign: int = 1) -> None:
-        self.requests += sign * other.requests
-        self.tokens += sign * other.tokens
-        self.cost_usd += sign * other.cost_usd
+
+class Reservation:
+    """What a budget sets aside for one request, until its real usage is known.
+
+    Each method returns an error if the budget is then exceeded.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._amount = _Amount()
+
+    def begin(self, tokens: int, cost_usd: float) -> BudgetExceeded | None:
+        """If this returns an error, nothing has been set aside."""
+        with self._budget._lock:
+            self._add(1, tokens, cost_usd)
+            if refusal := self._budget._excess():
+                self._clear()
+            return refusal
+
+    def extend(self, tokens: int, cost_usd: float) -> BudgetExceeded | None:
+        with self._budget._lock:
+            self._add(0, tokens, cost_usd)
+            return self._budget._excess()
+
+    def settle(self, usage: Usage) -> BudgetExceeded | None:
+        with self._budget._lock:
+            self._clear()
+            self._budget._spent += usage
+            return self._budget._excess()
+
+    def cancel(self) -> None:
+        with self._budget._lock:
+            self._clear()
+
+    def _add(self, requests: int, tokens: int, cost_usd: float) -> None:
+        for amount in (self._amount, self._budget._reserved):
+            amount.requests += requests
+            amount.tokens += tokens
+            amount.cost_usd += cost_usd
+
+    def _clear(self) -> None:
+        self._add(-self._amount.requests, -self._amount.tokens, -self._amount.cost_usd)

@@ -1,163 +1,179 @@
-"""Running the tool calls of one reply."""
+"""One tool call, as a step: checked, approved, passed through the middleware, and run."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from typing import Any
+from functools import partial
 
 import anyio
 import anyio.to_thread
 
-from meshflow._data.errors import MeshflowError, ToolError, describe, leaves
+from meshflow._data.errors import ToolError, describe, leaves
 from meshflow._data.messages import Message, ToolCall
-from meshflow._data.results import Result
-from meshflow._engine.context import Context
-from meshflow._engine.group import open_group, start_each
-from meshflow._engine.open_node import OpenNode
+from meshflow._engine.context import Address
+from meshflow._steps.chain import chain
+from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
+from meshflow._steps.step import Step
 from meshflow._util import tracing
-from meshflow.tools._base import Action, Tool
+from meshflow.tools._base import Action, CallSite, Tool, ToolContext
 
 
-async def answer_calls(
-    open_node: OpenNode, calls: Iterable[ToolCall], tools: Mapping[str, Tool]
-) -> None:
-    """Run `calls` side by side. However this is left, each has one result in the messages."""
-    ctx = open_node.ctx
-    pending = [Call(open_node, call, tools) for call in calls]
-    try:
-        for call in pending:
-            call.announce()
-            await ctx.pace()
-        if ctx.run.options.approve is None:
-            for name in (call.request.name for call in pending if call.needs_approval):
-                raise MeshflowError(f"the tool {name} needs approval, but the run has no approve=")
-        async with open_group(ctx) as group:
-            start_each(group, Call.perform, pending, None)
-    finally:
-        for call in pending:
-            call.report()
-        ctx.messages += [call.result for call in pending]
-
-
-def refuse_calls(ctx: Context, calls: Iterable[ToolCall], reason: str) -> None:
-    ctx.messages += [_result(call, reason, failed=True) for call in calls]
-
-
-def _result(call: ToolCall, content: str, *, failed: bool) -> Message:
+def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
     return Message("tool", content, call.name, call_id=call.id, failed=failed)
 
 
-class Call:
-    """Implements `CallSite`."""
+class PendingCall:
+    """A call that a model has made. `result` is valid for the history at every moment."""
 
-    def __init__(self, open_node: OpenNode, request: ToolCall, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, request: ToolCall, keys: Address, tools: Mapping[str, Tool]) -> None:
         self.request = request
-        self.call_id = request.id
-        self.deps = open_node.ctx.run.options.deps
-        self._open_node = open_node
-        self._tools = tools
+        self.keys = keys
         self.tool = tools.get(request.name)
         self.needs_approval = False
-        self._action: Action | Exception
-        self._is_open = False
-        self._stage = "the call did not start, since checking it"
-        self._fail("cancelled before it started")
+        self.action: Action | Exception = ToolError("the call has not been checked")
+        """What runs it, or why it cannot run."""
+        self.stage = "the call did not start, since checking it"
+        """What to blame in the result if an exception is raised now."""
+        self._tools = tools
+        self.fail("cancelled before it started")
 
-    async def call(self, node: Any, task: str, *, check: bool = True) -> Result[Any]:
-        return await self._open_node.ctx.call(node, task, check=check)
-
-    def announce(self) -> None:
-        """Check the call first, so that nobody is asked to approve one that cannot run."""
+    def check(self) -> None:
+        """This comes before approval, so that nobody is asked about a call that cannot run."""
         try:
             if self.tool is None:
                 known = ", ".join(self._tools) or "none"
                 raise ToolError(f"there is no tool {self.request.name!r}; the tools are: {known}")
-            self._action = self.tool.prepare(self.request)
+            self.action = self.tool.prepare(self.request)
             self.needs_approval = self.tool.needs_approval
         except ValueError as error:
-            self._action = ToolError(f"invalid arguments: {error}")
+            self.action = ToolError(f"invalid arguments: {error}")
         except Exception as error:
-            self._action = error
-        self._is_open = True
-        self._send("tool_call", self.request.arguments, needs_approval=self.needs_approval)
+            self.action = error
 
-    def report(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._send("tool_result", self.result.content, failed=self.result.failed)
+    def fail(self, reason: str) -> None:
+        self.result = tool_message(self.request, reason, failed=True)
 
-    async def perform(self) -> None:
-        ctx = self._open_node.ctx
-        try:
-            with tracing.tracer.tool(self):
-                tool, action = await self._clear()
-                async with self._thread() if tool.needs_thread else nullcontext():
-                    await self._act(tool, action)
-        except Exception as error:
-            if not all(isinstance(leaf, ToolError) for leaf in leaves(error)):
-                # Its text may hold anything, and this goes into the history.
-                self._fail(f"{self._stage} raised {type(next(leaves(error))).__name__}")
-                raise
-            self._fail(describe(error))
-        await ctx.wait_for_room()
-        self.report()
 
-    async def _clear(self) -> tuple[Tool, Action]:
-        """Everything that must be in order before the call may start."""
-        run, tool, action = self._open_node.ctx.run, self.tool, self._action
-        if isinstance(action, Exception):
-            raise action
-        assert tool is not None
-        # A reader who leaves on seeing the call, or anything before it, gets the chance to.
-        await run.checkpoint(for_room=False)
-        if tool.needs_approval and run.options.approve is not None:
-            verdict: object = run.options.approve(self.request)
-            if inspect.isawaitable(verdict):
-                verdict = await verdict
-            if verdict is not True:
-                reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
-                raise ToolError(f"the call was denied{reason}")
-        return tool, action
+async def call_tool(ctx: NodeContext, call: PendingCall, middleware: Sequence[Layer]) -> None:
+    """Set `call.result`. What the model can put right goes there, and anything else is raised."""
+    try:
+        with tracing.tracer.tool(call), ctx.tool_call(), Step(ctx, call.keys) as step:
+            if isinstance(call.action, Exception):
+                raise call.action
+            assert call.tool is not None
+            await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
+            await _get_approval(ctx, call)
+            await _Execution(step, call, call.tool, call.action).through(middleware)
+    except Exception as error:
+        if not all(isinstance(leaf, ToolError) for leaf in leaves(error)):
+            # Its text may hold anything, and this goes into the history.
+            call.fail(f"{call.stage} raised {type(next(leaves(error))).__name__}")
+            raise
+        call.fail(describe(error))
+
+
+async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
+    if call.needs_approval:
+        assert ctx.settings.approve is not None
+        verdict: object = ctx.settings.approve(call.request)
+        if inspect.isawaitable(verdict):
+            verdict = await verdict
+        if verdict is not True:
+            reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
+            raise ToolError(f"the call was denied{reason}")
+
+
+class _Execution:
+    """A call that is allowed to run, from the middleware inwards."""
+
+    def __init__(self, step: Step, call: PendingCall, tool: Tool, action: Action) -> None:
+        self._step = step
+        self._call = call
+        self._tool = tool
+        self._action = action
+        self._context = ToolContext(step.ctx.settings.deps, call.request.id)
+        self._runs = itertools.count(1)
+        self._around_middleware = anyio.CancelScope()
+
+    async def through(self, middleware: Sequence[Layer]) -> None:
+        innermost = _Once(self._run) if self._call.needs_approval else self._run
+        with self._around_middleware:
+            value = await chain(self._step, middleware, self._link, innermost)()
+        text = self._as_text(value)
+        self._call.result = tool_message(self._call.request, text, failed=False)
+
+    def _link(self, layer: Layer, proceed: ProceedWithTool) -> ProceedWithTool:
+        return partial(layer.tool, self._context, self._call.request, proceed)
+
+    async def _run(self) -> object:
+        ctx, call, tool = self._step.ctx, self._call, self._tool
+        self._around_middleware.shield = False
+        number = next(self._runs)
+        # An earlier run may have changed the lists and objects among its arguments.
+        action = self._action if number == 1 else tool.prepare(call.request)
+        site = CallSite(self._context, partial(ctx.call, (*call.keys, f"run {number}")))
+        seconds = math.inf if tool.timeout is None else tool.timeout
+        async with self._thread() if tool.needs_thread else nullcontext():
+            await ctx.raise_if_stopped()
+            call.stage = "the tool"
+            call.fail("cancelled before it finished; it may have had some effect")
+            with anyio.move_on_after(seconds, shield=tool.shield) as scope:
+                value = await action(site)
+        if scope.cancelled_caught:
+            raise ToolError(f"timed out after {seconds:g} s")
+        if scope.cancel_called:  # a thread is waited for
+            text = self._as_text(value)
+            raise ToolError(f"timed out after {seconds:g} s, but ran on and returned: {text}")
+        call.stage = "the tool ran, but its middleware"
+        # The result of a shielded call must not be lost on its way out through the middleware.
+        self._around_middleware.shield = tool.shield
+        return value
 
     @asynccontextmanager
     async def _thread(self) -> AsyncIterator[None]:
         """Waiting for a worker thread is no part of the call, nor of its time."""
-        threads = anyio.to_thread.current_default_thread_limiter()
-        await threads.acquire_on_behalf_of(self)
+        threads, borrower = anyio.to_thread.current_default_thread_limiter(), object()
+        await threads.acquire_on_behalf_of(borrower)
         try:
             yield
         finally:
-            threads.release_on_behalf_of(self)
+            threads.release_on_behalf_of(borrower)
 
-    async def _act(self, tool: Tool, action: Action) -> None:
-        await self._open_node.ctx.run.raise_if_stopped()
-        self._stage = "the tool"
-        self._fail("cancelled before it finished; it may have had some effect")
-        seconds = math.inf if tool.timeout is None else tool.timeout
-        with anyio.move_on_after(seconds, shield=tool.shield) as scope:
-            value = await action(self)
-            self._stage = "the tool ran, but writing its result as JSON"
-            text = _as_text(tool, value)
-        if scope.cancelled_caught:
-            raise ToolError(f"timed out after {seconds:g} s")
-        if scope.cancel_called:  # as a thread does
-            raise ToolError(f"timed out after {seconds:g} s, but ran on and returned: {text}")
-        self.result = _result(self.request, text, failed=False)
+    def _as_text(self, value: object) -> str:
+        from meshflow._util.json_values import to_json
 
-    def _fail(self, reason: str) -> None:
-        self.result = _result(self.request, reason, failed=True)
-
-    def _send(self, kind: str, content: str, **metadata: bool) -> None:
-        identity = {"tool": self.request.name, "call_id": self.call_id}
-        self._open_node.send(kind, content, {**identity, **metadata})
+        if isinstance(value, str):
+            return value
+        self._call.stage = "the tool ran, but writing its result as JSON"
+        return to_json(f"the result of the tool {self._tool.spec.name}", value).decode()
 
 
-def _as_text(tool: Tool, value: object) -> str:
-    from meshflow._util.json_values import to_json
+class _Once:
+    """One approval is good for one run. Whoever proceeds again gets the outcome of that run."""
 
-    if isinstance(value, str):
-        return value
-    return to_json(f"the result of the tool {tool.spec.name}", value).decode()
+    def __init__(self, run: ProceedWithTool) -> None:
+        self._run = run
+        self._ended: anyio.Event | None = None
+        self._value: object = None
+        self._error: Exception | None = ToolError(
+            "the call was interrupted, and may have had some effect; it needs a new approval"
+        )
+
+    async def __call__(self) -> object:
+        if self._ended is None:
+            self._ended = anyio.Event()
+            try:
+                self._value, self._error = await self._run(), None
+            except Exception as error:
+                self._error = error
+            finally:
+                self._ended.set()
+        elif not self._ended.is_set():
+            await self._ended.wait()
+        if self._error is not None:
+            raise self._error
+        return self._value

@@ -14,10 +14,10 @@ class Tracer:
     def run(self, run: Any, /) -> AbstractContextManager[object]:
         return _NOTHING
 
-    def node(self, ctx: Any, /) -> AbstractContextManager[object]:
+    def node(self, call: Any, /) -> AbstractContextManager[object]:
         return _NOTHING
 
-    def request(self, meter: Any, /) -> AbstractContextManager[object]:
+    def request(self, account: Any, /) -> AbstractContextManager[object]:
         return _NOTHING
 
     def tool(self, call: Any, /) -> AbstractContextManager[object]:

@@ -18,7 +18,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.crew import Crew
-from meshflow._nodes.node import Node
+from meshflow._nodes.node import Node, agents_of
 from meshflow.cli import _demo, _exits
 from meshflow.cli._displays import Display, JsonLines, PlainText
 from meshflow.cli._target import load_target
@@ -79,7 +79,7 @@ def _choose_model(arguments: argparse.Namespace, node: Node[Any]) -> Model | Non
     """The model that overrides every agent's, if there is to be one."""
     if arguments.model is not None:
         return resolve_model(arguments.model)
-    agents = node._agents().values()
+    agents = agents_of(node).values()
     needed = any(agent.model is None for agent in agents)
     if ambient := os.environ.get("MESHFLOW_MODEL", "").strip():
         try:

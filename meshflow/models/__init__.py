@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from meshflow._data.usage import Price
 from meshflow._util.exports import export, export_all
 from meshflow.models._base import Emit, Model, Reply, Request, ToolSpec
+from meshflow.models._calling import ask
 
 if TYPE_CHECKING:
     from meshflow.models._anthropic.messages import AnthropicMessages
@@ -28,6 +29,7 @@ __all__ = [
     "Reply",
     "Request",
     "ToolSpec",
+    "ask",
 ]
 
 export_all(__name__)

@@ -3,56 +3,66 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar, Protocol, TypeVar
+import json
+from typing import Any, Protocol
 
 import attrs
 
 from meshflow._data.messages import Message, ToolCall, checked_calls
 from meshflow._data.messages import ToolSpec as ToolSpec
 from meshflow._data.usage import Price, Usage
-from meshflow._util import checks
 
-T = TypeVar("T")
+CHARACTERS_PER_TOKEN = 4
+TOKENS_PER_MESSAGE = 4
 
 
 @attrs.frozen
 class Request:
-    """Everything a model needs to write one reply."""
+    """Everything a model needs to write one reply. Change one with `attrs.evolve`.
+
+    Args:
+        messages: The whole conversation, the system message included.
+        tools: What the model may call.
+        output_schema: A JSON Schema of type `object` that the reply's text should match.
+    """
 
     messages: tuple[Message, ...]
-    """The whole conversation, the system message included."""
     tools: tuple[ToolSpec, ...] = attrs.field(default=(), kw_only=True)
     output_schema: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
-    """A JSON Schema of type `object` that the reply's text should match."""
+
+    def estimate(self) -> int:
+        """Its size in tokens, roughly: one for four characters, and four for each message."""
+        characters = sum(
+            len(message.content) + sum(len(c.name) + len(c.arguments) for c in message.tool_calls)
+            for message in self.messages
+        )
+        for tool in self.tools:
+            characters += len(tool.name) + len(tool.description) + len(json.dumps(tool.parameters))
+        return characters // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE * len(self.messages)
 
 
 @attrs.frozen(kw_only=True)
 class Reply:
-    """How a reply ended. Its text is whatever was passed to `emit`."""
+    """How a reply ended. Its text is whatever was passed to `emit`.
+
+    Args:
+        tool_calls: The tools that the model wants to run.
+        finish_reason: `stop`, `length`, `tool_calls`, `content_filter`, or a provider's own word.
+        usage: The final token counts. Without them the usage is estimated.
+        opaque: Becomes `Message.opaque`, and so comes back in later requests.
+    """
 
     tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=checked_calls)
     finish_reason: str = "stop"
-    """`stop`, `length`, `tool_calls`, `content_filter`, or a provider's own word."""
     usage: Usage | None = None
-    """The final token counts. Without them the usage is estimated."""
     opaque: dict[str, Any] = attrs.field(factory=dict, repr=False)
-    """Becomes `Message.opaque`, and so comes back in later requests."""
-
-
-class Attempt(Protocol):
-    """The account of one request to one provider. Unless settled, its usage is estimated."""
-
-    def add(self, text: str) -> None:
-        """Count output that is not emitted, such as a piece of a tool call's arguments."""
-
-    def settle(self, usage: Usage | None) -> None:
-        """Give the final counts: `Usage()` for a request that was refused, and so is free."""
 
 
 class Emit(Protocol):
-    """Where a model puts its reply, piece by piece. It is valid until `generate` returns."""
+    """Where a model puts its reply, piece by piece. It is valid until `generate` returns.
+
+    These five members are all there is to it, so any object that has them can be passed on.
+    """
 
     async def __call__(self, text: str) -> None:
         """Send a piece of the reply.
@@ -83,53 +93,18 @@ class Emit(Protocol):
         Raises `error` if the reader cannot take text back, as with `Agent.stream()`.
         """
 
-    # The rest serves the built-in models, and is not public.
-
-    def _attempt(self, model: Model, request: Request) -> AbstractAsyncContextManager[Attempt]:
-        """Check the budget, then account for one request however the block is left."""
-
-    async def _resource(
-        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]
-    ) -> T:
-        """The run's one resource under `key`: entered on first use, left when the run ends."""
-
 
 class Model(abc.ABC):
-    """Subclass this and write `generate`. One instance serves many runs at once."""
+    """Subclass this and write `generate`. One instance serves many runs at once.
+
+    Attributes:
+        name: The key in `Result.usage_by_model`.
+        price: What turns its usage into `cost_usd`.
+    """
 
     name: str = "model"
-    """The key in `Result.usage_by_model`."""
     price: Price | None = None
-
-    # The provider, in OpenTelemetry's words.
-    _system: ClassVar[str] = "custom"
-
-    _takes_schemas: ClassVar[bool] = False
-
-    # True for a model that opens its own `Emit._attempt`s, because it makes several or none.
-    _opens_attempts: ClassVar[bool] = False
 
     @abc.abstractmethod
     async def generate(self, request: Request, emit: Emit) -> Reply:
         """Write one reply through `emit`. Raise `ModelError` if that fails."""
-
-    def _cost(self, usage: Usage) -> float | None:
-        """What `usage` comes to in dollars, or `None` if the price is unknown."""
-        return None if self.price is None else self.price.cost(usage)
-
-    def _providers(self) -> Iterable[Model]:
-        """The models that a request to this one may be billed by."""
-        return (self,)
-
-
-async def ask(model: Model, request: Request, emit: Emit) -> Reply:
-    """Call `model`, and see to it that the call is accounted for."""
-    if model._opens_attempts:
-        return await model.generate(request, emit)
-    async with emit._attempt(model, request) as attempt:
-        reply = await model.generate(request, emit)
-        checks.instance(f"what {type(model).__name__}.generate returns", reply, Reply)
-        for call in reply.tool_calls:
-            attempt.add(call.name + call.arguments)
-        attempt.settle(reply.usage)
-    return reply

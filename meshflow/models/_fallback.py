@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from meshflow._data.errors import ModelError
-from meshflow.models._base import Emit, Model, Reply, Request, ask
-from meshflow.models._names import check_model, resolve_model
+from meshflow.models import Emit, Model, Reply, Request, ask
+from meshflow.models._names import check_model
 
 
 class Fallback(Model):
-    """Moves to the next of `models` on a `ModelError`, once that model's own retries are spent.
+    """Moves to the next model on a `ModelError`, once that model's own retries are spent.
 
-    A reply that has begun to stream fails the agent, unless `midstream` is set: then a `reset`
-    chunk takes its text back first.
+    Args:
+        models: Models or model strings, in the order in which to try them.
+        midstream: Move on even from a reply that has begun to stream, after a `reset` chunk has
+            taken its text back. Otherwise such a failure fails the agent.
     """
-
-    _opens_attempts = True
 
     def __init__(self, *models: Model | str, midstream: bool = False) -> None:
         if not models or None in models:
@@ -32,13 +30,14 @@ class Fallback(Model):
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
         errors: list[ModelError] = []
+        watched = _Watched(emit)
         for model in self._models:
-            if emit.started:
+            if watched.started:
                 if not self._midstream:
                     break
-                await emit.reset(errors[-1])
+                await watched.reset(errors[-1])
             try:
-                return await ask(resolve_model(model), request, emit)
+                return await ask(model, request, watched)
             except ModelError as error:
                 errors.append(error)
         if len(errors) == 1:
@@ -49,6 +48,28 @@ class Fallback(Model):
             retryable=any(error.retryable for error in errors),
         ) from errors[-1]
 
-    def _providers(self) -> Iterator[Model]:
-        for model in self._models:
-            yield from resolve_model(model)._providers()
+
+class _Watched:
+    """An `Emit` whose `started` is about our models alone.
+
+    The caller's own may be true for a prefix that it sent, or false for text that it holds back.
+    """
+
+    def __init__(self, emit: Emit) -> None:
+        self.started = False
+        self._emit = emit
+
+    async def __call__(self, text: str) -> None:
+        self.started |= bool(text)
+        await self._emit(text)
+
+    async def reasoning(self, text: str) -> None:
+        self.started |= bool(text)
+        await self._emit.reasoning(text)
+
+    def count(self, **totals: int | None) -> None:
+        self._emit.count(**totals)
+
+    async def reset(self, error: Exception) -> None:
+        await self._emit.reset(error)
+        self.started = False

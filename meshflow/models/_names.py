@@ -5,11 +5,19 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import meshflow.models
 from meshflow._data.errors import ModelError
 from meshflow._util import checks
 from meshflow.models._base import Model
 
 PROVIDERS = ("openai", "openai-responses", "anthropic", "ollama", "local")
+# By name, since `meshflow.models` imports each on first use.
+_CLASSES = {
+    "openai": "OpenAIChat",
+    "openai-responses": "OpenAIResponses",
+    "anthropic": "AnthropicMessages",
+    "local": "LocalModel",
+}
 
 
 def check_model(model: Model | str | None) -> None:
@@ -18,6 +26,16 @@ def check_model(model: Model | str | None) -> None:
         split_name(model)
     elif model is not None and not isinstance(model, Model):
         raise TypeError(f"model must be a Model or a string, not {type(model).__name__}")
+
+
+def is_model(value: object) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, Model)
+    try:
+        split_name(value)
+    except ValueError:
+        return False
+    return True
 
 
 def split_name(text: str) -> tuple[str, str]:
@@ -41,20 +59,9 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
             f"MESHFLOW_MODEL; the providers are {', '.join(PROVIDERS)}"
         )
     provider, name = split_name(text)
-    if provider == "local":
-        from meshflow.models._local.model import LocalModel
+    if provider == "ollama":
+        from meshflow.models._openai.ollama import ollama
 
-        return LocalModel(name, **settings)
-    if provider == "anthropic":
-        from meshflow.models._anthropic.messages import AnthropicMessages
-
-        return AnthropicMessages(name, **settings)
-    if provider == "openai-responses":
-        from meshflow.models._openai.responses import OpenAIResponses
-
-        return OpenAIResponses(name, **settings)
-
-    from meshflow.models._openai.chat import OpenAIChat
-    from meshflow.models._openai.ollama import ollama
-
-    return ollama(name, **settings) if provider == "ollama" else OpenAIChat(name, **settings)
+        return ollama(name, **settings)
+    found: Model = getattr(meshflow.models, _CLASSES[provider])(name, **settings)
+    return found

@@ -18,7 +18,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from meshflow._nodes.node import Node, RunOptions
+from meshflow._nodes.node import Node
+from meshflow._nodes.options import RunOptions
 from meshflow._util import checks
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._frontends import ag_ui

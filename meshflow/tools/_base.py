@@ -31,20 +31,24 @@ else:
 
 @attrs.frozen
 class ToolContext(Generic[Deps]):
-    """A tool's parameter of this type is filled in by meshflow, and hidden from the model."""
+    """A tool's parameter of this type is filled in by meshflow, and hidden from the model.
+
+    Args:
+        deps: The `deps` that the caller gave to the run.
+        call_id: The id of this call, which is unique in the run and its history.
+    """
 
     deps: Deps = attrs.field(repr=False)
     call_id: str = ""
 
 
-class CallSite(Protocol):
-    """Where a call is being made."""
+@attrs.frozen
+class CallSite:
+    """What one run of a tool is given."""
 
-    @property
-    def deps(self) -> Any: ...
-    @property
-    def call_id(self) -> str: ...
-    async def call(self, node: Any, task: str, *, check: bool = True) -> Result[Any]: ...
+    context: ToolContext[Any]
+    call_child: Callable[..., Awaitable[Result[Any]]]
+    """The calling agent's `Context.call`, with this call's keys filled in."""
 
 
 Action = Callable[[CallSite], Awaitable[object]]
@@ -77,8 +81,10 @@ class Tool:
         return self.source(*args, **kwargs)
 
 
-class Resources(Protocol):
-    async def get(self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+class GetResource(Protocol):
+    def __call__(
+        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]
+    ) -> Awaitable[T]:
         """The run's one resource under `key`: entered on first use, left when the run ends."""
 
 
@@ -88,8 +94,25 @@ class Toolset(abc.ABC):
     __slots__ = ()
 
     @abc.abstractmethod
-    async def _tools(self, resources: Resources) -> Iterable[Tool]:
+    async def _tools(self, resource: GetResource) -> Iterable[Tool]:
         """Called each time that an agent starts."""
+
+
+async def tools_of(toolset: Toolset, resource: GetResource) -> Iterable[Tool]:
+    return await toolset._tools(resource)
+
+
+class ToolSource(abc.ABC):
+    """Something other than a function that can be made into a tool, as a node can."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def _as_tool(self) -> Tool: ...
+
+
+def tool_from(source: ToolSource) -> Tool:
+    return source._as_tool()
 
 
 def wire_name(name: str) -> str:

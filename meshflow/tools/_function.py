@@ -11,7 +11,7 @@ import anyio.to_thread
 import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
-from meshflow.tools._base import Action, CallSite, Tool, ToolContext, wire_name
+from meshflow.tools._base import Action, CallSite, Tool, ToolSource, tool_from, wire_name
 
 
 class _Settings(TypedDict, total=False):
@@ -38,6 +38,7 @@ def tool(
     """Give a function or a node settings as a tool. Also a decorator, with or without them.
 
     Args:
+        fn: A typed function, plain or async, or a node.
         name: What the model calls it, if not by its own name.
         timeout: Seconds after which the model is told that the call failed.
         needs_approval: Each call waits for the run's `approve`.
@@ -48,8 +49,8 @@ def tool(
     def make(fn: Any) -> Tool:
         if isinstance(fn, Tool):
             raise TypeError(f"{fn.spec.name} is a tool already; give all its settings at once")
-        if hasattr(fn, "_as_tool"):
-            made: Tool = fn._as_tool()
+        if isinstance(fn, ToolSource):
+            made = tool_from(fn)
         else:
             # An approver reads the JSON itself, so there "3" must not pass for 3.
             made = _of_function(fn, abandon_on_cancel=abandon_on_cancel, strict=needs_approval)
@@ -77,7 +78,7 @@ def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: boo
         values = parameters.read(call.arguments, strict=strict)
 
         async def act(site: CallSite) -> object:
-            bound = parameters.bind(values, ToolContext(site.deps, site.call_id))
+            bound = parameters.bind(values, site.context)
             work = partial(fn, *bound.args, **bound.kwargs)
             if is_async:
                 return await work()

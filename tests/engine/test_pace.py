@@ -7,7 +7,7 @@ import anyio
 import pytest
 import trio
 
-from meshflow import RunTimeout, Team
+from meshflow import RunTimeout, Team, ToolCall, tool
 from tests.support.fakes import FOREVER, Talker, Witness, scripted
 from tests.support.grammar import collect, outline
 
@@ -121,3 +121,14 @@ async def test_agents_that_outnumber_the_buffer_all_get_their_turns():
             if counts.total() == 3000:
                 break
     assert len(counts) == 30 and min(counts.values()) >= 10
+
+
+@pytest.mark.anyio
+async def test_after_a_stop_a_shielded_node_finishes_without_waiting_for_the_reader():
+    helper = tool(Talker().agent("b", 100), shield=True)
+    agent, witness = scripted("a", ToolCall("b", {"task": "x"}), tools=[helper]), Witness()
+    async with agent.stream_chunks("go", buffer_size=4, **witness.hooks) as stream:
+        await anyio.wait_all_tasks_blocked()
+        assert len(witness.chunks) == 4
+    assert witness.check() == "cancelled"
+    assert sum([chunk.is_token async for chunk in stream]) == 100

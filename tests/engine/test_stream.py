@@ -8,8 +8,9 @@ from contextlib import aclosing
 
 import anyio
 import pytest
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from meshflow import Agent, Team
+from meshflow import Agent, Team, Usage
 from meshflow.testing import FunctionModel
 from tests.support.fakes import FOREVER, Talker, Witness, echo, no_cycle_collector, scripted
 from tests.support.grammar import check_grammar, collect, kinds
@@ -290,3 +291,63 @@ async def test_cancelling_every_task_does_not_cut_on_end_short(scoped):
     proceed.set()
     await asyncio.wait([reader])
     assert (reader.cancelled(), saved) == (True, ["completed"])
+
+
+async def test_every_chunk_goes_through_one_memory_object_stream(monkeypatch):
+    sent, received = [], []
+    send, receive = MemoryObjectSendStream.send_nowait, MemoryObjectReceiveStream.receive_nowait
+
+    def send_nowait(self, item):
+        sent.append((self, item))
+        send(self, item)
+
+    def receive_nowait(self):
+        received.append(receive(self))
+        return received[-1]
+
+    monkeypatch.setattr(MemoryObjectSendStream, "send_nowait", send_nowait)
+    monkeypatch.setattr(MemoryObjectReceiveStream, "receive_nowait", receive_nowait)
+    talker, chunks = Talker(), []
+    team = Team([talker.agent("a", 100), talker.agent("b", 100, eager=True)], "parallel")
+    async for chunk in team.stream("go"):
+        assert received[-1] is chunk
+        chunks.append(chunk)
+    assert sum(chunk.is_token for chunk in chunks) == 200
+    assert [item for _, item in sent] == received == chunks
+    assert len({id(stream) for stream, _ in sent}) == 1
+
+
+async def test_usage_so_far_is_that_of_the_requests_that_have_ended():
+    first = scripted("a", ["Hi", Usage(input_tokens=7, output_tokens=1)])
+    stream = Team([first, scripted("b", ["x", FOREVER])]).stream("go")
+    assert stream.usage == Usage()
+    async with stream:
+        await anyio.wait_all_tasks_blocked()
+        assert stream.map(str).usage == Usage(input_tokens=7, output_tokens=1, requests=1)
+    assert stream.usage == stream.result.usage and stream.usage.requests == 2
+
+
+class Saver:
+    async def __call__(self, chunk):
+        raise AssertionError("it is never awaited")
+
+
+async def save_lazily(chunk):
+    yield
+
+
+@pytest.mark.parametrize("on_chunk", [lambda chunk: Saver()(chunk), Saver(), save_lazily])
+async def test_an_on_chunk_whose_work_nobody_would_await_fails_the_run(on_chunk):
+    with pytest.raises(TypeError, match="on_chunk must be a plain function"):
+        await echo("a").run("go", on_chunk=on_chunk)
+
+
+async def test_an_on_chunk_may_return_a_task_that_it_started():
+    saved = []
+
+    async def save(chunk):
+        saved.append(chunk.kind)
+
+    async with anyio.create_task_group() as tasks:
+        result = await echo("a").run("go", on_chunk=lambda chunk: tasks.start_soon(save, chunk))
+    assert (result.status, len(saved)) == ("completed", 4)

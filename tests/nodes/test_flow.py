@@ -175,7 +175,7 @@ async def test_runaway_nesting_that_branches_stops_too(monkeypatch):
     async def hydra(ctx, task):
         return await ctx.run(Team([hydra, hydra], "parallel"), task)
 
-    monkeypatch.setattr("meshflow._engine.context.MAX_CALLS", 200)
+    monkeypatch.setattr("meshflow._engine.call.MAX_CALLS", 200)
     with pytest.raises(MeshflowError, match="more than 200 nodes"):
         await hydra.run("go")
 

@@ -1,10 +1,15 @@
 """Nested runs that never finish by themselves, to be left at each of their chunks."""
 
+from functools import partial
+
 import anyio
 
-from meshflow import Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, tool
+from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, tool
 from meshflow._util.task_group import TaskGroup
+from meshflow.middleware import Middleware
+from meshflow.models import Fallback
 from tests.support.fakes import FOREVER, scripted
+from tests.support.sinks import Collector
 
 
 def teams(talker):
@@ -50,5 +55,33 @@ def tools(talker):
     return Team([leader, *members], "hierarchical")
 
 
+class Judged(Middleware):
+    """Holds each reply back until a judge, who works meanwhile, has finished."""
+
+    def __init__(self, judge):
+        self._judge = judge
+
+    async def model(self, ctx, request, emit, proceed):
+        async with TaskGroup() as tasks:
+            tasks.start_soon(partial(ctx.run, quiet=False), self._judge, "x", name="judge")
+            reply = await proceed(request, held := Collector())
+        await emit(held.text)
+        return reply
+
+
+def middleware(talker):
+    wrapped = Agent(
+        "a", model=Fallback(talker.agent("a").model), middleware=[Judged(talker.agent("b"))]
+    )
+    stuck = talker.agent("c", middleware=[Judged(talker.agent("d", then=FOREVER))])
+    return Team([wrapped, stuck, talker.agent("never")])
+
+
 # Each with the number of chunks that it sends before it falls silent.
-SCENARIOS = {"teams": (teams, 19), "crew": (crew, 16), "chat": (chat, 16), "tools": (tools, 15)}
+SCENARIOS = {
+    "teams": (teams, 19),
+    "crew": (crew, 16),
+    "chat": (chat, 16),
+    "tools": (tools, 15),
+    "middleware": (middleware, 11),
+}

@@ -7,21 +7,27 @@ from typing import Any
 
 import attrs
 
-from meshflow._nodes.choosing import by_name
-from meshflow._nodes.node import Node, agents_in, checked_members
+from meshflow._nodes.members import agents_in, by_name, checked_members
+from meshflow._nodes.node import Node
 from meshflow._util import checks
 
 
 @attrs.frozen
 class ChatMessage:
-    """One member's turn."""
+    """One member's turn.
+
+    Args:
+        sender: The member's name.
+        content: What it said.
+        turn: Counts from 0.
+        metadata: The turn's usage, and `selected_by`: the way of selecting, `function` or
+            `fallback`.
+    """
 
     sender: str
     content: str
     turn: int = 0
-    """Counts from 0."""
     metadata: dict[str, Any] = attrs.field(factory=dict)
-    """The turn's usage, and `selected_by`: the way of selecting, `function` or `fallback`."""
 
 
 Member = Node[Any] | str
@@ -61,22 +67,29 @@ def _transitions(value: Mapping[Any, Iterable[Member]] | None) -> dict[str, tupl
 
 @attrs.frozen
 class GroupChat:
-    """Members and rules. A `GroupChatManager` runs it."""
+    """Members and rules. A `GroupChatManager` runs it.
+
+    Args:
+        agents: The members, each an Agent or any other node.
+        max_turns: The chat ends after this many.
+        speaker_selection: `round_robin`, `random`, `auto` (a model picks), or a function of the
+            turns and the allowed members.
+        termination: A keyword that ends a reply, a function of the turns, or `None`.
+        allowed_transitions: Who may follow whom. Anybody may follow a member who has no entry,
+            and `[]` ends the chat.
+    """
 
     agents: tuple[Node[Any], ...] = attrs.field(converter=checked_members)
     max_turns: int = attrs.field(default=20, kw_only=True)
     speaker_selection: str | Selector = attrs.field(
         default="round_robin", converter=_selection, kw_only=True
     )
-    """`round_robin`, `random`, `auto`, or a function of the turns and the allowed members."""
     termination: str | Terminator | None = attrs.field(
         default="TERMINATE", converter=_termination, kw_only=True
     )
-    """A keyword that ends a reply, or a function of the turns."""
     allowed_transitions: dict[str, tuple[str, ...]] | None = attrs.field(
         default=None, converter=_transitions, kw_only=True, hash=False
     )
-    """Who may follow whom. Anybody may follow a member who has no entry; `[]` ends the chat."""
 
     def __attrs_post_init__(self) -> None:
         agents_in(self.agents)
@@ -87,15 +100,13 @@ class GroupChat:
                 if name not in members:
                     raise ValueError(f"allowed_transitions names {name!r}, who is not a member")
 
-    def _positions_after(self, position: int | None) -> list[int]:
-        """The positions of those who may speak after the member at `position`, in member order."""
-        positions = range(len(self.agents))
-        allowed = None
-        if position is not None and self.allowed_transitions is not None:
-            allowed = self.allowed_transitions.get(self.agents[position].name)
-        return [
-            other for other in positions if allowed is None or self.agents[other].name in allowed
-        ]
+
+def allowed_after(chat: GroupChat, last: int | None) -> list[int]:
+    """The positions of the members who may speak after the one at `last`, in order."""
+    allowed = None
+    if last is not None and chat.allowed_transitions is not None:
+        allowed = chat.allowed_transitions.get(chat.agents[last].name)
+    return [i for i, member in enumerate(chat.agents) if allowed is None or member.name in allowed]
 
 
 def ends_with_word(reply: str, keyword: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Unpack
@@ -11,21 +10,15 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
-from meshflow._engine.context import Context
-from meshflow._engine.group import open_group
-from meshflow._engine.stream import Stream
-from meshflow._nodes.crew.task import Task, fill
-from meshflow._nodes.node import (
-    AgentMap,
-    Node,
-    RunOptions,
-    agents_in,
-    check_identity,
-    drain,
-    name_after,
-)
-from meshflow._nodes.prompts import with_earlier_work
-from meshflow._nodes.team import error_policy, last_success
+from meshflow._engine.stream import Stream, drain
+from meshflow._nodes import prompts
+from meshflow._nodes.crew.schedule import perform_as_ready
+from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in
+from meshflow._nodes.members import agents_in, check_identity, name_after
+from meshflow._nodes.node import AgentMap, Node
+from meshflow._nodes.on_error import answers_among, error_policy
+from meshflow._nodes.options import RunOptions
+from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 
 
@@ -49,14 +42,24 @@ def _default_name(crew: Crew) -> str:
 
 @attrs.frozen
 class Crew(Node[Any]):
-    """Tasks that feed one another. As a node, it gets its task as the input `task`."""
+    """Tasks that feed one another. As a node, it gets its task as the input `task`.
+
+    Args:
+        tasks: In order. The last that has an answer gives the crew's.
+        agents: Optional. If given, every task must be done by these.
+        process: `sequential` runs the tasks in order; `parallel` runs each once its `context` is
+            done.
+        on_error: `cancel` stops at the first failure; `continue` goes on without a failed task,
+            and skips those whose `context` names it.
+        max_concurrency: How many tasks may be at work at once.
+        name: By default, made from the agents' names.
+        description: What it is good for, as told to a model that chooses between nodes.
+    """
 
     tasks: tuple[Task, ...] = attrs.field(converter=_tasks)
     agents: tuple[Node[Any], ...] = attrs.field(default=(), converter=_agents, kw_only=True)
-    """Optional. If given, every task must be done by these."""
     process: str = attrs.field(default="sequential", converter=_process, kw_only=True)
     on_error: str = attrs.field(default="cancel", converter=error_policy, kw_only=True)
-    """`continue` goes on without a failed task, and skips those whose `context` names it."""
     max_concurrency: int | None = attrs.field(default=None, kw_only=True)
     name: str = attrs.field(default=attrs.Factory(_default_name, takes_self=True), kw_only=True)
     description: str = attrs.field(default="", kw_only=True)
@@ -95,7 +98,7 @@ class Crew(Node[Any]):
     async def kickoff(
         self, inputs: Mapping[str, object] | None = None, **options: Unpack[RunOptions]
     ) -> Result[Any]:
-        """Run to the end. If the run fails, its root cause is raised."""
+        """Run to the end. If the run fails, the failure that ended it is raised."""
         return await drain(self.kickoff_stream(inputs, **options))
 
     def kickoff_stream(
@@ -106,66 +109,42 @@ class Crew(Node[Any]):
             raise TypeError(f"inputs must be a dict, not {type(inputs).__name__}")
         texts = {key: str(value) for key, value in (inputs or {}).items()}
         asked = "\n\n".join(fill(task.description, texts) for task in self.tasks)
-        return Stream(self._open(asked, options, body=partial(self._work, inputs=texts)))
+        return self._open(asked, options, partial(self._work, texts))
 
     def _agents(self) -> AgentMap:
         return self._agent_map
 
     def _check_nestable(self) -> None:
-        if missing := self._missing_from({"task": ""}):
+        if missing := missing_inputs(self, {"task": ""}):
             raise ValueError(
                 f"the crew {self.name} needs {missing}, but a nested crew's only input is 'task'"
             )
 
-    def _missing_from(self, inputs: Mapping[str, str]) -> str:
-        wanted = dict.fromkeys(name for task in self.tasks for name in task._placeholders())
-        return ", ".join(repr(name) for name in wanted if name not in inputs)
+    async def _execute(self, ctx: NodeContext) -> Result[Any]:
+        return await self._work({"task": ctx.task}, ctx)
 
-    async def _execute(self, ctx: Context, task: str) -> Result[Any]:
-        return await self._work(ctx, task, inputs={"task": task})
-
-    async def _work(self, ctx: Context, _: str, *, inputs: Mapping[str, str]) -> Result[Any]:
-        ctx.task_outputs = [None] * len(self.tasks)
-        if missing := self._missing_from(inputs):
+    async def _work(self, inputs: Mapping[str, str], ctx: NodeContext) -> Result[Any]:
+        results: list[Result[Any] | None] = [None] * len(self.tasks)
+        ctx.amend_result(lambda result: attrs.evolve(result, task_outputs=list(results)))
+        if missing := missing_inputs(self, inputs):
             given = ", ".join(map(repr, inputs)) or "none"
             raise ValueError(f"the crew {self.name} has no input for {missing}; it got {given}")
+        perform = partial(self._perform, ctx, inputs, results)
         if self.process == "parallel":
-            await self._perform_as_ready(ctx, inputs)
+            await perform_as_ready(ctx, perform, self._needs, self.max_concurrency)
         else:
             for index in range(len(self.tasks)):
-                await self._perform(ctx, inputs, index)
-        return last_success(ctx, ctx.task_outputs)
+                await perform(index)
+        return answers_among(ctx, results)[-1]
 
-    async def _perform_as_ready(self, ctx: Context, inputs: Mapping[str, str]) -> None:
-        unmet = [len(needs) for needs in self._needs]
-        needed_by: list[list[int]] = [[] for _ in self.tasks]
-        for index, needs in enumerate(self._needs):
-            for earlier in needs:
-                needed_by[earlier].append(index)
-        ready = [index for index, count in enumerate(unmet) if not count]  # sorted, so a heap
-        free = self.max_concurrency or len(self.tasks)
-
-        def start_ready() -> None:
-            nonlocal free
-            while ready and free:
-                free -= 1
-                group.start(perform, heapq.heappop(ready))
-
-        async def perform(index: int) -> None:
-            nonlocal free
-            await self._perform(ctx, inputs, index)
-            free += 1
-            for later in needed_by[index]:
-                unmet[later] -= 1
-                if not unmet[later]:
-                    heapq.heappush(ready, later)
-            start_ready()
-
-        async with open_group(ctx) as group:
-            start_ready()
-
-    async def _perform(self, ctx: Context, inputs: Mapping[str, str], index: int) -> None:
-        task, results = self.tasks[index], ctx.task_outputs
+    async def _perform(
+        self,
+        ctx: NodeContext,
+        inputs: Mapping[str, str],
+        results: list[Result[Any] | None],
+        index: int,
+    ) -> None:
+        task = self.tasks[index]
         sees_all = task.context is None and self.process == "sequential"
         outputs = []
         for earlier in range(index) if sees_all else self._needs[index]:
@@ -174,11 +153,21 @@ class Crew(Node[Any]):
                 outputs.append((label, result.output))
             elif not sees_all:
                 return
-        child = ctx.child(task.agent, with_earlier_work(task._prompt(inputs), outputs))
-        child.body = task._execute
-        if ctx.parent is None:  # a nested crew is all one task, or none, to the stream's reader
-            child.task_index, child.task_description = index, fill(task.description, inputs)
-        try:
-            await child.execute(check=self.on_error == "cancel")
-        finally:
-            results[index] = child.outcome() if child.began else None
+        prompt = fill(prompts.with_expected_output(task.description, task.expected_output), inputs)
+        # A nested crew sends no task chunks, since its indexes would mix with an outer crew's.
+        description = fill(task.description, inputs) if ctx.is_root else None
+        await ctx.call(
+            (f"task {index}",),
+            task.agent.name,
+            partial(execute_task, task, description),
+            prompts.with_earlier_work(prompt, outputs),
+            check=self.on_error == "cancel",
+            task_index=index if ctx.is_root else None,
+            on_result=partial(results.__setitem__, index),
+        )
+
+
+def missing_inputs(crew: Crew, inputs: Mapping[str, object]) -> str:
+    """The names that its tasks use and `inputs` lacks, quoted for an error. Empty if none."""
+    wanted = dict.fromkeys(name for task in crew.tasks for name in placeholders_in(task))
+    return ", ".join(repr(name) for name in wanted if name not in inputs)

@@ -10,10 +10,11 @@ import attrs
 
 from meshflow._data.errors import OutputError
 from meshflow._data.results import Result
-from meshflow._engine.context import Context
-from meshflow._engine.open_node import OpenNode
-from meshflow._nodes.agent import Agent, shape_of
-from meshflow._nodes.node import Node
+from meshflow._nodes import prompts
+from meshflow._nodes.agent import Agent, execute_agent
+from meshflow._nodes.agent_loop import shape_of
+from meshflow._nodes.node import Node, body_of
+from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 
 _PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
@@ -30,18 +31,23 @@ def _context(tasks: Iterable[Task] | None) -> tuple[Task, ...] | None:
 
 @attrs.frozen(eq=False)
 class Task:
-    """A piece of work and who does it. Tasks are compared by identity."""
+    """A piece of work and who does it. Tasks are compared by identity.
+
+    Args:
+        description: What to do. `{identifier}` is replaced from the Crew's inputs.
+        agent: The Agent, or any other node, that does it.
+        expected_output: What the answer should be like. It may have `{identifier}`s too.
+        context: The earlier tasks whose outputs this one needs.
+        output_type: Replaces the agent's own for this task.
+    """
 
     description: str
-    """`{identifier}` here and in `expected_output` is replaced from the Crew's inputs."""
     agent: Node[Any] = attrs.field(kw_only=True)
     expected_output: str = attrs.field(default="", kw_only=True)
     context: tuple[Task, ...] | None = attrs.field(
         default=None, converter=_context, kw_only=True, repr=False
     )
-    """The earlier tasks whose outputs this one needs."""
     output_type: Any = attrs.field(default=None, kw_only=True)
-    """Replaces the agent's own for this task."""
 
     def __attrs_post_init__(self) -> None:
         if not checks.instance("description", self.description, str).strip():
@@ -50,37 +56,41 @@ class Task:
         checks.instance("expected_output", self.expected_output, str)
         shape_of(self.output_type)
 
-    def _placeholders(self) -> list[str]:
-        return _PLACEHOLDER.findall(f"{self.description}\n{self.expected_output}")
 
-    def _prompt(self, inputs: Mapping[str, str]) -> str:
-        expected = self.expected_output and f"\n\nExpected output: {self.expected_output}"
-        return fill(self.description + expected, inputs)
+def placeholders_in(task: Task) -> list[str]:
+    return _PLACEHOLDER.findall(f"{task.description}\n{task.expected_output}")
 
-    async def _execute(self, ctx: Context, prompt: str) -> str | Result[Any]:
-        agent = self.agent
-        if isinstance(agent, Agent):
-            if self.output_type is not None:
-                agent = attrs.evolve(agent, output_type=self.output_type)
-            return await agent._execute(ctx, prompt)
-        if ctx.task_description is None:
-            return await self._delegate(ctx, prompt)
-        async with OpenNode(ctx) as open_node:  # only an agent opens one by itself
-            result = await self._delegate(ctx, prompt)
-            open_node.parts.append(result.output)
-        return result
 
-    async def _delegate(self, ctx: Context, prompt: str) -> Result[Any]:
-        """A composite has no one model to hold to a schema, so it is asked for one in words."""
-        if (shape := shape_of(self.output_type)) is None:
-            result = await ctx.call(self.agent, prompt)
-            return attrs.evolve(result, value=result.output) if self.output_type else result
-        prompt = f"{prompt}\n\n{shape.instruction}"
-        for _ in range(2):
-            result = await ctx.call(self.agent, prompt)
-            try:
-                return attrs.evolve(result, value=shape.read(result.output))
-            except ValueError as error:
-                problem = error
-            prompt += f"\n\nAn earlier answer was:\n{result.output}\n\n{shape.correction(problem)}"
-        raise OutputError(f"the output of {ctx.name} does not fit its output_type: {problem}")
+async def execute_task(task: Task, description: str | None, ctx: NodeContext) -> Result[Any]:
+    """With a `description`, the work is framed by `task_start` and `task_end` chunks."""
+    agent, node = task.agent, None
+    if description is not None:
+        node = ctx.open_node("task", {"description": description}, totals=True)
+    if isinstance(agent, Agent):
+        if task.output_type is not None:
+            agent = attrs.evolve(agent, output_type=task.output_type)
+        return await execute_agent(agent, ctx, node=node)
+    if node is None:
+        return await _delegate(task, ctx)
+    async with node:
+        result = await _delegate(task, ctx)
+        node.parts.append(result.output)
+        node.finish_reason = result.finish_reason
+    return result
+
+
+async def _delegate(task: Task, ctx: NodeContext) -> Result[Any]:
+    """A composite has no one model to hold to a schema, so it is asked for one in words."""
+    name, body = task.agent.name, body_of(task.agent)
+    if (shape := shape_of(task.output_type)) is None:
+        result = await ctx.call(("run 1",), name, body, ctx.task)
+        return attrs.evolve(result, value=result.output) if task.output_type else result
+    prompt = f"{ctx.task}\n\n{shape.instruction}"
+    for number in (1, 2):
+        result = await ctx.call((f"run {number}",), name, body, prompt)
+        try:
+            return attrs.evolve(result, value=shape.read(result.output))
+        except ValueError as error:
+            problem = error
+        prompt = prompts.with_rejected_answer(prompt, result.output, shape.correction(problem))
+    raise OutputError(f"the output of {ctx.name} does not fit its output_type: {problem}")

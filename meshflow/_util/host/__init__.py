@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 # How long a Ctrl-C that landed in a host task waits for the reader to come and take it.
 HANDOVER_SECONDS = 0.1
@@ -95,3 +96,12 @@ def current_loop() -> Loop:
     from meshflow._util.host.on_trio import TrioLoop
 
     return TrioLoop()
+
+
+def fast_clock() -> Callable[[], float]:
+    """`anyio.current_time`, without looking up the backend or the loop at each call."""
+    token = anyio.lowlevel.current_token()
+    clock: Callable[[], float] = getattr(
+        token.native_token, "time", token.backend_class.current_time
+    )
+    return clock

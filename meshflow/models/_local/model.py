@@ -15,6 +15,7 @@ from meshflow._data.errors import MeshflowError, ModelError, describe
 from meshflow._data.usage import Price, Usage
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._calling import one_request
 from meshflow.models._local.generation import Generation
 from meshflow.models._local.loading import load
 
@@ -27,7 +28,11 @@ class LocalModel(Model):
     """A chat model from the Hugging Face hub or a folder, run on the CPU by transformers.
 
     It is loaded at the first request, and once in a process however many instances name it.
-    A `temperature` of 0 always takes the likeliest token.
+
+    Args:
+        name: A model's id on the hub, or its folder.
+        max_tokens: A cap on the reply.
+        temperature: With 0, it always takes the likeliest token.
     """
 
     price = Price(input=0, output=0)
@@ -48,6 +53,7 @@ class LocalModel(Model):
     def __repr__(self) -> str:
         return f"LocalModel({self.name!r})"
 
+    @one_request
     async def generate(self, request: Request, emit: Emit) -> Reply:
         emit.count(input_tokens=0, output_tokens=0)
         if request.tools or request.output_schema is not None:

@@ -1,4 +1,4 @@
-"""A model behind an HTTP API: its settings, its limit on concurrency, and its retries."""
+"""A model behind an HTTP API: its settings, and how they become a request."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ import httpx2
 
 from meshflow._data.errors import ModelError
 from meshflow._data.usage import Price, Usage
-from meshflow._http import retry
 from meshflow._http.headers import checked_headers
-from meshflow._http.secrets import presentable
-from meshflow._http.transport import Clients, Exchange, has_proxies
+from meshflow._http.transport import Clients, has_proxies
 from meshflow._util import checks
 from meshflow._util.environment import tidy
-from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._base import Emit, Reply, Request
+from meshflow.models._billing import Billing, RemoteModel
+from meshflow.models._calling import current_payer, withdraw_wrapper
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
-from meshflow.models._wire.transfer import Transfer
+from meshflow.models._wire.sender import Sender
 
 # All other waiting is the stall timeout's business.
 TIMEOUT = httpx2.Timeout(None, connect=10)
@@ -39,11 +39,11 @@ _HEADERS = {
 _SCHEMA_FIELD = re.compile(r"response_format|json_schema|output_config|output format|text\.format")
 
 
-class HTTPModel(Model):
+class HTTPModel(RemoteModel):
     """A protocol supplies an endpoint, credentials, a request body and a `Parser`."""
 
-    _opens_attempts = True
-    _takes_schemas = True
+    _system: ClassVar[str]
+    """The provider, in OpenTelemetry's words."""
     _protocol: ClassVar[str]
     _home: ClassVar[str]
     """The host of the provider that defines the protocol."""
@@ -102,7 +102,7 @@ class HTTPModel(Model):
         self._http_client = http_client
         self._proxied = has_proxies()
         self._require_end_marker = require_end_marker
-        self._quirks: frozenset[str] = frozenset()
+        self._quirks: set[str] = set()
         # An entry lasts only while a request refers to it, so no finished loop is kept alive.
         self._limiters = weakref.WeakValueDictionary[object, anyio.Semaphore]()
 
@@ -136,6 +136,9 @@ class HTTPModel(Model):
             return None
         return request.output_schema
 
+    def _billing(self) -> Billing:
+        return Billing(self.name, self._cost, self._system)
+
     def _cost(self, usage: Usage) -> float | None:
         return self._list_price.cost(usage) if self.price is None else self.price.cost(usage)
 
@@ -154,6 +157,7 @@ class HTTPModel(Model):
         return f"{self._url.scheme}://{self._url.netloc.decode()}"
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
+        withdraw_wrapper()
         keyless = not any(name in self._headers for name in ("authorization", "x-api-key"))
         if keyless and self._url.host == self._home and self._http_client is None:
             raise ModelError(
@@ -162,50 +166,28 @@ class HTTPModel(Model):
             )
         if self.price is None:
             await self._list_price.load()
-        source: Clients | httpx2.AsyncClient
-        if self._http_client is None:
-            source = await emit._resource((Clients, self._proxied), partial(Clients, self._proxied))
-        else:
-            source = self._http_client
-        quirks, retries = self._quirks, 0
-        while True:
-            outgoing, exchange = self._outgoing(request, quirks), Exchange(source)
-            try:
-                async with self._limiter(), emit._attempt(self, request) as attempt, exchange:
-                    reply = await Transfer(
-                        self._parser(),
-                        emit,
-                        attempt,
-                        stall_timeout=self._stall_timeout,
-                        require_end_marker=self._require_end_marker,
-                    ).run(exchange, outgoing)
-            except ModelError as error:
-                cause, status, retryable = str(error), error.status_code, error.retryable
-            else:
-                self._quirks |= quirks  # only now are they known to help
-                return reply
+        if self._http_client is not None:
+            return await self._sender(self._http_client).reply(request, emit)
+        open_clients = partial(Clients, self._proxied)
+        if (payer := current_payer()) is not None:
+            clients = await payer.resource((Clients, self._proxied), open_clients)
+            return await self._sender(clients).reply(request, emit)
+        async with open_clients() as clients:
+            return await self._sender(clients).reply(request, emit)
 
-            if emit.started:
-                break
-            if status in (400, 422) and (shown := self._quirks_shown(cause) - quirks):
-                quirks |= shown
-                if self._outgoing(request, quirks).content != outgoing.content:
-                    continue
-            if not retryable or retries == self._max_retries:
-                break
-            hint = exchange.response and retry.hinted_delay(exchange.response.headers)
-            time_left = anyio.current_effective_deadline() - anyio.current_time()
-            if hint and hint > min(retry.LONGEST_HINT, time_left):
-                cause += f" (the server asks for a wait of {hint:g} s)"
-                break
-            await anyio.sleep(hint or retry.backoff(retries))
-            retries += 1
-
-        # A new error, chained to nothing: what it came from may quote the key.
-        raise ModelError(
-            f"model {self.name!r} at {self._origin}: {presentable(cause, outgoing)}",
-            status_code=status,
-            retryable=retryable,
+    def _sender(self, source: Clients | httpx2.AsyncClient) -> Sender:
+        return Sender(
+            source=source,
+            origin=self._origin,
+            billing=self._billing(),
+            build=self._outgoing,
+            new_parser=self._parser,
+            quirks=self._quirks,
+            quirks_shown=self._quirks_shown,
+            limiter=self._limiter,
+            max_retries=self._max_retries,
+            stall_timeout=self._stall_timeout,
+            require_end_marker=self._require_end_marker,
         )
 
     def _outgoing(self, request: Request, quirks: frozenset[str]) -> httpx2.Request:

@@ -103,7 +103,7 @@ class Parser(abc.ABC):
 
     def _reply(self, calls: Iterable[ToolCall], opaque: dict[str, Any]) -> Reply:
         """The reply, in which every call has a name and an id of its own."""
-        calls = with_ids(calls)
+        calls = with_ids(calls, set())
         if not all(call.name for call in calls):
             raise ModelError("the reply has a tool call without a name")
         reason = self.finish_reason or "stop"

@@ -1,4 +1,4 @@
-"""One try at one reply: from the request, through the parser, to `emit`."""
+"""One request: from sending it, through the parser, to its meter."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ import httpx2
 
 from meshflow._data.errors import ModelError
 from meshflow._data.usage import Usage
+from meshflow._http.secrets import presentable
 from meshflow._http.sse import EventSplitter
 from meshflow._http.transport import NETWORK_ERRORS, Exchange, network_failure
+from meshflow._util.host import fast_clock
 from meshflow._util.task_group import TaskGroup
-from meshflow.models._base import Attempt, Emit, Reply
+from meshflow.models._base import Reply
+from meshflow.models._meter import Meter
 from meshflow.models._wire import refusals
 from meshflow.models._wire.parser import Parser, Piece
 
@@ -24,27 +27,49 @@ DRAIN_SECONDS = 0.1
 
 
 class Transfer:
+    # These exist once it runs.
+    _meter: Meter
+    _quiet_since: float
+
     def __init__(
         self,
+        exchange: Exchange,
+        request: httpx2.Request,
         parser: Parser,
-        emit: Emit,
-        attempt: Attempt,
         *,
         stall_timeout: float | None,
         require_end_marker: bool,
     ) -> None:
+        self.cause: str | None = None
+        """Why the request failed, in the server's own words, which may quote a key."""
+        self._exchange = exchange
+        self._request = request
         self._parser = parser
-        self._emit = emit
-        self._attempt = attempt
         self._stall_timeout = math.inf if stall_timeout is None else stall_timeout
         self._require_end_marker = require_end_marker
-        # This is `anyio.current_time`, without finding the backend or the loop anew for each token.
-        token = anyio.lowlevel.current_token()
-        self._now = getattr(token.native_token, "time", token.backend_class.current_time)
-        self._quiet_since = self._now()
+        self._now = fast_clock()
         self._watching = anyio.CancelScope()
+        self._emit_failed = False
 
-    async def run(self, exchange: Exchange, request: httpx2.Request) -> Reply:
+    async def run(self, meter: Meter) -> Reply:
+        """Whatever `meter` raises comes out as it is. Any other failure is a `ModelError`."""
+        self._meter, self._quiet_since = meter, self._now()
+        try:
+            async with self._exchange:
+                await self._receive_unless_stalled()
+                meter.settle(self._parser.usage)
+                for piece in self._parser.leftovers():
+                    await self._pass_on(piece)
+                return self._parser.reply()
+        except ModelError as error:
+            if self._emit_failed:
+                raise
+            self.cause, status, retryable = str(error), error.status_code, error.retryable
+        # The request's span records this error, so it is redacted here, and chained to nothing.
+        message = presentable(self.cause, self._request)
+        raise ModelError(message, status_code=status, retryable=retryable)
+
+    async def _receive_unless_stalled(self) -> None:
         failure: Exception | None = None
         cut_off: ModelError | None = ModelError(
             f"stalled: no output for {self._stall_timeout:g} s (stall_timeout)", retryable=True
@@ -52,14 +77,15 @@ class Transfer:
         async with TaskGroup() as tasks:
             tasks.start_soon(self._watch, tasks.cancel_scope, name="meshflow stall watchdog")
             try:
-                await self._receive(exchange, request)
+                await self._receive()
                 cut_off = None
-            except NETWORK_ERRORS as error:
-                cut_off = network_failure(error)
-                if exchange.response is None:
-                    self._attempt.settle(Usage())
             except Exception as error:
-                failure = error  # raised outside the task group, which would wrap it
+                if self._emit_failed or not isinstance(error, NETWORK_ERRORS):
+                    failure = error  # raised outside the task group, which would wrap it
+                else:
+                    cut_off = network_failure(error)
+                    if self._exchange.response is None:
+                        self._meter.settle(Usage())
             self._watching.cancel()
 
         if failure is not None:
@@ -67,10 +93,6 @@ class Transfer:
         # Losing the connection after the finish reason loses at most the usage.
         if cut_off is not None and not (self._parser.finish_reason or self._parser.ended):
             raise cut_off
-        self._attempt.settle(self._parser.usage)
-        for piece in self._parser.leftovers():
-            await self._pass_on(piece)
-        return self._parser.reply()
 
     async def _watch(self, scope: anyio.CancelScope) -> None:
         left = self._stall_timeout
@@ -80,24 +102,24 @@ class Transfer:
                 left = self._quiet_since + self._stall_timeout - self._now()
             scope.cancel()
 
-    async def _receive(self, exchange: Exchange, request: httpx2.Request) -> None:
-        response, body = await exchange.send(request)
+    async def _receive(self) -> None:
+        response, body = await self._exchange.send(self._request)
         if not response.is_success:
-            self._attempt.settle(Usage())
+            self._meter.settle(Usage())
             raise refusals.refused(response, await self._excerpt(body))
         if "html" in response.headers.get("content-type", "").lower():
-            self._attempt.settle(Usage())
+            self._meter.settle(Usage())
             raise refusals.not_a_stream(response, await self._excerpt(body))
 
         await self._read_events(response, body)
         if self._parser.ended:
-            self._attempt.settle(self._parser.usage)
+            self._meter.settle(self._parser.usage)
             await _read_some(body, DRAIN_SECONDS)  # so that the connection can be used again
 
     async def _read_events(self, response: httpx2.Response, body: AsyncIterator[bytes]) -> None:
-        parser, emit, splitter = self._parser, self._emit, EventSplitter()
-        # Bound once: `emit(...)` and `anext(...)` would look their methods up for each token.
-        send_text, next_chunk, now = emit.__call__, body.__anext__, self._now
+        parser, meter, splitter = self._parser, self._meter, EventSplitter()
+        # Bound once: `meter(...)` and `anext(...)` would look their methods up for each token.
+        send_text, next_chunk, now = meter.__call__, body.__anext__, self._now
         opening = bytearray()
         while True:
             try:
@@ -110,13 +132,19 @@ class Transfer:
                 try:
                     for piece in parser.feed(name, data):
                         self._quiet_since = math.inf  # waiting for the reader is no stall
-                        # Text goes straight out, which saves a coroutine for each token.
-                        await (send_text(piece[1]) if piece[0] == "text" else self._pass_on(piece))
+                        if piece[0] != "text":
+                            await self._pass_on(piece)
+                        else:  # the same, without a coroutine of its own for each token
+                            try:
+                                await send_text(piece[1])
+                            except Exception:
+                                self._emit_failed = True
+                                raise
                         self._quiet_since = now()
                 finally:
                     if parser.recounted:
                         parser.recounted = False
-                        emit.count(**parser.counts)
+                        meter.count(**parser.counts)
                 if parser.ended:
                     return
             if chunk is None:
@@ -130,13 +158,17 @@ class Transfer:
             raise ModelError("the reply was cut off: the stream has no end marker", retryable=True)
 
     async def _pass_on(self, piece: Piece) -> None:
-        kind, text = piece
-        if kind == "text":
-            await self._emit(text)
-        elif kind == "reasoning":
-            await self._emit.reasoning(text)
-        else:
-            self._attempt.add(text)
+        (kind, text), meter = piece, self._meter
+        try:
+            if kind == "text":
+                await meter(text)
+            elif kind == "reasoning":
+                await meter.reasoning(text)
+            else:
+                await meter.arguments(text)
+        except Exception:
+            self._emit_failed = True
+            raise
 
     async def _excerpt(self, body: AsyncIterator[bytes]) -> bytes:
         self._quiet_since = math.inf  # the status says more than a stall would

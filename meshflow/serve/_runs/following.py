@@ -7,10 +7,9 @@ from collections.abc import Container, Iterable, Iterator
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
-from meshflow._engine.buffer import done_chunk, error_chunk
 from meshflow.serve._runs.runner import summary
 from meshflow.serve._runs.store import Record, Store, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, sse, to_line

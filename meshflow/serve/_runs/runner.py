@@ -11,7 +11,7 @@ import anyio
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.stream import Stream
+from meshflow._engine.stream import Stream, unread_count
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.store import Store, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, log_failures, redacted, to_line
@@ -54,14 +54,15 @@ class Runner:
 
     async def main(self) -> None:
         stream = self._stream
-        buffer = stream._reader.run.buffer
         try:
             async with TaskGroup() as tasks:
                 tasks.start_soon(self._hold_lease, name="meshflow lease")
                 async with stream:
                     async for chunk in stream:
                         # Whatever else has arrived shares this trip to the store.
-                        chunks = [chunk, *[await anext(stream) for _ in range(buffer.waiting)]]
+                        chunks = [chunk] + [
+                            await anext(stream) for _ in range(unread_count(stream))
+                        ]
                         await self._deliver(await self._log(chunks))
                 tasks.cancel_scope.cancel()
         except Exception as error:  # it would bring down every other run
@@ -105,7 +106,7 @@ class Runner:
         lines = [to_line(chunk.to_dict()) for chunk in chunks]
         after, result = self._length, self._stream.result if chunks[-1].is_done else None
         if result is None:
-            state = summary("running", self._stream._reader.run.usage)
+            state = summary("running", self._stream.usage)
         else:
             state = summary(result.status, result.usage, result)
             log_failures(f"the run {self.id}", self._stream)

@@ -13,8 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
 from meshflow._engine.stream import Stream
-from meshflow._nodes.crew.crew import Crew
-from meshflow._nodes.node import Node, RunOptions
+from meshflow._nodes.crew.crew import Crew, missing_inputs
+from meshflow._nodes.node import Node
+from meshflow._nodes.options import RunOptions
 
 
 async def read_json(request: Request, limit: int) -> Any:
@@ -72,7 +73,7 @@ class RunRequest:
         options.setdefault("history", self.history)
         if isinstance(node, Crew):
             inputs = ({} if self.task is None else {"task": self.task}) | (self.inputs or {})
-            if missing := node._missing_from(inputs):
+            if missing := missing_inputs(node, inputs):
                 raise HTTPException(422, f"`inputs` lacks {missing}")
             return node.kickoff_stream(inputs, **options)
         if self.inputs is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._engine.stream import Stream
+from meshflow._engine.stream import Stream, failures_of
 
 logger = logging.getLogger("meshflow.serve")
 
@@ -36,7 +36,7 @@ def log_failure(what: str, error: BaseException) -> None:
 
 
 def log_failures(what: str, stream: Stream[Any]) -> None:
-    for error in stream._reader.run.failures:
+    for error in failures_of(stream):
         log_failure(what, error)
 
 

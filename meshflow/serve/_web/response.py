@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import describe
-from meshflow._engine.stream import Stream
+from meshflow._engine.stream import Stream, failures_of
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
 from meshflow._util.task_group import TaskGroup
@@ -140,7 +140,7 @@ class StreamResponse(LiveResponse):
                     await write(self._frame(item))
         except Exception as error:  # from a stream that has no `error` chunks, or from its `map`
             failure = error
-            if not any(error is known for known in stream._reader.run.failures):
+            if not any(error is known for known in failures_of(stream)):
                 log_failure("a response", error)
         finally:
             log_failures("a run", stream)

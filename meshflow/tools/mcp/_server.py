@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._util import checks
-from meshflow.tools._base import Action, Resources, Tool, Toolset, wire_name
+from meshflow.tools._base import Action, GetResource, Tool, Toolset, wire_name
 from meshflow.tools.mcp._connection import Connection, open_connection
 from meshflow.tools.mcp._transports import Transport, over_http, over_stdio
 
@@ -97,10 +97,10 @@ class MCPServer(Toolset):
             self._check_names(connection)
             yield attrs.evolve(self, shared=connection)
 
-    async def _tools(self, resources: Resources) -> list[Tool]:
+    async def _tools(self, resource: GetResource) -> list[Tool]:
         connection = self._shared
         if connection is None:
-            return await (await resources.get(self, self.connect))._tools(resources)
+            return await (await resource(self, self.connect))._tools(resource)
         connection.check()
         offered = [name for name in connection.tools if self._only is None or name in self._only]
         return [

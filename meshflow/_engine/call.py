@@ -1,0 +1,205 @@
+"""One call of one node. Calls form a tree, and each keeps the totals of all that is beneath it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+from meshflow._data.chunks import error_chunk
+from meshflow._data.errors import MeshflowError, describe, leaves
+from meshflow._data.messages import Message
+from meshflow._data.results import Result, Status
+from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._engine.failures import find_interrupt, scope_is_cancelled, stray_cancellation
+from meshflow._util import tracing
+from meshflow._util.host import protected
+
+if TYPE_CHECKING:
+    from meshflow._engine.run import Run
+
+T = TypeVar("T")
+
+MAX_DEPTH = 64
+# Nesting that branches as it goes would use up the memory long before it got that deep.
+MAX_CALLS = 100_000
+
+
+@attrs.define(eq=False)
+class Call:
+    """The engine's record. The node itself sees only a `Context`."""
+
+    run: Run
+    name: str
+    task: str
+    history: tuple[Message, ...]
+    parent: Call | None = attrs.field(default=None, kw_only=True)
+    address: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    depth: int = attrs.field(default=0, kw_only=True)
+    quiet: bool = attrs.field(default=False, kw_only=True)
+    """It sends no chunks, because it or a call above it was made quietly."""
+    reports_to_parent: bool = attrs.field(default=False, kw_only=True)
+    """Its outputs and failures are its parent's too. Not so for a call that was made quietly."""
+    task_index: int = attrs.field(default=0, kw_only=True)
+    node_id: int = attrs.field(default=0, kw_only=True)
+    """Of the nearest open node, which is the parent of any that opens beneath."""
+
+    messages: list[Message] = attrs.field(init=False)
+    amend: Callable[[Result[Any]], Result[Any]] | None = attrs.field(default=None, init=False)
+    outputs: dict[str, str] = attrs.field(factory=dict, init=False)
+    own_usage: Usage = attrs.field(default=NO_USAGE, init=False)
+    errors: dict[int, Exception] = attrs.field(factory=dict, init=False)
+    """The failures reported at or beneath this call, in order and by identity."""
+    _usage_by_model: dict[str, Usage] = attrs.field(factory=dict, init=False)
+    _answer: Result[Any] | None = attrs.field(default=None, init=False)
+    _failure: Exception | None = attrs.field(default=None, init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.messages = [Message("user", self.task)]
+
+    @protected
+    async def execute(
+        self,
+        body: Callable[[T], Awaitable[str | Result[Any]]],
+        ctx: T,
+        *,
+        check: bool = True,
+        on_result: Callable[[Result[Any]], object] | None = None,
+    ) -> Result[Any]:
+        """Run `body(ctx)`. A failure is reported, then raised as itself or, unchecked, returned."""
+        run, began = self.run, False
+        run.calls += 1
+        try:
+            if run.calls > MAX_CALLS:
+                run.stop(MeshflowError(f"more than {MAX_CALLS:,} nodes are running at once"))
+            await run.checkpoint(for_room=False)
+            if self.depth > MAX_DEPTH:
+                raise MeshflowError(f"{self.name} is nested more than {MAX_DEPTH} levels deep")
+            began = True
+            with tracing.tracer.node(self):
+                self._accept(await body(ctx))
+        except BaseException as error:
+            self._failure = self.failure_in(error)
+            if self._failure is None:
+                raise
+            if not self.knows(self._failure):
+                self.report(self._failure)
+        finally:
+            run.calls -= 1
+            if began and on_result is not None:
+                on_result(self._outcome())
+
+        if self._failure is not None:
+            # Raised outside the `except`, so that the group it came in is not its `__context__`.
+            if check:
+                raise self._failure
+            await run.raise_if_stopped()
+            run.send_all(run.ending.went_on())
+            await self.pace()
+        return self._outcome()
+
+    def _accept(self, answer: str | Result[Any]) -> None:
+        if isinstance(answer, str):
+            answer = Result(status="completed", output=answer)
+        self._answer = answer
+        if len(self.messages) == 1:
+            self.messages.append(Message("assistant", answer.output, self.name))
+
+    async def pace(self) -> None:
+        """After sending: wait if the reader is behind, and now and then let other tasks run."""
+        if self.run.buffer.sender_must_wait():
+            await self.run.checkpoint(for_room=not self.quiet)
+
+    # Failures
+
+    def failure_in(self, error: BaseException) -> Exception | None:
+        """The failure that `error` amounts to; `None` if it is a cancellation or an interrupt."""
+        if find_interrupt(error) is not None:
+            return None
+        failures = [leaf for leaf in leaves(error) if isinstance(leaf, Exception)]
+        if not failures:
+            return None if self._is_cancelled() else stray_cancellation(self.name, error)
+        # The user's own task groups wrap failures that their nodes have already reported.
+        new = [failure for failure in failures if not self.knows(failure)]
+        if len(new) > 1:
+            return ExceptionGroup(f"failures in {self.name}", new)
+        return new[0] if new else self.earliest(failures)
+
+    def earliest(self, failures: list[Exception]) -> Exception:
+        """Whichever of `failures` was reported first."""
+        given = {id(failure) for failure in failures}
+        return next((error for key, error in self.errors.items() if key in given), failures[0])
+
+    def _is_cancelled(self) -> bool:
+        """Whether anybody has asked the current task to stop."""
+        run = self.run
+        return run.is_stopping() or scope_is_cancelled() or run.loop.native_cancels()() > 0
+
+    def knows(self, error: Exception) -> bool:
+        """Whether `error` has been reported from beneath here, or will be by the run itself."""
+        return id(error) in self.errors or error is self.run.ending.cause
+
+    def report(self, error: Exception, node_id: int = 0, usage: Usage | None = None) -> bool:
+        """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
+        for call in self._listeners():
+            call.errors.update({id(part): error for part in (error, *leaves(error))})
+        if self.quiet:
+            return False
+        run, kind, usage = self.run, type(error).__name__, usage or self.usage
+        chunk = error_chunk(describe(error), kind, self.name, usage, self.task_index, node_id)
+        chunks = run.ending.node_failed(
+            error, chunk, stopping=run.is_stopping(), scope_cancelled=scope_is_cancelled()
+        )
+        run.send_all(chunks)
+        return bool(chunks)
+
+    # Totals
+
+    def record_text(self, text: str) -> None:
+        for call in self._listeners():
+            call.outputs[self.name] = text
+
+    def charge(self, model: str, usage: Usage) -> None:
+        self.own_usage += usage
+        call: Call | None = self
+        while call is not None:
+            so_far = call._usage_by_model.get(model)
+            call._usage_by_model[model] = usage if so_far is None else so_far + usage
+            call = call.parent
+
+    def _listeners(self) -> Iterator[Call]:
+        """This call and those above it, up to the nearest that was made quietly."""
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call.parent if call.reports_to_parent else None
+
+    @property
+    def usage(self) -> Usage:
+        first, *others = self._usage_by_model.values() or [NO_USAGE]
+        return sum(others, first)
+
+    def _outcome(self) -> Result[Any]:
+        error = next(iter(self.errors.values()), self._failure)
+        if self._answer is not None:
+            return self.result("completed" if error is None else "partial", error, None)
+        return self.result("cancelled" if self._failure is None else "failed", error, self._failure)
+
+    def result(
+        self, status: Status, error: Exception | None, fatal_error: Exception | None
+    ) -> Result[Any]:
+        answer = self._answer if status in ("completed", "partial") else None
+        result = Result(
+            status=status,
+            output=answer.output if answer else "",
+            value=answer.value if answer else None,
+            finish_reason=(answer.finish_reason or "stop") if answer else "",
+            outputs=dict(self.outputs),
+            usage=self.usage,
+            usage_by_model=dict(self._usage_by_model),
+            error=error,
+            fatal_error=fatal_error,
+            messages=list(self.messages),
+        )
+        return result if self.amend is None else self.amend(result)

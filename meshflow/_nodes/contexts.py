@@ -1,0 +1,106 @@
+"""What a flow's function and a middleware see of the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar, cast
+
+from meshflow._data.messages import Message
+from meshflow._data.results import Result
+from meshflow._nodes.child_runs import ChildRuns
+from meshflow._nodes.node import Node
+from meshflow._steps.settings import NodeContext
+from meshflow.tools._base import Deps
+
+T = TypeVar("T")
+
+
+class FlowContext(Generic[Deps]):
+    """What a flow's function is given. It is valid until that function returns.
+
+    Attributes:
+        deps: The `deps` that the caller gave to the run.
+        history: The conversation that nodes see unless `run` is given another.
+    """
+
+    def __init__(self, ctx: NodeContext, children: ChildRuns) -> None:
+        self._ctx = ctx
+        self._children = children
+
+    @property
+    def deps(self) -> Deps:
+        return cast(Deps, self._ctx.settings.deps)
+
+    @property
+    def history(self) -> tuple[Message, ...]:
+        return self._ctx.history
+
+    async def run(
+        self,
+        node: Node[T],
+        task: str,
+        *,
+        history: Iterable[Message] | None = None,
+        quiet: bool = False,
+        check: bool = True,
+    ) -> Result[T]:
+        """Run `node` as a part of this run. Cancelling the call stops just that node.
+
+        With `quiet`, its usage counts but it sends no chunks. Without `check`, a failure is
+        returned instead of raised.
+        """
+        return await self._children.run(node, task, history=history, quiet=quiet, check=check)
+
+    async def publish(self, state: object) -> None:
+        """Send a `state` chunk that holds a JSON snapshot of `state`."""
+        from meshflow._util.json_values import snapshot
+
+        self._children.require_open()
+        ctx, metadata = self._ctx, {"state": snapshot("state", state)}
+        if ctx.is_quiet:
+            await ctx.raise_if_stopped()
+        else:
+            await ctx.wait_for_room()
+            self._children.require_open()
+            ctx.send("state", "", metadata)
+        await ctx.pace()
+
+
+class AgentContext(Generic[Deps]):
+    """What `Middleware.model` is given. It is valid until that reply has been written.
+
+    Attributes:
+        deps: The `deps` that the caller gave to the run.
+        name: The agent's name.
+        task: What the agent was asked to do.
+        files: The files that came with the task. Tasks are only text, so this is empty.
+        reply_number: Which of the agent's replies to this task is being written, from 1.
+        state: A dict that lasts for this task, and that all of the agent's middleware shares.
+    """
+
+    def __init__(
+        self, ctx: NodeContext, children: ChildRuns, reply_number: int, state: dict[Any, Any]
+    ) -> None:
+        self.deps: Deps = ctx.settings.deps
+        self.name = ctx.name
+        self.task = ctx.task
+        self.files: tuple[Any, ...] = ()
+        self.reply_number = reply_number
+        self.state = state
+        self._children = children
+
+    async def run(
+        self,
+        node: Node[T],
+        task: str,
+        *,
+        history: Iterable[Message] | None = None,
+        quiet: bool = True,
+        check: bool = True,
+    ) -> Result[T]:
+        """Run `node` as a part of this run, so within its usage, budget and cancellation.
+
+        It is like `FlowContext.run`, but quiet by default. It also skips the run's middleware,
+        which would otherwise be applied to the nodes that it runs itself, without end.
+        """
+        return await self._children.run(node, task, history=history, quiet=quiet, check=check)

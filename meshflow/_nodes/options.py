@@ -1,0 +1,56 @@
+"""The keywords that every way of starting a run takes."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypedDict
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.messages import Message, call_ids
+from meshflow._data.results import Result
+from meshflow._engine.options import Options
+from meshflow._nodes.middleware import Middleware, checked_middleware
+from meshflow._steps.budget import Budget
+from meshflow._steps.settings import Approver, Settings
+from meshflow.models._base import Model
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords of `run`, `stream`, `stream_chunks`, `kickoff` and `kickoff_stream`.
+
+    Attributes:
+        history: The conversation so far, which every agent sees.
+        deps: Anything of yours, for tools, flows and middleware.
+        model: Overrides every agent's model.
+        timeout: Wall-clock seconds for the whole run.
+        budget: Limits on what the run may spend.
+        approve: Awaited for each call that needs approval. Returns `True`, or `False` or a reason.
+        middleware: Around every agent's model calls and tool calls, outside that agent's own.
+        on_chunk: A plain function that sees every chunk in order, even once the reader has gone.
+        on_end: Awaited once before `done`, however the run ends, and shielded from cancellation.
+        buffer_size: How many chunks may be unread before the agents wait. 64 by default.
+    """
+
+    history: Iterable[Message]
+    deps: Any
+    model: Model | str | None
+    timeout: float | None
+    budget: Budget | None
+    approve: Approver | None
+    middleware: Iterable[Middleware]
+    on_chunk: Callable[[StreamChunk], object] | None
+    on_end: Callable[[Result[Any]], Awaitable[object]] | None
+    buffer_size: int
+
+
+def read_keywords(keywords: RunOptions) -> tuple[Options, Settings]:
+    """Check `keywords`, and divide them between the engine and the steps."""
+    if unknown := keywords.keys() - RunOptions.__annotations__.keys():
+        known = ", ".join(RunOptions.__annotations__)
+        raise TypeError(f"a run has no keyword {min(unknown)!r}; it takes {known}")
+    rest: dict[str, Any] = dict(keywords)
+    options = Options(**{key: rest.pop(key) for key in attrs.fields_dict(Options) if key in rest})
+    rest["middleware"] = checked_middleware(rest.get("middleware", ()))
+    return options, Settings(**rest, call_ids=call_ids(options.history))

@@ -1,0 +1,48 @@
+"""One model call, as a step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import attrs
+
+from meshflow._data.messages import with_ids
+from meshflow._steps.chain import chain
+from meshflow._steps.reply_writer import ReplyWriter
+from meshflow._steps.settings import Layer, ProceedWithModel
+from meshflow._steps.step import Step
+from meshflow._util import checks
+from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._calling import ask, call
+
+
+async def call_model(
+    step: Step,
+    model: Model,
+    request: Request,
+    writer: ReplyWriter,
+    middleware: Sequence[Layer] = (),
+    agent_context: object = None,
+) -> Reply:
+    """Write one reply. In what is returned, each tool call has an id that is unique in the run."""
+    try:
+        with step:
+            if middleware:
+                link = partial(_link, agent_context)
+                reply = await chain(step, middleware, link, partial(ask, model))(request, writer)
+            else:
+                reply = await call(model, request, writer)
+    finally:
+        writer.close()
+    if not reply.tool_calls:
+        return reply
+    return attrs.evolve(reply, tool_calls=with_ids(reply.tool_calls, step.ctx.settings.call_ids))
+
+
+def _link(agent_context: object, layer: Layer, proceed: ProceedWithModel) -> ProceedWithModel:
+    async def through_layer(request: Request, emit: Emit) -> Reply:
+        reply = await layer.model(agent_context, request, emit, proceed)
+        return checks.instance(f"what {type(layer).__name__}.model returns", reply, Reply)
+
+    return through_layer

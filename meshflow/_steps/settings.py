@@ -1,0 +1,54 @@
+"""What the steps of a run are configured with. The engine hands it down as `ctx.settings`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+
+from meshflow._data.messages import ToolCall
+from meshflow._engine.context import Context
+from meshflow._steps.budget import Budget
+from meshflow._util import checks
+from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._names import check_model
+from meshflow.tools._base import ToolContext
+
+Approver = Callable[[ToolCall], Awaitable[bool | str]]
+ProceedWithModel = Callable[[Request, Emit], Awaitable[Reply]]
+ProceedWithTool = Callable[[], Awaitable[object]]
+
+
+class Layer(Protocol):
+    """A `Middleware`. That class lives with the nodes, because its context can run them."""
+
+    async def model(
+        self, ctx: Any, request: Request, emit: Emit, proceed: ProceedWithModel, /
+    ) -> Reply: ...
+
+    async def tool(
+        self, ctx: ToolContext[Any], call: ToolCall, proceed: ProceedWithTool, /
+    ) -> object: ...
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """See `RunOptions`, which is how callers meet these."""
+
+    deps: Any = None
+    model: Model | str | None = None
+    budget: Budget | None = None
+    approve: Approver | None = None
+    middleware: tuple[Layer, ...] = ()
+    call_ids: set[str] = attrs.field(factory=set)
+    """The ids of the tool calls in the run and its histories so far. It grows as the run goes."""
+
+    def __attrs_post_init__(self) -> None:
+        check_model(self.model)
+        checks.function("approve", self.approve)
+        if self.budget is not None:
+            checks.instance("budget", self.budget, Budget)
+
+
+NodeContext: TypeAlias = Context[Settings]

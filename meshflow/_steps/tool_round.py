@@ -1,0 +1,79 @@
+"""The tool calls of one reply: their chunks, running them side by side, and their messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from meshflow._data.errors import MeshflowError
+from meshflow._data.messages import ToolCall
+from meshflow._engine.context import Address
+from meshflow._engine.open_node import OpenNode
+from meshflow._steps.settings import Layer, NodeContext
+from meshflow._steps.tool_call import PendingCall, call_tool, tool_message
+from meshflow.tools._base import Tool
+
+
+class ToolRound:
+    def __init__(self, ctx: NodeContext, node: OpenNode, middleware: Sequence[Layer]) -> None:
+        self._ctx = ctx
+        self._node = node
+        self._middleware = middleware
+        self._announced: set[PendingCall] = set()
+        """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
+
+    async def answer(
+        self, reply_keys: Address, calls: Iterable[ToolCall], tools: Mapping[str, Tool]
+    ) -> None:
+        """Run `calls`. However this is left, each has one result in the node's messages."""
+        ctx = self._ctx
+        pending = [
+            PendingCall(call, (*reply_keys, f"call {position}"), tools)
+            for position, call in enumerate(calls)
+        ]
+        try:
+            for call in pending:
+                call.check()
+                await self._announce(call)
+            if ctx.settings.approve is None:
+                for name in (call.request.name for call in pending if call.needs_approval):
+                    raise MeshflowError(
+                        f"the tool {name} needs approval, but the run has no approve="
+                    )
+            async with ctx.open_group() as group:
+                group.start_each(self._perform, pending)
+        finally:
+            for call in pending:
+                self._report(call)
+            ctx.messages.extend(call.result for call in pending)
+
+    async def _announce(self, call: PendingCall) -> None:
+        if self._ctx.is_quiet and call.needs_approval:
+            await self._ctx.wait_for_room()
+        # Even a quiet agent shows a call that needs approval, or nobody would know to give it.
+        if call.needs_approval or not self._ctx.is_quiet:
+            self._announced.add(call)
+            self._send(
+                call, "tool_call", call.request.arguments, needs_approval=call.needs_approval
+            )
+        await self._ctx.pace()
+
+    async def _perform(self, call: PendingCall) -> None:
+        await call_tool(self._ctx, call, self._middleware)
+        if call in self._announced:
+            await self._ctx.wait_for_room()
+            self._report(call)
+
+    def _report(self, call: PendingCall) -> None:
+        if call in self._announced:
+            self._announced.remove(call)
+            self._send(call, "tool_result", call.result.content, failed=call.result.failed)
+
+    def _send(self, call: PendingCall, kind: str, content: str, **metadata: bool) -> None:
+        sender = self._ctx if self._ctx.is_quiet else self._node
+        sender.send(
+            kind, content, {"tool": call.request.name, "call_id": call.request.id, **metadata}
+        )
+
+
+def refuse_calls(ctx: NodeContext, calls: Iterable[ToolCall], reason: str) -> None:
+    ctx.messages.extend(tool_message(call, reason, failed=True) for call in calls)

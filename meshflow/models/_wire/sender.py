@@ -1,0 +1,81 @@
+"""Getting one reply from a server, in as many requests as that takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import anyio
+import attrs
+import httpx2
+
+from meshflow._data.errors import ModelError
+from meshflow._http import retry
+from meshflow._http.secrets import presentable
+from meshflow._http.transport import Clients, Exchange
+from meshflow.models._base import Emit, Reply, Request
+from meshflow.models._billing import Billing
+from meshflow.models._calling import open_meter
+from meshflow.models._wire.parser import Parser
+from meshflow.models._wire.transfer import Transfer
+
+
+@attrs.frozen(kw_only=True)
+class Sender:
+    source: Clients | httpx2.AsyncClient
+    origin: str
+    billing: Billing
+    build: Callable[[Request, frozenset[str]], httpx2.Request]
+    new_parser: Callable[[], Parser]
+    quirks: set[str]
+    """What the server is known to need. It is the model's own set, and is added to."""
+    quirks_shown: Callable[[str], set[str]]
+    limiter: Callable[[], AbstractAsyncContextManager[object]]
+    max_retries: int
+    stall_timeout: float | None
+    require_end_marker: bool
+
+    async def reply(self, request: Request, emit: Emit) -> Reply:
+        quirks, retries = frozenset(self.quirks), 0
+        while True:
+            outgoing, exchange = self.build(request, quirks), Exchange(self.source)
+            transfer = Transfer(
+                exchange,
+                outgoing,
+                self.new_parser(),
+                stall_timeout=self.stall_timeout,
+                require_end_marker=self.require_end_marker,
+            )
+            try:
+                async with self.limiter(), open_meter(self.billing, request, emit) as meter:
+                    reply = await transfer.run(meter)
+            except ModelError as error:
+                if transfer.cause is None:
+                    raise  # it came from `emit`, and says nothing about this request
+                cause, status, retryable = transfer.cause, error.status_code, error.retryable
+            else:
+                self.quirks.update(quirks)  # only now are they known to help
+                return reply
+
+            if meter.has_output:
+                break
+            if status in (400, 422) and (shown := self.quirks_shown(cause) - quirks):
+                quirks |= shown
+                if self.build(request, quirks).content != outgoing.content:
+                    continue
+            if not retryable or retries == self.max_retries:
+                break
+            hint = exchange.response and retry.hinted_delay(exchange.response.headers)
+            time_left = anyio.current_effective_deadline() - anyio.current_time()
+            if hint and hint > min(retry.LONGEST_HINT, time_left):
+                cause += f" (the server asks for a wait of {hint:g} s)"
+                break
+            await anyio.sleep(hint or retry.backoff(retries))
+            retries += 1
+
+        # A new error, chained to nothing: what it came from may quote the key.
+        raise ModelError(
+            f"model {self.billing.name!r} at {self.origin}: {presentable(cause, outgoing)}",
+            status_code=status,
+            retryable=retryable,
+        )
