@@ -5,12 +5,11 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import anyio
-import anyio.to_thread
 
 from meshflow._data.errors import ToolError, describe, leaves
 from meshflow._data.messages import Message, ToolCall
@@ -20,6 +19,7 @@ from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.step import Step
 from meshflow._util import tracing
 from meshflow.tools._base import Action, CallSite, Tool, ToolContext
+from meshflow.tools._threads import WorkerThread
 
 
 def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
@@ -115,14 +115,15 @@ class _Execution:
         number = next(self._runs)
         # An earlier run may have changed the lists and objects among its arguments.
         action = self._action if number == 1 else tool.prepare(call.request)
-        site = CallSite(self._context, partial(ctx.call, (*call.keys, f"run {number}")))
+        call_child = partial(ctx.call, (*call.keys, f"run {number}"))
         seconds = math.inf if tool.timeout is None else tool.timeout
-        async with self._thread() if tool.needs_thread else nullcontext():
+        # Waiting for a thread is no part of the call, so it is neither timed nor shielded.
+        async with WorkerThread(seconds) if tool.needs_thread else nullcontext() as thread:
             await ctx.raise_if_stopped()
             call.stage = "the tool"
             call.fail("cancelled before it finished; it may have had some effect")
             with anyio.move_on_after(seconds, shield=tool.shield) as scope:
-                value = await action(site)
+                value = await action(CallSite(self._context, call_child, thread))
         if scope.cancelled_caught:
             raise ToolError(f"timed out after {seconds:g} s")
         if scope.cancel_called:  # a thread is waited for
@@ -132,16 +133,6 @@ class _Execution:
         # The result of a shielded call must not be lost on its way out through the middleware.
         self._around_middleware.shield = tool.shield
         return value
-
-    @asynccontextmanager
-    async def _thread(self) -> AsyncIterator[None]:
-        """Waiting for a worker thread is no part of the call, nor of its time."""
-        threads, borrower = anyio.to_thread.current_default_thread_limiter(), object()
-        await threads.acquire_on_behalf_of(borrower)
-        try:
-            yield
-        finally:
-            threads.release_on_behalf_of(borrower)
 
     def _as_text(self, value: object) -> str:
         from meshflow._util.json_values import to_json

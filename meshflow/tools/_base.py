@@ -15,6 +15,7 @@ import attrs
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._data.results import Result
 from meshflow._util import checks
+from meshflow.tools._threads import WorkerThread
 
 T = typing.TypeVar("T")
 
@@ -49,6 +50,8 @@ class CallSite:
     context: ToolContext[Any]
     call_child: Callable[..., Awaitable[Result[Any]]]
     """The calling agent's `Context.call`, with this call's keys filled in."""
+    thread: WorkerThread | None
+    """Set if the tool has `needs_thread`."""
 
 
 Action = Callable[[CallSite], Awaitable[object]]

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypedDict, Unpack, overload
 
-import anyio.to_thread
 import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
@@ -80,13 +79,9 @@ def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: boo
         async def act(site: CallSite) -> object:
             bound = parameters.bind(values, site.context)
             work = partial(fn, *bound.args, **bound.kwargs)
-            if is_async:
+            if site.thread is None:
                 return await work()
-            held = anyio.CapacityLimiter(1)  # the caller has a place among the worker threads
-            result = await anyio.to_thread.run_sync(
-                work, abandon_on_cancel=abandon_on_cancel, limiter=held
-            )
-            return await result if inspect.isawaitable(result) else result
+            return await site.thread.call(work, abandon_on_cancel=abandon_on_cancel)
 
         return act
 
