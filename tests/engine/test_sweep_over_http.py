@@ -26,7 +26,8 @@ async def test_leaving_closes_every_socket(leave, scoped, caplog):
     with Server(respond) as server:
 
         def agent(name):
-            return Agent(name, model=OpenAIChat(name, base_url=server.url))
+            limit = 1 if name in ("a", "hangs") else None  # these are read by a task of their own
+            return Agent(name, model=OpenAIChat(name, base_url=server.url, max_concurrency=limit))
 
         fan_out = Team([Team([agent("b"), agent("late")]), agent("hangs")], "parallel")
         team = Team([agent("a"), fan_out])

@@ -12,8 +12,11 @@ import httpx2
 import pytest
 
 from meshflow import Agent, ModelError, Team
+from meshflow.middleware import Middleware
 from meshflow.models import OpenAIChat
-from tests.support.server import DONE, HANG, Response, Server, answer, refusal, token
+from meshflow.models._wire.concurrency import READ_AHEAD
+from tests.support.server import CUT, DONE, HANG, Response, Server, answer, refusal, token
+from tests.support.sinks import Through
 
 
 def agents(count, server, **settings):
@@ -138,3 +141,51 @@ async def test_a_proxy_in_the_environment_is_used(monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
         result = await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("go")
     assert result.output == "proxied"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("members", [1, 3])
+async def test_a_reader_may_ask_the_limited_model_that_it_is_reading(members):
+    with Server(answer(*"x" * 300)) as server:
+        titler, *writers = agents(members + 1, server, max_concurrency=1)
+        titles = []
+        async with Team(writers, "parallel").stream("Hi", timeout=20) as stream:
+            async for chunk in stream:
+                if chunk.is_token and not titles:
+                    titles.append((await titler.run("A title?", timeout=20)).output)
+    assert {*titles, *stream.result.outputs.values()} == {"x" * 300}
+    assert (stream.result.status, stream.usage.output_tokens) == ("completed", 300 * members)
+
+
+@pytest.mark.anyio
+async def test_middleware_may_ask_the_limited_model_whose_text_it_is_holding():
+    class Check(Middleware):
+        async def model(self, ctx, request, emit, proceed):
+            async def check(text):
+                return (await ctx.run(judge, text)).output if text == "?" else text
+
+            return await proceed(request, Through(emit, check))
+
+    with Server(answer("?", *"x" * 300), answer("ok")) as server:
+        writer, judge = agents(2, server, max_concurrency=1)
+        result = await writer.run("Hi", middleware=[Check()], timeout=20)
+    assert result.output == "ok" + "x" * 300
+
+
+@pytest.mark.anyio
+async def test_a_limited_request_waits_for_its_reader_while_nobody_wants_its_place():
+    with Server(Response([token("a") * 1000, HANG])) as server:
+        [agent] = agents(1, server, max_concurrency=1)
+        async with agent.stream("Hi", buffer_size=4) as stream:
+            await anext(stream)
+            await anyio.wait_all_tasks_blocked()
+        server.join()
+    assert stream.usage.output_tokens <= 4 + 1 + READ_AHEAD
+
+
+@pytest.mark.anyio
+async def test_a_limited_request_that_breaks_off_delivers_its_text_and_frees_its_place():
+    with Server(Response([token("a") * 200, CUT]), answer("ok")) as server:
+        team = Team(agents(2, server, max_concurrency=1), "parallel", on_error="continue")
+        result = await team.run("Hi", buffer_size=1)
+    assert (result.status, sorted(result.outputs.values())) == ("partial", ["a" * 200, "ok"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import json
 import re
 import weakref
@@ -23,6 +22,7 @@ from meshflow._util.environment import tidy
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing, RemoteModel
 from meshflow.models._calling import current_payer, withdraw_wrapper
+from meshflow.models._wire.concurrency import Limit
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.sender import Sender
@@ -104,7 +104,7 @@ class HTTPModel(RemoteModel):
         self._require_end_marker = require_end_marker
         self._quirks: set[str] = set()
         # An entry lasts only while a request refers to it, so no finished loop is kept alive.
-        self._limiters = weakref.WeakValueDictionary[object, anyio.Semaphore]()
+        self._limits = weakref.WeakValueDictionary[object, Limit]()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} at {self._origin}>"
@@ -184,7 +184,7 @@ class HTTPModel(RemoteModel):
             new_parser=self._parser,
             quirks=self._quirks,
             quirks_shown=self._quirks_shown,
-            limiter=self._limiter,
+            limit=self._limit(),
             max_retries=self._max_retries,
             stall_timeout=self._stall_timeout,
             require_end_marker=self._require_end_marker,
@@ -206,11 +206,11 @@ class HTTPModel(RemoteModel):
             extensions={"timeout": TIMEOUT.as_dict()},
         )
 
-    def _limiter(self) -> contextlib.AbstractAsyncContextManager[object]:
+    def _limit(self) -> Limit | None:
         if self._max_concurrency is None:
-            return contextlib.nullcontext()
+            return None
         loop = anyio.lowlevel.current_token().native_token
-        return self._limiters.setdefault(loop, anyio.Semaphore(self._max_concurrency))
+        return self._limits.setdefault(loop, Limit(self._max_concurrency))
 
 
 def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:

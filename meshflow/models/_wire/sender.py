@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import nullcontext
+from functools import partial
 
 import anyio
 import attrs
@@ -16,6 +17,7 @@ from meshflow._http.transport import Clients, Exchange
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing
 from meshflow.models._calling import open_meter
+from meshflow.models._wire.concurrency import Limit, Place
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.transfer import Transfer
 
@@ -30,7 +32,7 @@ class Sender:
     quirks: set[str]
     """What the server is known to need. It is the model's own set, and is added to."""
     quirks_shown: Callable[[str], set[str]]
-    limiter: Callable[[], AbstractAsyncContextManager[object]]
+    limit: Limit | None
     max_retries: int
     stall_timeout: float | None
     require_end_marker: bool
@@ -47,10 +49,16 @@ class Sender:
                 require_end_marker=self.require_end_marker,
             )
             try:
-                async with self.limiter(), open_meter(self.billing, request, emit) as meter:
-                    reply = await transfer.run(meter)
+                async with (
+                    nullcontext() if self.limit is None else Place(self.limit, emit) as place,
+                    open_meter(self.billing, request, place or emit) as meter,
+                ):
+                    if place is None:
+                        reply = await transfer.run(meter)
+                    else:
+                        reply = await place.relay(partial(transfer.run, meter))
             except ModelError as error:
-                if transfer.cause is None:
+                if error is not transfer.failure:
                     raise  # it came from `emit`, and says nothing about this request
                 cause, status, retryable = transfer.cause, error.status_code, error.retryable
             else:

@@ -40,8 +40,10 @@ class Transfer:
         stall_timeout: float | None,
         require_end_marker: bool,
     ) -> None:
-        self.cause: str | None = None
-        """Why the request failed, in the server's own words, which may quote a key."""
+        self.failure: ModelError | None = None
+        """What `run` raised, if the request itself failed."""
+        self.cause = ""
+        """The same in the server's own words, which may quote a key."""
         self._exchange = exchange
         self._request = request
         self._parser = parser
@@ -67,7 +69,8 @@ class Transfer:
             self.cause, status, retryable = str(error), error.status_code, error.retryable
         # The request's span records this error, so it is redacted here, and chained to nothing.
         message = presentable(self.cause, self._request)
-        raise ModelError(message, status_code=status, retryable=retryable)
+        self.failure = ModelError(message, status_code=status, retryable=retryable)
+        raise self.failure
 
     async def _receive_unless_stalled(self) -> None:
         failure: Exception | None = None
