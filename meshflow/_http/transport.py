@@ -46,10 +46,16 @@ class Clients:
 
 
 class Exchange:
-    """One request, on one of a run's clients or on the user's own."""
+    """One request, on one of a run's clients or on the user's own.
 
-    def __init__(self, source: Clients | httpx2.AsyncClient) -> None:
+    With `reuse=False`, it takes none of the run's idle connections.
+    """
+
+    def __init__(self, source: Clients | httpx2.AsyncClient, *, reuse: bool = True) -> None:
         self.response: httpx2.Response | None = None
+        self.was_stale = False
+        """An idle connection failed with no answer: the server may just have been closing it."""
+        self._reuse = reuse
         self._pool = source if isinstance(source, Clients) else None
         self._client = None if isinstance(source, Clients) else source
         self._raw: AsyncIterator[bytes] | None = None
@@ -60,16 +66,16 @@ class Exchange:
 
     async def send(self, request: httpx2.Request) -> tuple[httpx2.Response, AsyncIterator[bytes]]:
         """The response and its body. Just stop reading the body: leaving the block closes it."""
-        if self._pool is not None and self._pool.idle:
-            self._client = self._pool.idle.pop()
-            # The server may have been closing this connection as we wrote to it.
-            with contextlib.suppress(httpx2.RemoteProtocolError, httpx2.ReadError):
-                self.response = await self._client.send(request, stream=True)
-        if self.response is None:
-            if self._client is None:
-                assert self._pool is not None
-                self._client = new_client(self._pool.proxied)
+        reused = False
+        if self._pool is not None:
+            reused = self._reuse and bool(self._pool.idle)
+            self._client = self._pool.idle.pop() if reused else new_client(self._pool.proxied)
+        assert self._client is not None
+        try:
             self.response = await self._client.send(request, stream=True)
+        except (httpx2.RemoteProtocolError, httpx2.ReadError):
+            self.was_stale = reused
+            raise
 
         assert isinstance(self.response.stream, httpx2.AsyncByteStream)
         self._raw = aiter(self.response.stream)

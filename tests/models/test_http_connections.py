@@ -11,7 +11,7 @@ import anyio
 import httpx2
 import pytest
 
-from meshflow import Agent, ModelError, Team
+from meshflow import Agent, Budget, BudgetExceeded, ModelError, Team
 from meshflow.middleware import Middleware
 from meshflow.models import OpenAIChat
 from meshflow.models._wire.concurrency import READ_AHEAD
@@ -33,10 +33,27 @@ async def test_a_run_reuses_its_connection_and_then_closes_it():
 
 
 @pytest.mark.anyio
-async def test_a_kept_connection_that_the_server_drops_costs_no_retry():
+async def test_a_kept_connection_that_the_server_drops_costs_a_request_but_no_retry():
     with Server(answer("one"), Response([], None), answer("two")) as server:
         result = await Team(agents(2, server, max_retries=0)).run("Hi")
-    assert (result.output, result.usage.requests, result.usage.estimated) == ("two", 2, False)
+    assert (result.output, result.usage.requests, result.usage.estimated) == ("two", 3, False)
+
+
+@pytest.mark.anyio
+async def test_a_request_that_is_sent_again_needs_room_in_the_budget():
+    with Server(answer("one"), Response([], None), answer("two")) as server:
+        with pytest.raises(BudgetExceeded):
+            await Team(agents(2, server, max_retries=0)).run("Hi", budget=Budget(requests=2))
+        assert len(server.requests) == 2
+
+
+@pytest.mark.anyio
+async def test_a_request_is_sent_again_once_however_many_connections_are_stale():
+    gate = threading.Barrier(3, timeout=10)
+    with Server(*[lambda _: (gate.wait(), answer("ok"))[1]] * 3, Response([], None)) as server:
+        last, *first = agents(4, server, max_retries=0)
+        result = await Team([Team(first, "parallel"), last]).stream("Hi").wait()
+    assert (result.status, result.usage.requests, len(server.requests)) == ("failed", 5, 5)
 
 
 @pytest.mark.anyio

@@ -38,9 +38,9 @@ class Sender:
     require_end_marker: bool
 
     async def reply(self, request: Request, emit: Emit) -> Reply:
-        quirks, retries = frozenset(self.quirks), 0
+        quirks, retries, reuse = frozenset(self.quirks), 0, True
         while True:
-            outgoing, exchange = self.build(request, quirks), Exchange(self.source)
+            outgoing, exchange = self.build(request, quirks), Exchange(self.source, reuse=reuse)
             transfer = Transfer(
                 exchange,
                 outgoing,
@@ -67,6 +67,9 @@ class Sender:
 
             if meter.has_output:
                 break
+            if exchange.was_stale:  # no retry is used up, but the server may have read the request
+                reuse = False
+                continue
             if status in (400, 422) and (shown := self.quirks_shown(cause) - quirks):
                 quirks |= shown
                 if self.build(request, quirks).content != outgoing.content:
