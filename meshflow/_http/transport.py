@@ -10,12 +10,14 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self
 
 import anyio
+import anyio.lowlevel
 import httpx2
 
 from meshflow._data.errors import ModelError, describe, leaves
 
 CLOSE_SECONDS = 2
 MAX_BUFFERED_CHUNKS = 100_000
+SLICE_BYTES = 16 * 1024
 
 # httpx2 lets a few errors of the layers below it through.
 NETWORK_ERRORS = (httpx2.RequestError, OSError, anyio.BrokenResourceError)
@@ -83,7 +85,8 @@ class Exchange:
             headers = {b"content-encoding": encoding.encode()}
             decoder = httpx2.Response(200, headers=headers, stream=_Borrowed(self._raw))
             self._decoded = decoder.aiter_bytes()
-        return self.response, self._decoded or self._raw
+            return self.response, _Sliced(self._decoded)
+        return self.response, self._raw
 
     async def __aexit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
         if self._client is None or exc_type is GeneratorExit:
@@ -104,8 +107,9 @@ class Exchange:
             return
         with contextlib.suppress(*NETWORK_ERRORS):
             await self.response.aclose()
-        # The body is a chain of generators, and `aclose` does not reach the inner ones. An
-        # exception from the bottom unwinds them all, so read past what is buffered, cancelled.
+        # httpx2 2.18 reads a body through nested async generators, and `aclose` leaves the inner
+        # ones suspended, which trio warns about. An exception from the innermost unwinds them all,
+        # so read on in a cancelled scope. This can go once httpx2 closes them itself.
         with anyio.CancelScope() as scope, contextlib.suppress(*NETWORK_ERRORS):
             scope.cancel()
             for _ in range(MAX_BUFFERED_CHUNKS):
@@ -127,6 +131,26 @@ class _Borrowed(httpx2.AsyncByteStream):
 
     async def __anext__(self) -> bytes:
         return await anext(self._chunks)
+
+
+class _Sliced:
+    """A decompressed body in small pieces, with a checkpoint before each.
+
+    One read can expand to megabytes that hold no text, so nothing else would let other tasks run.
+    """
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        await anyio.lowlevel.checkpoint()
+        rest = self._rest or memoryview(await anext(self._chunks))
+        self._rest = rest[SLICE_BYTES:]
+        return bytes(rest[:SLICE_BYTES])
 
 
 def has_proxies() -> bool:

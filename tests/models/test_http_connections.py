@@ -12,10 +12,11 @@ import httpx2
 import pytest
 
 from meshflow import Agent, Budget, BudgetExceeded, ModelError, Team
+from meshflow._http.sse import EventSplitter
 from meshflow.middleware import Middleware
 from meshflow.models import OpenAIChat
 from meshflow.models._wire.concurrency import READ_AHEAD
-from tests.support.server import CUT, DONE, HANG, Response, Server, answer, refusal, token
+from tests.support.server import CUT, DONE, HANG, Response, Server, answer, delta, refusal, token
 from tests.support.sinks import Through
 
 
@@ -206,3 +207,34 @@ async def test_a_limited_request_that_breaks_off_delivers_its_text_and_frees_its
         team = Team(agents(2, server, max_concurrency=1), "parallel", on_error="continue")
         result = await team.run("Hi", buffer_size=1)
     assert (result.status, sorted(result.outputs.values())) == ("partial", ["a" * 200, "ok"])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "filler",
+    [b":\n", token(""), delta(tool_calls=[{"function": {"name": "f", "arguments": "x"}}])],
+    ids=["comments", "empty deltas", "arguments"],
+)
+async def test_other_tasks_run_while_a_compressed_body_yields_no_text(filler, monkeypatch):
+    fed, bytes_between_turns = [0], []
+    feed = EventSplitter.feed
+
+    def counting(self, chunk):
+        fed[0] += len(chunk)
+        return feed(self, chunk)
+
+    async def take_turns():
+        while True:
+            bytes_between_turns.append(fed[0])
+            fed[0] = 0
+            await anyio.lowlevel.checkpoint()
+
+    monkeypatch.setattr(EventSplitter, "feed", counting)
+    body = gzip.compress(filler * (2**20 // len(filler)) + token("a") + DONE)
+    with Server(Response([body], 200, {"content-encoding": "gzip"})) as server:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(take_turns)
+            async with agents(1, server)[0].stream("Hi") as stream:
+                assert await anext(stream) == "a"
+            tasks.cancel_scope.cancel()
+    assert 0 < max(bytes_between_turns) <= 2**16
