@@ -14,6 +14,8 @@ import anyio.lowlevel
 import httpx2
 
 from meshflow._data.errors import ModelError, describe, leaves
+from meshflow._http.logs import current_url
+from meshflow._util.variables import Setting
 
 CLOSE_SECONDS = 2
 MAX_BUFFERED_CHUNKS = 100_000
@@ -74,7 +76,8 @@ class Exchange:
             self._client = self._pool.idle.pop() if reused else new_client(self._pool.proxied)
         assert self._client is not None
         try:
-            self.response = await self._client.send(request, stream=True)
+            with Setting(current_url, request.url):
+                self.response = await self._client.send(request, stream=True)
         except (httpx2.RemoteProtocolError, httpx2.ReadError):
             self.was_stale = reused
             raise

@@ -194,3 +194,17 @@ async def test_a_broken_reply_keeps_its_text_and_the_running_totals():
 def test_a_hint_is_read_in_each_of_its_forms(monkeypatch, headers, seconds):
     monkeypatch.setattr(time, "time", lambda: 1_000_000)
     assert retry.hinted_delay(httpx2.Headers(headers)) == seconds
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("own_client", [False, True])
+async def test_a_urls_credentials_are_sent_but_not_logged(own_client, caplog):
+    caplog.set_level("DEBUG")
+    with Server(answer("ok")) as server:
+        url = server.url.replace("//", "//me:SECRET-1@") + "/SECRET-2-in-a-long-path?key=SECRET-3"
+        async with httpx2.AsyncClient() as client:
+            await outcome(url, http_client=client if own_client else None)
+            await client.get(f"{server.url}?not=ours")
+    assert server.requests[0].path.endswith("?key=SECRET-3")
+    assert f"POST http://***@127.0.0.1:{server.port}/v1/***/chat/completions?*** " in caplog.text
+    assert "SECRET" not in caplog.text and "?not=ours" in caplog.text

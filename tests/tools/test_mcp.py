@@ -270,6 +270,14 @@ async def test_a_url_that_cannot_be_connected_is_named_with_the_cause(url):
 
 
 @pytest.mark.anyio
+async def test_a_urls_credentials_are_not_logged(url, caplog):
+    caplog.set_level("DEBUG")
+    server = MCPServer.http(url.replace("//", f"//me:{KEY}@") + f"?key={KEY}")
+    assert await results(server, ToolCall("add", {"a": 2, "b": 3})) == [("5", False)]
+    assert "/mcp?***" in caplog.text and KEY not in caplog.text
+
+
+@pytest.mark.anyio
 async def test_a_refused_key_fails_the_run_but_a_busy_server_only_the_call(url):
     expired = MCPServer.http(url, headers={"X-Call-Status": "401"})
     assert "call to 'pid': HTTP 401" in await failure(expired, ToolCall("pid"))

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, TextIO, cast
-from urllib.parse import quote, unquote
 
 import attrs
 import httpx2
@@ -16,14 +15,18 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from meshflow._http.headers import checked_headers
+from meshflow._http.logs import current_url, hide_urls_in
 from meshflow._http.secrets import SHORTEST_SECRET, secrets_in
 from meshflow._http.transport import new_client
 from meshflow._util import checks
 from meshflow._util.environment import tidy
+from meshflow._util.redaction import redact
 
 MAX_EVENT_BYTES = 32 * 2**20
 # Shorter values are settings such as "true" or "info", and hiding those would garble messages.
 SHORTEST_SECRET_IN_ENV = 8
+
+hide_urls_in(streamable_http_client.__module__)
 
 statuses: ContextVar[list[int]] = ContextVar("HTTP statuses of an MCP request")
 """The SDK keeps the status of a refusal to itself, but it posts in its caller's context."""
@@ -38,10 +41,7 @@ class Transport:
     """What it means that the other side has gone."""
 
     def redact(self, text: str) -> str:
-        forms = {form for s in self.secrets for form in (s, unquote(s), quote(s, safe=""))}
-        for form in sorted(forms, key=len, reverse=True):
-            text = text.replace(form, "***")
-        return text
+        return redact(text, self.secrets)
 
 
 def over_stdio(
@@ -82,7 +82,8 @@ def over_http(url: str, headers: Mapping[str, str]) -> Transport:
         client = new_client()
         client.headers.update(checked)
         client.timeout = httpx2.Timeout(None)  # `timeout` and `connect_timeout` are the limits
-        client.event_hooks = {"response": [_note_status]}
+        client.event_hooks = {"request": [_note_url], "response": [_note_status]}
+        current_url.set(address)  # this task belongs to the connection
         async with (
             client,
             streamable_http_client(
@@ -101,6 +102,10 @@ def over_http(url: str, headers: Mapping[str, str]) -> Transport:
         frozenset(secret for secret in secrets if len(secret) >= SHORTEST_SECRET),
         "the connection broke off",
     )
+
+
+async def _note_url(request: httpx2.Request) -> None:
+    current_url.set(request.url)
 
 
 async def _note_status(response: httpx2.Response) -> None:
