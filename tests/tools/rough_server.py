@@ -3,17 +3,29 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
-if "stubborn" in sys.argv:
+if "stubborn" in sys.argv or "deaf" in sys.argv:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if "helper" in sys.argv:  # it inherits stdout, and whether SIGTERM is ignored
+    nap = [sys.executable, "-S", "-c", "import time; time.sleep(20)"]
+    helper = subprocess.Popen(nap, stdin=subprocess.DEVNULL)
+    Path(f"{helper.pid}.helper").touch()
 Path(f"{os.getpid()}.pid").touch()
 if "crash" in sys.argv:
     sys.exit(1)
 
 for line in sys.stdin:
     request = json.loads(line)
+    if request["method"] == "tools/call" and "die" in sys.argv:
+        os._exit(1)
+    if request["method"] == "tools/call" and "noisy" in sys.argv:
+        result = b'{"content": [{"type": "text", "text": "caf\xe9"}]}'
+        reply = b'{"jsonrpc": "2.0", "id": %d, "result": %b}' % (request["id"], result)
+        os.write(1, b"Starting up...\n\n" + reply + b"\r\n")
+        os._exit(0)
     if "mute" in sys.argv or "id" not in request or request["method"] == "tools/call":
         continue
     answer = {"error": {"code": -32601, "message": "no such method"}}

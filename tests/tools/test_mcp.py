@@ -245,6 +245,35 @@ async def test_a_server_that_dies_in_a_call_fails_the_run(tmp_path):
     assert f"'{url.removesuffix('/mcp')}' failed in a call to 'die': the connection" in message
 
 
+def helper_is_alive(folder):
+    [mark] = folder.glob("*.helper")
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{mark.stem}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("manner", ["polite", "deaf", "stubborn"])
+async def test_a_servers_helper_ends_with_the_run(rough, tmp_path, manner):
+    with nothing_left():
+        await offered(rough("helper", manner))
+    assert not helper_is_alive(tmp_path)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("manner", ["polite", "deaf"])
+async def test_a_death_fails_the_run_though_a_helper_holds_the_output(rough, tmp_path, manner):
+    message = await failure(rough("helper", "die", manner, timeout=10), ToolCall("hang"))
+    assert "failed in a call to 'hang': its process exited" in message
+    assert not helper_is_alive(tmp_path)
+
+
+@pytest.mark.anyio
+async def test_an_answer_gets_through_noise_bad_bytes_and_the_servers_exit(rough):
+    with nothing_left():
+        assert await results(rough("noisy", "helper"), ToolCall("hang")) == [("caf\ufffd", False)]
+
+
 @pytest.mark.anyio
 async def test_a_subprocess_that_cannot_be_connected_is_named_with_the_cause(rough, monkeypatch):
     monkeypatch.setattr(_connection, "MAX_PAGES", 5)

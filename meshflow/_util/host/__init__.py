@@ -8,6 +8,7 @@ So a bare stream's task group lives in a *host task* that belongs to the event l
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -49,6 +50,10 @@ class ReusableEvent(Protocol):
     def wake(self) -> None: ...
 
 
+class NativeTimeout(Protocol):
+    def reschedule(self, when: float | None) -> None: ...
+
+
 class HostedRun(Protocol):
     """What a host task runs."""
 
@@ -82,6 +87,9 @@ class Loop(Protocol):
 
     def call_soon(self, fn: Callable[[], object]) -> None:
         """Safe from any thread, signal handler or finalizer, even once the loop has closed."""
+
+    def native_timeout(self) -> AbstractAsyncContextManager[NativeTimeout | None]:
+        """A time limit, not yet set, that passes through anyio's shields. trio has none."""
 
     def native_cancels(self) -> Callable[[], int]:
         """A way to ask, from anywhere, how often the current task's `cancel()` is pending."""

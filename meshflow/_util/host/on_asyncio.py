@@ -105,6 +105,9 @@ class AsyncioLoop:
         with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(fn)
 
+    def native_timeout(self) -> asyncio.Timeout:
+        return asyncio.timeout(None)
+
     def native_cancels(self) -> Callable[[], int]:
         task = asyncio.current_task()
         assert task is not None

@@ -7,7 +7,7 @@ import math
 import signal
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import trio
@@ -85,6 +85,9 @@ class TrioLoop:
     def call_soon(self, fn: Callable[[], object]) -> None:
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(fn)
+
+    def native_timeout(self) -> nullcontext[None]:
+        return nullcontext()
 
     def native_cancels(self) -> Callable[[], int]:
         return lambda: 0  # trio cancels through scopes alone

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import math
 from collections.abc import AsyncIterator
@@ -18,12 +17,12 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from meshflow._data.errors import MeshflowError, ToolError, describe, leaves
 from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
 from meshflow._http.transport import network_failure
-from meshflow._util.host import current_loop
+from meshflow._util.host import NativeTimeout, current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow.tools.mcp._transports import Transport, statuses
 
 MAX_PAGES = 1000
-# For the farewell to an HTTP server. The SDK shields, and itself limits, the end of a subprocess.
+# For ending the session with an HTTP server. Ending a subprocess has limits of its own.
 CLOSE_SECONDS = 2
 
 
@@ -64,7 +63,7 @@ class Connection:
         self._settled = anyio.Event()
         self._session_scope = anyio.CancelScope()
         self._transport_scope = anyio.CancelScope()
-        self._last_resort: asyncio.Timeout | None = None
+        self._last_resort: NativeTimeout | None = None
 
     async def keep(self) -> None:
         seen: list[int] = []
@@ -72,7 +71,7 @@ class Connection:
         try:
             if self._ending is not None:
                 return
-            # Two scopes, so that a spawn is never cut short and a farewell has time to be said.
+            # Two scopes, so that a spawn is never cut short and there is time to end the session.
             with self._transport_scope:
                 async with self._transport.open() as streams:
                     with self._session_scope:
@@ -83,12 +82,12 @@ class Connection:
             self._end("was disconnected")
 
     async def _serve(self, streams: Any, seen: list[int]) -> None:
-        # If a shutdown cancels the SDK's reader before its first step, anyio's `start` waits for
-        # it for ever, behind a shield that only asyncio's own cancellation passes.
-        on_asyncio = isinstance(self._loop, asyncio.AbstractEventLoop)
+        # If a shutdown cancels the SDK's reader before its first step, `TaskGroup.start` in anyio
+        # 4.16 waits for it for ever, behind a shield that only asyncio's own cancellation passes.
+        # The native timeout can go once anyio notices such a task's end.
         try:
             async with (
-                asyncio.timeout(None) if on_asyncio else nullcontext() as self._last_resort,
+                current_loop().native_timeout() as self._last_resort,
                 # By the time a result could fail its schema, the call has had its effect.
                 Client(nullcontext(streams), validate_tool_results=False) as client,
             ):
@@ -97,7 +96,7 @@ class Connection:
                 self._settled.set()
                 await anyio.sleep_forever()
         except Exception as error:
-            self._fail(error, seen)  # now, lest a slow close be taken for a timeout
+            self._fail(error, seen)  # now, or a slow close would be taken for a timeout
         finally:
             self._last_resort = None
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TextIO, cast
 
 import attrs
@@ -21,6 +22,7 @@ from meshflow._http.transport import new_client
 from meshflow._util import checks
 from meshflow._util.environment import tidy
 from meshflow._util.redaction import redact
+from meshflow.tools.mcp._process import open_process
 
 MAX_EVENT_BYTES = 32 * 2**20
 # Shorter values are settings such as "true" or "info", and hiding those would garble messages.
@@ -59,16 +61,22 @@ def over_stdio(
     )
     if not parameters.command:
         raise ValueError("command must not be empty")
-    # The SDK's default is whatever `sys.stderr` was at import, which need not be a real file.
-    inherited = cast(TextIO, None)
     # Arguments often hold a key, also when a whole command line is given as the command.
     program = parameters.command if os.path.exists(parameters.command) else None
     return Transport(
         os.path.basename(program or parameters.command.split()[0]),
-        lambda: stdio_client(parameters, errlog=inherited),
+        partial(_open_stdio, parameters),
         frozenset(value for value in env.values() if len(value) >= SHORTEST_SECRET_IN_ENV),
         "its process exited or closed its output (its stderr may say why)",
     )
+
+
+def _open_stdio(parameters: StdioServerParameters) -> AbstractAsyncContextManager[Any]:
+    if os.name == "posix":
+        return open_process(parameters)
+    # On Windows the SDK's job object ends the helpers. Its default `errlog` is whatever
+    # `sys.stderr` was at import, which need not be a real file.
+    return stdio_client(parameters, errlog=cast(TextIO, None))
 
 
 def over_http(url: str, headers: Mapping[str, str]) -> Transport:
