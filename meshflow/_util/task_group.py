@@ -1,4 +1,4 @@
-"""anyio's task group, with one repair."""
+"""anyio's task group, with one workaround."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ Args = TypeVarTuple("Args")
 
 
 class TaskGroup:
-    """When asyncio's shutdown cancels a task before its first step, anyio drops the coroutine,
-    which then warns that it was never awaited. This group closes such coroutines."""
+    """Works around a fault in anyio 4.16, and can go once that is fixed.
+
+    When asyncio's shutdown cancels a task before its first step, anyio drops the coroutine, which
+    then warns that it was never awaited. This group closes such coroutines.
+    """
 
     def __init__(self) -> None:
         self._group = anyio.create_task_group()

@@ -162,7 +162,7 @@ class App:
 
     async def _find(self, request: Request) -> tuple[str, Record]:
         owner, run_id = (await self._settings(request)).get("owner", ""), request.path_params["id"]
-        record = await self._replica.logs.look_up(run_id) if _RUN_ID.fullmatch(run_id) else None
+        record = await self._replica.reader.look_up(run_id) if _RUN_ID.fullmatch(run_id) else None
         if record is None or record.owner != owner:
             raise HTTPException(404, "there is no such run")
         return run_id, record

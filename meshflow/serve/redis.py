@@ -21,6 +21,7 @@ from meshflow.serve._runs.store import (
     LEASE_SECONDS,
     READ_EVENTS,
     Record,
+    RunLogs,
     Store,
     StoreError,
     with_retries,
@@ -79,37 +80,50 @@ _STOP = "if redis.call('EXISTS', KEYS[1]) == 1 then redis.call('HSET', KEYS[1], 
 
 
 class RedisStore(Store):
-    """Keeps each log for `ttl` seconds after its run. Apps that share a `prefix` share runs."""
+    """Keeps run logs in Redis or Valkey.
+
+    Args:
+        url: Such as `redis://localhost:6379/0`.
+        prefix: Begins every key. Apps that share one share their runs.
+        ttl: Seconds for which a log is kept after its run.
+    """
 
     def __init__(self, url: str, *, prefix: str = "meshflow", ttl: float = 3600) -> None:
         self._url = _checked_url(checks.instance("url", url, str))
         checks.amount("ttl", ttl)
         self._prefix = checks.instance("prefix", prefix, str)
         self._ttl = min(max(ttl, LEASE_SECONDS), 2**40)
-        self._client: coredis.Redis[str]
 
     @asynccontextmanager
-    async def _open(self) -> AsyncIterator[None]:
+    async def _open(self) -> AsyncIterator[RunLogs]:
         pool = _Pool.from_url(
             self._url,
             decode_components=True,
             decode_responses=True,
             max_connections=MAX_CONNECTIONS,
         )
-        self._client = coredis.Redis(connection_pool=pool, decode_responses=True)
-        async with self._client:
-            await with_retries(self._record, "none")  # a wrong URL should fail the start
-            yield
+        client = coredis.Redis(connection_pool=pool, decode_responses=True)
+        async with client:
+            logs = _RedisLogs(client, self._prefix, self._ttl)
+            await with_retries(logs.record, "none")  # a wrong URL should fail the start
+            yield logs
 
-    async def _create(self, run_id: str, owner: str, summary: str) -> None:
+
+class _RedisLogs(RunLogs):
+    def __init__(self, client: coredis.Redis[str], prefix: str, ttl: float) -> None:
+        self._client = client
+        self._prefix = prefix
+        self._ttl = ttl
+
+    async def create(self, run_id: str, owner: str, summary: str) -> None:
         await self._run(_CREATE, run_id, owner, summary)
 
-    async def _append(
+    async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
     ) -> bool:
         return bool(await self._run(_APPEND, run_id, after, summary, int(finished), *events))
 
-    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
+    async def read(self, run_id: str, after: int, wait: float) -> list[str]:
         key = self._key(run_id, "events")
         with _as_store_error():
             streams = await self._client.xread(
@@ -117,7 +131,7 @@ class RedisStore(Store):
             )
         return [str(entry.field_values["chunk"]) for entry in (streams or {}).get(key, ())]
 
-    async def _record(self, run_id: str) -> Record | None:
+    async def record(self, run_id: str) -> Record | None:
         if (found := await self._run(_RECORD, run_id)) is None:
             return None
         (version, owner, length, summary, finished), leased = found
@@ -131,11 +145,11 @@ class RedisStore(Store):
             leased=bool(leased),
         )
 
-    async def _renew(self, run_id: str) -> bool | None:
+    async def renew(self, run_id: str) -> bool | None:
         stop = await self._run(_RENEW, run_id)
         return None if stop is None else bool(stop)
 
-    async def _request_stop(self, run_id: str) -> None:
+    async def request_stop(self, run_id: str) -> None:
         await self._run(_STOP, run_id)
 
     def _key(self, run_id: str, part: str) -> str:
@@ -149,8 +163,11 @@ class RedisStore(Store):
 
 
 class _Pool(coredis.ConnectionPool[Any]):
-    """coredis loses a place in its pool whenever a connection ends while it is lent out, as it does
-    each time a follower leaves. Unless they are made up, the pool in the end lends nothing."""
+    """Works around a fault in coredis 6.9, and can go once that is fixed.
+
+    Its pool loses a place whenever a connection ends while it is lent out, which happens each time
+    a follower leaves. Unless those places are put back, the pool eventually blocks every caller.
+    """
 
     async def get_connection(self, **options: Any) -> Any:
         while len(self._available_connections) < SPARE_CONNECTIONS:

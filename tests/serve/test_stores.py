@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._runs.store import LEASE_SECONDS, Record, StoreError
+from meshflow.serve._runs.store import LEASE_SECONDS, Record, StoreError, open_store
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import Redis
 from tests.support.fakes import echo
@@ -25,73 +25,73 @@ def store(request):
 
 @asynccontextmanager
 async def with_a_log(store):
-    async with store._open():
-        await store._create("r", "ann", "new")
-        yield
+    async with open_store(store) as logs:
+        await logs.create("r", "ann", "new")
+        yield logs
 
 
 @pytest.mark.anyio
 async def test_a_log_grows_only_at_its_end_and_only_until_it_is_finished(store):
-    async with with_a_log(store):
-        assert await store._append("r", 0, ["a", "é"], "going", False)
-        assert not await store._append("r", 0, ["x", "y"], "rival", True)
-        assert not await store._append("r", 3, ["x"], "gap", False)
-        assert await store._append("r", 2, ["c"], "over", True)
-        assert not await store._append("r", 3, ["x"], "late", False)
-        assert [await store._read("r", n, 0) for n in (0, 2, 3)] == [["a", "é", "c"], ["c"], []]
-        assert await store._record("r") == Record(
+    async with with_a_log(store) as store:
+        assert await store.append("r", 0, ["a", "é"], "going", False)
+        assert not await store.append("r", 0, ["x", "y"], "rival", True)
+        assert not await store.append("r", 3, ["x"], "gap", False)
+        assert await store.append("r", 2, ["c"], "over", True)
+        assert not await store.append("r", 3, ["x"], "late", False)
+        assert [await store.read("r", n, 0) for n in (0, 2, 3)] == [["a", "é", "c"], ["c"], []]
+        assert await store.record("r") == Record(
             owner="ann", length=3, summary="over", finished=True, leased=True
         )
-        assert await store._renew("r") is None
+        assert await store.renew("r") is None
 
 
 @pytest.mark.anyio
 async def test_a_stop_is_kept_and_an_unknown_run_stays_unknown(store):
-    async with with_a_log(store):
-        assert await store._renew("r") is False
-        await store._request_stop("r")
-        assert [await store._renew("r"), await store._renew("r")] == [True, True]
-        await store._request_stop("other")
-        assert not await store._append("other", 0, ["a"], "", False)
-        assert [await store._renew("other"), await store._record("other")] == [None, None]
-        assert await store._read("other", 0, 0) == []
+    async with with_a_log(store) as store:
+        assert await store.renew("r") is False
+        await store.request_stop("r")
+        assert [await store.renew("r"), await store.renew("r")] == [True, True]
+        await store.request_stop("other")
+        assert not await store.append("other", 0, ["a"], "", False)
+        assert [await store.renew("other"), await store.record("other")] == [None, None]
+        assert await store.read("other", 0, 0) == []
 
 
 @pytest.mark.anyio
 async def test_a_waiting_reader_is_woken(store):
     async def read():
-        assert await store._read("r", 0, 1000) == ["a"]
+        assert await store.read("r", 0, 1000) == ["a"]
 
-    async with with_a_log(store), anyio.create_task_group() as tasks:
-        assert await store._read("r", 0, 0.01) == []
+    async with with_a_log(store) as store, anyio.create_task_group() as tasks:
+        assert await store.read("r", 0, 0.01) == []
         tasks.start_soon(read)
         await anyio.wait_all_tasks_blocked()
-        await store._append("r", 0, ["a"], "", False)
+        await store.append("r", 0, ["a"], "", False)
 
 
 @pytest.mark.anyio
 async def test_an_append_whose_answer_was_lost_can_be_repeated(redis):
-    async with with_a_log(store := RedisStore(redis.url)):
-        assert [await store._append("r", 0, ["a", "b"], "", False) for _ in "12"] == [True, True]
-        assert await store._read("r", 0, 0) == ["a", "b"]
+    async with with_a_log(RedisStore(redis.url)) as store:
+        assert [await store.append("r", 0, ["a", "b"], "", False) for _ in "12"] == [True, True]
+        assert await store.read("r", 0, 0) == ["a", "b"]
 
 
 @pytest.mark.anyio
 async def test_readers_who_leave_do_not_use_up_the_connections(redis, monkeypatch):
     monkeypatch.setattr("meshflow.serve.redis.MAX_CONNECTIONS", 4)
     monkeypatch.setattr("meshflow.serve.redis.SPARE_CONNECTIONS", 1)
-    async with with_a_log(store := RedisStore(redis.url)):
+    async with with_a_log(RedisStore(redis.url)) as store:
         for _ in range(8):
             with anyio.move_on_after(0.05):
-                await store._read("r", 0, 1000)
+                await store.read("r", 0, 1000)
         with anyio.fail_after(5):
-            assert await store._append("r", 0, ["a"], "", False)
+            assert await store.append("r", 0, ["a"], "", False)
 
 
 @pytest.mark.anyio
 async def test_every_key_in_redis_expires(redis):
-    async with with_a_log(store := RedisStore(redis.url, prefix="mine", ttl=100)):
-        await store._append("r", 0, ["a"], "", False)
+    async with with_a_log(RedisStore(redis.url, prefix="mine", ttl=100)) as store:
+        await store.append("r", 0, ["a"], "", False)
     assert redis.call("DBSIZE") == ":3"
     for part in ("run", "events", "lease"):
         assert 0 < int(redis.call("TTL", f"mine:{{r}}:{part}")[1:]) <= 100
@@ -101,8 +101,8 @@ async def test_every_key_in_redis_expires(redis):
 async def test_a_password_is_percent_decoded(tmp_path):
     with Redis(tmp_path, "--requirepass", "p@ss/word") as redis:
         store = RedisStore(f" VALKEY://:p%40ss%2Fword@127.0.0.1:{redis.port}/1/ ")
-        async with with_a_log(store):
-            assert (await store._record("r")).owner == "ann"
+        async with with_a_log(store) as store:
+            assert (await store.record("r")).owner == "ann"
 
 
 @pytest.mark.parametrize(
@@ -126,28 +126,28 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
 
 @pytest.mark.trio
 async def test_in_memory_a_lease_lapses_and_a_log_expires(autojump_clock):
-    async with with_a_log(store := MemoryStore(ttl=100)):
+    async with with_a_log(MemoryStore(ttl=100)) as store:
         await anyio.sleep(LEASE_SECONDS + 1)
-        assert not (await store._record("r")).leased
-        await store._renew("r")
-        assert (await store._record("r")).leased
+        assert not (await store.record("r")).leased
+        await store.renew("r")
+        assert (await store.record("r")).leased
         await anyio.sleep(99)
-        assert await store._record("r")
+        assert await store.record("r")
         await anyio.sleep(2)
-        assert (await store._record("r"), store._size) == (None, 0)
+        assert (await store.record("r"), store._size) == (None, 0)
 
 
 @pytest.mark.anyio
 async def test_in_memory_the_oldest_finished_logs_make_room_and_running_ones_stay():
-    async with with_a_log(store := MemoryStore(max_bytes=26_000)):
+    async with with_a_log(MemoryStore(max_bytes=26_000)) as store:
         for name in "abc":
-            await store._create(name, "", "")
-            await store._append(name, 0, ["x" * 10_000], "", False)
-            await store._append(name, 1, ["done"], "", True)
-        assert [name for name in "rabc" if await store._record(name)] == ["r", "b", "c"]
+            await store.create(name, "", "")
+            await store.append(name, 0, ["x" * 10_000], "", False)
+            await store.append(name, 1, ["done"], "", True)
+        assert [name for name in "rabc" if await store.record(name)] == ["r", "b", "c"]
         with pytest.raises(StoreError, match="26,000"):
-            await store._append("r", 0, ["x" * 26_000], "", False)
-        assert (await store._record("r")).length == 0
+            await store.append("r", 0, ["x" * 26_000], "", False)
+        assert (await store.record("r")).length == 0
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
 from meshflow.serve._runs.runner import summary
-from meshflow.serve._runs.store import Record, Store, StoreError, with_retries
+from meshflow.serve._runs.store import Record, RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, sse, to_line
 from meshflow.serve._web.response import Write
 
@@ -21,8 +21,8 @@ _UNKNOWN = Usage(estimated=True)
 
 
 @attrs.frozen
-class Logs:
-    store: Store
+class LogReader:
+    store: RunLogs
     name: str
     """The served node's."""
     local: Container[str]
@@ -30,7 +30,7 @@ class Logs:
 
     async def look_up(self, run_id: str) -> Record | None:
         while True:
-            record = await with_retries(self.store._record, run_id)
+            record = await with_retries(self.store.record, run_id)
             if record is None or record.finished or record.leased or run_id in self.local:
                 return record
             await self._close_abandoned(run_id, record)
@@ -40,7 +40,7 @@ class Logs:
         wait = 0
         try:
             while True:
-                if events := await with_retries(self.store._read, run_id, cursor.position, wait):
+                if events := await with_retries(self.store.read, run_id, cursor.position, wait):
                     numbered = enumerate(events, cursor.position + 1)
                     await write("".join(sse(event, position) for position, event in numbered))
                     cursor.position += len(events)
@@ -66,7 +66,7 @@ class Logs:
 
     async def _close_abandoned(self, run_id: str, record: Record) -> None:
         events: list[str] = []
-        while more := await with_retries(self.store._read, run_id, len(events), 0):
+        while more := await with_retries(self.store.read, run_id, len(events), 0):
             events += more
         known = json.loads(record.summary)["usage"]
         usage = Usage(**{name: known[name] for name in attrs.fields_dict(Usage)}) + _UNKNOWN
@@ -74,7 +74,7 @@ class Logs:
         ending = [to_line(chunk.to_dict()) for chunk in _ending(chunks, self.name, usage)]
         state = summary("failed", usage)
         # If this is refused, another reader was quicker, or the replica is alive after all.
-        await with_retries(self.store._append, run_id, record.length, ending, state, True)
+        await with_retries(self.store.append, run_id, record.length, ending, state, True)
 
 
 @attrs.define

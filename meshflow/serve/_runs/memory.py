@@ -10,7 +10,14 @@ import anyio
 import attrs
 
 from meshflow._util import checks
-from meshflow.serve._runs.store import LEASE_SECONDS, READ_EVENTS, Record, Store, StoreError
+from meshflow.serve._runs.store import (
+    LEASE_SECONDS,
+    READ_EVENTS,
+    Record,
+    RunLogs,
+    Store,
+    StoreError,
+)
 
 # Roughly what Python needs beside the text itself.
 _BYTES_PER_LOG = 1000
@@ -34,26 +41,36 @@ class _Log:
 
 
 class MemoryStore(Store):
-    """Keeps each log for `ttl` seconds after its run, or until `max_bytes` is needed for others."""
+    """Keeps run logs in this process.
+
+    Args:
+        ttl: Seconds for which a log is kept after its run.
+        max_bytes: For all logs together. The oldest finished ones are dropped to make room.
+    """
 
     def __init__(self, *, ttl: float = 3600, max_bytes: int = 256 * 2**20) -> None:
         checks.amount("ttl", ttl)
         checks.count("max_bytes", max_bytes, minimum=1)
-        self._ttl = max(ttl, LEASE_SECONDS)
+        self._logs = _MemoryLogs(max(ttl, LEASE_SECONDS), max_bytes)
+
+    def _open(self) -> AbstractAsyncContextManager[RunLogs]:
+        return nullcontext(self._logs)
+
+
+class _MemoryLogs(RunLogs):
+    def __init__(self, ttl: float, max_bytes: int) -> None:
+        self._ttl = ttl
         self._max_bytes = max_bytes
         self._size = 0
         self._logs = OrderedDict[str, _Log]()  # the one untouched for longest comes first
 
-    def _open(self) -> AbstractAsyncContextManager[object]:
-        return nullcontext()
-
-    async def _create(self, run_id: str, owner: str, summary: str) -> None:
+    async def create(self, run_id: str, owner: str, summary: str) -> None:
         size = _BYTES_PER_LOG + len(owner) + len(summary)
         self._make_room(size)
         self._logs[run_id] = _Log(owner, anyio.current_time(), summary, size=size)
         self._size += size
 
-    async def _append(
+    async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
     ) -> bool:
         log = self._touch(run_id)
@@ -72,7 +89,7 @@ class MemoryStore(Store):
             log.grown = None
         return True
 
-    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
+    async def read(self, run_id: str, after: int, wait: float) -> list[str]:
         if (log := self._find(run_id)) is None:
             return []
         with anyio.move_on_after(wait):
@@ -81,7 +98,7 @@ class MemoryStore(Store):
                 await log.grown.wait()
         return log.events[after : after + READ_EVENTS]
 
-    async def _record(self, run_id: str) -> Record | None:
+    async def record(self, run_id: str) -> Record | None:
         if (log := self._find(run_id)) is None:
             return None
         return Record(
@@ -92,11 +109,11 @@ class MemoryStore(Store):
             leased=log.leased,
         )
 
-    async def _renew(self, run_id: str) -> bool | None:
+    async def renew(self, run_id: str) -> bool | None:
         log = self._touch(run_id)
         return None if log is None else log.stop_requested
 
-    async def _request_stop(self, run_id: str) -> None:
+    async def request_stop(self, run_id: str) -> None:
         if (log := self._find(run_id)) is not None:
             log.stop_requested = True
 

@@ -16,9 +16,9 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._engine.stream import Stream
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.following import Cursor, Logs
+from meshflow.serve._runs.following import Cursor, LogReader
 from meshflow.serve._runs.runner import STOPPED, Runner
-from meshflow.serve._runs.store import Store, with_retries
+from meshflow.serve._runs.store import RunLogs, Store, open_store, with_retries
 from meshflow.serve._web.response import Write
 
 FOLLOWERS_PER_RUN = 10
@@ -28,14 +28,14 @@ SHUTTING_DOWN = "the server is shutting down"
 
 
 class Replica:
-    def __init__(self, name: str, store: Store, tasks: TaskGroup, max_runs: int) -> None:
+    def __init__(self, name: str, store: RunLogs, tasks: TaskGroup, max_runs: int) -> None:
         self._store = store
         self._tasks = tasks
         self._max_runs = max_runs
         self._runners: dict[str, Runner] = {}
         self._followers: dict[anyio.CancelScope, str] = {}
         self._is_closing = False
-        self.logs = Logs(store, name, self._runners)
+        self.reader = LogReader(store, name, self._runners)
 
     async def start(self, stream: Stream[StreamChunk], owner: str, *, attached: bool) -> Runner:
         self._admit("runs", len(self._runners), self._max_runs)
@@ -53,7 +53,7 @@ class Replica:
         if run_id in self._runners:
             self._runners[run_id].stop(STOPPED)
         else:
-            await with_retries(self._store._request_stop, run_id)
+            await with_retries(self._store.request_stop, run_id)
 
     def admit_follower(self) -> None:
         self._admit("followers", len(self._followers), self._max_runs * FOLLOWERS_PER_RUN)
@@ -65,12 +65,12 @@ class Replica:
             try:
                 if self._is_closing:
                     self.shut_down()
-                await self.logs.follow(run_id, cursor, write)
+                await self.reader.follow(run_id, cursor, write)
             finally:
                 del self._followers[scope]
         if scope.cancelled_caught and not cursor.is_done:
             message = f"{SHUTTING_DOWN}; the run may be going on elsewhere"
-            await write(self.logs.unlogged_ending("cancelled", "ServerShutdown", message))
+            await write(self.reader.unlogged_ending("cancelled", "ServerShutdown", message))
 
     def shut_down(self) -> None:
         self._is_closing = True
@@ -95,8 +95,8 @@ class Replica:
 
 @asynccontextmanager
 async def open_replica(name: str, store: Store, max_runs: int) -> AsyncIterator[Replica]:
-    async with store._open(), TaskGroup() as tasks:
-        replica = Replica(name, store, tasks, max_runs)
+    async with open_store(store) as logs, TaskGroup() as tasks:
+        replica = Replica(name, logs, tasks, max_runs)
         try:
             with _before_exit_signals(partial(current_loop().call_soon, replica.shut_down)):
                 yield replica

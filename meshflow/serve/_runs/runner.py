@@ -13,7 +13,7 @@ from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.stream import Stream, unread_count
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.store import Store, StoreError, with_retries
+from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, log_failures, redacted, to_line
 
 POLL_SECONDS = 0.5
@@ -34,7 +34,7 @@ def summary(status: str, usage: Usage, result: Result[Any] | None = None) -> str
 
 
 class Runner:
-    def __init__(self, store: Store, stream: Stream[StreamChunk], *, attached: bool) -> None:
+    def __init__(self, store: RunLogs, stream: Stream[StreamChunk], *, attached: bool) -> None:
         self.id = secrets.token_urlsafe(18)
         self.ended = anyio.Event()
         self._store = store
@@ -47,7 +47,7 @@ class Runner:
         self._changed = anyio.Event()
 
     async def create_log(self, owner: str) -> None:
-        await with_retries(self._store._create, self.id, owner, summary("running", NO_USAGE))
+        await with_retries(self._store.create, self.id, owner, summary("running", NO_USAGE))
 
     def stop(self, reason: str) -> None:
         self._stream.cancel(reason)
@@ -116,7 +116,7 @@ class Runner:
             self.stop(f"the run's log is over {MAX_LOG_BYTES:,} bytes")
         if self._is_logged:
             try:
-                append = self._store._append
+                append = self._store.append
                 if not await with_retries(append, self.id, after, lines, state, result is not None):
                     raise StoreError(_LOG_LOST)
             except StoreError as error:
@@ -131,7 +131,7 @@ class Runner:
             await anyio.sleep(POLL_SECONDS)
             self._notify()  # the run may have ended while its client was not reading
             try:
-                stop = await with_retries(self._store._renew, self.id) if self._is_logged else False
+                stop = await with_retries(self._store.renew, self.id) if self._is_logged else False
                 if stop is None and self._stream.result is None:
                     raise StoreError(_LOG_LOST)
             except StoreError as error:

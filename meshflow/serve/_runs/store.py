@@ -39,18 +39,26 @@ class Record:
 
 
 class Store(abc.ABC):
-    """Each method may raise `StoreError`, and is safe to call again if it did."""
+    """Says where run logs are kept. Users pass one to an App, and call nothing on it."""
 
     @abc.abstractmethod
-    def _open(self) -> AbstractAsyncContextManager[object]:
-        """Entered for the life of the app."""
+    def _open(self) -> AbstractAsyncContextManager[RunLogs]: ...
+
+
+def open_store(store: Store) -> AbstractAsyncContextManager[RunLogs]:
+    """Entered for the life of the app."""
+    return store._open()
+
+
+class RunLogs(abc.ABC):
+    """An open store. Each method may raise `StoreError`, and is safe to call again if it did."""
 
     @abc.abstractmethod
-    async def _create(self, run_id: str, owner: str, summary: str) -> None:
+    async def create(self, run_id: str, owner: str, summary: str) -> None:
         """Begin an empty log, with a lease."""
 
     @abc.abstractmethod
-    async def _append(
+    async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
     ) -> bool:
         """Add `events` at once, if the log is unfinished and exactly `after` long.
@@ -59,19 +67,19 @@ class Store(abc.ABC):
         """
 
     @abc.abstractmethod
-    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
+    async def read(self, run_id: str, after: int, wait: float) -> list[str]:
         """Some of the events past position `after`, waiting up to `wait` seconds for one."""
 
     @abc.abstractmethod
-    async def _record(self, run_id: str) -> Record | None:
+    async def record(self, run_id: str) -> Record | None:
         """`None` if there is no such run, or no longer."""
 
     @abc.abstractmethod
-    async def _renew(self, run_id: str) -> bool | None:
+    async def renew(self, run_id: str) -> bool | None:
         """Extend the lease. Returns whether a stop is requested; `None` if the log is closed."""
 
     @abc.abstractmethod
-    async def _request_stop(self, run_id: str) -> None:
+    async def request_stop(self, run_id: str) -> None:
         """Keep the request until the run's replica next renews its lease."""
 
 
