@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
 import anyio
@@ -148,8 +147,7 @@ class App:
             raise HTTPException(400, f"Last-Event-ID must be a position from 0 to {record.length}")
         if record.finished and after == record.length:
             return Response(status_code=204)  # which tells an EventSource not to come back
-        self._replica.admit_follower()
-        return _Following(partial(self._replica.follow, run_id, after))
+        return _Following(self._replica, run_id, after)
 
     async def _settings(self, request: Request) -> RunSettings:
         self._access.check(request)
@@ -206,12 +204,19 @@ class _Attached(LiveResponse):
 
 
 class _Following(LiveResponse):
-    def __init__(self, follow: Callable[[Write], Awaitable[None]]) -> None:
+    def __init__(self, replica: Replica, run_id: str, after: int) -> None:
         super().__init__()
-        self._follow = follow
+        self._replica = replica
+        self._run_id = run_id
+        self._after = after
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Nothing has been sent yet, so a refusal from here is still an ordinary response.
+        with self._replica.follower(self._run_id) as self._follow:
+            await super().__call__(scope, receive, send)
 
     async def _produce(self, write: Write) -> None:
-        await self._follow(write)
+        await self._follow(self._after, write)
 
 
 def _json(data: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -2,12 +2,14 @@
 
 import json
 
+import anyio
 import pytest
 from starlette.exceptions import HTTPException
 
 from meshflow import Agent, Budget, Crew, Flow, Task, ToolCall
 from meshflow.serve import App, MemoryStore
 from meshflow.testing import FunctionModel
+from tests.serve.asgi import Call
 from tests.serve.servers import Events, until
 from tests.support.fakes import FOREVER, echo, scripted
 
@@ -241,3 +243,21 @@ def test_a_run_whose_log_outgrows_a_limit_is_stopped(serve, monkeypatch, limit):
     client = serve(App(Agent("a", model=FunctionModel(flood)), store=store))
     events = Events(client.post("/runs", json=GO)).to_end()
     assert events.status == "cancelled" and "log" in events.chunks[-2].content
+
+
+@pytest.mark.anyio
+async def test_a_burst_of_followers_is_held_to_the_limit_and_their_places_come_back():
+    app = App(hanging(), max_runs=1)
+    async with app.lifespan():
+        started = await Call(app, "POST", "/runs", GO | {"background": True}).run()
+        path = f"/runs/{json.loads(started.body)['id']}/events"
+        for _ in range(2):
+            calls = [Call(app, "GET", path) for _ in range(200)]
+            async with anyio.create_task_group() as tasks:
+                for call in calls:
+                    tasks.start_soon(call.run)
+                for call in calls:
+                    await call.responded.wait()
+                for call in calls:
+                    call.hang_up()
+            assert sorted(call.status for call in calls) == [200] * 10 + [429] * 190

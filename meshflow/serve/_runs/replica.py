@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from types import FrameType
@@ -55,19 +55,22 @@ class Replica:
         else:
             await with_retries(self._store.request_stop, run_id)
 
-    def admit_follower(self) -> None:
+    @contextmanager
+    def follower(self, run_id: str) -> Iterator[Callable[[int, Write], Awaitable[None]]]:
+        """Take a follower's place, or refuse. Yields what writes the events after a position."""
         self._admit("followers", len(self._followers), self._max_runs * FOLLOWERS_PER_RUN)
+        self._followers[scope := anyio.CancelScope()] = run_id
+        try:
+            yield partial(self._follow, scope, run_id)
+        finally:
+            del self._followers[scope]
 
-    async def follow(self, run_id: str, after: int, write: Write) -> None:
+    async def _follow(
+        self, scope: anyio.CancelScope, run_id: str, after: int, write: Write
+    ) -> None:
         cursor = Cursor(after)
-        with anyio.CancelScope() as scope:
-            self._followers[scope] = run_id
-            try:
-                if self._is_closing:
-                    self.shut_down()
-                await self.reader.follow(run_id, cursor, write)
-            finally:
-                del self._followers[scope]
+        with scope:
+            await self.reader.follow(run_id, cursor, write)
         if scope.cancelled_caught and not cursor.is_done:
             message = f"{SHUTTING_DOWN}; the run may be going on elsewhere"
             await write(self.reader.unlogged_ending("cancelled", "ServerShutdown", message))
