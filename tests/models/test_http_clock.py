@@ -90,3 +90,16 @@ async def test_a_hint_is_obeyed_until_it_would_pass_the_deadline(autojump_clock)
     with pytest.raises(ModelError, match=r"429.*wait of 40 s"), anyio.fail_after(60):
         await limited.run("Hi")
     assert anyio.current_time() == 40
+
+
+@pytest.mark.trio
+async def test_a_blocked_loop_is_no_stall(autojump_clock):
+    async def block():
+        await anyio.sleep(0.5)
+        autojump_clock.jump(60)
+
+    chunks = [b":\n\n", token("a"), DONE]  # reading the output takes more than one step
+    slow = agent(paced(0.01, [b":\n\n"] * 51 + chunks), stall_timeout=10, max_retries=0)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(block)
+        assert (await slow.run("Hi")).output == "a"

@@ -1,15 +1,19 @@
 """What every store promises, the bounds of the one in memory, and Redis's stored format."""
 
 import json
+import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
 import pytest
 
+from meshflow import Agent
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._runs.store import LEASE_SECONDS, Record, StoreError, open_store
+from meshflow.serve._runs.store import LEASE_SECONDS, Record, StoreError, open_store, with_retries
 from meshflow.serve.redis import RedisStore
+from meshflow.testing import FunctionModel
+from tests.serve.asgi import Call
 from tests.serve.servers import Redis
 from tests.support.fakes import echo
 
@@ -181,3 +185,40 @@ def test_a_log_of_a_later_format_is_refused_and_left_alone(stored, redis, monkey
     assert stored.get("/runs/orphaned-run-of-format-1").status_code == 503
     assert "format '2'" in caplog.text
     assert redis.call("HEXISTS", key, "finished") == ":0"
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("blocks", [[6], [5.01], [6, 6, 6]])
+async def test_time_lost_to_a_blocked_loop_is_not_the_stores_fault(autojump_clock, blocks):
+    async def healthy():
+        if blocks:
+            autojump_clock.jump(blocks.pop())
+        await anyio.sleep(0.01)
+        return "answer"
+
+    blocks = list(blocks)
+    assert await with_retries(healthy) == "answer"
+
+
+@pytest.mark.trio
+async def test_a_store_that_never_answers_is_given_up_within_a_lease(autojump_clock):
+    with pytest.raises(StoreError, match="does not answer"):
+        await with_retries(anyio.sleep_forever)
+    assert anyio.current_time() == 6 < LEASE_SECONDS
+
+
+@pytest.mark.anyio
+async def test_a_served_run_on_redis_survives_a_blocked_loop(redis, monkeypatch, caplog):
+    async def block(request):
+        yield "one"
+        for _ in range(3):  # the runner is now waiting for Redis to take that token
+            await anyio.lowlevel.checkpoint()
+        time.sleep(1.2)  # noqa: ASYNC251
+        await anyio.sleep(0.3)
+        yield " two"
+
+    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 1)
+    app = App(Agent("a", model=FunctionModel(block)), store=RedisStore(redis.url))
+    async with app.lifespan():
+        call = await Call(app, "POST", "/runs", {"task": "go"}).run()
+    assert b'"status":"completed"' in call.body and not caplog.records

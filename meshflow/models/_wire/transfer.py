@@ -24,6 +24,7 @@ from meshflow.models._wire.parser import Parser, Piece
 MAX_ERROR_BYTES = 64 * 1024
 ERROR_BODY_SECONDS = 2
 DRAIN_SECONDS = 0.1
+LATE_SECONDS = 0.1
 
 
 class Transfer:
@@ -102,6 +103,8 @@ class Transfer:
         with self._watching:  # on asyncio, a task that ends cancelled leaves a reference cycle
             while left > 0:
                 await anyio.sleep(min(left, self._stall_timeout))
+                if self._now() > self._quiet_since + self._stall_timeout + LATE_SECONDS:
+                    await anyio.sleep(LATE_SECONDS)  # the loop was blocked, so output may be unread
                 left = self._quiet_since + self._stall_timeout - self._now()
             scope.cancel()
 

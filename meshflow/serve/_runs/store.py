@@ -18,7 +18,7 @@ Args = TypeVarTuple("Args")
 LEASE_SECONDS = 10
 """A run whose replica has not been heard from for this long is taken to be dead."""
 RETRY_SECONDS = 5
-"""How long a store may be out of reach. Shorter than a lease, so that a lease outlasts it."""
+"""How long a store may be out of reach. With the last chance, it is shorter than a lease."""
 READ_EVENTS = 500
 """The most that one read gives."""
 
@@ -84,13 +84,22 @@ class RunLogs(abc.ABC):
 
 
 async def with_retries(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-    """Ride out a short outage, such as a restart."""
+    """Keep trying through a short outage, such as a restart.
+
+    The time may have gone because the event loop was blocked, with the store's answer waiting
+    unread. So the store gets a last short chance after the deadline, while the loop is running.
+    """
     failure = StoreError("the run log's store does not answer")
-    with anyio.move_on_after(RETRY_SECONDS):
-        while True:
-            try:
-                return await call(*args)
-            except StoreError as error:
-                failure = error
-            await anyio.sleep(0.2)
-    raise failure
+    seconds: float = RETRY_SECONDS
+    while True:
+        with anyio.move_on_after(seconds) as scope:
+            while True:
+                try:
+                    return await call(*args)
+                except StoreError as error:
+                    failure = error
+                await anyio.sleep(0.2)
+        was_blocked = anyio.current_time() > scope.deadline + seconds / 2
+        if seconds < RETRY_SECONDS and not was_blocked:
+            raise failure
+        seconds = RETRY_SECONDS / 5
