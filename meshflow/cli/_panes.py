@@ -68,7 +68,7 @@ class Panes(Display):
 
     def show(self, chunk: StreamChunk) -> None:
         self._changed = True
-        if (lane := self._transcript.lane_of(chunk)) is not None and lane.is_open:
+        if (lane := self._transcript.lane_of(chunk)) is not None:
             if lane not in self._open:
                 self._open[lane] = _Pane()
             for piece in lane.read(chunk):

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow.cli._terminal import one_line, printable
 
 Tone: TypeAlias = Literal["answer", "reasoning", "note"]
@@ -27,12 +28,10 @@ _ENDINGS = {
 
 @attrs.define(eq=False)
 class Lane:
-    """One start of a node."""
+    """One start of a node, as it is printed."""
 
-    name: str
-    parent: Lane | None = None
-    status: str = "running"
-    usage: dict[str, object] = attrs.field(factory=dict)
+    node: NodeState
+    parent: Lane | None
     seconds: float = 0.0
     _started_at: float = attrs.field(factory=time.monotonic)
     _tone: Tone = "answer"
@@ -40,8 +39,20 @@ class Lane:
     _mid_line: bool = False
 
     @property
+    def name(self) -> str:
+        return one_line(self.node.start.node_name)
+
+    @property
     def is_open(self) -> bool:
-        return self.status == "running"
+        return self.node.end is None
+
+    @property
+    def status(self) -> str:
+        return "running" if self.node.end is None else _ENDINGS[self.node.end.kind]
+
+    @property
+    def usage(self) -> dict[str, object]:
+        return {} if self.node.end is None else self.node.end.metadata
 
     def read(self, chunk: StreamChunk) -> Iterator[Piece]:
         """The text that `chunk` adds to this lane."""
@@ -71,8 +82,7 @@ class Lane:
                     yield from self._write("answer", content)
                 if metadata.get("finish_reason") == "length":
                     yield from self._note("cut off at the token limit")
-        if chunk.kind in _ENDINGS:
-            self.status, self.usage = _ENDINGS[chunk.kind], metadata
+        if not self.is_open:
             self.seconds = metadata.get("duration_s", time.monotonic() - self._started_at)
 
     def _note(self, text: str) -> Iterator[Piece]:
@@ -91,14 +101,16 @@ class Transcript:
     """Sorts chunks into lanes."""
 
     def __init__(self) -> None:
-        self.lanes: dict[int, Lane] = {}
+        self.lanes: dict[NodeState, Lane] = {}
+        self._open_nodes = OpenNodes()
 
     def lane_of(self, chunk: StreamChunk) -> Lane | None:
-        """`None` for a chunk of the whole run."""
-        if chunk.kind in ("node_start", "task_start"):
-            parent = self.lanes.get(chunk.metadata.get("parent_id", 0))
-            self.lanes[chunk.node_id] = Lane(one_line(chunk.node_name), parent)
-        return self.lanes.get(chunk.node_id)
+        """Take the run's next chunk. Returns `None` for one that belongs to no node."""
+        if (node := self._open_nodes.add(chunk)) is None:
+            return None
+        if node not in self.lanes:
+            self.lanes[node] = Lane(node, self.lanes[node.parent] if node.parent else None)
+        return self.lanes[node]
 
 
 def unseen_output(done: StreamChunk) -> str:

@@ -10,6 +10,7 @@ import attrs
 from ag_ui import core
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow.serve._runs.runner import Event
 from meshflow.serve._web.events import sse, to_line
 
@@ -27,7 +28,9 @@ class _Reply:
 
 
 @attrs.define
-class _Lane:
+class _Speaker:
+    """A subagent, or with no `id` the run's own agent."""
+
     id: str | None
     name: str
     replies: list[_Reply] = attrs.Factory(list)
@@ -42,7 +45,7 @@ class _Lane:
             yield core.ReasoningMessageEndEvent(message_id=thought, subagent_run_id=self.id)
             yield core.ReasoningEndEvent(message_id=thought, subagent_run_id=self.id)
 
-    def fall_silent(self) -> Events:
+    def end_message(self) -> Events:
         yield from self.end_thought()
         if (reply := self.writing) is not None:
             self.writing = None
@@ -55,8 +58,9 @@ class Translator:
         # Ids must differ across a whole thread, and neither a model's nor a client's need to.
         prefix = secrets.token_hex(8)
         self._ids = (f"{prefix}-{number}" for number in itertools.count(1))
-        self._lanes: dict[int, _Lane] = {}
-        self._replies: list[tuple[_Lane, _Reply]] = []
+        self._open_nodes = OpenNodes()
+        self._speakers: dict[NodeState, _Speaker] = {}
+        self._replies: list[tuple[_Speaker, _Reply]] = []
         self._cause: StreamChunk | None = None
         self._is_started = False
 
@@ -75,21 +79,22 @@ class Translator:
             )
         if chunk.is_error and self._cause is None:
             self._cause = chunk
-        match chunk.kind, self._lanes.get(chunk.node_id):
-            case "token", _Lane() as lane:
-                yield from self._say(lane, chunk.content)
-            case "reasoning", _Lane() as lane:
-                yield from self._think(lane, chunk.content)
-            case "tool_call", _Lane() as lane:
-                yield from self._call(lane, chunk)
-            case "tool_result", _Lane() as lane:
-                yield self._result(lane, chunk)
-            case "reset", _Lane() as lane:
-                yield from self._reset(lane, len(chunk.content))
-            case "node_start" | "task_start", _:
-                yield self._open(chunk)
-            case "node_end" | "task_end" | "node_cancelled" | "error", _Lane():
-                yield from _close(self._lanes.pop(chunk.node_id), chunk)
+        node = self._open_nodes.add(chunk)
+        if node is not None and node.start is chunk:
+            yield self._open(node)
+        match chunk.kind, node and self._speakers[node]:
+            case "token", _Speaker() as speaker:
+                yield from self._say(speaker, chunk.content)
+            case "reasoning", _Speaker() as speaker:
+                yield from self._think(speaker, chunk.content)
+            case "tool_call", _Speaker() as speaker:
+                yield from self._call(speaker, chunk)
+            case "tool_result", _Speaker() as speaker:
+                yield self._result(speaker, chunk)
+            case "reset", _Speaker() as speaker:
+                yield from self._reset(speaker, len(chunk.content))
+            case _ if node is not None and node.end is not None:
+                yield from _close(self._speakers.pop(node), chunk)
             case "error", None:  # RUN_ERROR would end the run, which may yet recover
                 value = {"message": chunk.content, "code": chunk.metadata["type"]}
                 yield core.CustomEvent(name="meshflow.error", value=value)
@@ -98,82 +103,83 @@ class Translator:
             case "done", _:
                 yield from self._finish(chunk)
 
-    def _open(self, chunk: StreamChunk) -> core.BaseEvent:
-        lane_id, parent = next(self._ids), self._lanes.get(chunk.metadata["parent_id"])
-        self._lanes[chunk.node_id] = _Lane(lane_id, chunk.node_name)
+    def _open(self, node: NodeState) -> core.BaseEvent:
+        chunk, subagent_id = node.start, next(self._ids)
+        parent = self._speakers[node.parent] if node.parent else None
+        self._speakers[node] = _Speaker(subagent_id, chunk.node_name)
         return core.SubagentStartedEvent(
-            subagent_run_id=lane_id,
+            subagent_run_id=subagent_id,
             name=chunk.node_name,
             description=chunk.metadata.get("description"),
             parent_subagent_run_id=None if parent is None else parent.id,
         )
 
-    def _reply(self, lane: _Lane) -> Events:
-        """See that `lane` has a message open."""
-        yield from lane.end_thought()
-        if lane.writing is None:
-            reply = lane.writing = _Reply(next(self._ids))
-            lane.replies.append(reply)
-            self._replies.append((lane, reply))
+    def _reply(self, speaker: _Speaker) -> Events:
+        """See that `speaker` has a message open."""
+        yield from speaker.end_thought()
+        if speaker.writing is None:
+            reply = speaker.writing = _Reply(next(self._ids))
+            speaker.replies.append(reply)
+            self._replies.append((speaker, reply))
             yield core.TextMessageStartEvent(
-                message_id=reply.id, role="assistant", name=lane.name, subagent_run_id=lane.id
+                message_id=reply.id, role="assistant", name=speaker.name, subagent_run_id=speaker.id
             )
 
-    def _say(self, lane: _Lane, text: str) -> Events:
+    def _say(self, speaker: _Speaker, text: str) -> Events:
         if text:
-            yield from self._reply(lane)
-            reply = lane.replies[-1]
+            yield from self._reply(speaker)
+            reply = speaker.replies[-1]
             reply.parts.append(text)
             yield core.TextMessageContentEvent(
-                message_id=reply.id, delta=text, subagent_run_id=lane.id
+                message_id=reply.id, delta=text, subagent_run_id=speaker.id
             )
 
-    def _think(self, lane: _Lane, text: str) -> Events:
-        if (thought := lane.thought_id) is None:
-            thought = lane.thought_id = next(self._ids)
-            yield core.ReasoningStartEvent(message_id=thought, subagent_run_id=lane.id)
+    def _think(self, speaker: _Speaker, text: str) -> Events:
+        if (thought := speaker.thought_id) is None:
+            thought = speaker.thought_id = next(self._ids)
+            yield core.ReasoningStartEvent(message_id=thought, subagent_run_id=speaker.id)
             yield core.ReasoningMessageStartEvent(
-                message_id=thought, role="reasoning", subagent_run_id=lane.id
+                message_id=thought, role="reasoning", subagent_run_id=speaker.id
             )
         yield core.ReasoningMessageContentEvent(
-            message_id=thought, delta=text, subagent_run_id=lane.id
+            message_id=thought, delta=text, subagent_run_id=speaker.id
         )
 
-    def _call(self, lane: _Lane, chunk: StreamChunk) -> Events:
-        if not lane.calls:  # otherwise it is one more call of the same reply
-            yield from self._reply(lane)  # even without text, so that the message has a name
-        yield from lane.fall_silent()
-        call_id, name, reply = next(self._ids), chunk.metadata["tool"], lane.replies[-1]
-        lane.calls[chunk.metadata["call_id"]] = call_id, reply
+    def _call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
+        if not speaker.calls:  # otherwise it is one more call of the same reply
+            yield from self._reply(speaker)  # even without text, so that the message has a name
+        yield from speaker.end_message()
+        call_id, name, reply = next(self._ids), chunk.metadata["tool"], speaker.replies[-1]
+        speaker.calls[chunk.metadata["call_id"]] = call_id, reply
         function = core.FunctionCall(name=name, arguments=chunk.content)
         reply.calls.append(core.ToolCall(id=call_id, function=function))
         yield core.ToolCallStartEvent(
             tool_call_id=call_id,
             tool_call_name=name,
             parent_message_id=reply.id,
-            subagent_run_id=lane.id,
+            subagent_run_id=speaker.id,
         )
         yield core.ToolCallArgsEvent(
-            tool_call_id=call_id, delta=chunk.content, subagent_run_id=lane.id
+            tool_call_id=call_id, delta=chunk.content, subagent_run_id=speaker.id
         )
-        yield core.ToolCallEndEvent(tool_call_id=call_id, subagent_run_id=lane.id)
+        yield core.ToolCallEndEvent(tool_call_id=call_id, subagent_run_id=speaker.id)
 
-    def _result(self, lane: _Lane, chunk: StreamChunk) -> core.BaseEvent:
-        call_id, reply = lane.calls.pop(chunk.metadata["call_id"])
+    def _result(self, speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
+        call_id, reply = speaker.calls.pop(chunk.metadata["call_id"])
         fields = {
             "tool_call_id": call_id,
             "content": chunk.content,
             "role": "tool",
             "metadata": {"failed": chunk.metadata["failed"]},
-            "subagent_run_id": lane.id,
+            "subagent_run_id": speaker.id,
         }
         message = core.ToolMessage.model_validate({"id": next(self._ids), **fields})
         reply.results.append(message)
         return core.ToolCallResultEvent.model_validate({"message_id": message.id, **fields})
 
-    def _reset(self, lane: _Lane, kept: int) -> Events:
-        yield from lane.fall_silent()
-        for reply in lane.replies:
+    def _reset(self, speaker: _Speaker, kept: int) -> Events:
+        yield from speaker.end_message()
+        for reply in speaker.replies:
             text = "".join(reply.parts)[:kept]
             reply.parts, kept = [text], kept - len(text)
         # A client keeps its reasoning and activities, as long as a snapshot has none.
@@ -206,9 +212,9 @@ class Translator:
             yield core.RunErrorEvent(message=message, code=code, usage=[usage], metadata=metadata)
             return
         if not self._replies:  # a Flow's own answer, which a chat would otherwise never show
-            lane = _Lane(None, done.node_name)
-            yield from self._say(lane, done.content)
-            yield from lane.fall_silent()
+            speaker = _Speaker(None, done.node_name)
+            yield from self._say(speaker, done.content)
+            yield from speaker.end_message()
         is_cut = status == "cancelled"
         yield core.RunFinishedEvent(
             thread_id=self._request.thread_id,
@@ -220,16 +226,16 @@ class Translator:
         )
 
 
-def _close(lane: _Lane, chunk: StreamChunk) -> Events:
-    yield from lane.fall_silent()
-    assert lane.id is not None
+def _close(speaker: _Speaker, chunk: StreamChunk) -> Events:
+    yield from speaker.end_message()
+    assert speaker.id is not None
     if chunk.kind in ("node_end", "task_end"):
         yield core.SubagentFinishedEvent(
-            subagent_run_id=lane.id, result=chunk.content, metadata=chunk.metadata
+            subagent_run_id=speaker.id, result=chunk.content, metadata=chunk.metadata
         )
     else:
         yield core.SubagentErrorEvent(
-            subagent_run_id=lane.id,
+            subagent_run_id=speaker.id,
             message=chunk.content if chunk.is_error else "stopped before it finished",
             code=chunk.metadata.get("type", "Cancelled"),
             metadata=chunk.metadata,

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 import attrs
 
 from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk
+from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
 from meshflow.serve._runs.runner import summary
@@ -85,31 +86,18 @@ class Cursor:
 
 def _ending(chunks: Iterable[StreamChunk], name: str, usage: Usage) -> Iterator[StreamChunk]:
     """What closes everything that `chunks` leave open."""
-    opened: dict[int, tuple[StreamChunk, list[str]]] = {}
-    calls: dict[tuple[int, str], StreamChunk] = {}
-    texts: dict[str, list[str]] = {}
+    left_open = OpenNodes()
+    latest: dict[str, NodeState] = {}
     for chunk in chunks:
-        match chunk.kind:
-            case "node_start" | "task_start":
-                opened[chunk.node_id] = chunk, []
-            case "token":
-                texts[chunk.node_name] = opened[chunk.node_id][1]
-                texts[chunk.node_name].append(chunk.content)
-            case "reset":
-                opened[chunk.node_id][1][:] = [chunk.content]
-            case "tool_call":
-                calls[chunk.node_id, chunk.metadata["call_id"]] = chunk
-            case "tool_result":
-                del calls[chunk.node_id, chunk.metadata["call_id"]]
-            case "node_end" | "task_end" | "node_cancelled" | "error":
-                opened.pop(chunk.node_id, None)
+        if (node := left_open.add(chunk)) is not None and chunk.is_token:
+            latest[chunk.node_name] = node
 
-    for (_, call_id), call in calls.items():
+    for (_, call_id), call in left_open.calls.items():
         metadata = {"tool": call.metadata["tool"], "call_id": call_id, "failed": True}
         yield attrs.evolve(call, kind="tool_result", content="result unknown", metadata=metadata)
-    for start, parts in reversed(opened.values()):
-        text = "".join(parts)
-        yield attrs.evolve(start, kind="node_cancelled", content=text, metadata=_UNKNOWN.to_dict())
+    for node in reversed(left_open.nodes.values()):
+        text, metadata = "".join(node.parts), _UNKNOWN.to_dict()
+        yield attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=metadata)
     yield error_chunk("the server that was running this has gone", "ReplicaLost", name, usage)
-    outputs = {agent: "".join(parts) for agent, parts in texts.items()}
+    outputs = {agent: "".join(node.parts) for agent, node in latest.items()}
     yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))
