@@ -17,6 +17,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from meshflow._data.chunks import StreamChunk
+from meshflow._engine.stream import Stream
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow._util import checks
@@ -25,7 +27,7 @@ from meshflow.serve._frontends import ag_ui
 from meshflow.serve._page.route import page
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
-from meshflow.serve._runs.runner import Event, Runner
+from meshflow.serve._runs.runner import Event, Render, Runner
 from meshflow.serve._runs.store import Record, Store, StoreError
 from meshflow.serve._web.access import AccessPolicy
 from meshflow.serve._web.bodies import RunRequest, read_json, whole_number
@@ -40,9 +42,6 @@ class RunSettings(RunOptions, total=False):
 
     owner: str
     """Only requests with the same owner can read or stop the run."""
-
-
-Render = Callable[[Event], str]
 
 
 class App:
@@ -123,12 +122,12 @@ class App:
     async def _post_run(self, request: Request) -> Response:
         settings = await self._settings(request)
         wanted = RunRequest.from_json(await read_json(request, self._max_body_bytes))
-        return await self._start(wanted, settings, lambda event: sse(event[2], event[0]))
+        return await self._start(wanted, settings, lambda stream: _as_sse)
 
     async def _post_ag_ui(self, request: Request) -> Response:
         settings = await self._settings(request)
-        wanted, render = ag_ui.begin(await read_json(request, self._max_body_bytes))
-        return await self._start(wanted, settings, render)
+        wanted, renderer = ag_ui.begin(await read_json(request, self._max_body_bytes))
+        return await self._start(wanted, settings, renderer)
 
     async def _get_run(self, request: Request) -> Response:
         run_id, record = await self._find(request)
@@ -165,7 +164,12 @@ class App:
             raise HTTPException(404, "there is no such run")
         return run_id, record
 
-    async def _start(self, wanted: RunRequest, settings: RunSettings, render: Render) -> Response:
+    async def _start(
+        self,
+        wanted: RunRequest,
+        settings: RunSettings,
+        renderer: Callable[[Stream[StreamChunk]], Render],
+    ) -> Response:
         owner = settings.pop("owner", "")
         if wanted.background and settings.get("timeout") is None:
             settings["timeout"] = self._background_timeout
@@ -174,7 +178,7 @@ class App:
         headers = {"X-Run-Id": runner.id}
         if wanted.background:
             return _json({"id": runner.id}, 202, headers)
-        return _Attached(runner, render, headers)
+        return _Attached(runner, renderer(stream), headers)
 
 
 class _Attached(LiveResponse):
@@ -217,6 +221,11 @@ class _Following(LiveResponse):
 
     async def _produce(self, write: Write) -> None:
         await self._follow(self._after, write)
+
+
+def _as_sse(event: Event) -> str:
+    position, _, line = event
+    return sse(line, position)
 
 
 def _json(data: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

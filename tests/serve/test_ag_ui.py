@@ -6,7 +6,7 @@ from ag_ui import core
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall, ToolError, Usage
+from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall, ToolError, Usage, tool
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
 from meshflow.serve._frontends.ag_ui import begin
@@ -42,6 +42,21 @@ def agent(name, *replies, **options):
 def adder(name, a):
     call = ToolCall("add", {"a": a, "b": 1}, id="same")
     return agent(name, ["Adding.", 0, call, ToolCall("refuse")], f"{name} is done")
+
+
+def quiet_refund():
+    clerk = Agent(
+        "clerk",
+        model=ScriptedModel(["Hidden", ToolCall("add", {"a": 1, "b": 1})], "Hidden"),
+        tools=[tool(add, needs_approval=True)],
+    )
+
+    @Flow
+    async def flow(ctx, task):
+        await ctx.run(clerk, task, quiet=True)
+        return "Refunded"
+
+    return flow
 
 
 def restarter(name):
@@ -114,10 +129,11 @@ class Client:
         return [event for event in self.events if event["type"] == kind]
 
 
-async def read(node, data=None, cancel_at=None):
-    order, render = begin(data or body())
+async def read(node, data=None, cancel_at=None, **options):
+    order, renderer = begin(data or body())
     frames = []
-    async with order.open(node, {"buffer_size": 1}) as stream:
+    async with order.open(node, {"buffer_size": 1, **options}) as stream:
+        render = renderer(stream)
         async for chunk in stream:
             frames.append(render((len(frames) + 1, redacted(chunk), "")))
             if len(frames) == cancel_at:
@@ -273,3 +289,19 @@ async def test_a_run_stopped_anywhere_closes_everything_and_says_so(position):
     assert client.last["outcome"] == {"type": "cancelled"}
     assert len(client.all("TOOL_CALL_RESULT")) == len(client.all("TOOL_CALL_START"))
     assert "enough" in client.all("CUSTOM")[0]["value"]["message"]
+
+
+@pytest.mark.anyio
+async def test_a_failed_run_ends_with_its_fatal_error_and_not_one_that_was_tolerated():
+    tolerant = Team([agent("a", ValueError("secret")), agent("b", "Fine")], on_error="continue")
+    client = await read(Team([tolerant, agent("c", KeyError("secret"))]))
+    assert (client.last["type"], client.last["code"]) == ("RUN_ERROR", "KeyError")
+    assert "secret" not in json.dumps(client.events)
+
+
+@pytest.mark.anyio
+async def test_a_quiet_agents_call_that_needs_approval_is_shown():
+    client = await read(quiet_refund(), approve=lambda call: True)
+    assert [event["toolCallName"] for event in client.all("TOOL_CALL_START")] == ["add"]
+    assert [event["content"] for event in client.all("TOOL_CALL_RESULT")] == ["2"]
+    assert (client.said("clerk"), client.said("flow")) == ([""], ["Refunded"])

@@ -12,7 +12,7 @@ from starlette.routing import Mount
 from meshflow import Agent, Crew, Task, Team, ToolCall, Usage
 from meshflow.serve import App
 from tests.serve.servers import in_thread
-from tests.serve.test_ag_ui import Thinker, adder, agent, restarter
+from tests.serve.test_ag_ui import Thinker, adder, agent, quiet_refund, restarter
 
 CHROMIUM = shutil.which("chromium")
 QUIET = [
@@ -185,3 +185,10 @@ def test_the_policy_stops_scripts_that_are_not_the_pages_own(visit):
     assert "unsafe" not in policy
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>x</b>'")
+
+
+def test_a_quiet_agents_call_that_needs_approval_is_shown(visit):
+    page = visit(App(quiet_refund(), prepare=lambda request: {"approve": lambda call: True}))
+    expect(run(page)).to_have_text("Completed")
+    expect(lane(page, "clerk").locator(".result")).to_have_text("→ 2")
+    expect(page.locator("main")).not_to_contain_text("Hidden")

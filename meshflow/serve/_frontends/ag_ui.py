@@ -9,21 +9,24 @@ from ag_ui import core
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
+from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
+from meshflow._engine.stream import Stream
 from meshflow.serve._frontends.ag_ui_events import Translator
-from meshflow.serve._runs.runner import Event
+from meshflow.serve._runs.runner import Render
 from meshflow.serve._web.bodies import RunRequest
 
 
-def begin(data: object) -> tuple[RunRequest, Callable[[Event], str]]:
-    """What a `RunAgentInput` asks for, and a function that renders that run's events as SSE."""
+def begin(data: object) -> tuple[RunRequest, Callable[[Stream[StreamChunk]], Render]]:
+    """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
     request = _validated(data)
     messages, inputs = request.messages, _inputs(request.forwarded_props)
     last = max((i for i, message in enumerate(messages) if message.role == "user"), default=None)
     task = None if last is None else _text(last, messages[last].content)
     if inputs is None and not (task and task.strip()):
         raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
-    return RunRequest(task, _history(messages[:last]), inputs), Translator(request).render
+    wanted = RunRequest(task, _history(messages[:last]), inputs)
+    return wanted, lambda stream: Translator(request, stream).render
 
 
 def _validated(data: object) -> core.RunAgentInput:

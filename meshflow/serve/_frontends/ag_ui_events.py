@@ -10,9 +10,11 @@ import attrs
 from ag_ui import core
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import describe
 from meshflow._data.open_nodes import NodeState, OpenNodes
+from meshflow._engine.stream import Stream
 from meshflow.serve._runs.runner import Event
-from meshflow.serve._web.events import sse, to_line
+from meshflow.serve._web.events import client_message, sse, to_line
 
 Events = Iterator[core.BaseEvent]
 
@@ -53,7 +55,8 @@ class _Speaker:
 
 
 class Translator:
-    def __init__(self, request: core.RunAgentInput) -> None:
+    def __init__(self, request: core.RunAgentInput, stream: Stream[StreamChunk]) -> None:
+        self._stream = stream
         self._request = request
         # Ids must differ across a whole thread, and neither a model's nor a client's need to.
         prefix = secrets.token_hex(8)
@@ -61,7 +64,7 @@ class Translator:
         self._open_nodes = OpenNodes()
         self._speakers: dict[NodeState, _Speaker] = {}
         self._replies: list[tuple[_Speaker, _Reply]] = []
-        self._cause: StreamChunk | None = None
+        self._quiet_callers: dict[str, _Speaker] = {}
         self._is_started = False
 
     def render(self, event: Event) -> str:
@@ -77,8 +80,6 @@ class Translator:
                 parent_run_id=self._request.parent_run_id,
                 protocol_version=core.PROTOCOL_VERSION,
             )
-        if chunk.is_error and self._cause is None:
-            self._cause = chunk
         node = self._open_nodes.add(chunk)
         if node is not None and node.start is chunk:
             yield self._open(node)
@@ -91,6 +92,12 @@ class Translator:
                 yield from self._call(speaker, chunk)
             case "tool_result", _Speaker() as speaker:
                 yield self._result(speaker, chunk)
+            case "tool_call", None:  # a quiet agent's, which needs approval
+                caller = _Speaker(None, chunk.node_name)
+                self._quiet_callers[chunk.metadata["call_id"]] = caller
+                yield from self._call(caller, chunk)
+            case "tool_result", None:
+                yield self._result(self._quiet_callers.pop(chunk.metadata["call_id"]), chunk)
             case "reset", _Speaker() as speaker:
                 yield from self._reset(speaker, len(chunk.content))
             case _ if node is not None and node.end is not None:
@@ -207,11 +214,14 @@ class Translator:
             cached_input_tokens=done.metadata["cached_tokens"],
         )
         metadata = {key: value for key, value in done.metadata.items() if key != "outputs"}
-        if status == "failed" and self._cause is not None:
-            message, code = self._cause.content, self._cause.metadata["type"]
+        assert self._stream.result is not None
+        if (fatal := self._stream.result.fatal_error) is not None:
+            code = type(fatal).__name__
+            message = client_message(code, describe(fatal))
             yield core.RunErrorEvent(message=message, code=code, usage=[usage], metadata=metadata)
             return
-        if not self._replies:  # a Flow's own answer, which a chat would otherwise never show
+        if all(author.id is None for author, _ in self._replies):
+            # No agent has spoken, so this is a Flow's own answer, which a chat would never show.
             speaker = _Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
             yield from speaker.end_message()

@@ -24,6 +24,9 @@ _LOG_LOST = "its log has been lost, or closed by another replica"
 Event = tuple[int | None, StreamChunk, str]
 """A position, unless the log lacks it; the chunk; and its JSON."""
 
+Render = Callable[[Event], str]
+"""Turns one run's events into what its client is sent."""
+
 
 def summary(status: str, usage: Usage, result: Result[Any] | None = None) -> str:
     messages = [] if result is None else [message.to_dict() for message in result.messages]

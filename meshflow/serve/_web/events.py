@@ -20,9 +20,18 @@ _PLAIN_ERRORS = ("Cancelled", "RunTimeout", "BudgetExceeded")
 _encode = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would build one for each token
 
 
+def client_message(kind: object, message: str) -> str:
+    """What a client may be told of an error whose type has the name `kind`."""
+    if kind in _PLAIN_ERRORS:
+        return message
+    return f"failed with {kind}; the server's log has the cause"
+
+
 def redacted(chunk: StreamChunk) -> StreamChunk:
-    if chunk.kind == "error" and (kind := chunk.metadata.get("type")) not in _PLAIN_ERRORS:
-        return attrs.evolve(chunk, content=f"failed with {kind}; the server's log has the cause")
+    if chunk.kind == "error":
+        return attrs.evolve(
+            chunk, content=client_message(chunk.metadata.get("type"), chunk.content)
+        )
     if chunk.kind == "reset":
         logger.info("%r starts again: %r", chunk.node_name, chunk.metadata.get("reason"))
         return attrs.evolve(chunk, metadata={"reason": "the reply is being written again"})
