@@ -1,6 +1,8 @@
 """The sweep again, with every agent on a real socket."""
 
 import gc
+import sys
+from subprocess import PIPE, Popen
 
 import pytest
 
@@ -45,3 +47,35 @@ async def check_leaving(leave, team, count, scoped, server):
         assert live_tasks() <= before
         await server.wait_closed()
     assert witness.check() == "cancelled"
+
+
+CLOSED_TOO_SOON = """
+import asyncio, gc, sys, warnings, weakref
+from meshflow import Agent
+from meshflow.models import OpenAIChat
+
+async def main():
+    async for _ in Agent("a", model=OpenAIChat("m", base_url=sys.argv[1])).stream("go"):
+        break
+
+loop = asyncio.new_event_loop()
+loop.run_until_complete(main())
+with warnings.catch_warnings(record=True) as caught:
+    loop.close()
+loop = weakref.ref(loop)
+gc.collect()
+print(loop(), *(warning.message for warning in caught), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_run_whose_loop_is_closed_under_it_is_dropped_with_a_warning():
+    pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "text": True}
+    with (
+        Server(Response([token("x"), HANG])) as server,
+        Popen([sys.executable, "-c", CLOSED_TOO_SOON, server.url], **pipes) as process,
+    ):
+        printed = process.stdout.readline()
+        server.join()  # while the process lives on
+        process.communicate()
+    assert printed.startswith("None the event loop was closed before a meshflow run had ended")

@@ -12,9 +12,7 @@ import anyio
 import anyio.lowlevel
 
 from meshflow._util.host import HANDOVER_SECONDS, Event, HostedRun, ReusableEvent
-
-# The loop holds its tasks weakly.
-_hosts: set[asyncio.Task[None]] = set()
+from meshflow._util.host.keeping import keep
 
 
 class _SteadyTask(asyncio.Task[None]):
@@ -90,8 +88,7 @@ class AsyncioLoop:
 
     def spawn_host(self, run: HostedRun) -> None:
         task = _SteadyTask(partial(_host, run), partial(run.cancel, "the event loop is ending"))
-        _hosts.add(task)
-        task.add_done_callback(_hosts.discard)
+        keep(task)
 
     async def undisturbed(self, fn: Callable[[], Awaitable[None]]) -> None:
         task = _SteadyTask(fn)
