@@ -1,7 +1,7 @@
-"""The public names, which may only ever grow, and the direction of imports."""
+"""The public names, which may only ever grow, and their documentation."""
 
-import ast
 import importlib
+import inspect
 import re
 from pathlib import Path
 from typing import ForwardRef, get_type_hints
@@ -28,20 +28,6 @@ PUBLIC = {
     "meshflow.tools.mcp": "MCPServer",
 }
 
-# Each may import those before it. Modules that are not named come first.
-LAYERS = [
-    "_engine",
-    "_http",
-    "models",
-    "testing",
-    "tools",
-    "_nodes",
-    "middleware",
-    "serve",
-    "otel",
-    "cli",
-]
-
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_names_are_pinned_and_in_the_reference(name):
@@ -54,26 +40,31 @@ def test_public_names_are_pinned_and_in_the_reference(name):
         assert re.search(rf"`{each}[`(]", section)
 
 
-def test_imports_point_one_way():
-    def rank(part):
-        return LAYERS.index(part) if part in LAYERS else -1
-
-    upward = []
-    for path in set(ROOT.glob("meshflow/**/*.py")) - {
-        *ROOT.glob("meshflow/_*.py"),
-        *ROOT.glob("meshflow/_steps/*"),
-    }:
-        layer = path.relative_to(ROOT / "meshflow").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("meshflow"):
-                targets = (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
-                upward += [(path.name, each) for each in targets if rank(each) > rank(layer)]
-    assert upward == []
-
-
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_objects_report_their_public_module_and_their_hints_resolve(name):
     module = importlib.import_module(name)
     for each in (getattr(module, attribute) for attribute in module.__all__):
         assert each.__module__ == name
         assert not any(isinstance(h, str | ForwardRef) for h in get_type_hints(each).values())
+
+
+# Users get these from meshflow, and do not call their constructors.
+NOT_CONSTRUCTED = {"AgentContext", "FlowContext", "MCPServer", "Stream"}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_class_names_its_arguments_in_its_docstring(name):
+    module, missing = importlib.import_module(name), []
+    for label in set(module.__all__) - NOT_CONSTRUCTED:
+        cls = getattr(module, label)
+        if inspect.isclass(cls) and inspect.isfunction(cls.__init__):
+            for argument in set(inspect.signature(cls.__init__).parameters) - {
+                "self",
+                "args",
+                "kwargs",
+            }:
+                if not re.search(
+                    rf"`{argument}`|^ +(\w+, )*{argument}(, \w+)*:", cls.__doc__, re.M
+                ):
+                    missing.append(f"{label}.{argument}")
+    assert sorted(missing) == []

@@ -15,16 +15,24 @@ from meshflow._util import checks
 
 @attrs.frozen(weakref_slot=False)
 class StreamChunk:
-    """One event of a run. Readers must ignore kinds that they do not know."""
+    """One event of a run.
+
+    Args:
+        kind: Such as `token`, `node_start`, `node_end`, `error` or `done`. Ignore kinds that you
+            do not know.
+        content: A token's text, an ending node's whole text, or an error's message.
+        node_name: The node that it is about.
+        task_index: In a Crew, the task's position, from 0.
+        metadata: More about it, such as usage. Always safe to encode as JSON.
+        node_id: Numbers each start of a node within the run, from 1. Collect tokens by this key.
+    """
 
     kind: str
     content: str = ""
     node_name: str = ""
     task_index: int = 0
     metadata: dict[str, Any] = attrs.field(factory=dict)
-    """Always safe to encode as JSON."""
     node_id: int = attrs.field(default=0, kw_only=True)
-    """Numbers each start of a node within the run, from 1. Collect tokens by this key."""
 
     @property
     def is_token(self) -> bool:

@@ -10,16 +10,20 @@ class MeshflowError(Exception):
 
 
 class ModelError(MeshflowError):
-    """A model could not be reached, refused the request or broke off its reply."""
+    """A model could not be reached, refused the request or broke off its reply.
+
+    Args:
+        message: Names the cause.
+        status_code: The HTTP status, if the provider gave one.
+        retryable: Whether the same request might succeed later.
+    """
 
     def __init__(
         self, message: str, *, status_code: int | None = None, retryable: bool = False
     ) -> None:
         super().__init__(message)
         self.status_code = status_code
-        """The HTTP status, if the provider gave one."""
         self.retryable = retryable
-        """Whether the same request might succeed later."""
 
 
 class BudgetExceeded(MeshflowError):

@@ -17,12 +17,17 @@ ROLES = ("system", "user", "assistant", "tool")
 
 @attrs.frozen
 class ToolSpec:
-    """What a model is told about a tool."""
+    """What a model is told about a tool.
+
+    Args:
+        name: What the model calls it.
+        description: What it is for.
+        parameters: A JSON Schema of type `object`.
+    """
 
     name: str
     description: str
     parameters: dict[str, Any]
-    """A JSON Schema of type `object`."""
 
 
 def _json_text(arguments: str | Mapping[str, Any]) -> str:
@@ -33,15 +38,20 @@ def _json_text(arguments: str | Mapping[str, Any]) -> str:
 
 @attrs.frozen
 class ToolCall:
-    """A model's request to run a tool."""
+    """A model's request to run a tool.
+
+    Args:
+        name: The tool's.
+        arguments: JSON text as the model wrote it, so possibly broken. A dict is accepted too.
+        id: Pairs the call with its result. An agent replaces one that is missing, or that the run
+            or its history already has.
+        opaque: As `Message.opaque`.
+    """
 
     name: str
     arguments: str = attrs.field(default="{}", converter=_json_text)
-    """JSON text as the model wrote it, so possibly broken. A dict is accepted too."""
     id: str = attrs.field(default="", kw_only=True)
-    """Pairs the call with its result. An agent makes one up if the model gave none."""
     opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
-    """As `Message.opaque`."""
 
     @property
     def args(self) -> dict[str, Any]:
@@ -85,22 +95,27 @@ def checked_calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
 
 @attrs.frozen
 class Message:
-    """One entry in a conversation."""
+    """One entry in a conversation.
+
+    Args:
+        role: `system`, `user`, `assistant` or `tool`.
+        content: Its text.
+        sender: The node that wrote it, or the tool that returned it.
+        tool_calls: On an `assistant` message, the calls that it makes.
+        call_id: On a `tool` message, the call that it answers.
+        failed: On a `tool` message: the content says why there is no result.
+        interrupted: On an `assistant` message: the reply was cut off, and this is how far it got.
+        opaque: JSON-safe data that a provider wants back unchanged, under a key that names it.
+    """
 
     role: str = attrs.field(converter=_role)
-    """`system`, `user`, `assistant` or `tool`."""
     content: str = attrs.field(default="", validator=attrs.validators.instance_of(str))
     sender: str = ""
-    """The node that wrote it, or the tool that returned it."""
     tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=checked_calls)
     call_id: str = ""
-    """On a `tool` message, the call that it answers."""
     failed: bool = attrs.field(default=False, kw_only=True)
-    """On a `tool` message: the content says why there is no result."""
     interrupted: bool = attrs.field(default=False, kw_only=True)
-    """On an `assistant` message: the reply was cut off, and this is how far it got."""
     opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
-    """JSON-safe data that a provider wants back unchanged, under a key that names the provider."""
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form, which every later release reads."""

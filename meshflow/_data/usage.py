@@ -11,18 +11,23 @@ from meshflow._util import checks
 
 @attrs.frozen(kw_only=True)
 class Usage:
-    """Tokens, requests and dollars. Add two with `+`."""
+    """Tokens, requests and dollars. Add two with `+`.
+
+    Args:
+        input_tokens: Includes `cached_tokens`.
+        output_tokens: Includes reasoning.
+        cached_tokens: The input that the provider read from its cache.
+        requests: Retries and refused requests included.
+        cost_usd: `None` if any of the tokens have no known price.
+        estimated: The provider gave no final count for some request, so a part is our estimate.
+    """
 
     input_tokens: int = 0
-    """Includes `cached_tokens`."""
     output_tokens: int = 0
-    """Includes reasoning."""
     cached_tokens: int = 0
     requests: int = 0
     cost_usd: float | None = None
-    """`None` if any of the tokens have no known price."""
     estimated: bool = False
-    """The provider gave no final count for some request, so a part is our estimate."""
 
     @property
     def tokens(self) -> int:
@@ -59,12 +64,17 @@ NO_USAGE = Usage()
 
 @attrs.frozen(kw_only=True)
 class Price:
-    """US dollars for a million tokens."""
+    """US dollars for a million tokens.
+
+    Args:
+        input: For the prompt.
+        output: For the reply, reasoning included.
+        cached_input: For what the provider read from its cache. Defaults to `input`.
+    """
 
     input: float
     output: float
     cached_input: float | None = None
-    """Defaults to `input`."""
 
     def __attrs_post_init__(self) -> None:
         for name, rate in attrs.asdict(self).items():

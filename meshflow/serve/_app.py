@@ -48,6 +48,7 @@ class App:
     """An ASGI app that serves `node`. If you mount it, give the outer app its `lifespan`.
 
     Args:
+        node: What each request runs.
         prepare: Called with each request. It may raise an `HTTPException` to refuse it.
         store: Where run logs are kept. By default, a `MemoryStore`.
         token: A bearer token that every request but the page's must carry.

@@ -26,7 +26,8 @@ _NOTHING = "(empty)"
 class AnthropicMessages(HTTPModel):
     """A model on a server that speaks Anthropic's Messages protocol.
 
-    It takes the arguments of `OpenAIChat`, with these differences.
+    `name`, `temperature`, `extra_body`, `headers`, `max_retries`, `stall_timeout`,
+    `max_concurrency`, `price`, `http_client` and `require_end_marker` are as for `OpenAIChat`.
 
     Args:
         base_url: Needs no `/v1`. Defaults to `$ANTHROPIC_BASE_URL`, then to Anthropic's own.

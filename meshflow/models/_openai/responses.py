@@ -14,8 +14,11 @@ from meshflow.models._wire import history
 class OpenAIResponses(OpenAIModel):
     """A model on a server that speaks OpenAI's Responses protocol.
 
-    It takes the arguments of `OpenAIChat`, and reads the same variables. Every request holds the
-    whole conversation, and asks the server not to store it.
+    Every request holds the whole conversation, and asks the server not to store it.
+
+    It reads the same variables as `OpenAIChat`, and takes the same arguments: `name`, `base_url`,
+    `api_key`, `max_tokens`, `temperature`, `extra_body`, `headers`, `max_retries`, `stall_timeout`,
+    `max_concurrency`, `price`, `http_client` and `require_end_marker`.
     """
 
     _protocol = "openai-responses"

@@ -111,8 +111,10 @@ class StreamResponse(LiveResponse):
     """Sends each item of `stream` as JSON. If the client leaves, the run is stopped and joined.
 
     Args:
+        stream: One that has not been started.
         format: `sse`, or `ndjson` for one item a line.
         heartbeat: Seconds of silence after which a comment, or a blank line, is sent.
+        headers: Added to the response's.
     """
 
     def __init__(

@@ -43,11 +43,20 @@ class MCPServer(Toolset):
     """How to reach an MCP server, and which of its tools to offer. Made by `stdio` or `http`.
 
     Each run opens a connection of its own and closes it, unless this came from `connect`.
+
+    Both ways of making one take these keywords.
+
+    Args:
+        name: What errors call the server.
+        only: The tools to offer, by the server's own names. By default, all.
+        prefix: Put before each tool's name, to keep two servers apart.
+        needs_approval: `True`, or the tools whose calls wait for the run's `approve`.
+        timeout: Seconds for each call, or `None`.
+        connect_timeout: Seconds to start and list the tools, or `None`.
     """
 
     _transport: Transport
     name: str
-    """What errors call it."""
     _only: tuple[str, ...] | None = attrs.field(default=None, converter=_only)
     _prefix: str = ""
     _needs_approval: bool | tuple[str, ...] = attrs.field(default=False, converter=_approval)
