@@ -9,6 +9,7 @@ import pytest
 from meshflow import Message, ModelError, StreamChunk, ToolCall
 from tests.support.fakes import scripted
 from tests.support.grammar import check_grammar, check_history
+from tests.support.stored import survives
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -18,16 +19,28 @@ def stored(name):
     return [json.loads(line) for line in text.splitlines()]
 
 
+def test_new_keys_are_allowed_but_stored_ones_must_survive():
+    old = [{"a": 1, "calls": [{"id": "c"}]}]
+    assert survives(old, [{"a": 1, "new": 2, "calls": [{"id": "c", "new": 3}]}])
+    for damaged in (
+        [],
+        [{"a": 1}],
+        [{"a": 1, "calls": [{}]}],
+        [{"a": True, "calls": [{"id": "c"}]}],
+    ):
+        assert not survives(old, damaged)
+
+
 def test_chunks_of_format_1_open_whole():
     chunks = [StreamChunk.from_dict(data) for data in stored("chunks-1.jsonl")]
-    assert [chunk.to_dict() for chunk in chunks] == stored("chunks-1.jsonl")
+    assert survives(stored("chunks-1.jsonl"), [chunk.to_dict() for chunk in chunks])
     assert check_grammar(chunks) == "cancelled"
 
 
 @pytest.mark.anyio
 async def test_messages_of_format_1_open_whole_and_continue_a_conversation():
     history = [Message.from_dict(data) for data in stored("messages-1.jsonl")]
-    assert [message.to_dict() for message in history] == stored("messages-1.jsonl")
+    assert survives(stored("messages-1.jsonl"), [message.to_dict() for message in history])
     agent = scripted("a", "Hi")
     await agent.run("go on", history=history)
     assert agent.model.requests[0].messages == (*history, Message("user", "go on"))

@@ -16,6 +16,7 @@ from meshflow.testing import FunctionModel
 from tests.serve.asgi import Call
 from tests.serve.servers import Redis
 from tests.support.fakes import echo
+from tests.support.stored import survives
 
 FORMAT_1 = json.loads((Path(__file__).parents[1] / "formats/run-log-1.json").read_text())
 
@@ -168,11 +169,11 @@ def test_a_log_of_format_1_opens_whole(stored, run_id):
     entries = [words for words in FORMAT_1 if run_id in words[1]]
     chunks = [json.loads(words[-1]) for words in entries if words[0] == "XADD"]
     events = stored.log(run_id)
-    assert [chunk.to_dict() for chunk in events.chunks[: len(chunks)]] == chunks
+    assert survives(chunks, [chunk.to_dict() for chunk in events.chunks[: len(chunks)]])
     assert events.positions == list(range(1, len(events.chunks) + 1))
     if run_id.startswith("finished"):
         summary = json.loads(entries[0][entries[0].index("summary") + 1])
-        assert stored.get(f"/runs/{run_id}").json() == {"id": run_id, **summary}
+        assert survives({"id": run_id, **summary}, stored.get(f"/runs/{run_id}").json())
         assert (events.status, len(events.chunks)) == ("completed", len(chunks))
     else:  # it breaks off in a tool call
         assert (events.status, events.ending[0]) == ("failed", "ReplicaLost")
