@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
-import pytest
+from mypy import api
 
 PROGRAM = """
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import assert_type
 
 from meshflow import Agent, ChatMessage, Flow, FlowContext, GroupChat, GroupChatManager
-from meshflow import Result, Stream, Team, ToolContext, tool
+from meshflow import AgentContext, Result, Stream, Team, ToolContext, Usage, tool
+from meshflow.middleware import Middleware
+from meshflow.models import Emit, Reply, Request, ask
 
 @dataclass
 class City:
@@ -25,6 +28,21 @@ typed, plain = Agent("a", output_type=City, tools=[look]), Agent("b")
 async def flow(ctx: FlowContext, task: str) -> Result[City]:
     return assert_type(await ctx.run(typed, task), Result[City])
 
+@Flow
+async def with_deps(ctx: FlowContext[City], task: str) -> str:
+    return assert_type(ctx.deps, City).name
+
+class Guard(Middleware):
+    async def model(
+        self,
+        ctx: AgentContext[City],
+        request: Request,
+        emit: Emit,
+        proceed: Callable[[Request, Emit], Awaitable[Reply]],
+    ) -> Reply:
+        assert_type((ctx.deps, (await ctx.run(typed, ctx.task)).value), tuple[City, City])
+        return await ask("ollama:m", request, emit)
+
 async def bill(result: Result) -> None: ...
 
 async def main() -> None:
@@ -32,13 +50,13 @@ async def main() -> None:
     assert_type(await plain.run("go"), Result[None])
     assert_type((await Agent("c", output_type=list[City]).run("go")).value, list[City])
     assert_type(Team([typed, plain, flow]).stream("go").map(lambda c: c.content), Stream[str])
+    assert_type(Agent("d", middleware=[Guard()]).stream("go", middleware=[Guard()]).usage, Usage)
     chat = GroupChat([typed, plain], speaker_selection=lambda turns, agents: agents[0])
     assert_type(GroupChatManager(chat).stream("go"), Stream[ChatMessage])
 """
 
 
 def test_mypy_infers_the_output_type(monkeypatch, tmp_path):
-    api = pytest.importorskip("mypy.api")
     monkeypatch.chdir(Path(__file__).parent.parent)
     (program := tmp_path / "program.py").write_text(PROGRAM)
     report, _, status = api.run([str(program)])
