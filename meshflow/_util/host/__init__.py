@@ -1,4 +1,4 @@
-"""The only backend-specific code: what anyio has no portable word for.
+"""The only code that imports asyncio or trio, for what anyio has no portable way to do.
 
 A bare `async for` gives no block in which to hold a task group, and one held open across the
 `yield` of an async generator corrupts the caller's cancel scopes when the loop is left early.
