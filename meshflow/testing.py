@@ -50,9 +50,10 @@ class FunctionModel(Model):
         if not isinstance(tokens, AsyncGenerator):
             getattr(tokens, "close", lambda: None)()  # a coroutine would warn as well
             raise TypeError("FunctionModel needs an async generator: an `async def` that yields")
+        send = emit.__call__  # or each token would look it up
         async with aclosing(tokens):
             async for token in tokens:
-                await emit(token)
+                await send(token)
         return Reply()
 
 

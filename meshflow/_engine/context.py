@@ -14,6 +14,7 @@ from meshflow._engine import nesting
 from meshflow._engine.call import Call
 from meshflow._engine.group import Group, open_group
 from meshflow._engine.open_node import OpenNode
+from meshflow._engine.resources import Pool
 
 T = TypeVar("T")
 Settings = TypeVar("Settings")
@@ -186,6 +187,10 @@ class Context(Generic[Settings]):
     ) -> Awaitable[T]:
         """The run's one resource under `key`: entered on first use, left when the run ends."""
         return self._call.run.resources.get(key, open)
+
+    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
+        """The run's one pool under `key`: made on first use, closed when the run ends."""
+        return self._call.run.resources.pool(key, make)
 
     def tool_call(self) -> AbstractContextManager[None]:
         """Around a tool call, in its own task. Runs that it starts are nested until it ends."""

@@ -8,34 +8,50 @@ from typing import Any, TypeVar, cast
 
 import anyio
 import attrs
+from anyio.abc import AsyncResource
 
 from meshflow._data.errors import MeshflowError, leaves
 from meshflow._util.host import protected
 from meshflow._util.task_group import TaskGroup
 
 T = TypeVar("T")
+Pool = TypeVar("Pool", bound=AsyncResource)
 
 CLOSE_SECONDS = 10
+
+_CLOSED = "the run has already closed its connections"
 
 
 @attrs.define
 class _Slot:
     scope: anyio.CancelScope = attrs.field(factory=anyio.CancelScope)
     settled: anyio.Event = attrs.field(factory=anyio.Event)
+    closing: anyio.Event = attrs.field(factory=anyio.Event)
     is_open: bool = False
     value: Any = None
     error: BaseException | None = None
 
 
 class Resources:
-    """Each resource has a task of its own, since its scopes must be left by the task that
-    entered them, and the agent that asked first may finish long before the others."""
+    """A resource that is a context manager has a task of its own, since its scopes must be left by
+    the task that entered them, and the agent that asked first may finish long before the others.
+
+    A pool needs only closing, and so has no task, which would be a tenth of a run's objects.
+    """
 
     def __init__(self, tasks: TaskGroup, on_error: Callable[[BaseException], None]) -> None:
         self._tasks = tasks
         self._on_error = on_error
         self._slots: dict[Hashable, _Slot] = {}
-        self._closing = anyio.Event()
+        self._pools: dict[Hashable, Any] = {}
+        self._is_closed = False
+
+    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
+        if self._is_closed:
+            raise MeshflowError(_CLOSED)
+        if key not in self._pools:
+            self._pools[key] = make()
+        return cast(Pool, self._pools[key])
 
     async def get(self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         if key not in self._slots:
@@ -46,13 +62,25 @@ class Resources:
             await slot.settled.wait()
         if not slot.is_open:
             await anyio.lowlevel.checkpoint()
-            raise slot.error or MeshflowError("the run has already closed its connections")
+            raise slot.error or MeshflowError(_CLOSED)
         return cast(T, slot.value)
 
     def close(self) -> None:
-        self._closing.set()
+        """Tell the resources' tasks to end. The run's task group waits for them."""
+        self._is_closed = True
         for slot in self._slots.values():
+            slot.closing.set()
             slot.scope.deadline = anyio.current_time() + (CLOSE_SECONDS if slot.is_open else 0)
+
+    async def close_pools(self) -> None:
+        while self._pools:
+            try:
+                with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+                    await self._pools.popitem()[1].aclose()
+            except BaseException as error:
+                self._on_error(error)
+                if isinstance(error, GeneratorExit):
+                    raise
 
     @protected
     async def _keep(
@@ -65,7 +93,8 @@ class Resources:
                     # Shielded, because the cleanup of a cancelled user may still need it.
                     slot.scope.shield = slot.is_open = True
                     slot.settled.set()
-                    await self._closing.wait()
+                    if not self._is_closed:
+                        await slot.closing.wait()
         except Exception as error:
             if slot.is_open:
                 self._on_error(error)

@@ -236,6 +236,7 @@ class Run:
         finally:
             self._scope = None
             self.resources.close()
+        await self.resources.close_pools()
 
     async def _finish(self, caller: nesting.Caller) -> None:
         self._is_working = False

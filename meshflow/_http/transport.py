@@ -12,6 +12,7 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 import httpx2
+from anyio.abc import AsyncResource
 
 from meshflow._data.errors import ModelError, describe, leaves
 from meshflow._http.logs import current_url
@@ -30,7 +31,7 @@ def _ssl_context() -> ssl.SSLContext:
     return httpx2.create_ssl_context()  # nearly the whole cost of making a client
 
 
-class Clients:
+class Clients(AsyncResource):
     """A run's idle clients, each of which serves one request at a time.
 
     One client for all would cost CPU faster than its streams grow in number, and would keep any
@@ -41,10 +42,7 @@ class Clients:
         self.proxied = proxied
         self.idle: list[httpx2.AsyncClient] = []
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def aclose(self) -> None:
         while self.idle:
             await self.idle.pop().aclose()
 

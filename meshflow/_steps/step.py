@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Hashable
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self
 
 from meshflow._engine.context import Address
+from meshflow._engine.resources import Pool
 from meshflow._steps.account import RequestAccount
 from meshflow._steps.settings import NodeContext
 from meshflow.models._base import Request
 from meshflow.models._billing import Billing
 from meshflow.models._calling import current_payer, paid_by
-
-T = TypeVar("T")
 
 
 class Step:
@@ -53,10 +51,8 @@ class Step:
     def account(self, billing: Billing, request: Request, *, is_wrapper: bool) -> RequestAccount:
         return RequestAccount(self.ctx, billing, request, self._text, is_wrapper=is_wrapper)
 
-    def resource(
-        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]
-    ) -> Awaitable[T]:
-        return self.ctx.resource(key, open)
+    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
+        return self.ctx.pool(key, make)
 
 
 def current_step() -> Step | None:

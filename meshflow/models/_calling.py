@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import attrs
+from anyio.abc import AsyncResource
 
 from meshflow._util import checks
 from meshflow._util.variables import Setting
@@ -25,7 +25,7 @@ from meshflow.models._billing import Billing, RemoteModel, billing_of, wrapped_b
 from meshflow.models._meter import Account, Meter
 from meshflow.models._names import check_model, resolve_model
 
-T = TypeVar("T")
+Pool = TypeVar("Pool", bound=AsyncResource)
 M = TypeVar("M", bound=Model)
 
 Generate = Callable[[Request, Emit], Awaitable[Reply]]
@@ -38,10 +38,8 @@ class Payer(Protocol):
 
     def account(self, billing: Billing, request: Request, *, is_wrapper: bool) -> Account: ...
 
-    def resource(
-        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]
-    ) -> Awaitable[T]:
-        """The run's one resource under `key`: entered on first use, left when the run ends."""
+    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
+        """The run's one pool under `key`: made on first use, closed when the run ends."""
 
 
 @attrs.frozen(weakref_slot=False)

@@ -85,21 +85,12 @@ class Meter:
 
     # These return the next `Emit`'s coroutine instead of awaiting it, which saves one a token.
 
-    def __call__(self, text: str) -> Sending:
-        self.has_output = True
-        return self._pass_on(self._send_text, text)
-
-    def reasoning(self, text: str) -> Sending:
-        self.has_output = True
-        return self._pass_on(self._emit.reasoning, text)
-
-    def arguments(self, text: str) -> Sending:
-        """Count a piece of a tool call, which is billed but not shown."""
-        return self._pass_on(_discard, text)
-
-    def _pass_on(self, send: Callable[[str], Sending], text: str) -> Sending:
+    def __call__(self, text: str, send: Callable[[str], Sending] | None = None) -> Sending:
+        """Every kind of output is counted and checked here. Text is the kind with no `send`."""
         if not (self._is_open and isinstance(text, str)):
             raise misuse_of_emit(text, is_open=self._is_open)
+        if send is None:
+            send, self.has_output = self._send_text, True
         if text:
             # Providers stream about a token at a time, so only a long piece is measured.
             tokens = len(text) // CHARACTERS_PER_TOKEN or 1
@@ -107,6 +98,14 @@ class Meter:
             if self._limit is not None and (excess := self._limit(tokens)) is not None:
                 return self._send_last(send, text, excess)
         return send(text)
+
+    def reasoning(self, text: str) -> Sending:
+        self.has_output = True
+        return self(text, self._emit.reasoning)
+
+    def arguments(self, text: str) -> Sending:
+        """Count a piece of a tool call, which is billed but not shown."""
+        return self(text, _discard)
 
     async def _send_last(
         self, send: Callable[[str], Sending], text: str, excess: Exception

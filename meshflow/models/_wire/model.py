@@ -168,11 +168,10 @@ class HTTPModel(RemoteModel):
             await self._list_price.load()
         if self._http_client is not None:
             return await self._sender(self._http_client).reply(request, emit)
-        open_clients = partial(Clients, self._proxied)
         if (payer := current_payer()) is not None:
-            clients = await payer.resource((Clients, self._proxied), open_clients)
+            clients = payer.pool((Clients, self._proxied), partial(Clients, self._proxied))
             return await self._sender(clients).reply(request, emit)
-        async with open_clients() as clients:
+        async with Clients(self._proxied) as clients:
             return await self._sender(clients).reply(request, emit)
 
     def _sender(self, source: Clients | httpx2.AsyncClient) -> Sender:
