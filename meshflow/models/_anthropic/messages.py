@@ -19,7 +19,7 @@ from meshflow.models._wire.model import HTTPModel
 VERSION = "2026-10-21"
 DEFAULT_MAX_TOKENS = 8192
 
-# Stands in where the protocol demands a turn, and refuses a blank one.
+# Stands in where the protocol demands a message, and refuses a blank one.
 _NOTHING = "(empty)"
 
 
@@ -57,9 +57,11 @@ class AnthropicMessages(HTTPModel):
     def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
         system = [m.content for m in request.messages if m.role == "system" and m.content.strip()]
         rest = (message for message in request.messages if message.role != "system")
-        turns = list(_turns(history.portable(rest, r"[A-Za-z0-9_-]{1,64}"), self._provider))
-        if not turns or turns[0]["role"] != "user":
-            turns.insert(0, {"role": "user", "content": _NOTHING})
+        messages = list(
+            _wire_messages(history.portable(rest, r"[A-Za-z0-9_-]{1,64}"), self._provider)
+        )
+        if not messages or messages[0]["role"] != "user":
+            messages.insert(0, {"role": "user", "content": _NOTHING})
         tools = [
             {
                 "name": tool.name,
@@ -73,7 +75,7 @@ class AnthropicMessages(HTTPModel):
         return {
             "model": self.name,
             "system": "\n\n".join(system) or None,
-            "messages": turns,
+            "messages": messages,
             "stream": True,
             "max_tokens": self._max_tokens or DEFAULT_MAX_TOKENS,
             "temperature": self._temperature,
@@ -82,8 +84,8 @@ class AnthropicMessages(HTTPModel):
         }
 
 
-def _turns(messages: Iterable[Message], provider: str) -> Iterator[dict[str, Any]]:
-    # The server joins turns of one role. Only results have to arrive as one message.
+def _wire_messages(messages: Iterable[Message], provider: str) -> Iterator[dict[str, Any]]:
+    # The server joins messages of one role. Only results have to arrive as one message.
     for role, group in itertools.groupby(messages, lambda message: message.role):
         if role == "tool":
             yield {"role": "user", "content": [_result(message) for message in group]}

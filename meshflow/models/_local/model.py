@@ -21,7 +21,7 @@ from meshflow.models._local.loading import load
 
 T = TypeVar("T")
 
-_turns: RunVar[anyio.CapacityLimiter] = RunVar("meshflow local turns")
+_limiter: RunVar[anyio.CapacityLimiter] = RunVar("meshflow local model")
 
 
 class LocalModel(Model):
@@ -63,27 +63,27 @@ class LocalModel(Model):
                 "use a model behind a server, such as 'ollama:NAME'"
             )
         reply = Generation(await load(self.name), self.max_tokens, self.temperature)
-        steps = _Steps(self.name)
+        worker = _Worker(self.name)
         try:
-            await steps.run(lambda: reply.begin(request.messages))
+            await worker.run(lambda: reply.begin(request.messages))
             while reply.finish_reason is None:
-                text = await steps.run(reply.step)
+                text = await worker.run(reply.step)
                 if text:
                     await emit(text)
                 # After the text, so that the count replaces the guess that `emit` made for it.
                 emit.count(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
         finally:
             emit.count(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
-            await steps.join()
+            await worker.join()
         usage = Usage(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
         return Reply(finish_reason=reply.finish_reason, usage=usage)
 
 
-class _Steps:
-    """Runs one reply's steps in worker threads, taking turns with the loop's other replies.
+class _Worker:
+    """Does one reply's work in threads, a piece at a time, alternating with other replies.
 
-    One step already uses every core. Waiting for a turn in the loop, and not in a thread, is
-    fair and can be cancelled, so a cancel waits for one step however many agents there are.
+    One piece already uses every core. Waiting in the event loop, and not in a thread, is fair
+    and can be cancelled, so a cancel waits for one piece however many agents there are.
     """
 
     def __init__(self, name: str) -> None:
@@ -92,10 +92,10 @@ class _Steps:
         self._closed = False
 
     async def run(self, step: Callable[[], T]) -> T:
-        if (turns := _turns.get(None)) is None:
-            _turns.set(turns := anyio.CapacityLimiter(1))
+        if (limiter := _limiter.get(None)) is None:
+            _limiter.set(limiter := anyio.CapacityLimiter(1))
         try:
-            return await anyio.to_thread.run_sync(self._work, step, limiter=turns)
+            return await anyio.to_thread.run_sync(self._work, step, limiter=limiter)
         except MeshflowError:
             raise
         except Exception as error:
@@ -110,12 +110,12 @@ class _Steps:
     async def join(self) -> None:
         """anyio waits for a thread, except when asyncio's own `task.cancel()` ends the wait."""
         self._closed = True
-        put_off = None
+        cancelled = None
         while self._at_work.locked():
             try:
                 with anyio.CancelScope(shield=True):
                     await anyio.sleep(0.005)
             except anyio.get_cancelled_exc_class() as cancellation:
-                put_off = cancellation
-        if put_off is not None:
-            raise put_off
+                cancelled = cancellation
+        if cancelled is not None:
+            raise cancelled

@@ -66,12 +66,12 @@ class _Client:
     def __init__(self, send: Send, scope: anyio.CancelScope) -> None:
         self._send = send
         self._scope = scope
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._writing = anyio.Lock(fast_acquire=True)
         self._last_write = anyio.current_time()
         self._is_finishing = False
 
     async def send(self, message: Message) -> None:
-        async with self._turn:
+        async with self._writing:
             self._last_write = anyio.current_time()
             try:
                 await self._send(message)
@@ -103,7 +103,7 @@ class _Client:
     async def give_up_if_stalled(self) -> None:
         while True:
             await anyio.sleep(WRITE_SECONDS / 4)
-            if self._turn.locked() and anyio.current_time() > self._last_write + WRITE_SECONDS:
+            if self._writing.locked() and anyio.current_time() > self._last_write + WRITE_SECONDS:
                 self._scope.cancel()
 
 

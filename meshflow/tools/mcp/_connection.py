@@ -129,7 +129,7 @@ class Connection:
             result = await self._client.call_tool(name, arguments)
         except Exception as error:
             cause = self._explain(error, seen)
-            # The model can mend its arguments, but not a connection or a key.
+            # The model can correct its arguments, but not a connection or a key.
             lost = isinstance(error, ConnectionClosedError | SessionNotFoundError)
             fatal = lost or seen[-1:] in ([401], [403])
         else:

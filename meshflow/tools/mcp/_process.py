@@ -2,7 +2,7 @@
 
 The `stdio_client` of mcp 2.4 signals the group only if the server itself outstays its stdin, so a
 helper process survives a server that exits properly. It also takes only the end of stdout for a
-death, and a helper may hold that open. It does not expose the process, so neither can be mended
+death, and a helper may hold that open. It does not expose the process, so neither can be fixed
 from outside. This module can go once the SDK does both.
 """
 
