@@ -50,7 +50,7 @@ class _Tracer(tracing.Tracer):
             try:
                 yield
             finally:
-                _count(span, run.usage, "meshflow._data.usage")
+                _count(span, run.usage, "meshflow.usage")
                 span.set_attribute("meshflow.status", run.result.status if run.result else "")
                 if run.ending.fatal_error is not None:
                     self._fail(span, run.ending.fatal_error)
@@ -61,7 +61,7 @@ class _Tracer(tracing.Tracer):
             try:
                 yield
             finally:
-                _count(span, call.usage, "meshflow._data.usage")
+                _count(span, call.usage, "meshflow.usage")
 
     @contextmanager
     def request(self, account: RequestAccount, /) -> Iterator[None]:
@@ -121,9 +121,9 @@ def _count(span: Span, usage: Usage, prefix: str) -> None:
     span.set_attribute(f"{prefix}.input_tokens", usage.input_tokens)
     span.set_attribute(f"{prefix}.output_tokens", usage.output_tokens)
     span.set_attribute(f"{prefix}.cache_read.input_tokens", usage.cached_tokens)
-    span.set_attribute("meshflow._data.usage.estimated", usage.estimated)
+    span.set_attribute("meshflow.usage.estimated", usage.estimated)
     if usage.cost_usd is not None:
-        span.set_attribute("meshflow._data.usage.cost_usd", usage.cost_usd)
+        span.set_attribute("meshflow.usage.cost_usd", usage.cost_usd)
 
 
 def _messages(messages: Iterable[Message]) -> str:

@@ -65,7 +65,7 @@ async def test_each_request_has_a_span_with_its_own_counts(provider):
         await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("go")
     refused, answered, _, run = (span.attributes for span in provider.spans())
     assert (refused["error.type"], refused["gen_ai.provider.name"]) == ("ModelError", "openai")
-    assert answered["gen_ai.usage.input_tokens"] == run["meshflow._data.usage.input_tokens"] == 10
+    assert answered["gen_ai.usage.input_tokens"] == run["meshflow.usage.input_tokens"] == 10
 
 
 async def test_spans_end_when_another_task_closes_the_stream(provider):
@@ -74,7 +74,7 @@ async def test_spans_end_when_another_task_closes_the_stream(provider):
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(stream.aclose)
     assert [span.attributes["meshflow.status"] for span in provider.spans()] == ["cancelled"] * 3
-    assert provider.spans()[0].attributes["meshflow._data.usage.estimated"]
+    assert provider.spans()[0].attributes["meshflow.usage.estimated"]
 
 
 async def test_no_text_is_recorded_unless_asked_for(provider):
