@@ -28,7 +28,7 @@ async def test_leaving_closes_every_socket(leave, scoped, caplog):
     with Server(respond) as server:
 
         def agent(name):
-            limit = 1 if name in ("a", "hangs") else None  # these are read by a task of their own
+            limit = 1 if name in ("a", "hangs") else None  # these have one more task each
             return Agent(name, model=OpenAIChat(name, base_url=server.url, max_concurrency=limit))
 
         fan_out = Team([Team([agent("b"), agent("late")]), agent("hangs")], "parallel")

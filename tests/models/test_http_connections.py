@@ -15,7 +15,7 @@ from meshflow import Agent, Budget, BudgetExceeded, ModelError, Team
 from meshflow._http.sse import EventSplitter
 from meshflow.middleware import Middleware
 from meshflow.models import OpenAIChat
-from meshflow.models._wire.concurrency import READ_AHEAD
+from meshflow.models._wire.concurrency import Spool
 from tests.support.server import CUT, DONE, HANG, Response, Server, answer, delta, refusal, token
 from tests.support.sinks import Through
 
@@ -191,22 +191,54 @@ async def test_middleware_may_ask_the_limited_model_whose_text_it_is_holding():
 
 
 @pytest.mark.anyio
-async def test_a_limited_request_waits_for_its_reader_while_nobody_wants_its_place():
+async def test_a_limited_model_keeps_all_the_text_that_a_budget_paid_for():
     with Server(Response([token("a") * 1000, HANG])) as server:
-        [agent] = agents(1, server, max_concurrency=1)
-        async with agent.stream("Hi", buffer_size=4) as stream:
-            await anext(stream)
-            await anyio.wait_all_tasks_blocked()
-        server.join()
-    assert stream.usage.output_tokens <= 4 + 1 + READ_AHEAD
+        team = Team(agents(2, server, max_concurrency=1), "parallel")
+        result = await team.stream("Hi", budget=Budget(tokens=50)).wait()
+    assert len("".join(result.outputs.values())) == result.usage.output_tokens == 47
 
 
 @pytest.mark.anyio
-async def test_a_limited_request_that_breaks_off_delivers_its_text_and_frees_its_place():
-    with Server(Response([token("a") * 200, CUT]), answer("ok")) as server:
-        team = Team(agents(2, server, max_concurrency=1), "parallel", on_error="continue")
-        result = await team.run("Hi", buffer_size=1)
-    assert (result.status, sorted(result.outputs.values())) == ("partial", ["a" * 200, "ok"])
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ([CUT], "broke off"),
+        ([HANG], "stalled"),
+        ([b":" * 999 + b"\n"] * 500, "raise max_concurrency"),
+    ],
+    ids=["cut", "stalled", "flood"],
+)
+async def test_a_request_that_fails_while_its_reader_is_away_frees_its_place(
+    ending, cause, monkeypatch
+):
+    monkeypatch.setattr("meshflow.models._wire.concurrency.MAX_SPOOLED_BYTES", 100_000)
+    with Server(Response([token("a") * 200, *ending]), answer("ok")) as server:
+        first, second = agents(2, server, max_concurrency=1, stall_timeout=0.5)
+        async with first.stream_chunks("Hi", buffer_size=2) as stream:
+            while not (await anext(stream)).is_token:
+                pass
+            assert (await second.run("Hi", timeout=20)).output == "ok"
+            result = await stream.wait()
+        await server.wait_closed()
+    assert result.outputs == {"a0": "a" * 200} and cause in str(result.fatal_error)
+
+
+@pytest.mark.anyio
+async def test_leaving_while_a_response_is_read_ahead_closes_its_socket(monkeypatch):
+    async def spy(self, spooled):
+        reading.set()
+        await read_into(self, spooled)
+
+    reading, read_into = anyio.Event(), Spool._read_into
+    monkeypatch.setattr(Spool, "_read_into", spy)
+    with Server(Response([token("a") * 200, HANG])) as server:
+        team = Team(agents(2, server, max_concurrency=1), "parallel")
+        async with team.stream("Hi", buffer_size=8) as stream:
+            await reading.wait()
+        server.join()
+    assert (stream.usage.requests, stream.usage.output_tokens) == (1, 6)
+    del stream
+    gc.collect()
 
 
 @pytest.mark.anyio

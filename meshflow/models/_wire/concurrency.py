@@ -1,130 +1,145 @@
 """A model's `max_concurrency`.
 
-A request that waited for its `Emit` while it held a place could deadlock: the reader, or a
-middleware, may itself be waiting for a place to ask the same model something. So a limited request
-is read by a task of its own, into a backlog. While anybody is waiting for a place, that task does
-not wait for the backlog to shrink, and so it finishes and gives its place up.
+A request keeps its place while it waits for its `Emit`. That could deadlock, because the reader or
+a middleware may itself be waiting for a place, to ask the same model something. So if others are
+waiting and a request makes no progress, the rest of its response is read into memory, where it
+would otherwise have stayed in the socket's buffers, and its place is given up.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Self
 
 import anyio
+import anyio.lowlevel
 
-from meshflow._util.host import current_loop
-from meshflow._util.task_group import TaskGroup
-from meshflow.models._base import Emit, Reply
+from meshflow._data.errors import ModelError
+from meshflow.models._wire.refusals import stalled
 
-# How many pieces a request is read ahead of its `Emit` while nobody is waiting for a place.
-READ_AHEAD = 64
+HELD_UP_SECONDS = 0.05
+MAX_SPOOLED_BYTES = 64 * 2**20
 
 
 class Limit:
     """The places of one model, on one event loop."""
 
     def __init__(self, places: int) -> None:
-        self.waiting = 0
         self._semaphore = anyio.Semaphore(places)
-        self._holders: set[Callable[[], None]] = set()
+        self._waiting = 0
+        self._wanted = anyio.Event()
 
-    async def acquire(self, on_demand: Callable[[], None]) -> None:
-        """Until `release`, `on_demand` is called whenever others begin to wait."""
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any request is waiting for a place."""
+        return self._waiting > 0
+
+    async def until_wanted(self) -> None:
+        await self._wanted.wait()
+
+    async def acquire(self) -> None:
         try:
             self._semaphore.acquire_nowait()
         except anyio.WouldBlock:
-            self.waiting += 1
+            self._waiting += 1
+            self._wanted.set()
             try:
-                if self.waiting == 1:
-                    for notify in self._holders:
-                        notify()
                 await self._semaphore.acquire()
             finally:
-                self.waiting -= 1
-        self._holders.add(on_demand)
+                self._waiting -= 1
+                if not self._waiting:
+                    self._wanted = anyio.Event()
 
-    def release(self, on_demand: Callable[[], None]) -> None:
-        """Does nothing the second time."""
-        if on_demand in self._holders:
-            self._holders.remove(on_demand)
-            self._semaphore.release()
+    def release(self) -> None:
+        self._semaphore.release()
 
 
 class Place:
-    """One request's place, and the `Emit` that the request writes to while it holds it."""
+    """One request's place: taken on entry, and given up on exit at the latest."""
 
-    def __init__(self, limit: Limit, emit: Emit) -> None:
-        self._limit = limit
-        self._emit = emit
-        self._backlog: deque[tuple[bool, str]] = deque()
-        """Whether each piece is reasoning, and its text."""
-        self._outcome: Reply | Exception | None = None
-        loop = current_loop()
-        self._has_more, self._may_read = loop.new_reusable_event(), loop.new_reusable_event()
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
+        self._is_held = False
 
     async def __aenter__(self) -> Self:
-        await self._limit.acquire(self._may_read.wake)
+        await self.limit.acquire()
+        self._is_held = True
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._limit.release(self._may_read.wake)
+        self.give_up()
 
-    async def relay(self, request: Callable[[], Awaitable[Reply]]) -> Reply:
-        """Make `request` in a child task, and pass on what it writes from this one."""
-        failure = None
-        async with TaskGroup() as tasks:
-            tasks.start_soon(self._read, request, name="meshflow request")
+    def give_up(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            self.limit.release()
+
+
+class Spool:
+    """The body of a response that holds a place. Run `read_ahead` in a task beside its reader."""
+
+    def __init__(self, body: AsyncIterator[bytes], place: Place, stall_timeout: float) -> None:
+        self.scope = anyio.CancelScope()
+        """Cancel this to end `read_ahead`."""
+        self._body = body
+        self._place = place
+        self._stall_timeout = stall_timeout
+        self._reads = 0
+        self._is_reading = False
+        self._spooled: deque[bytes] | None = None
+        self._end: Exception | None = None
+        self._grown = anyio.Event()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._spooled is None:
+            self._reads += 1
+            self._is_reading = True
             try:
-                await self._pass_on()
-            except Exception as error:
-                failure = error  # raised outside the task group, which would wrap it
-                tasks.cancel_scope.cancel()
-        outcome, self._outcome = self._outcome if failure is None else failure, None
-        if isinstance(outcome, Exception):
-            raise outcome
-        assert outcome is not None
-        return outcome
+                return await anext(self._body)
+            finally:
+                self._is_reading = False
+        await anyio.lowlevel.checkpoint()
+        while not self._spooled:
+            if self._end is not None:
+                raise self._end
+            self._grown = anyio.Event()
+            await self._grown.wait()
+        return self._spooled.popleft()
 
-    async def _read(self, request: Callable[[], Awaitable[Reply]]) -> None:
-        try:
-            self._outcome = await request()
-        except Exception as error:
-            self._outcome = error
-        self._limit.release(self._may_read.wake)
-        self._has_more.wake()
+    async def read_ahead(self) -> None:
+        with self.scope:
+            await self._until_held_up()
+            self._spooled = deque()
+            try:
+                await self._read_into(self._spooled)
+            except Exception as error:  # the end of the body is a StopAsyncIteration
+                self._end = error
+            self._grown.set()
+            self._place.give_up()
 
-    async def _pass_on(self) -> None:
-        while self._backlog or self._outcome is None:
-            if not self._backlog:
-                self._may_read.wake()
-                await self._has_more.wait()
-                continue
-            is_reasoning, text = self._backlog.popleft()
-            await (self._emit.reasoning(text) if is_reasoning else self._emit(text))
+    async def _until_held_up(self) -> None:
+        limit = self._place.limit
+        while True:
+            await limit.until_wanted()
+            reads = self._reads
+            await anyio.sleep(HELD_UP_SECONDS)
+            if limit.is_wanted and reads == self._reads and not self._is_reading:
+                return
 
-    async def _add(self, is_reasoning: bool, text: str) -> None:
-        self._backlog.append((is_reasoning, text))
-        self._has_more.wake()
-        if len(self._backlog) >= READ_AHEAD and not self._limit.waiting:
-            await self._may_read.wait()
-
-    # `Emit`
-
-    async def __call__(self, text: str) -> None:
-        await self._add(False, text)
-
-    async def reasoning(self, text: str) -> None:
-        await self._add(True, text)
-
-    def count(self, **totals: int | None) -> None:
-        """Counts stop at the meter of the request that they are about."""
-
-    @property
-    def started(self) -> bool:
-        return bool(self._backlog) or self._emit.started
-
-    async def reset(self, error: Exception) -> None:
-        self._backlog.clear()
-        await self._emit.reset(error)
+    async def _read_into(self, spooled: deque[bytes]) -> None:
+        size = 0
+        while size <= MAX_SPOOLED_BYTES:
+            with anyio.move_on_after(self._stall_timeout) as wait:
+                spooled.append(await anext(self._body))
+            if wait.cancelled_caught:
+                raise stalled(self._stall_timeout)
+            size += len(spooled[-1])
+            self._grown.set()
+        raise ModelError(
+            f"more than {MAX_SPOOLED_BYTES >> 20} MiB came while the reader was behind "
+            "and others were waiting for its place; read faster, or raise max_concurrency"
+        )

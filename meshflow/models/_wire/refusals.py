@@ -58,6 +58,10 @@ def not_a_stream(response: httpx2.Response, body: bytes) -> ModelError:
     )
 
 
+def stalled(seconds: float) -> ModelError:
+    return ModelError(f"stalled: no output for {seconds:g} s (stall_timeout)", retryable=True)
+
+
 def _load(body: bytes) -> object:
     text = body.decode("utf-8-sig", "replace")
     try:

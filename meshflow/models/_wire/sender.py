@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import anyio
 import attrs
@@ -50,15 +49,12 @@ class Sender:
             )
             try:
                 async with (
-                    nullcontext() if self.limit is None else Place(self.limit, emit) as place,
-                    open_meter(self.billing, request, place or emit) as meter,
+                    nullcontext() if self.limit is None else Place(self.limit) as place,
+                    open_meter(self.billing, request, emit) as meter,
                 ):
-                    if place is None:
-                        reply = await transfer.run(meter)
-                    else:
-                        reply = await place.relay(partial(transfer.run, meter))
+                    reply = await transfer.run(meter, place)
             except ModelError as error:
-                if error is not transfer.failure:
+                if transfer.cause is None:
                     raise  # it came from `emit`, and says nothing about this request
                 cause, status, retryable = transfer.cause, error.status_code, error.retryable
             else:

@@ -19,6 +19,7 @@ from meshflow._util.task_group import TaskGroup
 from meshflow.models._base import Reply
 from meshflow.models._meter import Meter
 from meshflow.models._wire import refusals
+from meshflow.models._wire.concurrency import Place, Spool
 from meshflow.models._wire.parser import Parser, Piece
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -41,10 +42,8 @@ class Transfer:
         stall_timeout: float | None,
         require_end_marker: bool,
     ) -> None:
-        self.failure: ModelError | None = None
-        """What `run` raised, if the request itself failed."""
-        self.cause = ""
-        """The same in the server's own words, which may quote a key."""
+        self.cause: str | None = None
+        """Why the request failed, in the server's own words, which may quote a key."""
         self._exchange = exchange
         self._request = request
         self._parser = parser
@@ -52,14 +51,15 @@ class Transfer:
         self._require_end_marker = require_end_marker
         self._now = fast_clock()
         self._watching = anyio.CancelScope()
+        self._spool: Spool | None = None
         self._emit_failed = False
 
-    async def run(self, meter: Meter) -> Reply:
+    async def run(self, meter: Meter, place: Place | None) -> Reply:
         """Whatever `meter` raises comes out as it is. Any other failure is a `ModelError`."""
         self._meter, self._quiet_since = meter, self._now()
         try:
             async with self._exchange:
-                await self._receive_unless_stalled()
+                await self._receive_unless_stalled(place)
                 meter.settle(self._parser.usage)
                 for piece in self._parser.leftovers():
                     await self._pass_on(piece)
@@ -70,18 +70,15 @@ class Transfer:
             self.cause, status, retryable = str(error), error.status_code, error.retryable
         # The request's span records this error, so it is redacted here, and chained to nothing.
         message = presentable(self.cause, self._request)
-        self.failure = ModelError(message, status_code=status, retryable=retryable)
-        raise self.failure
+        raise ModelError(message, status_code=status, retryable=retryable)
 
-    async def _receive_unless_stalled(self) -> None:
+    async def _receive_unless_stalled(self, place: Place | None) -> None:
         failure: Exception | None = None
-        cut_off: ModelError | None = ModelError(
-            f"stalled: no output for {self._stall_timeout:g} s (stall_timeout)", retryable=True
-        )
+        cut_off: ModelError | None = refusals.stalled(self._stall_timeout)
         async with TaskGroup() as tasks:
             tasks.start_soon(self._watch, tasks.cancel_scope, name="meshflow stall watchdog")
             try:
-                await self._receive()
+                await self._receive(tasks, place)
                 cut_off = None
             except Exception as error:
                 if self._emit_failed or not isinstance(error, NETWORK_ERRORS):
@@ -91,6 +88,8 @@ class Transfer:
                     if self._exchange.response is None:
                         self._meter.settle(Usage())
             self._watching.cancel()
+            if self._spool is not None:
+                self._spool.scope.cancel()
 
         if failure is not None:
             raise failure
@@ -108,7 +107,7 @@ class Transfer:
                 left = self._quiet_since + self._stall_timeout - self._now()
             scope.cancel()
 
-    async def _receive(self) -> None:
+    async def _receive(self, tasks: TaskGroup, place: Place | None) -> None:
         response, body = await self._exchange.send(self._request)
         if not response.is_success:
             self._meter.settle(Usage())
@@ -117,6 +116,9 @@ class Transfer:
             self._meter.settle(Usage())
             raise refusals.not_a_stream(response, await self._excerpt(body))
 
+        if place is not None:
+            body = self._spool = Spool(body, place, self._stall_timeout)
+            tasks.start_soon(self._spool.read_ahead, name="meshflow read-ahead")
         await self._read_events(response, body)
         if self._parser.ended:
             self._meter.settle(self._parser.usage)
@@ -177,7 +179,7 @@ class Transfer:
             raise
 
     async def _excerpt(self, body: AsyncIterator[bytes]) -> bytes:
-        self._quiet_since = math.inf  # the status says more than a stall would
+        self._quiet_since = math.inf  # report the refusal, even if its body then stalls
         return await _read_some(body, min(ERROR_BODY_SECONDS, self._stall_timeout))
 
 
