@@ -60,6 +60,11 @@ class Context(Generic[Settings]):
     def is_quiet(self) -> bool:
         return self._call.quiet
 
+    @property
+    def has_on_chunk(self) -> bool:
+        """Whether sending a chunk runs the user's code."""
+        return self._call.run.options.on_chunk is not None
+
     # Calling other nodes
 
     def call(
@@ -133,10 +138,10 @@ class Context(Generic[Settings]):
         self._call.run.buffer.send(chunk)
 
     async def wait_for_room(self) -> None:
-        """Call this before a send that no open node's own task makes.
+        """Wait until the buffer has room. Call this before sending a state or a tool's result.
 
-        An open node sends first and waits afterwards, so it can overfill the buffer by one chunk.
-        There may be any number of other senders, so they wait first.
+        A reply's text is sent first and waits afterwards, which overfills the buffer by one chunk
+        for each open node. But one node can have any number of these senders, so they wait first.
         """
         run, buffer, at_front = self._call.run, self._call.run.buffer, False
         await run.raise_if_stopped()

@@ -61,7 +61,7 @@ class Run:
         self.started = False
         self.interrupt: BaseException | None = None
         self.result: Result[Any] | None = None
-        self._options = options
+        self.options = options
         self._root = Call(self, name, task, options.history)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
         self._scope: anyio.CancelScope | None = None
@@ -92,9 +92,9 @@ class Run:
         self.buffer.send(chunk)
 
     def _observe(self, chunk: StreamChunk) -> None:
-        assert self._options.on_chunk is not None
+        assert self.options.on_chunk is not None
         try:
-            call_on_chunk(self._options.on_chunk, chunk)
+            call_on_chunk(self.options.on_chunk, chunk)
         except Exception as error:
             if not self._on_chunk_failed:
                 self._on_chunk_failed = True
@@ -132,7 +132,7 @@ class Run:
     def stop(self, cause: Exception | str) -> None:
         """Cancel everything in the run."""
         if self._timed_out():
-            self.ending.timed_out(timed_out(f"the run of {self.name}", self._options.timeout or 0))
+            self.ending.timed_out(timed_out(f"the run of {self.name}", self.options.timeout or 0))
         self.ending.stopped(cause)
         self._stopped = True
         if self._scope is not None:
@@ -184,8 +184,8 @@ class Run:
         self.buffer.open(self.loop)
         self._ended = self.loop.new_event()
         self.interrupt_settled = self.loop.new_event()
-        if self._options.timeout is not None:
-            self._deadline = anyio.current_time() + self._options.timeout
+        if self.options.timeout is not None:
+            self._deadline = anyio.current_time() + self.options.timeout
         self._thread = threading.get_ident()
         ancestors = [run for run in nesting.enclosing_runs() if run._is_working]
         self._root.depth = len(ancestors)
@@ -249,8 +249,8 @@ class Run:
             for run in [run for run in self._inner if run.ending.cause is not None]:
                 await run.join()
             try:
-                if self._options.on_end is not None:
-                    await call_on_end(self._options.on_end, result)
+                if self.options.on_end is not None:
+                    await call_on_end(self.options.on_end, result)
             except Exception as error:
                 self.ending.hook_failed(error)
                 result = self._conclude()
@@ -259,7 +259,7 @@ class Run:
             except BaseException as error:
                 self.crash(error)
 
-        if self._inner or self._options.on_end is not None:
+        if self._inner or self.options.on_end is not None:
             await self.loop.undisturbed(wind_up)
         caller.run = None
         self._close(result)
@@ -280,7 +280,7 @@ class Run:
     def _close(self, result: Result[Any]) -> None:
         self.result, done = result, done_chunk(self.name, result)
         self.send = self.buffer.send  # `on_chunk` sees nothing after its `done`
-        if self._options.on_chunk is not None:
+        if self.options.on_chunk is not None:
             self._observe(done)
             if self._on_chunk_failed:  # perhaps just now
                 self.result = self._conclude()

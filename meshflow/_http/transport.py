@@ -41,8 +41,10 @@ class Clients(AsyncResource):
     def __init__(self, proxied: bool) -> None:
         self.proxied = proxied
         self.idle: list[httpx2.AsyncClient] = []
+        self.closed = False
 
     async def aclose(self) -> None:
+        self.closed = True
         while self.idle:
             await self.idle.pop().aclose()
 
@@ -98,7 +100,7 @@ class Exchange:
                 await self._close_response()
                 reusable = exc_type is None
             finally:
-                if self._pool is not None and reusable:
+                if self._pool is not None and reusable and not self._pool.closed:
                     self._pool.idle.append(self._client)
                 elif self._pool is not None:
                     await self._client.aclose()

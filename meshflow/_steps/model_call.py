@@ -31,6 +31,8 @@ async def call_model(
             if middleware:
                 link = partial(_link, agent_context)
                 reply = await chain(step, middleware, link, partial(ask, model))(request, writer)
+            elif step.ctx.has_on_chunk:  # which may start a task that asks a model
+                reply = await ask(model, request, writer)
             else:
                 reply = await call(model, request, writer)
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable
 from types import TracebackType
 from typing import Self
@@ -30,6 +31,7 @@ class Step:
         self.ctx = ctx
         self.address = ctx.address + keys
         self.is_open = False
+        self._thread = threading.get_ident()
         self._text = [] if text is None else text
 
     def __enter__(self) -> Self:
@@ -47,6 +49,10 @@ class Step:
         self.is_open = False
         self._current.__exit__(exc_type, error, traceback)
         del self._current  # which refers back to this
+
+    @property
+    def is_current(self) -> bool:
+        return self.is_open and self._thread == threading.get_ident()
 
     def account(self, billing: Billing, request: Request, *, is_wrapper: bool) -> RequestAccount:
         return RequestAccount(self.ctx, billing, request, self._text, is_wrapper=is_wrapper)

@@ -45,7 +45,10 @@ def wrapped_by(model: Model) -> list[Model | str]:
     """The models that `model` keeps in its attributes, alone or as a list, tuple or dict of them.
 
     A string on its own does not count: an adapter may well name its provider's model that way.
+    And a model that has a price is taken to make its own requests, whatever it keeps.
     """
+    if isinstance(model, RemoteModel) or model.price is not None:
+        return []
     state = object.__getstate__(model)  # its `__dict__`, its slots, or a pair of both
     found: list[Model | str] = []
     for attributes in filter(None, state if isinstance(state, tuple) else [state]):
@@ -60,9 +63,7 @@ def wrapped_by(model: Model) -> list[Model | str]:
 
 def billed_models(model: Model, outer: tuple[Model, ...] = ()) -> Iterator[Model]:
     """The models that a request to `model` may be billed by, as far as can be told beforehand."""
-    has_own_bill = isinstance(model, RemoteModel) or model.price is not None
-    inner = [] if has_own_bill else wrapped_by(model)
-    if not inner:
+    if not (inner := wrapped_by(model)):
         yield model
     for each in inner:
         if not any(each is seen for seen in (*outer, model)):

@@ -34,7 +34,9 @@ Generate = Callable[[Request, Emit], Awaitable[Reply]]
 class Payer(Protocol):
     """The step of a run that pays for the requests made within it."""
 
-    is_open: bool
+    @property
+    def is_current(self) -> bool:
+        """False in a task that has outlived the step, and in another thread's event loop."""
 
     def account(self, billing: Billing, request: Request, *, is_wrapper: bool) -> Account: ...
 
@@ -57,10 +59,14 @@ def paid_by(payer: Payer) -> Setting[_Scope | None]:
     return Setting(_scope, _Scope(payer))
 
 
-def current_payer() -> Payer | None:
-    """`None` outside a run, and in a background task that has outlived its step."""
+def _current_scope() -> _Scope | None:
     scope = _scope.get()
-    return scope.payer if scope is not None and scope.payer.is_open else None
+    return scope if scope is not None and scope.payer.is_current else None
+
+
+def current_payer() -> Payer | None:
+    scope = _current_scope()
+    return None if scope is None else scope.payer
 
 
 async def ask(model: Model | str, request: Request, emit: Emit) -> Reply:
@@ -81,7 +87,7 @@ async def ask(model: Model | str, request: Request, emit: Emit) -> Reply:
 
 
 def call(model: Model, request: Request, emit: Emit) -> Awaitable[Reply]:
-    """`ask` without its precautions, for checked arguments and an `Emit` of meshflow's own."""
+    """`ask` without its precautions, for checked arguments and an `Emit` that runs no user code."""
     if isinstance(model, RemoteModel):
         return model.generate(request, emit)
     return _as_one_request(model, billing_of(model), model.generate, request, emit)
@@ -92,13 +98,8 @@ async def _as_one_request(
 ) -> Reply:
     payer, is_wrapper = current_payer(), bool(wrapped_by(model))
     async with open_meter(billing, request, emit, is_wrapper=is_wrapper) as meter:
-        try:
-            with Setting(_scope, None if payer is None else _Scope(payer, model, meter)):
-                reply = await generate(request, meter)
-        except BaseException:
-            if is_wrapper:  # if it has called no model yet, nothing has been spent
-                meter.withdraw()
-            raise
+        with Setting(_scope, None if payer is None else _Scope(payer, model, meter)):
+            reply = await generate(request, meter)
         checks.instance(f"what {type(model).__name__}.generate returns", reply, Reply)
         meter.settle(reply.usage, "".join(call.name + call.arguments for call in reply.tool_calls))
     return reply
@@ -106,7 +107,7 @@ async def _as_one_request(
 
 def withdraw_wrapper() -> None:
     """A model is being called, so whichever model calls it is only a wrapper."""
-    if (scope := _scope.get()) is not None and scope.meter is not None:
+    if (scope := _current_scope()) is not None and scope.meter is not None:
         scope.meter.withdraw()
 
 
@@ -114,9 +115,10 @@ def open_meter(
     billing: Billing, request: Request, emit: Emit, *, is_wrapper: bool = False
 ) -> Meter:
     """The meter of one request, which the current step pays for if there is one."""
-    payer = current_payer()
-    account = None if payer is None else payer.account(billing, request, is_wrapper=is_wrapper)
-    return Meter(billing, request, emit, account)
+    if (scope := _current_scope()) is None:
+        return Meter(billing, request, emit, None, None)
+    account = scope.payer.account(billing, request, is_wrapper=is_wrapper)
+    return Meter(billing, request, emit, account, scope.meter)
 
 
 def one_request(
@@ -129,7 +131,7 @@ def one_request(
 
     @functools.wraps(generate)
     async def metered(self: M, request: Request, emit: Emit) -> Reply:
-        scope = _scope.get()
+        scope = _current_scope()
         if scope is None or scope.model is self:  # outside a run, or metered already
             return await generate(self, request, emit)
         withdraw_wrapper()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+
 from meshflow._data.errors import ModelError
 from meshflow.models import Emit, Model, Reply, Request, ask
 from meshflow.models._names import check_model
@@ -39,6 +41,8 @@ class Fallback(Model):
             try:
                 return await ask(model, request, watched)
             except ModelError as error:
+                if error is watched.error:
+                    raise  # the caller's own, which another model would not cure
                 errors.append(error)
         if len(errors) == 1:
             raise errors[0]
@@ -57,15 +61,23 @@ class _Watched:
 
     def __init__(self, emit: Emit) -> None:
         self.started = False
+        self.error: ModelError | None = None
+        """What the caller's `Emit` has raised, if anything."""
         self._emit = emit
 
     async def __call__(self, text: str) -> None:
-        self.started |= bool(text)
-        await self._emit(text)
+        await self._send(self._emit, text)
 
     async def reasoning(self, text: str) -> None:
+        await self._send(self._emit.reasoning, text)
+
+    async def _send(self, send: Callable[[str], Awaitable[None]], text: str) -> None:
         self.started |= bool(text)
-        await self._emit.reasoning(text)
+        try:
+            await send(text)
+        except ModelError as error:
+            self.error = error
+            raise
 
     def count(self, **totals: int | None) -> None:
         self._emit.count(**totals)

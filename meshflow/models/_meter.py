@@ -42,11 +42,17 @@ class Account(Protocol):
 class Meter:
     """The `Emit` of one request. It counts each piece, and passes it on to the caller's `Emit`.
 
-    Its block ends with the request, and charges `account` however it is left.
+    Its block ends with the request, and charges `account` however it is left. `enclosing` is the
+    meter of the model that made this call, if a model did.
     """
 
     def __init__(
-        self, billing: Billing, request: Request, emit: Emit, account: Account | None
+        self,
+        billing: Billing,
+        request: Request,
+        emit: Emit,
+        account: Account | None,
+        enclosing: Meter | None,
     ) -> None:
         self.has_output = False
         """Whether any text or reasoning of this request has been passed on."""
@@ -62,6 +68,13 @@ class Meter:
         self._input: int | None = None
         self._output: int | None = None
         self._cached = self._guessed = 0
+        self._was_reset = False
+        self._enclosing = enclosing
+        self._enclosing_output = 0 if enclosing is None else enclosing._guessed
+        self._beneath: tuple[Usage, ...] = ()
+        """What was charged for the models that this one called."""
+        self._relayed = False
+        """Output passed through here while one of those models was at work."""
 
     async def __aenter__(self) -> Self:
         if self._account is not None:
@@ -76,17 +89,21 @@ class Meter:
         traceback: TracebackType | None,
     ) -> None:
         self._is_open = False
+        if self._enclosing is not None and self._enclosing._guessed != self._enclosing_output:
+            self._enclosing._relayed = True
         try:
-            if not isinstance(error, GeneratorExit):
-                self._stop_counting(charge=True)
+            if not isinstance(error, GeneratorExit) and (
+                self._is_counting or self._has_own_usage()
+            ):
+                self._charge()
         finally:
             if self._account is not None:
                 self._account.close(exc_type, error, traceback)
 
-    # These return the next `Emit`'s coroutine instead of awaiting it, which saves one a token.
+    # These return the next `Emit`'s coroutine. Awaiting it would cost one more for each token.
 
     def __call__(self, text: str, send: Callable[[str], Sending] | None = None) -> Sending:
-        """Every kind of output is counted and checked here. Text is the kind with no `send`."""
+        """Count a piece and check the budget, then send it as text, or else through `send`."""
         if not (self._is_open and isinstance(text, str)):
             raise misuse_of_emit(text, is_open=self._is_open)
         if send is None:
@@ -136,6 +153,7 @@ class Meter:
     async def reset(self, error: Exception) -> None:
         if not self._is_open:
             raise misuse_of_emit("", is_open=False)
+        self._was_reset = self.has_output
         await self._emit.reset(error)
 
     def settle(self, usage: Usage | None, unstreamed: str = "") -> None:
@@ -148,16 +166,37 @@ class Meter:
             self._guessed += len(unstreamed) // CHARACTERS_PER_TOKEN or 1
 
     def withdraw(self) -> None:
-        """This was no request after all, unless a provider has reported counts for it."""
-        self._stop_counting(charge=self._input is not None or self._output is not None)
+        """This model is calling another, so what it has emitted so far was only a prefix.
 
-    def _stop_counting(self, *, charge: bool) -> None:
-        account = self._account if self._is_counting else None
+        But a model that has reported counts, or taken its text back, did make a request first.
+        """
+        if not self._is_counting:
+            return
+        if self._input is not None or self._output is not None or self._was_reset:
+            self._charge()
+        elif self._account is not None:
+            self._account.release()
         self._is_counting, self._limit = False, None
-        if account is not None and charge:
-            account.charge(self._usage())
-        elif account is not None:
-            account.release()
+
+    def _has_own_usage(self) -> bool:
+        """Whether a withdrawn model, which only consulted others, then made a request itself.
+
+        It did if none of its text was theirs, and it reports a prompt that is not theirs either.
+        """
+        if self._final is None or self._relayed:
+            return False
+        every = [usage.input_tokens for usage in self._beneath]
+        exact = [usage.input_tokens for usage in self._beneath if not usage.estimated]
+        return self._final.input_tokens not in (0, *every, sum(every), sum(exact))
+
+    def _charge(self) -> None:
+        self._is_counting = False
+        if self._account is not None:
+            self._account.charge(usage := self._usage())
+            meter = self._enclosing
+            while meter is not None:
+                meter._beneath += (usage,)
+                meter = meter._enclosing
 
     def _usage(self) -> Usage:
         usage = self._final or Usage(

@@ -1,6 +1,7 @@
 """Models that call other models: each real request is counted and budgeted once."""
 
 import itertools
+import threading
 
 import anyio
 import attrs
@@ -18,11 +19,11 @@ from meshflow import (
     Usage,
     tool,
 )
-from meshflow.models import Fallback, Model, OpenAIChat, Price, Request, ask
+from meshflow.models import Fallback, Model, OpenAIChat, Price, Reply, Request, ask
 from meshflow.testing import ScriptedModel
 from tests.support.fakes import FOREVER, scripted
 from tests.support.grammar import collect
-from tests.support.server import Response, Server, answer, delta, refusal, token
+from tests.support.server import DONE, Response, Server, answer, delta, refusal, token
 from tests.support.sinks import Collector, Through, upper
 from tests.support.trees import Pushing
 
@@ -154,14 +155,58 @@ async def test_a_wrapper_that_makes_an_unpriced_request_itself_fails_a_dollar_bu
         await run(Wrapper(inner), budget=Budget(cost_usd=1))
 
 
-async def test_a_wrapper_that_is_stopped_before_it_calls_its_model_costs_nothing():
-    async def dawdle(call, request, emit):
-        await emit("Wait. ")
+@pytest.mark.parametrize("price", [None, PRICE])
+async def test_a_model_that_keeps_a_spare_is_billed_for_its_own_interrupted_request(price):
+    async def own(call, request, emit):
+        await emit("x" * 400)
         await anyio.sleep_forever()
 
-    async with Agent("a", model=Wrapper(ScriptedModel(), dawdle)).stream("go") as stream:
+    model = Wrapper(ScriptedModel(), own)
+    model.price = price
+    async with Agent("a", model=model).stream("go") as stream:
         await anext(stream)
-    assert stream.result.usage == Usage()
+    assert (stream.usage.requests, stream.usage.output_tokens) == (1, 100)
+
+
+async def own_then_backup(call, request, emit):
+    await emit("x" * 400)
+    await emit.reset(ModelError("cut"))
+    return await call(request, emit)
+
+
+async def consult_then_own(call, request, emit):
+    await call(request, Collector())
+    await emit("My own answer")
+    return Reply(usage=Usage(input_tokens=100, output_tokens=4))
+
+
+async def best_of_two(call, request, emit):
+    first, second = await call(request, said := Collector()), await call(request, Collector())
+    await emit(said.text)
+    return Reply(usage=first.usage + second.usage)
+
+
+async def own_figures(call, request, emit):
+    await call(request, emit)
+    return Reply(usage=Usage(input_tokens=100, output_tokens=4))
+
+
+@pytest.mark.parametrize(
+    ("style", "tokens"),
+    [
+        (own_then_backup, {"wrapper": 104, "m": 11}),
+        (consult_then_own, {"wrapper": 104, "m": 11}),
+        (best_of_two, {"m": 22}),
+        (own_figures, {"m": 11}),
+    ],
+)
+async def test_a_model_may_make_a_request_of_its_own_beside_those_that_it_asks_for(style, tokens):
+    budget = Budget(tokens=999)
+    with Server(answer("Hi")) as server:
+        inner = Fallback(OpenAIChat("m", base_url=server.url))
+        result = await run(Wrapper(Wrapper(inner, style, ask), suffix, ask), budget=budget)
+    assert {name: usage.tokens for name, usage in result.usage_by_model.items()} == tokens
+    assert budget.spent == result.usage
 
 
 async def test_a_request_of_its_own_that_a_wrapper_has_reported_counts_too():
@@ -263,3 +308,54 @@ async def test_estimate_is_what_an_interrupted_request_is_charged_for_its_prompt
     [request] = agent.model.requests
     assert request.estimate() == stream.result.usage.input_tokens
     assert attrs.evolve(request, tools=()).estimate() == 402 // 4 + 2 * 4 < request.estimate()
+
+
+async def test_a_task_that_on_chunk_starts_may_ask_a_model_without_freeing_the_speaker():
+    def on_chunk(chunk):
+        if chunk.content == "first":
+            tasks.start_soon(ask, ScriptedModel("Hi", name="other"), GO, Collector())
+
+    async with anyio.create_task_group() as tasks:
+        result = await run(ScriptedModel(["first", *[0, "x"] * 20]), on_chunk=on_chunk)
+    assert result.usage_by_model["scripted"].output_tokens == 21
+
+
+async def test_ask_under_another_threads_event_loop_is_outside_the_run():
+    def consult():
+        anyio.run(ask, OpenAIChat("m", base_url=server.url), GO, said := Collector())
+        return said.text
+
+    with Server(answer("Hi")) as server:
+        result = await scripted("a", ToolCall("consult"), "ok", tools=[consult]).run("go")
+        await server.wait_closed()
+    assert (result.messages[2].content, list(result.usage_by_model)) == ("Hi", ["scripted"])
+
+
+async def test_a_request_that_outlives_its_run_closes_its_connection():
+    async def note(text):
+        begun.set()
+        return text
+
+    async def start():
+        model = OpenAIChat("m", base_url=server.url)
+        tasks.start_soon(ask, model, GO, Through(Collector(), note))
+        await begun.wait()
+
+    begun, gate = anyio.Event(), threading.Event()
+    with Server(Response([token("x"), gate, DONE])) as server:
+        async with anyio.create_task_group() as tasks:
+            await scripted("a", ToolCall("start"), "ok", tools=[start]).run("go")
+            gate.set()
+        await server.wait_closed()
+    assert len(server.requests) == 1
+
+
+async def test_a_fallback_does_not_move_on_from_a_failure_of_its_callers_emit():
+    async def refuse(text):
+        raise ModelError("the judge is down")
+
+    spare = ScriptedModel("unused")
+    model = Fallback(ScriptedModel("Hi"), spare, midstream=True)
+    with pytest.raises(ModelError, match=r"^the judge is down$"):
+        await ask(model, GO, Through(Collector(), refuse))
+    assert spare.requests == []
