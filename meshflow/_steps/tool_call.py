@@ -103,6 +103,10 @@ class _Execution:
         innermost = _Once(self._run) if self._call.needs_approval else self._run
         with self._around_middleware:
             value = await chain(self._step, middleware, self._link, innermost)()
+        if self._around_middleware.cancelled_caught:
+            raise ToolError(
+                f"the tool ran, but timed out after {self._tool.timeout:g} s in middleware"
+            )
         text = self._as_text(value)
         self._call.result = tool_message(self._call.request, text, failed=False)
 
@@ -111,7 +115,7 @@ class _Execution:
 
     async def _run(self) -> object:
         ctx, call, tool = self._step.ctx, self._call, self._tool
-        self._around_middleware.shield = False
+        self._around_middleware.shield, self._around_middleware.deadline = False, math.inf
         number = next(self._runs)
         # An earlier run may have changed the lists and objects among its arguments.
         action = self._action if number == 1 else tool.prepare(call.request)
@@ -126,12 +130,13 @@ class _Execution:
                 value = await action(CallSite(self._context, call_child, thread))
         if scope.cancelled_caught:
             raise ToolError(f"timed out after {seconds:g} s")
-        if scope.cancel_called:  # a thread is waited for
+        if scope.cancel_called:  # it could not be interrupted, as a thread cannot
             text = self._as_text(value)
             raise ToolError(f"timed out after {seconds:g} s, but ran on and returned: {text}")
         call.stage = "the tool ran, but its middleware"
-        # The result of a shielded call must not be lost on its way out through the middleware.
-        self._around_middleware.shield = tool.shield
+        call.fail("the tool ran, but was cancelled before its result was passed on")
+        if tool.shield:  # its result must not be lost on the way out through the middleware
+            self._around_middleware.shield, self._around_middleware.deadline = True, scope.deadline
         return value
 
     def _as_text(self, value: object) -> str:

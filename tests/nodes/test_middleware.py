@@ -297,3 +297,21 @@ async def test_mistakes_are_named():
             Agent("a", middleware=wrong)
         with pytest.raises(TypeError, match="middleware must be"):
             echo("a").stream("go", middleware=wrong)
+
+
+@pytest.mark.parametrize(
+    ("shield", "outcome"),
+    [(True, "timed out after 0.05 s in middleware"), (False, "cancelled before its result")],
+)
+async def test_middleware_that_hangs_after_its_tool_has_run_does_not_hold_up_a_stop(
+    shield, outcome
+):
+    async def hang(ctx, call, proceed):
+        await proceed()
+        stream.cancel()
+        await anyio.sleep_forever()
+
+    stream = adder(on_tool(hang), fn=tool(add, shield=shield, timeout=0.05)).stream_chunks("go")
+    await collect(stream)
+    content, failed = result_in(stream.result)
+    assert failed and content.startswith("the tool ran, but") and outcome in content
