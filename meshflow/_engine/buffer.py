@@ -20,7 +20,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from meshflow._data.chunks import StreamChunk
 from meshflow._util.host import Event, Loop, ReusableEvent
 
-# A task switch costs as much as ten chunks, so senders and readers make one only this often.
+# A task switch costs several times as much as a chunk, so tasks make one only this often.
 CHUNKS_PER_CHECKPOINT = 64
 
 

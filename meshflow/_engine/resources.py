@@ -36,7 +36,7 @@ class Resources:
     """A resource that is a context manager has a task of its own, since its scopes must be left by
     the task that entered them, and the agent that asked first may finish long before the others.
 
-    A pool needs only closing, and so has no task, which would be a tenth of a run's objects.
+    A pool has no scopes and only needs closing, so it is kept without the cost of a task.
     """
 
     def __init__(self, tasks: TaskGroup, on_error: Callable[[BaseException], None]) -> None:

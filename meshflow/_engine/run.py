@@ -38,7 +38,10 @@ def _never() -> int:
 
 
 class Run:
-    """It never refers to its reader, so that a reader who leaves can be garbage collected."""
+    """One execution of a node, from its start to `done`.
+
+    It never refers to its `Reader`, whose being garbage collected is the sign that the caller left.
+    """
 
     # These exist once the run has started.
     loop: Loop

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from typing import TextIO
 
 from meshflow._data.chunks import StreamChunk
-from meshflow.cli._transcript import Lane, Transcript, unseen_output
+from meshflow.cli._transcript import Section, Transcript, unseen_output
 
 
 class Display(abc.ABC):
@@ -39,33 +39,33 @@ class PlainText(Display):
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._transcript = Transcript()
-        self._streaming: Lane | None = None
-        self._waiting: OrderedDict[Lane, list[str]] = OrderedDict()
+        self._streaming: Section | None = None
+        self._waiting: OrderedDict[Section, list[str]] = OrderedDict()
         self._gap = ""  # what it takes to leave a blank line after the text so far
 
     def show(self, chunk: StreamChunk) -> None:
-        if (lane := self._transcript.lane_of(chunk)) is not None:
-            self._add(lane, "".join(text for _, text in lane.read(chunk)))
+        if (section := self._transcript.section_of(chunk)) is not None:
+            self._add(section, "".join(text for _, text in section.read(chunk)))
         elif chunk.is_done:
             if output := unseen_output(chunk):
                 self._write(f"{self._gap}[output]\n{output}")
             self._write(self._gap[1:])
         self._file.flush()
 
-    def _add(self, lane: Lane, text: str) -> None:
-        if lane is self._streaming:
+    def _add(self, section: Section, text: str) -> None:
+        if section is self._streaming:
             self._write(text)
-        elif text or not lane.is_open:
-            self._waiting.setdefault(lane, []).append(text)
+        elif text or not section.is_open:
+            self._waiting.setdefault(section, []).append(text)
         # A node that is waiting for another of its own has nothing to say meanwhile.
         if self._streaming is not None and (
-            not self._streaming.is_open or lane.parent is self._streaming
+            not self._streaming.is_open or section.parent is self._streaming
         ):
             self._streaming = None
         while self._streaming is None and self._waiting:
-            lane, texts = self._waiting.popitem(last=False)
-            self._write(f"{self._gap}[{lane.name}]\n{''.join(texts)}")
-            self._streaming = lane if lane.is_open else None
+            section, texts = self._waiting.popitem(last=False)
+            self._write(f"{self._gap}[{section.name}]\n{''.join(texts)}")
+            self._streaming = section if section.is_open else None
 
     def _write(self, text: str) -> None:
         if text:

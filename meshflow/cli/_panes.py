@@ -20,7 +20,7 @@ from rich.text import Text
 
 from meshflow._data.chunks import StreamChunk
 from meshflow.cli._displays import Display
-from meshflow.cli._transcript import Lane, Piece, Transcript, unseen_output
+from meshflow.cli._transcript import Piece, Section, Transcript, unseen_output
 from meshflow.models._local.loading import is_loading
 
 TAIL_CHARACTERS = 2000
@@ -61,20 +61,20 @@ class Panes(Display):
     def __init__(self, console: Console) -> None:
         self._console = console
         self._transcript = Transcript()
-        self._open: dict[Lane, _Pane] = {}
+        self._open: dict[Section, _Pane] = {}
         self._live: Live | None = None
         self._changed = False
         self._started_at = time.monotonic()
 
     def show(self, chunk: StreamChunk) -> None:
         self._changed = True
-        if (lane := self._transcript.lane_of(chunk)) is not None:
-            if lane not in self._open:
-                self._open[lane] = _Pane()
-            for piece in lane.read(chunk):
-                self._open[lane].add(piece)
-            if not lane.is_open:
-                self._print(_panel(lane.name, lane.status, self._open.pop(lane).whole()))
+        if (section := self._transcript.section_of(chunk)) is not None:
+            if section not in self._open:
+                self._open[section] = _Pane()
+            for piece in section.read(chunk):
+                self._open[section].add(piece)
+            if not section.is_open:
+                self._print(_panel(section.name, section.status, self._open.pop(section).whole()))
         elif chunk.is_done:
             self.close()
             if output := unseen_output(chunk):
@@ -110,8 +110,8 @@ class Panes(Display):
         count = max(min(len(self._open), height // (BORDER_ROWS + 1)), 1)
         rows = max(height // count - BORDER_ROWS, 1)
         parts: list[RenderableType] = [
-            _panel(lane.name, lane.status, pane.last_rows(self._console, rows))
-            for lane, pane in itertools.islice(self._open.items(), count)
+            _panel(section.name, section.status, pane.last_rows(self._console, rows))
+            for section, pane in itertools.islice(self._open.items(), count)
         ]
         # The last row stays even if empty: after a full one, the terminal's echo of ^C would wrap.
         hidden = len(self._open) - count
@@ -121,8 +121,8 @@ class Panes(Display):
         table = Table("agent", "status", box=box.SIMPLE_HEAD)
         for heading in ("tokens in", "tokens out", "seconds"):
             table.add_column(heading, justify="right")
-        for lane in self._transcript.lanes.values():
-            table.add_row(*_cells(lane.name, lane.status, lane.usage, lane.seconds))
+        for section in self._transcript.sections.values():
+            table.add_row(*_cells(section.name, section.status, section.usage, section.seconds))
         seconds = time.monotonic() - self._started_at
         total = _cells("total", done.metadata["status"], done.metadata, seconds)
         table.add_row(*total, style="bold")

@@ -1,4 +1,4 @@
-"""What a run's chunks say to a person: printable text, in a lane for each node. No I/O."""
+"""What a run's chunks say to a person: printable text, in a section for each node. No I/O."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ _ENDINGS = {
 
 
 @attrs.define(eq=False)
-class Lane:
+class Section:
     """One start of a node, as it is printed."""
 
     node: NodeState
-    parent: Lane | None
+    parent: Section | None
     seconds: float = 0.0
     _started_at: float = attrs.field(factory=time.monotonic)
     _tone: Tone = "answer"
@@ -55,7 +55,7 @@ class Lane:
         return {} if self.node.end is None else self.node.end.metadata
 
     def read(self, chunk: StreamChunk) -> Iterator[Piece]:
-        """The text that `chunk` adds to this lane."""
+        """The text that `chunk` adds to this section."""
         content, metadata = chunk.content, chunk.metadata
         match chunk.kind:
             case "token":
@@ -98,19 +98,19 @@ class Lane:
 
 
 class Transcript:
-    """Sorts chunks into lanes."""
+    """Sorts chunks into sections."""
 
     def __init__(self) -> None:
-        self.lanes: dict[NodeState, Lane] = {}
+        self.sections: dict[NodeState, Section] = {}
         self._open_nodes = OpenNodes()
 
-    def lane_of(self, chunk: StreamChunk) -> Lane | None:
+    def section_of(self, chunk: StreamChunk) -> Section | None:
         """Take the run's next chunk. Returns `None` for one that belongs to no node."""
         if (node := self._open_nodes.add(chunk)) is None:
             return None
-        if node not in self.lanes:
-            self.lanes[node] = Lane(node, self.lanes[node.parent] if node.parent else None)
-        return self.lanes[node]
+        if node not in self.sections:
+            self.sections[node] = Section(node, self.sections[node.parent] if node.parent else None)
+        return self.sections[node]
 
 
 def unseen_output(done: StreamChunk) -> str:

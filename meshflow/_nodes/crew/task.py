@@ -1,4 +1,4 @@
-"""One step of a Crew."""
+"""One piece of a Crew's work."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
 """An MCP server as a subprocess on POSIX: one JSON message a line, and a process group to end.
 
-The `stdio_client` of mcp 2.4 signals the group only if the server itself outstays its stdin, so a
-helper process survives a server that exits properly. It also takes only the end of stdout for a
-death, and a helper may hold that open. It does not expose the process, so neither can be fixed
-from outside. This module can go once the SDK does both.
+The `stdio_client` of mcp 2.4 signals the group only if the server itself fails to exit, so a
+helper process survives a server that exits properly. It also notices a death only by the end of
+stdout, which a helper may hold open. It does not expose the process, so neither can be fixed from
+outside. This module can go once the SDK has fixed both.
 """
 
 from __future__ import annotations
