@@ -26,7 +26,6 @@ _CLOSED = "the run has already closed its connections"
 class _Slot:
     scope: anyio.CancelScope = attrs.field(factory=anyio.CancelScope)
     settled: anyio.Event = attrs.field(factory=anyio.Event)
-    closing: anyio.Event = attrs.field(factory=anyio.Event)
     is_open: bool = False
     value: Any = None
     error: BaseException | None = None
@@ -44,10 +43,10 @@ class Resources:
         self._on_error = on_error
         self._slots: dict[Hashable, _Slot] = {}
         self._pools: dict[Hashable, Any] = {}
-        self._is_closed = False
+        self._closing = anyio.Event()
 
     def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
-        if self._is_closed:
+        if self._closing.is_set():
             raise MeshflowError(_CLOSED)
         if key not in self._pools:
             self._pools[key] = make()
@@ -67,9 +66,8 @@ class Resources:
 
     def close(self) -> None:
         """Tell the resources' tasks to end. The run's task group waits for them."""
-        self._is_closed = True
+        self._closing.set()
         for slot in self._slots.values():
-            slot.closing.set()
             slot.scope.deadline = anyio.current_time() + (CLOSE_SECONDS if slot.is_open else 0)
 
     async def close_pools(self) -> None:
@@ -93,8 +91,7 @@ class Resources:
                     # Shielded, because the cleanup of a cancelled user may still need it.
                     slot.scope.shield = slot.is_open = True
                     slot.settled.set()
-                    if not self._is_closed:
-                        await slot.closing.wait()
+                    await self._closing.wait()
         except Exception as error:
             if slot.is_open:
                 self._on_error(error)

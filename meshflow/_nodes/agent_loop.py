@@ -124,8 +124,8 @@ class AgentLoop:
             else:
                 reply = await call_model(step, self._model, request, writer)
         except BaseException:
-            if writer.text:
-                ctx.messages.append(Message("assistant", writer.text, name, interrupted=True))
+            if text := writer.text:
+                ctx.messages.append(Message("assistant", text, name, interrupted=True))
             raise
         self._node.finish_reason, calls = reply.finish_reason, reply.tool_calls
         ctx.messages.append(Message("assistant", writer.text, name, calls, opaque=reply.opaque))

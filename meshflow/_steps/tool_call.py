@@ -34,8 +34,8 @@ class PendingCall:
         self.keys = keys
         self.tool = tools.get(request.name)
         self.needs_approval = False
-        self.action: Action | Exception = ToolError("the call has not been checked")
-        """What runs it, or why it cannot run."""
+        self.action: Action | Exception
+        """Set by `check`: what runs it, or why it cannot run."""
         self.stage = "the call did not start, since checking it"
         """What to blame in the result if an exception is raised now."""
         self._tools = tools
