@@ -11,8 +11,9 @@ import msgspec
 
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
+from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, fix_surrogates
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count
 from meshflow.models._wire.refusals import reported
 
 _EVENTS = frozenset(

@@ -10,14 +10,9 @@ import attrs
 import msgspec
 
 from meshflow._data.messages import ToolCall
+from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
-from meshflow.models._wire.parser import (
-    MAX_REPLY_CHARACTERS,
-    Parser,
-    Piece,
-    check_call_count,
-    fix_surrogates,
-)
+from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece, check_call_count
 from meshflow.models._wire.refusals import reported
 
 

@@ -12,6 +12,7 @@ import msgspec
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall, with_ids
 from meshflow._data.usage import Usage
+from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 
 T = TypeVar("T")
@@ -153,8 +154,3 @@ def count_values(document: object) -> int:
         if not level:
             return count
     raise ValueError("it is nested too deeply")
-
-
-def fix_surrogates(text: str) -> str:
-    """Join surrogate pairs, and replace orphans with U+FFFD."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
