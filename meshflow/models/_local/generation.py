@@ -126,7 +126,7 @@ class Decoder:
             return text
         if len(self._window) < self.MAX_WINDOW:
             return ""
-        # No token has ended with a character for a long time. Reservation back only the last one.
+        # No token has ended with a character for a long time. Hold back only the last one.
         del self._window[: -self.MAX_CHARACTER]
         self._sent_tokens = 0
         self._sent_characters = len(self._decode(self._window)) - 1
