@@ -9,14 +9,27 @@ import attrs
 from meshflow._util import checks
 
 
-@attrs.frozen(kw_only=True)
-class Usage:
+class _Picklable:
+    """A pickle from an earlier release lacks the later fields, which then get their defaults."""
+
+    __slots__ = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self)  # type: ignore[arg-type]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
+
+
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Usage(_Picklable):
     """Tokens, requests and dollars. Add two with `+`.
 
     Args:
-        input_tokens: Includes `cached_tokens`.
+        input_tokens: Includes `cached_tokens` and `cache_write_tokens`.
         output_tokens: Includes reasoning.
         cached_tokens: The input that the provider read from its cache.
+        cache_write_tokens: The input that the provider wrote to its cache.
         requests: Retries and refused requests included.
         cost_usd: `None` if any of the tokens have no known price.
         estimated: The provider gave no final count for some request, so a part is our estimate.
@@ -25,6 +38,7 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     requests: int = 0
     cost_usd: float | None = None
     estimated: bool = False
@@ -41,6 +55,7 @@ class Usage:
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
             requests=self.requests + other.requests,
             cost_usd=sum(known) if known and known == costs else None,
             estimated=self.estimated or other.estimated,
@@ -53,6 +68,7 @@ class Usage:
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,
             "cached_tokens": self.cached_tokens,
+            "cache_write_tokens": self.cache_write_tokens,
             "requests": self.requests,
             "cost_usd": self.cost_usd,
             "estimated": self.estimated,
@@ -62,19 +78,21 @@ class Usage:
 NO_USAGE = Usage()
 
 
-@attrs.frozen(kw_only=True)
-class Price:
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Price(_Picklable):
     """US dollars for a million tokens.
 
     Args:
         input: For the prompt.
         output: For the reply, reasoning included.
         cached_input: For what the provider read from its cache. Defaults to `input`.
+        cache_write: For what it wrote to its cache, in place of `input`, which is the default.
     """
 
     input: float
     output: float
     cached_input: float | None = None
+    cache_write: float | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, rate in attrs.asdict(self).items():
@@ -83,8 +101,10 @@ class Price:
     def cost(self, usage: Usage) -> float:
         """What `usage` comes to, in dollars."""
         cached_rate = self.input if self.cached_input is None else self.cached_input
+        write_rate = self.input if self.cache_write is None else self.cache_write
         return (
-            max(usage.input_tokens - usage.cached_tokens, 0) * self.input
+            max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0) * self.input
             + usage.cached_tokens * cached_rate
+            + usage.cache_write_tokens * write_rate
             + usage.output_tokens * self.output
         ) / 1_000_000

@@ -67,7 +67,7 @@ class Meter:
         # The provider's running totals, and our guess at what it has written since.
         self._input: int | None = None
         self._output: int | None = None
-        self._cached = self._guessed = 0
+        self._cached = self._cache_written = self._guessed = 0
         self._was_reset = False
         self._enclosing = enclosing
         self._enclosing_output = 0 if enclosing is None else enclosing._guessed
@@ -138,6 +138,7 @@ class Meter:
         input_tokens: int | None = None,
         output_tokens: int | None = None,
         cached_tokens: int | None = None,
+        cache_write_tokens: int | None = None,
     ) -> None:
         if input_tokens is not None:
             self._input = input_tokens
@@ -145,6 +146,8 @@ class Meter:
             self._output, self._guessed = output_tokens, 0
         if cached_tokens is not None:
             self._cached = cached_tokens
+        if cache_write_tokens is not None:
+            self._cache_written = cache_write_tokens
 
     @property
     def started(self) -> bool:
@@ -203,6 +206,7 @@ class Meter:
             input_tokens=self._request.estimate() if self._input is None else self._input,
             output_tokens=(self._output or 0) + self._guessed,
             cached_tokens=self._cached,
+            cache_write_tokens=self._cache_written,
             estimated=True,
         )
         cost = self._billing.cost(usage) if usage.cost_usd is None else usage.cost_usd

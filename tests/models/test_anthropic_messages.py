@@ -133,7 +133,9 @@ def test_usage_is_overwritten_and_includes_the_cache():
         "message_start", message={"usage": counts | {"input_tokens": 3, "output_tokens": 1}}
     )
     end = stop(input_tokens=5, cache_read_input_tokens=None, output_tokens=9)
-    assert parse(start, end)[1].usage == Usage(input_tokens=125, output_tokens=9, cached_tokens=100)
+    assert parse(start, end)[1].usage == Usage(
+        input_tokens=125, output_tokens=9, cached_tokens=100, cache_write_tokens=20
+    )
     assert parse(start, HELLO, stop())[1].usage is None
 
 

@@ -13,7 +13,7 @@ from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
 from meshflow.models._wire.refusals import reported
 
 _EVENTS = frozenset(
@@ -87,7 +87,7 @@ class MessagesParser(Parser):
         self._blocks: list[_Block] = []
         self._by_index: dict[int, _Block] = {}
         self._call_count = 0
-        self._inputs: dict[str, int] = {}
+        self._totals: dict[str, int] = {}
 
     def _read(self, name: bytes, data: bytes) -> list[Piece]:
         if name == b"error":
@@ -142,15 +142,20 @@ class MessagesParser(Parser):
     def _read_usage(self, usage: object, *, final: bool) -> None:
         if not isinstance(usage, dict):
             return
-        self._inputs |= {
-            n: usage[n] for n in _INPUTS if type(usage.get(n)) is int and usage[n] >= 0
-        }
+        # The top level leaves out what the server spent on compaction or on an advisor.
+        iterations = usage["iterations"] if isinstance(usage.get("iterations"), list) else []
+        # The opening count of output is a placeholder, and must not pass for the reply's.
+        for name in (*_INPUTS, "output_tokens") if final else _INPUTS:
+            whole = sum(token_count(each, name) or 0 for each in iterations)
+            if (count := token_count(usage, name)) is not None or whole:
+                self._totals[name] = max(count or 0, whole)
+        inputs = [self._totals[name] for name in _INPUTS if name in self._totals]
         self._count(
             # The protocol's `input_tokens` leaves out what was read from or written to the cache.
-            input_tokens=sum(self._inputs.values()) if self._inputs else None,
-            cached_tokens=self._inputs.get("cache_read_input_tokens"),
-            # The opening count is a placeholder, and must not pass for the reply's.
-            output_tokens=usage.get("output_tokens") if final else None,
+            input_tokens=sum(inputs) if inputs else None,
+            cached_tokens=self._totals.get("cache_read_input_tokens"),
+            cache_write_tokens=self._totals.get("cache_creation_input_tokens"),
+            output_tokens=self._totals.get("output_tokens"),
         )
 
     def reply(self) -> Reply:

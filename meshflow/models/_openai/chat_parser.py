@@ -12,6 +12,7 @@ import msgspec
 from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._openai.usage import read_usage
 from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece, check_call_count
 from meshflow.models._wire.refusals import reported
 
@@ -51,8 +52,13 @@ class _Choice(msgspec.Struct, gc=False):
     error: Any = None
 
 
+class _Groq(msgspec.Struct, gc=False):
+    usage: Any = None
+
+
 class _Frame(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
+    x_groq: _Groq | None = None
     usage: Any = None
     error: Any = None
 
@@ -122,8 +128,9 @@ class ChatParser(Parser):
             self.ended = True
             return pieces
         frame = self._decode(_FRAME, data)
-        if frame.usage:
-            self._read_usage(frame.usage)
+        groq = frame.x_groq or _Groq()
+        if usage := frame.usage or groq.usage:
+            self._count(**read_usage(usage))
         if frame.error:
             raise reported(data)
         for choice in frame.choices or ():
@@ -132,7 +139,7 @@ class ChatParser(Parser):
             if choice.delta is not None:
                 self._read_delta(choice.delta, pieces)
             if choice.usage:
-                self._read_usage(choice.usage)
+                self._count(**read_usage(choice.usage))
             if choice.error or choice.finish_reason == "error":
                 raise reported(json.dumps(choice.error or "").encode())
             if choice.finish_reason:
@@ -205,15 +212,6 @@ class ChatParser(Parser):
         self._calls.append(_Call(extra_content=self._early_extra_content))
         self._early_extra_content = None
         return self._calls[-1]
-
-    def _read_usage(self, usage: object) -> None:
-        if isinstance(usage, dict):
-            details = usage.get("prompt_tokens_details")
-            self._count(
-                input_tokens=usage.get("prompt_tokens"),
-                output_tokens=usage.get("completion_tokens"),
-                cached_tokens=details.get("cached_tokens") if isinstance(details, dict) else None,
-            )
 
     def reply(self) -> Reply:
         calls = [

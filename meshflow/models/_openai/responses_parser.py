@@ -12,6 +12,7 @@ from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._openai.usage import read_usage
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count
 from meshflow.models._wire.refusals import reported
 
@@ -121,13 +122,7 @@ class ResponsesParser(Parser):
             self._items.append(self._keep(item))
 
     def _end(self, type: str, response: _Response) -> list[Piece]:
-        if isinstance(usage := response.usage, dict):
-            details = usage.get("input_tokens_details")
-            self._count(
-                input_tokens=usage.get("input_tokens"),
-                output_tokens=usage.get("output_tokens"),
-                cached_tokens=details.get("cached_tokens") if isinstance(details, dict) else None,
-            )
+        self._count(**read_usage(response.usage))
         if type == "response.failed" or response.status == "failed" or response.error:
             raise reported(json.dumps(response.error).encode() if response.error else b"")
         output = response.output or []

@@ -78,10 +78,11 @@ class Parser(abc.ABC):
             input_tokens=counts["input_tokens"],
             output_tokens=counts["output_tokens"],
             cached_tokens=counts.get("cached_tokens", 0),
+            cache_write_tokens=counts.get("cache_write_tokens", 0),
         )
 
-    def _count(self, **totals: object) -> None:
-        known = {name: n for name, n in totals.items() if type(n) is int and 0 <= n < 2**40}
+    def _count(self, **totals: int | None) -> None:
+        known = {name: n for name, n in totals.items() if n is not None}
         if any(known.values()):  # all zeros is how some servers say that they do not know
             self.counts.update(known)
             self.recounted = True
@@ -133,6 +134,18 @@ class Parser(abc.ABC):
             if text:
                 whole.append((kind, fix_surrogates(text)))
         return whole
+
+
+def token_count(usage: object, *paths: str) -> int | None:
+    """The largest sensible number under any of `paths`, each a key or `key.key`."""
+    found = []
+    for path in paths:
+        value = usage
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if type(value) is int and 0 <= value < 2**40:
+            found.append(value)
+    return max(found, default=None)
 
 
 def check_call_count(count: int) -> None:

@@ -34,9 +34,11 @@ class ListPrice:
             return None
         import genai_prices
 
+        cached = min(usage.cached_tokens, usage.input_tokens)
         counts = genai_prices.Usage(
             input_tokens=usage.input_tokens,
-            cache_read_tokens=min(usage.cached_tokens, usage.input_tokens),
+            cache_read_tokens=cached,
+            cache_write_tokens=min(usage.cache_write_tokens, usage.input_tokens - cached),
             output_tokens=usage.output_tokens,
         )
         url = self._origin + self._path

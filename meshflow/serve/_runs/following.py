@@ -70,7 +70,8 @@ class LogReader:
         while more := await with_retries(self.store.read, run_id, len(events), 0):
             events += more
         known = json.loads(record.summary)["usage"]
-        usage = Usage(**{name: known[name] for name in attrs.fields_dict(Usage)}) + _UNKNOWN
+        fields = known.keys() & attrs.fields_dict(Usage)  # an earlier release wrote fewer
+        usage = Usage(**{name: known[name] for name in fields}) + _UNKNOWN
         chunks = (StreamChunk.from_dict(json.loads(event)) for event in events)
         ending = [to_line(chunk.to_dict()) for chunk in _ending(chunks, self.name, usage)]
         state = summary("failed", usage)
