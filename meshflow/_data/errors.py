@@ -16,14 +16,25 @@ class ModelError(MeshflowError):
         message: Names the cause.
         status_code: The HTTP status, if the provider gave one.
         retryable: Whether the same request might succeed later.
+        code: `context_length`, `rate_limit`, `quota`, `auth` or `content_filter`, whatever the
+            provider calls it. Empty for any other cause.
     """
 
+    code: str = ""
+
     def __init__(
-        self, message: str, *, status_code: int | None = None, retryable: bool = False
+        self,
+        message: str,
+        *,
+        status_code: int | None = None,
+        retryable: bool = False,
+        code: str = "",
     ) -> None:
         super().__init__(message)
         self.status_code = status_code
         self.retryable = retryable
+        if code:  # a subclass may have a `code` of its own
+            self.code = code
 
 
 class BudgetExceeded(MeshflowError):
@@ -40,6 +51,13 @@ class OutputError(MeshflowError):
 
 class ToolError(MeshflowError):
     """Raise this in a tool to tell the model what went wrong instead of failing the agent."""
+
+
+def reworded(error: ModelError, message: str) -> ModelError:
+    """A new error of the same kind, with no trace of the old one's words."""
+    return ModelError(
+        message, status_code=error.status_code, retryable=error.retryable, code=error.code
+    )
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

@@ -5,12 +5,20 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import random
+import re
 import time
 from collections.abc import Mapping
 
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 8.0
 LONGEST_HINT = 120.0
+
+_NAMED_DELAY = re.compile(
+    r"(?:retryDelay\W{1,8}|(?:retry|try again) (?:in|after) )"
+    r"(?:(?P<h>\d{1,3})h)?(?:(?P<m>\d{1,3})m(?!s))?"
+    r"(?P<count>\d{1,9}(?:\.\d{1,9})?) ?(?P<unit>ms|s|seconds?)\b",
+    re.IGNORECASE,
+)
 
 
 def is_transient(status: int) -> bool:
@@ -33,6 +41,16 @@ def hinted_delay(headers: Mapping[str, str]) -> float | None:
             if (seconds := read(headers[name])) > 0:
                 return seconds
     return None
+
+
+def delay_named_in(text: str) -> float | None:
+    """The same for the text of an error, such as `"retryDelay": "17s"` or "try again in 1m2s"."""
+    return max(map(_named_seconds, _NAMED_DELAY.finditer(text)), default=None)
+
+
+def _named_seconds(match: re.Match[str]) -> float:
+    seconds = float(match["count"]) / (1000 if match["unit"].lower() == "ms" else 1)
+    return int(match["h"] or 0) * 3600 + int(match["m"] or 0) * 60 + seconds
 
 
 def _milliseconds(text: str) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from codecs import BOM_UTF8
 
 from meshflow._data.errors import ModelError
@@ -11,6 +12,9 @@ MAX_STREAM_BYTES = 256 * 2**20
 MAX_EVENTS = 500_000
 
 CR, LF = b"\r\n"
+
+# Neither is part of the format: llama.cpp has a field `error`, and some proxies write bare JSON.
+_ERROR_LINE = re.compile(rb'error:|(?=\{\s*"(?:error"\s*:\s*[{"]|object"\s*:\s*"error"))')
 
 Event = tuple[bytes, bytes]
 """A name, empty if there is none, and the data."""
@@ -81,6 +85,8 @@ class EventSplitter:
                     raise _too_long()
             elif line[:6] == b"event:":
                 self._name = line[6:].strip()
+            elif match := _ERROR_LINE.match(line):
+                events.append((b"error", line[match.end() :].strip()))
         self._data = data
         self._between_events = data is None and not (
             self._name or self._unfinished or self._after_cr or self._at_start

@@ -50,6 +50,7 @@ class Fallback(Model):
             "; then ".join(map(str, errors)),
             status_code=errors[-1].status_code,
             retryable=any(error.retryable for error in errors),
+            code=errors[-1].code,
         ) from errors[-1]
 
 

@@ -129,9 +129,9 @@ async def test_a_reply_ends_when_the_context_is_full(folder):
 @pytest.mark.parametrize(("size", "unit"), [(CONTEXT, "528 tokens"), (10**7, "characters")])
 async def test_an_overlong_prompt_is_refused(folder, size, unit):
     passes = await watch(folder)
-    with pytest.raises(ModelError, match=f"too long.*{unit}.*512 tokens"):
+    with pytest.raises(ModelError, match=f"too long.*{unit}.*512 tokens") as caught:
         await agent(folder).run("x" * size)
-    assert passes == []
+    assert (passes, caught.value.code) == ([], "context_length")
 
 
 async def test_special_tokens_and_surrogates_in_a_task_stay_text(folder, tokenizer):

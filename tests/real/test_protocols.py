@@ -98,8 +98,9 @@ async def test_an_awkward_history_and_a_rich_tool_are_accepted(server, protocol)
 
 @pytest.mark.parametrize("protocol", MODELS)
 async def test_an_overlong_prompt_is_refused_by_llama(protocol):
-    with pytest.raises(ModelError, match=r"smollm2.*400.*context"):
+    with pytest.raises(ModelError, match=r"smollm2.*400.*context") as caught:
         await Agent("a", model=model("llama", protocol, 1)).run("word " * 5000)
+    assert caught.value.code == "context_length"
 
 
 @pytest.mark.parametrize("protocol", MODELS)

@@ -14,7 +14,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
-from meshflow.models._wire.refusals import reported
+from meshflow.models._wire.refusals import is_error, reported
 
 _EVENTS = frozenset(
     {
@@ -98,7 +98,7 @@ class MessagesParser(Parser):
         type = event.type or name.decode()
         if type == "content_block_delta" and event.delta is not None:
             return self._extend(event.index, event.delta)
-        if type == "error" or event.error:
+        if event.error or (not type.startswith(("message_", "content_")) and is_error(data)):
             raise reported(data)
         if type == "content_block_start":
             return self._start(event.index, event.content_block or {})

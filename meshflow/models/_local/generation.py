@@ -96,7 +96,8 @@ class Generation:
     def _too_long(self, size: str) -> ModelError:
         return ModelError(
             f"the prompt is too long for the local model {self._model.name}: it has {size}, "
-            f"and must fit in {self._model.context:,} tokens together with the reply"
+            f"and must fit in {self._model.context:,} tokens together with the reply",
+            code="context_length",
         )
 
 

@@ -14,7 +14,7 @@ from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.usage import read_usage
 from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece, check_call_count
-from meshflow.models._wire.refusals import reported
+from meshflow.models._wire.refusals import is_error, reported
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -54,6 +54,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Groq(msgspec.Struct, gc=False):
     usage: Any = None
+    error: Any = None
 
 
 class _Frame(msgspec.Struct, gc=False):
@@ -131,8 +132,10 @@ class ChatParser(Parser):
         groq = frame.x_groq or _Groq()
         if usage := frame.usage or groq.usage:
             self._count(**read_usage(usage))
-        if frame.error:
+        if frame.error or (frame.choices is None and is_error(data)):
             raise reported(data)
+        if groq.error:
+            raise reported(json.dumps(groq.error).encode())
         for choice in frame.choices or ():
             if choice.index:  # an alternative reply, asked for with `n`
                 continue

@@ -14,7 +14,7 @@ from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.usage import read_usage
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count
-from meshflow.models._wire.refusals import reported
+from meshflow.models._wire.refusals import is_error, reported
 
 _DELTAS: dict[str | None, Kind] = {
     "response.output_text.delta": "text",
@@ -92,7 +92,7 @@ class ResponsesParser(Parser):
             self._spoke |= kind == "text"
             self._refused |= type == "response.refusal.delta"
             return [(kind, event.delta)]
-        if type == "error" or (event.error and not type.startswith("response.")):
+        if not type.startswith("response.") and is_error(data):
             raise reported(data)
         if type == "response.reasoning_summary_part.added" and event.summary_index:
             return [("reasoning", "\n\n")]
@@ -123,8 +123,11 @@ class ResponsesParser(Parser):
 
     def _end(self, type: str, response: _Response) -> list[Piece]:
         self._count(**read_usage(response.usage))
-        if type == "response.failed" or response.status == "failed" or response.error:
-            raise reported(json.dumps(response.error).encode() if response.error else b"")
+        if response.error:
+            raise reported(json.dumps(response.error).encode())
+        if type == "response.failed" or response.status == "failed":
+            self.ended = self.is_failing = True  # Azure gives the cause in an event that follows
+            return []
         output = response.output or []
         if not self._items or sum(i.get("type") == "function_call" for i in output) > len(
             self._calls
@@ -147,6 +150,8 @@ class ResponsesParser(Parser):
         return [("text", unspoken)] if unspoken else []
 
     def reply(self) -> Reply:
+        if self.is_failing:
+            raise reported(b"")
         if self._calls_begun > len(self._calls) and self.finish_reason in ("", "stop"):
             raise ModelError("the reply has a tool call that was never finished", retryable=True)
         items = list(self._items)

@@ -162,7 +162,8 @@ class HTTPModel(RemoteModel):
         if keyless and self._url.host == self._home and self._http_client is None:
             raise ModelError(
                 f"model {self.name!r} needs an API key: set {self._variables}_API_KEY, "
-                f"or set {self._variables}_BASE_URL to use another server"
+                f"or set {self._variables}_BASE_URL to use another server",
+                code="auth",
             )
         if self.price is None:
             await self._list_price.load()

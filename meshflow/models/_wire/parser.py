@@ -36,6 +36,9 @@ class Parser(abc.ABC):
         """Once there is one, the reply is whole, though its usage may be yet to come."""
         self.ended = False
         """The protocol's last event has arrived."""
+        self.is_failing = False
+        """That event reported a failure with no cause, so one more may follow to give it."""
+        self.has_text = False
         self.counts: dict[str, int] = {}
         """The provider's latest totals, by their names in `Usage`."""
         self.recounted = False
@@ -59,8 +62,9 @@ class Parser(abc.ABC):
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             text = data.decode("utf-8", "replace")
             raise ModelError(f"the server sent a malformed event ({error}): {text}") from None
-        for _, text in pieces:
+        for kind, text in pieces:
             self._size += len(text)
+            self.has_text |= kind == "text"
         if self._size > MAX_REPLY_CHARACTERS:
             raise ModelError(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters")
         return self._pair_surrogates(pieces) if self._suspect else pieces
@@ -108,6 +112,8 @@ class Parser(abc.ABC):
         calls = with_ids(calls, set())
         if not all(call.name for call in calls):
             raise ModelError("the reply has a tool call without a name")
+        if not calls and self.finish_reason == "tool_calls":
+            raise ModelError("the reply ends for a tool call, but has none", retryable=True)
         reason = self.finish_reason or "stop"
         return Reply(
             tool_calls=calls,

@@ -9,7 +9,7 @@ import anyio
 import attrs
 import httpx2
 
-from meshflow._data.errors import ModelError
+from meshflow._data.errors import ModelError, reworded
 from meshflow._http import retry
 from meshflow._http.secrets import presentable
 from meshflow._http.transport import Clients, Exchange
@@ -56,7 +56,7 @@ class Sender:
             except ModelError as error:
                 if transfer.cause is None:
                     raise  # it came from `emit`, and says nothing about this request
-                cause, status, retryable = transfer.cause, error.status_code, error.retryable
+                cause, failure = transfer.cause, reworded(error, "")
             else:
                 self.quirks.update(quirks)  # only now are they known to help
                 return reply
@@ -66,13 +66,14 @@ class Sender:
             if exchange.was_stale:  # no retry is used up, but the server may have read the request
                 reuse = False
                 continue
-            if status in (400, 422) and (shown := self.quirks_shown(cause) - quirks):
+            if failure.status_code in (400, 422) and (shown := self.quirks_shown(cause) - quirks):
                 quirks |= shown
                 if self.build(request, quirks).content != outgoing.content:
                     continue
-            if not retryable or retries == self.max_retries:
+            if not failure.retryable or retries == self.max_retries:
                 break
             hint = exchange.response and retry.hinted_delay(exchange.response.headers)
+            hint = hint or transfer.wait
             time_left = anyio.current_effective_deadline() - anyio.current_time()
             if hint and hint > min(retry.LONGEST_HINT, time_left):
                 cause += f" (the server asks for a wait of {hint:g} s)"
@@ -81,8 +82,5 @@ class Sender:
             retries += 1
 
         # A new error, chained to nothing: what it came from may quote the key.
-        raise ModelError(
-            f"model {self.billing.name!r} at {self.origin}: {presentable(cause, outgoing)}",
-            status_code=status,
-            retryable=retryable,
-        )
+        cause = presentable(cause, outgoing)
+        raise reworded(failure, f"model {self.billing.name!r} at {self.origin}: {cause}")

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 import anyio
 import httpx2
 
-from meshflow._data.errors import ModelError
+from meshflow._data.errors import ModelError, reworded
 from meshflow._data.usage import Usage
 from meshflow._http.secrets import presentable
 from meshflow._http.sse import EventSplitter
@@ -21,9 +21,10 @@ from meshflow.models._meter import Meter
 from meshflow.models._wire import refusals
 from meshflow.models._wire.concurrency import Place, Spool
 from meshflow.models._wire.parser import Parser, Piece
+from meshflow.models._wire.refusals import MAX_ERROR_BYTES
 
-MAX_ERROR_BYTES = 64 * 1024
 ERROR_BODY_SECONDS = 2
+CAUSE_SECONDS = 0.5
 DRAIN_SECONDS = 0.1
 LATE_SECONDS = 0.1
 
@@ -32,6 +33,7 @@ class Transfer:
     # These exist once it runs.
     _meter: Meter
     _quiet_since: float
+    _scope: anyio.CancelScope
 
     def __init__(
         self,
@@ -44,6 +46,8 @@ class Transfer:
     ) -> None:
         self.cause: str | None = None
         """Why the request failed, in the server's own words, which may quote a key."""
+        self.wait: float | None = None
+        """The seconds that the text of that failure asks us to wait."""
         self._exchange = exchange
         self._request = request
         self._parser = parser
@@ -63,20 +67,25 @@ class Transfer:
                 meter.settle(self._parser.usage)
                 for piece in self._parser.leftovers():
                     await self._pass_on(piece)
-                return self._parser.reply()
+                reply = self._parser.reply()
+                if not (reply.tool_calls or self._parser.has_text or self._parser.finish_reason):
+                    raise ModelError("the stream ended without a reply", retryable=True)
+                return reply
         except ModelError as error:
             if self._emit_failed:
                 raise
-            self.cause, status, retryable = str(error), error.status_code, error.retryable
-        # The request's span records this error, so it is redacted here, and chained to nothing.
-        message = presentable(self.cause, self._request)
-        raise ModelError(message, status_code=status, retryable=retryable)
+            self.cause = str(error)
+            self.wait = error.wait if isinstance(error, refusals.Refusal) else None
+            failure = reworded(error, presentable(self.cause, self._request))
+        # The request's span records this error, so it is redacted, and chained to nothing.
+        raise failure
 
     async def _receive_unless_stalled(self, place: Place | None) -> None:
         failure: Exception | None = None
         cut_off: ModelError | None = refusals.stalled(self._stall_timeout)
         async with TaskGroup() as tasks:
-            tasks.start_soon(self._watch, tasks.cancel_scope, name="meshflow stall watchdog")
+            self._scope = tasks.cancel_scope
+            tasks.start_soon(self._watch, name="meshflow stall watchdog")
             try:
                 await self._receive(tasks, place)
                 cut_off = None
@@ -97,7 +106,7 @@ class Transfer:
         if cut_off is not None and not (self._parser.finish_reason or self._parser.ended):
             raise cut_off
 
-    async def _watch(self, scope: anyio.CancelScope) -> None:
+    async def _watch(self) -> None:
         left = self._stall_timeout
         with self._watching:  # on asyncio, a task that ends cancelled leaves a reference cycle
             while left > 0:
@@ -105,7 +114,7 @@ class Transfer:
                 if self._now() > self._quiet_since + self._stall_timeout + LATE_SECONDS:
                     await anyio.sleep(LATE_SECONDS)  # the loop was blocked, so output may be unread
                 left = self._quiet_since + self._stall_timeout - self._now()
-            scope.cancel()
+            self._scope.cancel()
 
     async def _receive(self, tasks: TaskGroup, place: Place | None) -> None:
         response, body = await self._exchange.send(self._request)
@@ -154,7 +163,9 @@ class Transfer:
                         parser.recounted = False
                         meter.count(**parser.counts)
                 if parser.ended:
-                    return
+                    if not parser.is_failing:
+                        return
+                    self._scope.deadline = min(self._scope.deadline, now() + CAUSE_SECONDS)
             if chunk is None:
                 break
 
@@ -162,7 +173,7 @@ class Transfer:
             if opening.strip() and not opening.lstrip().startswith((b":", b"data:", b"event:")):
                 raise refusals.not_a_stream(response, bytes(opening))
             raise ModelError("the stream ended before its first event", retryable=True)
-        if self._require_end_marker and not parser.finish_reason:
+        if self._require_end_marker and not (parser.finish_reason or parser.ended):
             raise ModelError("the reply was cut off: the stream has no end marker", retryable=True)
 
     async def _pass_on(self, piece: Piece) -> None:

@@ -1,0 +1,52 @@
+"""Telling which `ModelError.code` a provider's error stands for. No I/O."""
+
+from __future__ import annotations
+
+import re
+
+_CONTEXT_LENGTH = re.compile(
+    r"context.length.exceeded|exceed.context.size|context.window.exceeded"
+    r"|(exceed|maximum|longer than|greater than)[^.]{0,40}context.(length|limit|size|window)"
+    r"|context.(length|limit|size|window)[^.]{0,30}exceeded"
+    r"|(prompt|input) (is )?too long|maximum (prompt|model) length|model token limit"
+    r"|input token[^.]{0,30}exceed|reduce the length of the messages",
+    re.IGNORECASE,
+)
+_CONTENT_FILTER = re.compile(
+    r"content.?(filter|policy|management policy|exists risk)|policy.?violation"
+    r"|violating our usage policy|requires moderation|data.inspection.failed",
+    re.IGNORECASE,
+)
+_QUOTA = re.compile(
+    r"insufficient.(quota|balance|credits)|billing.(error|hard.limit|not.active)"
+    r"|exceeded.current.quota|credit balance|spend(ing)?.limit|API usage limits"
+    r"|quotaId\W+\w*PerDay|limit: 0\b|models-per-day",
+    re.IGNORECASE,
+)
+# OpenAI's words for an empty account. Gemini also uses them for a limit that passes in a minute.
+_QUOTA_UNLESS_BRIEF = re.compile(r"exceeded your current quota", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"rate.?limit|too.many.requests|resource.exhausted", re.IGNORECASE)
+_AUTH = re.compile(
+    r"authentication.error|permission.(error|denied)|unauthenticated"
+    r"|(invalid|incorrect).(x-)?api.key|api.key.(not.valid|invalid|expired)",
+    re.IGNORECASE,
+)
+
+
+def code_of(text: str, status: int | None, *, names_a_wait: bool) -> str:
+    """`text` is the whole error, since providers put the deciding detail in various fields."""
+    if status == 402 or _QUOTA.search(text):
+        return "quota"
+    if _QUOTA_UNLESS_BRIEF.search(text) and not (names_a_wait or "PerMinute" in text):
+        return "quota"
+    if status in (401, 429):
+        return "auth" if status == 401 else "rate_limit"
+    for code, pattern in (
+        ("context_length", _CONTEXT_LENGTH),
+        ("content_filter", _CONTENT_FILTER),
+        ("rate_limit", _RATE_LIMIT),
+        ("auth", _AUTH),
+    ):
+        if pattern.search(text):
+            return code
+    return "auth" if status == 403 else ""
