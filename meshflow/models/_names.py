@@ -60,7 +60,7 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
         )
     provider, name = split_name(text)
     if provider == "ollama":
-        from meshflow.models._openai.ollama import ollama
+        from meshflow.models._wire.ollama import ollama
 
         return ollama(name, **settings)
     found: Model = getattr(meshflow.models, _CLASSES[provider])(name, **settings)
