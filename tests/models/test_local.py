@@ -299,3 +299,11 @@ def test_decoding_keeps_characters_whole_within_a_bounded_window(text, width):
 
     decoder = Decoder(decode)
     assert "".join(map(decoder.add, range(len(tokens)))) + decoder.finish() == text
+
+
+async def test_thinking_in_tags_is_reasoning(folder, tokenizer):
+    script = [*tokenizer.encode("<think>Hm</think>\nYes"), tokenizer.eos_token_id]
+    await watch(folder, script.__getitem__)
+    chunks = [chunk async for chunk in agent(folder).stream_chunks("Hi")]
+    assert [chunk.content for chunk in chunks if chunk.kind == "reasoning"] == ["H", "m"]
+    assert chunks[-1].content == "Yes"

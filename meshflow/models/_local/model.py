@@ -18,6 +18,7 @@ from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._calling import one_request
 from meshflow.models._local.generation import Generation
 from meshflow.models._local.loading import load
+from meshflow.models._think import ThinkSplitter
 
 T = TypeVar("T")
 
@@ -63,13 +64,14 @@ class LocalModel(Model):
                 "use a model behind a server, such as 'ollama:NAME'"
             )
         reply = Generation(await load(self.name), self.max_tokens, self.temperature)
-        worker = _Worker(self.name)
+        worker, think = _Worker(self.name), ThinkSplitter()
         try:
             await worker.run(lambda: reply.begin(request.messages))
             while reply.finish_reason is None:
                 text = await worker.run(reply.step)
-                if text:
-                    await emit(text)
+                pieces = think.feed(text) if text else []
+                for kind, piece in pieces + think.end() if reply.finish_reason else pieces:
+                    await (emit if kind == "text" else emit.reasoning)(piece)
                 # After the text, so that the count replaces the guess that `emit` made for it.
                 emit.count(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
         finally:

@@ -14,6 +14,7 @@ from meshflow._data.messages import ToolCall, with_ids
 from meshflow._data.usage import Usage
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._think import ThinkSplitter
 
 T = TypeVar("T")
 
@@ -38,7 +39,6 @@ class Parser(abc.ABC):
         """The protocol's last event has arrived."""
         self.is_failing = False
         """That event reported a failure with no cause, so one more may follow to give it."""
-        self.has_text = False
         self.counts: dict[str, int] = {}
         """The provider's latest totals, by their names in `Usage`."""
         self.recounted = False
@@ -47,6 +47,7 @@ class Parser(abc.ABC):
         self._size = self._kept_characters = self._kept_values = 0
         self._suspect = False
         self._halves: dict[Kind, str] = {}
+        self._think = ThinkSplitter()
 
     @abc.abstractmethod
     def _read(self, name: bytes, data: bytes) -> list[Piece]:
@@ -62,16 +63,22 @@ class Parser(abc.ABC):
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             text = data.decode("utf-8", "replace")
             raise ModelError(f"the server sent a malformed event ({error}): {text}") from None
-        for kind, text in pieces:
+        for _, text in pieces:
             self._size += len(text)
-            self.has_text |= kind == "text"
         if self._size > MAX_REPLY_CHARACTERS:
             raise ModelError(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters")
-        return self._pair_surrogates(pieces) if self._suspect else pieces
+        if self._suspect:
+            pieces = self._pair_surrogates(pieces)
+        return pieces if self._think.is_done else self._split_thinking(pieces)
 
     def leftovers(self) -> list[Piece]:
-        """What was held back for a second half that never came."""
-        return [(kind, fix_surrogates(half)) for kind, half in self._halves.items()]
+        """What was held back for the rest of a character or a tag, which never came."""
+        halves = [(kind, fix_surrogates(half)) for kind, half in self._halves.items()]
+        return [*self._split_thinking(halves), *self._think.end()]
+
+    @property
+    def has_text(self) -> bool:
+        return self._think.is_done
 
     @property
     def usage(self) -> Usage | None:
@@ -130,6 +137,12 @@ class Parser(abc.ABC):
             self._suspect = True
             value: T = msgspec.convert(json.loads(data.decode("utf-8", "replace")), decoder.type)
             return value
+
+    def _split_thinking(self, pieces: list[Piece]) -> list[Piece]:
+        split: list[Piece] = []
+        for kind, text in pieces:
+            split += self._think.feed(text) if kind == "text" else [(kind, text)]
+        return split
 
     def _pair_surrogates(self, pieces: list[Piece]) -> list[Piece]:
         whole: list[Piece] = []
