@@ -69,7 +69,7 @@ class AgentLoop:
                         f"{agent.name} has no answer after max_steps={steps} replies"
                     )
                 calls = ToolRound(ctx, self._node, self._middleware)
-                await calls.answer(self._reply_keys, reply.tool_calls, tools)
+                await calls.answer(self._reply_keys, reply, tools)
                 steps += 1
             elif shape is None:
                 return _answer(reply, text, agent.output_type and text)

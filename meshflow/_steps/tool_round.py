@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from meshflow._data.errors import MeshflowError
+from meshflow._data.errors import MeshflowError, ToolError
 from meshflow._data.messages import ToolCall
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
 from meshflow._steps.settings import Layer, NodeContext
 from meshflow._steps.tool_call import PendingCall, call_tool, tool_message
+from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
+
+# The arguments of a reply that did not end by itself may be valid, and still lack what was to come.
+_CUT_SHORT = {
+    "length": "reached its token limit; write less at a time",
+    "content_filter": "was refused or filtered by the provider",
+    "incomplete": "was cut short by the provider",
+}
 
 
 class ToolRound:
@@ -21,18 +29,19 @@ class ToolRound:
         self._announced: set[PendingCall] = set()
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
 
-    async def answer(
-        self, reply_keys: Address, calls: Iterable[ToolCall], tools: Mapping[str, Tool]
-    ) -> None:
-        """Run `calls`. However this is left, each has one result in the node's messages."""
+    async def answer(self, reply_keys: Address, reply: Reply, tools: Mapping[str, Tool]) -> None:
+        """Run the calls of `reply`. However this is left, each gets one result message."""
         ctx = self._ctx
         pending = [
             PendingCall(call, (*reply_keys, f"call {position}"), tools)
-            for position, call in enumerate(calls)
+            for position, call in enumerate(reply.tool_calls)
         ]
         try:
             for call in pending:
-                call.check()
+                if cause := _CUT_SHORT.get(reply.finish_reason):
+                    call.action = ToolError(f"not run: the reply that made this call {cause}")
+                else:
+                    call.check()
                 await self._announce(call)
             if ctx.settings.approve is None:
                 for name in (call.request.name for call in pending if call.needs_approval):

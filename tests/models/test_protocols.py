@@ -159,7 +159,7 @@ async def test_reasoning_returns_with_its_calls_and_broken_arguments_never_run()
 
     calls = [{"id": id, "function": {"name": "note", "arguments": '{"n":'}} for id in "ab"]
     calls[0]["function"]["arguments"] = '{"n":1}'
-    asks = Response([delta(reasoning_content="Hm"), delta("length", tool_calls=calls), DONE])
+    asks = Response([delta(reasoning_content="Hm"), delta("tool_calls", tool_calls=calls), DONE])
     with Server(asks, Response([token("ok"), DONE])) as server:
         await Agent("a", model=OpenAIChat("m", base_url=server.url), tools=[note]).run("Hi")
     _, asked, _, failed = server.requests[1].json["messages"]

@@ -179,4 +179,4 @@ class MessagesParser(Parser):
             if block.type != "thinking" or fields.get("signature") or self._call_count:
                 content.append(fields)
         plain = all(b["type"] in ("text", "tool_use") and not b.get("citations") for b in content)
-        return self._reply(calls, self._opaque("content", None if plain else content))
+        return self._reply(calls, self._opaque(content=None if plain else content))

@@ -6,15 +6,25 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import attrs
 import msgspec
 
 from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._openai.chat_calls import Calls
+from meshflow.models._openai.reasoning_details import ReasoningDetails
 from meshflow.models._openai.usage import read_usage
-from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece, check_call_count
+from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece
 from meshflow.models._wire.refusals import is_error, reported
+
+_REASONS = {
+    **{word: word for word in ("stop", "tool_calls", "length", "content_filter")},
+    **dict.fromkeys(("max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(
+        ("refusal", "safety", "sensitive", "recitation", "prohibited_content"), "content_filter"
+    ),
+}
+_INTERRUPTED = ("abort", "insufficient_system_resource", "network_error")
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -40,6 +50,7 @@ class _Delta(msgspec.Struct, gc=False):
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
     tool_calls: list[_CallDelta] | None = None
     extra_content: dict[str, Any] | None = None
 
@@ -64,9 +75,12 @@ class _Frame(msgspec.Struct, gc=False):
     error: Any = None
 
 
+_BLANK = tuple[()] | None
+
+
 def _only(shape: type[msgspec.Struct], **kept: Any) -> Any:
-    """`shape`, fitting only data in which all its other fields are absent or null."""
-    blank = [(name, None, None) for name in shape.__struct_fields__ if name not in kept]
+    """`shape`, fitting only data in which all its other fields are absent, null or `[]`."""
+    blank = [(name, _BLANK, None) for name in shape.__struct_fields__ if name not in kept]
     return msgspec.defstruct(shape.__name__, [*kept.items(), *blank], gc=False)
 
 
@@ -75,32 +89,15 @@ _TextChoice = _only(_Choice, index=Literal[0], delta=_only(_Delta, content=str))
 _TEXT_FRAME = msgspec.json.Decoder(_only(_Frame, choices=tuple[_TextChoice]))  # type: ignore[valid-type]
 
 
-@attrs.define
-class _Call:
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = attrs.field(factory=list)
-    extra_content: dict[str, Any] | None = None
-
-    def continues_with(self, id: str, name: str, arguments: str) -> bool:
-        if id and self.id:
-            return id == self.id
-        if not (name and self.name):
-            return True
-        # Some servers repeat the name in every piece; others send whole calls with only a name.
-        closed = bool(self.arguments) and self.arguments[-1].endswith("}")
-        return name == self.name and not (closed and arguments.startswith("{"))
-
-
 class ChatParser(Parser):
     def __init__(self, provider: str) -> None:
         super().__init__(provider)
         self._refused = False
         self._reasoning_content: list[str] = []
-        self._early_extra_content: dict[str, Any] | None = None
-        self._calls: list[_Call] = []
-        self._by_id: dict[str, _Call] = {}
-        self._by_index: dict[int, _Call] = {}
+        self._details: ReasoningDetails | None = None
+        self._details_repeat = False
+        """Reasoning has come without `reasoning_details`, so any text in those was shown before."""
+        self._calls = Calls()
         self._amid_text = False
 
     def feed(self, name: bytes, data: bytes) -> list[Piece]:
@@ -146,15 +143,12 @@ class ChatParser(Parser):
             if choice.error or choice.finish_reason == "error":
                 raise reported(json.dumps(choice.error or "").encode())
             if choice.finish_reason:
-                self.finish_reason = fix_surrogates(choice.finish_reason)
+                self.finish_reason = _finish_reason(choice.finish_reason)
         return pieces
 
     def _read_delta(self, delta: _Delta, pieces: list[Piece]) -> None:
-        if delta.reasoning_content:
-            self._reasoning_content.append(delta.reasoning_content)
-            pieces.append(("reasoning", delta.reasoning_content))
-        elif delta.reasoning and isinstance(delta.reasoning, str):
-            pieces.append(("reasoning", delta.reasoning))
+        if reasoning := self._read_reasoning(delta):
+            pieces.append(("reasoning", reasoning))
         if content := delta.content:
             if isinstance(content, str):
                 pieces.append(("text", content))
@@ -166,10 +160,19 @@ class ChatParser(Parser):
         if delta.tool_calls:
             pieces.extend(("call", text) for c in delta.tool_calls if (text := self._read_call(c)))
         if delta.extra_content:
-            if self._calls:
-                self._calls[-1].extra_content = self._keep(delta.extra_content)
-            else:
-                self._early_extra_content = self._keep(delta.extra_content)
+            self._calls.add_extra_content(self._keep(delta.extra_content))
+
+    def _read_reasoning(self, delta: _Delta) -> str:
+        """A delta may have the same text under all three names."""
+        text = delta.reasoning if isinstance(delta.reasoning, str) else ""
+        if delta.reasoning_content:
+            self._reasoning_content.append(text := delta.reasoning_content)
+        if not delta.reasoning_details:
+            self._details_repeat |= bool(text)
+            return text
+        self._details = self._details or ReasoningDetails(self._keep)
+        detailed = "".join(map(self._details.add, delta.reasoning_details))
+        return text or ("" if self._details_repeat else detailed)
 
     def _read_call(self, delta: _CallDelta) -> str:
         """Returns what the model wrote in this piece."""
@@ -184,53 +187,39 @@ class ChatParser(Parser):
         if not (id or name or arguments or delta.extra_content):
             return ""
 
-        call = self._find_call(delta.index, id, name, arguments)
-        if delta.index is not None:
-            self._by_index[delta.index] = call
-        if id and not call.id:
+        is_new_id = not self._calls.has_id(id)
+        call, written = self._calls.add(delta.index, id, name, arguments)
+        if is_new_id and call.id == id:
             self._size += len(id)
-            call.id, self._by_id[id] = id, call
         if delta.extra_content:
             call.extra_content = self._keep(delta.extra_content)
-        if arguments:
-            call.arguments.append(arguments)
-        if call.name:
-            return arguments
-        call.name = name
-        return name + arguments
-
-    def _find_call(self, index: int | None, id: str, name: str, arguments: str) -> _Call:
-        latest = self._calls[-1] if self._calls else None
-        if index is None:
-            likely = self._by_id.get(id, latest)
-        elif index in self._by_index:
-            likely = self._by_index[index]
-            if id and likely.id != id:
-                likely = self._by_id.get(id, likely)
-        else:
-            likely = None if name else self._by_id.get(id)
-        if likely is not None and likely.continues_with(id, name, arguments):
-            return likely
-        check_call_count(len(self._calls) + 1)
-        self._calls.append(_Call(extra_content=self._early_extra_content))
-        self._early_extra_content = None
-        return self._calls[-1]
+        return written
 
     def reply(self) -> Reply:
         calls = [
             ToolCall(
                 call.name,
-                fix_surrogates("".join(call.arguments)),
+                fix_surrogates(arguments),
                 id=call.id,
-                opaque=self._opaque("extra_content", call.extra_content),
+                opaque=self._opaque(extra_content=call.extra_content),
             )
-            for call in self._calls
+            for call, arguments in self._calls.finish()
         ]
-        if self._refused and not calls and self.finish_reason in ("", "stop"):
+        if self._refused and self.finish_reason in ("", "stop", "tool_calls"):
             self.finish_reason = "content_filter"
+        elif calls and self.finish_reason in _INTERRUPTED:
+            self.finish_reason = "incomplete"
         # DeepSeek wants its reasoning back, but only with the calls that it led to.
         reasoning = fix_surrogates("".join(self._reasoning_content)) if calls else ""
-        return self._reply(calls, self._opaque("reasoning_content", reasoning))
+        details = self._details and self._details.finish()
+        return self._reply(
+            calls, self._opaque(reasoning_content=reasoning, reasoning_details=details)
+        )
+
+
+def _finish_reason(word: str) -> str:
+    usual = word.lower().partition(":")[0]  # Gemini may add its own reason after a colon
+    return _REASONS.get(usual) or fix_surrogates(word)
 
 
 def _read_parts(parts: list[_Part]) -> Iterator[Piece]:

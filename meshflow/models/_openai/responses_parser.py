@@ -24,6 +24,7 @@ _DELTAS: dict[str | None, Kind] = {
     "response.function_call_arguments.delta": "call",
 }
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_REASONS = {"max_output_tokens": "length", "content_filter": "content_filter"}
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -138,9 +139,8 @@ class ResponsesParser(Parser):
 
         if type == "response.incomplete" or response.status == "incomplete":
             reason = (response.incomplete_details or _Details()).reason or "incomplete"
-            self.finish_reason = (
-                "length" if reason == "max_output_tokens" else fix_surrogates(reason)
-            )
+            other = "incomplete" if self._calls else fix_surrogates(reason)
+            self.finish_reason = _REASONS.get(reason, other)
         elif self._max_tokens and self.counts.get("output_tokens", 0) >= self._max_tokens:
             self.finish_reason = "length"  # llama.cpp and Ollama call this completed
         else:
@@ -161,7 +161,7 @@ class ResponsesParser(Parser):
             item.get("type") in ("message", "function_call") and not item.get("phase")
             for item in items
         )
-        return self._reply(self._calls, self._opaque("output", None if plain else items))
+        return self._reply(self._calls, self._opaque(output=None if plain else items))
 
 
 def text_of(items: Iterable[dict[str, Any]]) -> str:

@@ -111,12 +111,14 @@ class Parser(abc.ABC):
             )
         return dict(json.loads(text))
 
-    def _opaque(self, field: str, value: object) -> dict[str, Any]:
-        return {self._provider: {field: value}} if value else {}
+    def _opaque(self, **fields: object) -> dict[str, Any]:
+        fields = {name: value for name, value in fields.items() if value}
+        return {self._provider: fields} if fields else {}
 
     def _reply(self, calls: Iterable[ToolCall], opaque: dict[str, Any]) -> Reply:
         """The reply, in which every call has a name and an id of its own."""
         calls = with_ids(calls, set())
+        check_call_count(len(calls))
         if not all(call.name for call in calls):
             raise ModelError("the reply has a tool call without a name")
         if not calls and self.finish_reason == "tool_calls":
