@@ -3,52 +3,75 @@
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from meshflow._util.schemas import parse, schema_of
+from meshflow._util.replies import values_in
+from meshflow._util.schemas import JsonType
+from meshflow._util.scopes import is_type
 
 
 class OutputShape:
-    """An `output_type`. Providers take only objects, so any other type goes under `value`."""
+    """Providers take only objects, so any other type goes under `value`."""
 
     def __init__(self, kind: Any) -> None:
-        self._kind = kind
-        self._wrapper = None
-        self.schema = schema_of("output_type", kind)
-        if self.schema.get("type") != "object":
-            self._wrapper = msgspec.defstruct("Output", [("value", kind)])
-            self.schema = schema_of("output_type", self._wrapper)
+        self._bare = JsonType("output_type", kind)
+        self._wrapped = None
+        if self._bare.schema.get("type") != "object":
+            self._wrapped = JsonType("output_type", msgspec.defstruct("Output", [("value", kind)]))
+        self.schema = (self._wrapped or self._bare).schema
         self.instruction = (
             "Your final reply must be nothing but a JSON object that fits this JSON Schema:\n"
             + json.dumps(self.schema, ensure_ascii=False)
         )
 
     def read(self, reply: str) -> Any:
-        """The value in `reply`. Raises `ValueError` if there is none."""
-        text = reply.removeprefix("\ufeff").strip()
-        if text.startswith("<think>"):
-            text = text.partition("</think>")[2]
-        if not text.lstrip().startswith(("{", "[", '"')) and "```" in text:
-            fenced = re.split(r"```[ \t]*(?:json)?", text, maxsplit=1, flags=re.IGNORECASE)[1]
-            # JSON may hold a fence, but only in a string, and so never at the start of a line.
-            text = re.split(r"\n[ \t]*```", fenced, maxsplit=1)[0].rstrip().removesuffix("```")
-        if (
-            self._wrapper is not None
-            and isinstance(whole := parse(text, Any), dict)
-            and "value" in whole
-        ):
-            return parse(text, self._wrapper).value
-        return parse(text, self._kind)
+        """The last value in `reply` that fits. Raises `ValueError` if there is none."""
+        problem, longest = "it holds no complete JSON value", 0
+        for text in values_in(reply):
+            try:
+                return self._parse(text)
+            except ValueError as error:
+                if len(text) > longest:  # the likeliest to have been meant as the answer
+                    problem, longest = str(error), len(text)
+        raise ValueError(problem)
+
+    def _parse(self, text: str) -> Any:
+        if self._wrapped is not None and _has_value(text):
+            return self._wrapped.parse(text).value
+        return self._bare.parse(text)
 
     @staticmethod
     def correction(problem: Exception) -> str:
         return f"That does not fit the schema: {problem}\nReply again, with only the JSON."
 
 
-@lru_cache(maxsize=256)
+def _has_value(text: str) -> bool:
+    with suppress(msgspec.DecodeError, RecursionError):
+        return "value" in msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    return False
+
+
+_cached = lru_cache(maxsize=256)(OutputShape)
+
+
 def output_shape(kind: Any) -> OutputShape:
-    return OutputShape(kind)
+    if isinstance(kind, Mapping):
+        raise TypeError(
+            "output_type must be a Python type, not a JSON Schema or another dict; describe the "
+            "fields with a dataclass or a TypedDict, or use dict[str, Any] for any object"
+        )
+    if not is_type(kind):
+        raise TypeError(
+            "output_type must be a type, such as a dataclass or list[int], "
+            f"not a value of type {type(kind).__name__}"
+        )
+    try:
+        hash(kind)
+    except TypeError:  # `Annotated` may hold anything
+        return OutputShape(kind)
+    return _cached(kind)

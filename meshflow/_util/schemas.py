@@ -1,57 +1,133 @@
-"""A Python type as a JSON Schema and as a validator. Import this where it is used: see `values`."""
+"""A Python type as a JSON Schema and a validator. Import this where it is used: it loads msgspec.
+
+msgspec does the work, unless the type holds anything of pydantic's or msgspec refuses it. Then
+pydantic does all of it.
+"""
 
 from __future__ import annotations
 
-import json
-import re
+import copy
+import importlib.util
 from functools import partial
-from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
+from meshflow._util import loose_json
+from meshflow._util.by_msgspec import ByMsgspec
+from meshflow._util.schema_tree import Schema, rewrite, subschemas
+from meshflow._util.type_parts import comes_from, has_fields, parts_of
 
-def schema_of(what: str, kind: Any) -> dict[str, Any]:
-    """The schema of `kind`, whose top is spelled out even if it is a class."""
-    definitions: dict[str, Any] = {}
+_PYDANTICS = ("pydantic", "pydantic_core", "annotated_types")
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 
-    def describe(cls: Any) -> dict[str, Any]:
-        if issubclass(cls, PurePath):
-            return {"type": "string"}
-        if not hasattr(cls, "model_json_schema"):
-            raise TypeError(f"{cls.__name__} cannot be read from JSON")
-        prefix = re.sub(r"\W", "_", cls.__name__) + "_"
-        schema: dict[str, Any] = cls.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
-        definitions.update({prefix + name: part for name, part in schema.pop("$defs", {}).items()})
-        return schema
 
+class _Validator(Protocol):
+    schema: Schema
+
+    def validate(self, text: str | bytes, *, strict: bool) -> Any: ...
+
+
+class JsonType:
+    """Raises `TypeError`, which names `what`, if `kind` cannot be read from JSON in full."""
+
+    def __init__(self, what: str, kind: Any) -> None:
+        try:
+            self._validator = _validator_for(kind)
+        except Exception as error:  # pydantic's have no common base
+            cause = str(error).partition("\n\nFor further information")[0]
+            if isinstance(error, NameError):
+                cause += "; define it at the top level of its module"
+            raise TypeError(f"{what} has no JSON Schema: {cause}") from None
+        self.schema = _tidied(self._validator.schema)
+        formats = (each.get("format") for each in subschemas(self.schema))
+        self._has_dates = any(each in loose_json.DATE_EXAMPLES for each in formats)
+
+    def parse(self, text: str, *, strict: bool = False, forgiving: bool = False) -> Any:
+        """Validate JSON `text`. Raises `ValueError`, which says what is wrong and where.
+
+        Args:
+            strict: Refuse `"3"` for 3. Models often write that.
+            forgiving: If `text` does not fit as it is, try again with the usual slips put right.
+        """
+        try:
+            document = loose_json.decode(text)
+            try:
+                return self._validate(document, text, strict)
+            except (ValueError, msgspec.DecodeError):
+                if not forgiving:
+                    raise
+                mended = rewrite(document, self._validator.schema, loose_json.forgive_slips)
+                if mended == document:
+                    raise
+            return self._validate(mended, msgspec.json.encode(mended), strict)
+        except msgspec.DecodeError as error:
+            raise ValueError(str(error)) from None
+        except RecursionError:
+            raise ValueError("the JSON is nested too deeply") from None
+
+    def _validate(self, document: Any, text: str | bytes, strict: bool) -> Any:
+        if self._has_dates:
+            schema = self._validator.schema
+            checked = rewrite(document, schema, partial(loose_json.refuse_epochs, strict=strict))
+            if isinstance(self._validator, ByMsgspec):
+                checked = rewrite(checked, schema, loose_json.add_seconds)
+            if checked != document:
+                text = msgspec.json.encode(checked)
+        return self._validator.validate(text, strict=strict)
+
+
+def _validator_for(kind: Any) -> _Validator:
+    if any(map(_is_pydantics, parts_of(kind))):
+        if importlib.util.find_spec("pydantic") is None:
+            raise TypeError("only pydantic enforces all of it; install that, or use msgspec.Meta")
+        return _by_pydantic(kind)
     try:
-        schema = msgspec.json.schema(kind, schema_hook=describe)
-    except (TypeError, NameError) as error:
-        raise TypeError(f"{what} has no JSON Schema: {error}") from None
-    definitions |= schema.pop("$defs", {})
+        return ByMsgspec(kind)
+    except (TypeError, NameError) as refusal:
+        if importlib.util.find_spec("pydantic") is None:
+            raise TypeError(f"{refusal} (more types work if pydantic is installed)") from None
+        return _by_pydantic(kind)
+
+
+def _by_pydantic(kind: Any) -> _Validator:
+    from meshflow._util.by_pydantic import ByPydantic
+
+    return ByPydantic(kind)
+
+
+def _is_pydantics(part: object) -> bool:
+    if comes_from(part, *_PYDANTICS):
+        return True
+    if hasattr(part, "__get_pydantic_core_schema__") or hasattr(part, "__pydantic_config__"):
+        return True
+    # As a pydantic dataclass has, or a plain one with a `field_validator`.
+    bases = part.__mro__ if isinstance(part, type) and has_fields(part) else ()
+    return any(comes_from(value, *_PYDANTICS) for base in bases for value in vars(base).values())
+
+
+def _tidied(original: Schema) -> Schema:
+    """What a model is shown: plain JSON, with its top spelled out and a `type` on every choice."""
+    schema: Schema = copy.deepcopy(original)
+    for each in subschemas(schema):
+        each.pop(loose_json.OWN_READER, None)
+    schema = msgspec.json.decode(msgspec.json.encode(schema, enc_hook=str), type=Schema)
+    for each in subschemas(schema):
+        values = each.get("enum", [each["const"]] if "const" in each else ())
+        if names := list(dict.fromkeys(_TYPE_NAMES[type(value)] for value in values)):
+            each.setdefault("type", names[0] if len(names) == 1 else names)
     if reference := schema.pop("$ref", None):
-        name = reference.rpartition("/")[2]
-        is_recursive = json.dumps(reference) in json.dumps(definitions, default=str)
-        schema |= definitions[name] if is_recursive else definitions.pop(name)
-    whole = {**schema, "$defs": definitions} if definitions else schema
-    return dict(msgspec.json.decode(msgspec.json.encode(whole, enc_hook=str)))
-
-
-def parse(text: str, kind: Any, *, strict: bool = False) -> Any:
-    """Validate JSON `text` as `kind`. Raises `ValueError`, which says what is wrong and where."""
-    try:
-        # Seldom strict, since models often write 3 as "3".
-        return msgspec.json.decode(
-            text, type=kind, strict=strict, dec_hook=partial(_load, strict=strict)
-        )
-    except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-
-
-def _load(cls: Any, value: Any, *, strict: bool) -> Any:
-    if issubclass(cls, PurePath):
-        return cls(value)
-    return cls.model_validate_json(msgspec.json.encode(value), strict=strict or None)
+        definitions, name = schema["$defs"], reference.rpartition("/")[2]
+        is_recursive = any(each.get("$ref") == reference for each in subschemas(schema))
+        del schema["$defs"]
+        top = copy.deepcopy(definitions[name]) if is_recursive else definitions.pop(name)
+        schema = top | schema | ({"$defs": definitions} if definitions else {})
+    return schema

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import re
-import sys
 import typing
 from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import Parameter
-from types import SimpleNamespace
 from typing import Annotated, Any
 
 import msgspec
 
-from meshflow._util.schemas import parse, schema_of
+from meshflow._util.schemas import JsonType
+from meshflow._util.scopes import Scope
+from meshflow._util.type_parts import comes_from
 from meshflow.tools._base import ToolContext
+from meshflow.tools._context_type import context_type
 from meshflow.tools._docstrings import describe_function
-
-_CONTEXT = re.compile(r"\bToolContext\b")
 
 
 class Parameters:
@@ -26,22 +24,24 @@ class Parameters:
         # What a partial has bound is not the model's to see or to change.
         inner, bound = (fn.func, fn.keywords) if isinstance(fn, partial) else (fn, {})
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        scope = Scope(inner)
         try:
             self._signature = inspect.signature(fn)
             free = [p for p in self._signature.parameters.values() if p.name not in bound]
-            # By its text, since the type of `deps` is often imported only for type checkers.
-            self._hidden = [p.name for p in free if _CONTEXT.search(str(p.annotation))]
-            visible = [self._resolved(p, inner) for p in free if p.name not in self._hidden]
+            self._contexts = {p.name: c for p in free if (c := context_type(p.annotation, scope))}
+            visible = [self._resolved(p, scope) for p in free if p.name not in self._contexts]
         except NameError as error:
-            raise TypeError(f"the tool {self.name} has an unknown annotation: {error}") from None
-        self._hidden += [p.name for p in visible if _CONTEXT.search(str(p.annotation))]  # an alias
-        visible = [p for p in visible if p.name not in self._hidden]
+            raise TypeError(
+                f"the tool {self.name} has an unknown annotation: {error}; "
+                "import or define it at the top level of the module"
+            ) from None
+        for cls in self._contexts.values():
+            if list(inspect.signature(cls).parameters) != ["deps", "call_id"]:
+                raise TypeError(f"{cls.__name__} may not add fields to ToolContext; use deps")
         self._names = [p.name for p in visible]
-        self._type = (
-            _as_model(visible) if any(map(_needs_pydantic, visible)) else _as_struct(visible)
-        )
+        self._type = JsonType(f"a parameter of the tool {self.name}", _as_struct(visible))
 
-        self.schema = schema_of(f"a parameter of the tool {self.name}", self._type)
+        self.schema = self._type.schema
         del self.schema["title"]
         self.summary, described = describe_function(inspect.getdoc(inner) or "", self._names)
         for p in visible:
@@ -49,58 +49,47 @@ class Parameters:
             notes = [extra for extra in _extras(p.annotation) if isinstance(extra, str)]
             if note := notes[0] if notes else described.get(p.name):
                 field.setdefault("description", note)
+            if p.default is None:
+                field.pop("default", None)
             # Not any string: it may be a key or an address.
-            if isinstance(p.default, int) or p.default in field.get("enum", ()):
+            elif isinstance(p.default, int) or p.default in field.get("enum", ()):
                 field["default"] = p.default
 
     def read(self, arguments: str, *, strict: bool) -> dict[str, Any]:
-        parsed = parse(arguments, self._type, strict=strict)
+        parsed = self._type.parse(arguments, strict=strict, forgiving=not strict)
         values = {name: getattr(parsed, name) for name in self._names}
         return {name: value for name, value in values.items() if value is not msgspec.UNSET}
 
     def bind(self, values: dict[str, Any], context: ToolContext[Any]) -> inspect.BoundArguments:
-        bound = inspect.BoundArguments(
-            self._signature, values | dict.fromkeys(self._hidden, context)
-        )
+        contexts = {
+            name: context if cls is ToolContext else cls(context.deps, context.call_id)
+            for name, cls in self._contexts.items()
+        }
+        bound = inspect.BoundArguments(self._signature, values | contexts)
         bound.apply_defaults()
         return bound
 
-    def _resolved(self, p: Parameter, owner: Any) -> Parameter:
+    def _resolved(self, p: Parameter, scope: Scope) -> Parameter:
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise TypeError(f"the tool {self.name} must name each parameter, so it cannot take {p}")
         if p.name == "self":
             raise TypeError(f"{self.name} is a method; make a tool of it once it is bound")
-        module = sys.modules.get(getattr(owner, "__module__", ""))
-        names = getattr(inspect.unwrap(owner), "__globals__", None) or getattr(
-            module, "__dict__", {}
+        return p.replace(
+            annotation=Any if p.annotation is p.empty else scope.evaluate(p.annotation)
         )
-        holder = SimpleNamespace(
-            __annotations__={"p": Any if p.annotation is p.empty else p.annotation}
-        )
-        return p.replace(annotation=typing.get_type_hints(holder, names, include_extras=True)["p"])
 
 
 def _as_struct(parameters: list[Parameter]) -> Any:
-    fields = [
-        (p.name, p.annotation, msgspec.NODEFAULT if p.default is p.empty else msgspec.UNSET)
-        for p in parameters
-    ]
+    fields = [(p.name, p.annotation, _default(p)) for p in parameters]
     return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
 
 
-def _needs_pydantic(p: Parameter) -> bool:
-    """Whether `p` has a `Field` or a constraint that msgspec would silently pass over."""
-    makers = (type(each).__module__ for each in (p.default, *_extras(p.annotation)))
-    return any(maker.startswith(("pydantic.", "annotated_types")) for maker in makers)
-
-
-def _as_model(parameters: list[Parameter]) -> Any:
-    import pydantic
-
-    fields: Any = {
-        p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
-    }
-    return pydantic.create_model("Arguments", __config__={"extra": "forbid"}, **fields)
+def _default(p: Parameter) -> object:
+    """The validator has to know of `None` and of a `Field`. Any other is left to the function."""
+    if p.default is p.empty:
+        return msgspec.NODEFAULT
+    is_field = comes_from(p.default, "pydantic.fields", "pydantic.v1.fields")
+    return p.default if p.default is None or is_field else msgspec.UNSET
 
 
 def _extras(annotation: Any) -> Iterator[object]:

@@ -54,7 +54,12 @@ def test_a_schema_comes_from_the_signature_and_the_docstring(docstring):
         "properties": {
             "city": {"type": "string", "description": "Where, by name."},
             "days": {"type": "integer", "minimum": 1, "description": "How many.", "default": 1},
-            "unit": {"enum": ["C", "F"], "description": "The scale.", "default": "C"},
+            "unit": {
+                "type": "string",
+                "enum": ["C", "F"],
+                "description": "The scale.",
+                "default": "C",
+            },
         },
         "required": ["city"],
         "additionalProperties": False,

@@ -1,14 +1,14 @@
 import dataclasses
 import json
 import re
-from typing import Literal, TypedDict
+from typing import Annotated, Literal, TypedDict
 
 import attrs
 import msgspec
 import pydantic
 import pytest
 
-from meshflow import Crew, OutputError, Task, Team, ToolCall
+from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall
 from meshflow.models import Reply
 from tests.support.fakes import prompt_of, scripted
 from tests.support.grammar import collect
@@ -68,6 +68,19 @@ async def test_every_kind_of_class_serves_as_output_and_as_parameter(kind):
         (Data, 'Sure: ```json\n{"n": 1}\n```\nUse it so:\n```py\nf()\n```', Data(1)),
         (Literal["yes", "no"], '{"value": "no"}', "no"),
         (Data | None, '{"value": null}', None),
+        (Data, '```json\n{"n": 0}\n```\nHm.</think>\n{"n": 1}', Data(1)),
+        (Data, 'Maybe {"n": "a\n</think>{"n": 1}', Data(1)),
+        (Data, 'First {"n": 0}, or rather {"n": 1}. Not {"m": 2}.', Data(1)),
+        (Data, 'Here it is: {"n": 1}', Data(1)),
+        (Data, 'For x in [0, 1) :-{ it\'s 5" wide, so {"n": 1}', Data(1)),
+        (Data, '```jsonc\n{\n  // a "note }\n  "n": 1, /* ] */\n}\n```', Data(1)),
+        (Data, '```json\n{"n": \n```\nSorry:\n```json\n{"n": 1}\n```', Data(1)),
+        (dict[str, str], 'So: {"a": "</think> // {,}"}', {"a": "</think> // {,}"}),
+        (list[int], '{"value": [5, 6]}, as in [1].\n[2] Smith\n- [ ] check', [5, 6]),
+        (list[int], "Here it is: [5].", [5]),
+        (int, "<think>2?</think>\n```json\n3\n```", 3),
+        (Literal["[1, 2]"], '"[1, 2]"', "[1, 2]"),
+        (Annotated[int, ["unhashable"]], "3", 3),
         (str, "just text", "just text"),
         (Tree, '{"leaf": {"n": 1}}', Tree(leaf=Leaf(n=1))),
         (list[Tree], '{"value": [{"leaf": {"n": 1}}]}', [Tree(leaf=Leaf(n=1))]),
@@ -80,6 +93,47 @@ async def test_a_reply_is_read_as_models_really_write_it(kind, reply, value):
         assert schema["type"] == "object"
         references = re.findall(r'"#/\$defs/(.*?)"', json.dumps(schema))
         assert set(references) == set(schema.get("$defs", ()))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"wrong": {"n": 1}}',
+        '[{"n": 1}, {"n": 2}]',
+        'Here: {"items": [{"n": 1}, {"n": 2',
+        '{"n": 0} or rather {"n": 1',
+        '{"a": 1}, "b": {"n": 1}}',
+        '{"a": [1}, "b": {"n": 1}}',
+        '{wrong: {"n": 1}',
+        '{"a": "one\n} {"n": 1} two"}',
+        '<think>Maybe {"n": 1}',
+        '{"n": 1}</think>I cannot say.',
+    ],
+)
+async def test_no_fragment_or_draft_passes_for_the_answer(reply):
+    with pytest.raises(OutputError):
+        await scripted("a", reply, output_type=Data, output_retries=0).run("go")
+
+
+@pytest.mark.parametrize("piece", ["[", '{"a":', '["', r"[\"</think>", "[/*", " ", "[1,", "`"])
+async def test_a_long_reply_of_openings_is_refused(piece):
+    # At this length, a search that began again at each opening would outlast the test's timeout.
+    reply = piece * (200_000 // len(piece))
+    with pytest.raises(OutputError):
+        await scripted("a", reply, output_type=Data, output_retries=0).run("go")
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [
+        ({"type": "object"}, "not a JSON Schema.*TypedDict"),
+        ([Data], "list\\[int\\]"),
+        ("int", "str"),
+    ],
+)
+def test_an_output_type_that_is_no_type_is_refused_with_advice(kind, advice):
+    with pytest.raises(TypeError, match=advice):
+        Agent("a", output_type=kind)
 
 
 async def test_a_misfit_is_taken_back_and_the_model_is_told_why():
