@@ -54,11 +54,40 @@ async def test_messages_of_format_1_open_whole_and_continue_a_conversation():
         ({"role": "robot"}, "role must be one of"),
         ({"role": "user", "content": 1}, "content must be"),
         ({"role": "assistant", "tool_calls": [{}]}, "'name'"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "'image_url'"),
+        ({"role": "assistant", "content": [{"type": "tool_use", "id": "c"}]}, "'tool_use'"),
+        ({"role": "user", "content": ["Hi"]}, "content must be"),
+        ({"role": "assistant", "function_call": {"name": "f"}}, "'function_call'"),
+        ({"role": "user", "parts": [{"text": "Hi"}]}, "'parts'"),
+        ({"role": "user", "text": "Hi"}, "'text'"),
+        ({"role": "user", "content": "Look", "images": ["AAAA"]}, "'images'"),
+        ({"role": "assistant", "tool_calls": [{"name": "f", "args": {"a": 1}}]}, "'args'"),
+        ({"role": "assistant", "tool_calls": [{"custom": {"name": "f"}}]}, "'custom'"),
     ],
 )
 def test_a_damaged_message_is_refused_by_field(data, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         Message.from_dict(data)
+
+
+def test_messages_in_the_form_of_openais_chat_api_are_read():
+    def calling(arguments):
+        call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        unused = {"refusal": None, "function_call": None, "audio": None, "annotations": []}
+        return {"role": "assistant", "content": None, "tool_calls": [call], **unused}
+
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    called = Message("assistant", tool_calls=[ToolCall("f", {"a": 1}, id="c")])
+    for data, message in [
+        ({"role": "developer", "content": "Be brief."}, Message("system", "Be brief.")),
+        ({"role": "user", "content": parts, "name": "ada"}, Message("user", "a\nb", "ada")),
+        (calling('{"a": 1}'), called),
+        (calling({"a": 1}), called),
+        ({"role": "tool", "tool_call_id": "c", "content": "2"}, Message("tool", "2", call_id="c")),
+        ({"role": "assistant", "content": None, "refusal": "No."}, Message("assistant", "No.")),
+        ({"role": "user", "content": "a", "parts": parts[:1], "id": 7}, Message("user", "a")),
+    ]:
+        assert Message.from_dict(data) == message
 
 
 def test_objects_pickled_by_the_first_release_load():

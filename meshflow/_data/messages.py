@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.message_forms import as_stored
 from meshflow._util import checks
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -55,14 +56,14 @@ class ToolCall:
 
     @property
     def args(self) -> dict[str, Any]:
-        """The arguments, parsed. Raises `ValueError` unless they are a JSON object."""
+        """The arguments, parsed. Raises `ValueError` unless they are a JSON object or `null`."""
         try:
             parsed = json.loads(self.arguments)
         except RecursionError:
             raise ValueError("the arguments are nested too deeply") from None
-        if not isinstance(parsed, dict):
+        if not isinstance(parsed, dict | None):
             raise ValueError("the arguments must be a JSON object")
-        return parsed
+        return parsed or {}
 
 
 def with_ids(calls: Iterable[ToolCall], taken: set[str]) -> tuple[ToolCall, ...]:
@@ -124,8 +125,13 @@ class Message:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Message:
-        """Read what `to_dict` wrote. Only `role` is required; unknown keys are ignored."""
-        fields = _stored_fields(cls, data, required="role")
+        """Read what `to_dict` wrote, or a message in the form of OpenAI's Chat API.
+
+        Only `role` is required, and unknown keys are ignored. Content that a `Message` cannot hold,
+        such as an image, raises `ValueError`.
+        """
+        stored = as_stored(data) if isinstance(data, Mapping) else data
+        fields = _stored_fields(cls, stored, required="role")
         fields["tool_calls"] = [
             ToolCall(**_stored_fields(ToolCall, call, required="name"))
             for call in fields.get("tool_calls", ())

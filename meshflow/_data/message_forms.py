@@ -1,0 +1,73 @@
+"""Reading a message's dict that meshflow did not write."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+# Where other libraries keep what a message says or does. To ignore one would be to lose that.
+_ELSEWHERE = (
+    *("text", "parts", "message", "images", "audio", "attachments"),
+    *("function_call", "toolCalls", "toolCallId", "tool_use_id"),
+)
+_ARGUMENTS_ELSEWHERE = ("args", "input", "parameters", "custom")
+
+
+def as_stored(data: Mapping[str, Any]) -> dict[str, Any]:
+    """`data`, with what it has of OpenAI's Chat form put in the stored form."""
+    stored = dict(data)
+    if isinstance(role := data.get("role"), str) and role.strip().lower() == "developer":
+        stored["role"] = "system"
+    for ours, theirs in (("call_id", "tool_call_id"), ("sender", "name"), ("content", "refusal")):
+        if not data.get(ours) and isinstance(data.get(theirs), str):
+            stored[ours] = data[theirs]
+    if isinstance(stored.get("content"), list):
+        stored["content"] = _text_of(stored["content"])
+    if isinstance(calls := data.get("tool_calls"), list):
+        stored["tool_calls"] = [_call(c) if isinstance(c, Mapping) else c for c in calls]
+    for key in (*_ELSEWHERE, "refusal"):
+        if data.get(key) and not _repeats(data[key], stored.get("content")):
+            raise _lost("message", key)
+    return stored
+
+
+def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(function := call.get("function"), Mapping):
+        call = {**function, **call}
+    if isinstance(call.get("arguments"), Mapping):  # as Ollama writes them
+        call = {**call, "arguments": json.dumps(dict(call["arguments"]), ensure_ascii=False)}
+    for key in _ARGUMENTS_ELSEWHERE:
+        if call.get(key) and call.get("arguments") is None:
+            raise _lost("tool call", key)
+    return call
+
+
+def _text_of(parts: list[Any]) -> str:
+    texts = []
+    for part in parts:
+        match part:
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {
+                "type": "refusal",
+                "refusal": str(text),
+            }:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise ValueError(f"content must be text, but it has a part of type {kind!r}")
+            case _:
+                raise ValueError("content must be a string, or a list of parts with type and text")
+    return "\n".join(texts)
+
+
+def _repeats(value: object, content: object) -> bool:
+    with suppress(ValueError):
+        return (_text_of(value) if isinstance(value, list) else value) == content
+    return False
+
+
+def _lost(what: str, key: str) -> ValueError:
+    return ValueError(
+        f"this {what}'s {key!r} would be lost: give it in the form of to_dict() or of OpenAI's "
+        "Chat API, with only text and function calls"
+    )
