@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,14 @@ from meshflow._nodes.agent import Agent, execute_agent
 from meshflow._nodes.members import by_name
 from meshflow._nodes.node import Node
 from meshflow._steps.settings import NodeContext
+
+# Letters beside which a word may end with no space. Korean has spaces, but not before a particle.
+_UNSPACED = (
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Myanmar, Khmer
+    "\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # kana, Han
+    "\uac00-\ud7af]"  # Hangul
+)
+_EDGE = rf"(?:(?<!\S)|(?!\S)|(?<={_UNSPACED})|(?={_UNSPACED}))"
 
 
 async def choose(
@@ -68,11 +77,15 @@ def named_in(answer: str, names: Collection[str]) -> str | None:
     # Longest first, so that "editor" is not found within "copy editor".
     either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     for part in (answer, answer.rpartition("\n")[2], answer.partition("\n")[0]):
-        found = set(re.findall(rf"(?<!\S)(?:{either})(?!\S)", _words(part))) & spellings.keys()
+        found = set(re.findall(rf"{_EDGE}(?:{either}){_EDGE}", _words(part))) & spellings.keys()
         if len(found) == 1:
             return spellings[found.pop()]
     return None
 
 
 def _words(text: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+|(?<=[\w+])[+#]", text.casefold()))  # C++ is not C#
+    text = unicodedata.normalize("NFKC", text).casefold()
+    # To `re` these are no part of a word, but Thai and Hindi write their vowels with them.
+    marks = "".join(f"|{c}" for c in set(text) if unicodedata.category(c).startswith("M"))
+    word = rf"[^\W_](?:[^\W_]{marks})*"
+    return " ".join(re.findall(rf"{word}|(?<=[\w+])[+#]", text))  # C++ is not C#

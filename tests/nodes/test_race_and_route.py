@@ -52,6 +52,28 @@ async def test_a_router_that_names_nobody_twice_fails_the_run():
         await desk("hmm", "sales").run("go")
 
 
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("names", "said", "chosen"),
+    [
+        (["财务", "技术"], "我选择财务。", "财务"),
+        (["财务", "财务主管"], "应该由财务主管处理", "财务主管"),
+        (["経理", "サポート"], "サポートに任せます", "サポート"),
+        (["재무", "기술"], "재무가 처리합니다", "재무"),
+        (["ข่าว", "ข้าว"], "ฉันเลือกข้าวครับ", "ข้าว"),
+        (["billing", "tech"], "我选择billing。", "billing"),
+        (["财务", "技术"], "财务或技术", None),
+        (["财务", "技术"], "发财。务必", None),
+        (["bill", "tech"], "我选择billing。", None),
+    ],
+)
+async def test_a_name_needs_no_spaces_in_a_script_that_has_none(names, said, chosen):
+    team = Team([scripted("router", said, "?"), *map(echo, names)], "route")
+    stream = team.stream("go")
+    await collect(stream)
+    assert list(stream.result.outputs) == ([chosen] if chosen else [])
+
+
 def test_a_route_needs_an_agent_and_somewhere_to_go():
     with pytest.raises(TypeError, match="must be an Agent"):
         Team([Team([echo("a")]), echo("b")], "route")
