@@ -10,7 +10,7 @@ from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._data.results import Result
 from meshflow._engine.context import Body
 from meshflow._steps.settings import Settings
-from meshflow.tools._base import Action, CallSite, Tool, wire_name
+from meshflow.tools._base import Action, CallSite, Tool, wire_name, with_name
 
 if TYPE_CHECKING:
     from meshflow._nodes.node import Node
@@ -41,5 +41,9 @@ def node_tool(
 
     task = {"type": "string", "description": "Everything it needs to know to do the work."}
     parameters = {"type": "object", "properties": {"task": task}, "required": ["task"]}
-    description = node.description or f"Give a task to {node.name}."
-    return Tool(ToolSpec(wire_name(node.name), description, parameters), prepare, source=node)
+    name, description = wire_name(node.name), node.description
+    if not description:
+        description = f"Give a task to {node.name}."
+    elif name != node.name:
+        description = with_name(node.name, description)
+    return Tool(ToolSpec(name, description, parameters), prepare, source=node)

@@ -18,12 +18,13 @@ from meshflow._steps.chain import chain
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.step import Step
 from meshflow._util import tracing
+from meshflow._util.surrogates import fix_surrogates
 from meshflow.tools._base import Action, CallSite, Tool, ToolContext
 from meshflow.tools._threads import WorkerThread
 
 
 def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
-    return Message("tool", content, call.name, call_id=call.id, failed=failed)
+    return Message("tool", fix_surrogates(content), call.name, call_id=call.id, failed=failed)
 
 
 class PendingCall:

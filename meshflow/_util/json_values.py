@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+import json
+import sys
+from collections import UserString
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
+from itertools import chain, islice
+from numbers import Integral, Real
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
+from meshflow._util.surrogates import fix_surrogates
+from meshflow._util.type_parts import comes_from
+
+MAX_ITEMS = 100_000
+"""In all, from the iterables in a value that are not built-in collections. One may be endless."""
+
 
 def to_json(what: str, value: object) -> bytes:
     try:
-        return msgspec.json.encode(value, enc_hook=_dump)
+        plain = msgspec.to_builtins(_dump_pydantic_dataclasses(value), enc_hook=_Simplifier())
+        try:
+            return msgspec.json.encode(plain)
+        except (TypeError, UnicodeEncodeError):
+            # The standard library also takes None and booleans as keys, and any string.
+            text = fix_surrogates(json.dumps(plain, ensure_ascii=False))
+            return msgspec.json.encode(json.loads(text))
     except (TypeError, ValueError, RecursionError) as error:
         raise TypeError(f"{what} cannot be written as JSON: {error}") from None
 
@@ -20,9 +39,64 @@ def snapshot(what: str, value: object) -> Any:
     return msgspec.json.decode(to_json(what, value))
 
 
-def _dump(value: Any) -> Any:
-    if isinstance(value, PurePath):
-        return str(value)
-    if not hasattr(value, "model_dump"):
+def read_ahead(value: object) -> object:
+    """If `value` is an iterator, do its work now, as far as `to_json` would."""
+    if isinstance(value, Iterator):
+        return chain(list(islice(value, MAX_ITEMS + 1)), value)
+    return value
+
+
+def _dump_pydantic_dataclasses(value: Any) -> Any:
+    """msgspec would take them for plain ones, and pass over their serializers and exclusions."""
+    if "pydantic.dataclasses" not in sys.modules:
+        return value
+    if type(value) in (list, tuple):
+        return [_dump_pydantic_dataclasses(item) for item in value]
+    if type(value) is dict:
+        return {key: _dump_pydantic_dataclasses(item) for key, item in value.items()}
+    if is_dataclass(value) and "__pydantic_serializer__" in vars(type(value)):
+        return _dumped_by_pydantic(value)
+    return value
+
+
+def _dumped_by_pydantic(value: object) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(type(value)).dump_python(value, mode="json")
+
+
+class _Simplifier:
+    """Takes a value that msgspec does not know one step closer to those that it does."""
+
+    def __init__(self) -> None:
+        self._room = MAX_ITEMS
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, PurePath | UserString):
+            return str(value)
+        if isinstance(value, msgspec.Raw):
+            return msgspec.json.decode(value)
+        if isinstance(value, str | int | float):  # a subclass, whose `str` may say anything
+            return json.loads(json.dumps(value))
+        if hasattr(value, "model_dump"):
+            return value.model_dump(mode="json")
+        if comes_from(value, "pydantic", "pydantic_core"):
+            return _dumped_by_pydantic(value)
+        if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # as `dict` decides
+            return _dump_pydantic_dataclasses({key: value[key] for key in self._take(value.keys())})
+        if isinstance(value, Real) and not isinstance(value, Integral):
+            return float(value)
+        if hasattr(value, "tolist"):
+            # For numpy's finer times, `tolist` gives bare nanoseconds.
+            is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M")
+            return (value.astype(str) if is_time else value).tolist()
+        if isinstance(value, Iterable):
+            return _dump_pydantic_dataclasses(self._take(value))
         raise TypeError(f"it holds a value of type {type(value).__name__}")
-    return value.model_dump(mode="json")
+
+    def _take(self, items: Iterable[object]) -> list[object]:
+        taken = list(islice(items, self._room + 1))
+        self._room -= len(taken)
+        if self._room < 0:
+            raise ValueError(f"its iterables give more than {MAX_ITEMS:,} items")
+        return taken

@@ -126,6 +126,11 @@ def wire_name(name: str) -> str:
     return f"{plain[:55]}_{zlib.crc32(ascii(name).encode()):08x}"
 
 
+def with_name(name: str, description: str) -> str:
+    """The description of a tool whose `wire_name` does not tell a model what it is called."""
+    return f"{name}: {description}" if description else name
+
+
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for tool in tools:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack, overload
 import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
-from meshflow.tools._base import Action, CallSite, Tool, ToolSource, tool_from, wire_name
+from meshflow.tools._base import Action, CallSite, Tool, ToolSource, tool_from, wire_name, with_name
 
 
 class _Settings(TypedDict, total=False):
@@ -64,6 +64,7 @@ def tool(
 
 
 def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: bool) -> Tool:
+    from meshflow._util.json_values import read_ahead
     from meshflow.tools._parameters import Parameters
 
     if not callable(fn):
@@ -81,9 +82,14 @@ def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: boo
             work = partial(fn, *bound.args, **bound.kwargs)
             if site.thread is None:
                 return await work()
-            return await site.thread.call(work, abandon_on_cancel=abandon_on_cancel)
+            # An iterator may block, and a database cursor works only in its own thread.
+            return await site.thread.call(
+                lambda: read_ahead(work()), abandon_on_cancel=abandon_on_cancel
+            )
 
         return act
 
-    spec = ToolSpec(wire_name(parameters.name), parameters.summary, parameters.schema)
+    name, summary = parameters.name, parameters.summary
+    description = summary if name.isascii() else with_name(name, summary)
+    spec = ToolSpec(wire_name(name), description, parameters.schema)
     return Tool(spec, prepare, source=fn, needs_thread=not is_async)

@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from meshflow import Agent, MeshflowError, Team, ToolCall, ToolContext, ToolError, tool
+from meshflow import Agent, Crew, MeshflowError, Task, Team, ToolCall, ToolContext, ToolError, tool
 from meshflow.testing import FunctionModel, ScriptedModel
 from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted, stray_cancellation
 from tests.support.grammar import check_history, collect, kinds, outline
@@ -260,6 +260,21 @@ async def test_a_leader_has_its_members_as_tools(on_error):
     assert ([c.node_name for c in chunks if c.is_error], talker.most_at_work) == (["c"], 1)
     expected = ("failed", "") if on_error == "cancel" else ("partial", "Done.")
     assert (stream.result.status, stream.result.output) == expected
+
+
+@pytest.mark.anyio
+async def test_a_leader_is_told_the_names_that_its_tools_names_lose():
+    crew = Crew([Task("{task}", agent=echo("b"))], name="法务", description="Contracts.")
+    members = [
+        echo("财务", description="Refunds."),
+        crew,
+        echo("技术"),
+        echo("c", description="C."),
+    ]
+    leader = scripted("a", "Done.")
+    await Team([leader, *members], "hierarchical").run("go")
+    told = [spec.description for spec in leader.model.requests[0].tools]
+    assert told == ["财务: Refunds.", "法务: Contracts.", "Give a task to 技术.", "C."]
 
 
 def test_mistakes_are_refused_at_construction():
