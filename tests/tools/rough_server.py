@@ -26,6 +26,12 @@ for line in sys.stdin:
         reply = b'{"jsonrpc": "2.0", "id": %d, "result": %b}' % (request["id"], result)
         os.write(1, b"Starting up...\n\n" + reply + b"\r\n")
         os._exit(0)
+    if request["method"] == "tools/call" and "halves" in sys.argv:
+        result = {
+            "content": [{"type": "text", "text": "\ud83d"}],
+            "structuredContent": {"\udce9": 1},
+        }
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
     if "mute" in sys.argv or "id" not in request or request["method"] == "tools/call":
         continue
     answer = {"error": {"code": -32601, "message": "no such method"}}
@@ -34,7 +40,11 @@ for line in sys.stdin:
         answer = {"result": {"protocolVersion": "2025-06-18", **about}}
     elif request["method"] == "tools/list":
         tools = [{"name": "hang", "inputSchema": {"type": "object"}}]
-        answer = {"result": {"tools": tools, "nextCursor": "1" if "endless" in sys.argv else None}}
+        cursor = str(request["id"]) if "endless" in sys.argv else None
+        answer = {"result": {"tools": tools, "nextCursor": cursor}}
+        if pages := json.loads(os.environ.get("PAGES", "{}")):  # by cursor
+            page = pages.get(request.get("params", {}).get("cursor", "first"))
+            answer = {"result": page} if page else {"error": {"code": -32602, "message": "cursor?"}}
     print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
 
 if "stubborn" in sys.argv:

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import os
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from meshflow.testing import ScriptedModel
 
 pytest.importorskip("mcp")
 
-from meshflow.tools.mcp import MCPServer, _connection
+from meshflow.tools.mcp import MCPServer, _connection, _listing
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="leaks are found through /proc"),
@@ -173,6 +174,7 @@ async def test_every_page_is_offered_under_names_that_providers_accept(url):
     assert len({spec.name for spec in specs}) == 12
     assert specs[0].parameters == {"type": "object", "properties": {}}
     assert (specs[8].name, specs[8].description) == ("a_b", "Does a_b.")
+    assert specs[10].description == "天気: Does 天気."
     reached = await results(server, *(ToolCall(spec.name) for spec in specs[7:]))
     assert [text for text, _ in reached] == ["a.b", "a_b", "a/b", "天気", "x" * 100]
 
@@ -220,6 +222,91 @@ async def test_each_kind_of_result_becomes_text(url):
         ("the tool failed", True),
         ("no such city", True),
     ]
+
+
+@pytest.mark.anyio
+async def test_structured_content_is_added_unless_the_text_says_the_same(url):
+    cases = [
+        (["Found 1 order."], {"orders": [7]}, 'Found 1 order.\n{"orders": [7]}'),
+        (["Found it."], {"result": 7}, 'Found it.\n{"result": 7}'),
+        (['{"a": 1}'], {"a": 1, "b": 2}, '{"a": 1}\n{"a": 1, "b": 2}'),
+        (["Here:", '{ "b":2, "a":1 }'], {"a": 1, "b": 2}, 'Here:\n{ "b":2, "a":1 }'),
+        (["5"], {"result": 5}, "5"),
+        (["1", "2"], {"result": [1, 2]}, "1\n2"),
+        ([], {"result": []}, '{"result": []}'),
+    ]
+    calls = [
+        ToolCall(
+            "reply",
+            {"content": [{"type": "text", "text": t} for t in texts], "structuredContent": data},
+        )
+        for texts, data, _ in cases
+    ]
+    assert await results(MCPServer.http(url), *calls) == [(text, False) for *_, text in cases]
+
+
+@pytest.mark.anyio
+async def test_half_a_surrogate_pair_in_a_result_is_replaced(rough):
+    assert await results(rough("halves"), ToolCall("hang")) == [('\ufffd\n{"\ufffd": 1}', False)]
+
+
+@pytest.mark.anyio
+async def test_null_stands_for_no_arguments_unless_the_call_needs_approval(url):
+    call = ToolCall("a_b", "null")
+    assert await results(MCPServer.http(url), call) == [("a_b", False)]
+    [(text, _)] = await results(MCPServer.http(url, needs_approval=True), call)
+    assert text.startswith("invalid arguments")
+
+
+def page(*names, cursor=None):
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
+    return {"tools": tools, "nextCursor": cursor}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "pages",
+    [
+        {"first": page("a", cursor=""), "": page("b")},
+        {"first": page("a", cursor="1"), "1": page("b", cursor="1")},
+        {"first": page("a", "b", cursor="")},
+    ],
+    ids=["an empty cursor", "a repeated cursor", "an empty cursor that is refused"],
+)
+async def test_paging_goes_on_until_the_cursor_is_missing_or_repeated(rough, pages):
+    specs = await offered(rough(env={"PAGES": json.dumps(pages)}))
+    assert [spec.name for spec in specs] == ["a", "b"]
+
+
+@pytest.mark.anyio
+async def test_an_odd_schema_is_mended_or_its_tool_left_out_with_a_warning(rough, caplog):
+    def needing(*names, **more):
+        properties = {name: {"type": "string"} for name in names} | more
+        return {"type": "object", "properties": properties, "required": [*names, *more]}
+
+    ways = [needing("id", by={"const": "id"}), needing("mail", by={"const": "mail"})]
+    definitions = {"$defs": {"A": needing("a")}}
+    schemas = {
+        "sound": needing("a"),
+        "empty": {},
+        "missing": None,
+        "either": {"type": "object", "oneOf": ways},
+        "both": {"allOf": [{"$ref": "#/$defs/A"}, needing("b")], **definitions},
+        "text": {"type": "string"},
+        "broken": {"type": "object", "required": True},
+        "loop": {"$ref": "#"},
+    }
+    tools = [{"name": n, "inputSchema": s, "outputSchema": {}} for n, s in schemas.items()]
+    specs = await offered(rough(env={"PAGES": json.dumps({"first": {"tools": tools}})}))
+    either = needing("id", "mail", by={"anyOf": [{"const": "id"}, {"const": "mail"}]})
+    assert {spec.name: spec.parameters for spec in specs} == {
+        "sound": needing("a"),
+        "empty": {"type": "object", "properties": {}},
+        "missing": {"type": "object", "properties": {}},
+        "either": either | {"required": ["by"], "description": "Give (id, by) or (mail, by)."},
+        "both": needing("a", "b") | definitions,
+    }
+    assert [name for name in schemas if repr(name) not in caplog.text] == ["sound"]
 
 
 @pytest.mark.anyio
@@ -276,7 +363,7 @@ async def test_an_answer_gets_through_noise_bad_bytes_and_the_servers_exit(rough
 
 @pytest.mark.anyio
 async def test_a_subprocess_that_cannot_be_connected_is_named_with_the_cause(rough, monkeypatch):
-    monkeypatch.setattr(_connection, "MAX_PAGES", 5)
+    monkeypatch.setattr(_listing, "MAX_PAGES", 5)
     assert "'rough' could not be connected: its process exited" in await failure(rough("crash"))
     assert "more than 5 pages" in await failure(rough("endless"))
     assert "'rough' did not answer" in await failure(rough("mute", connect_timeout=0.05))

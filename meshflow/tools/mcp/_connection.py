@@ -1,11 +1,11 @@
-"""One live connection to an MCP server, and its answers and failures put into words."""
+"""One live connection to an MCP server, and its failures put into words."""
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import anyio
@@ -19,9 +19,10 @@ from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
 from meshflow._http.transport import network_failure
 from meshflow._util.host import NativeTimeout, current_loop
 from meshflow._util.task_group import TaskGroup
+from meshflow.tools.mcp._listing import list_tools, mend_listing
+from meshflow.tools.mcp._results import as_text
 from meshflow.tools.mcp._transports import Transport, statuses
 
-MAX_PAGES = 1000
 # For ending the session with an HTTP server. Ending a subprocess has limits of its own.
 CLOSE_SECONDS = 2
 
@@ -89,9 +90,13 @@ class Connection:
             async with (
                 current_loop().native_timeout() as self._last_resort,
                 # By the time a result could fail its schema, the call has had its effect.
-                Client(nullcontext(streams), validate_tool_results=False) as client,
+                Client(
+                    nullcontext(streams),
+                    validate_tool_results=False,
+                    middleware=[partial(mend_listing, self._name)],
+                ) as client,
             ):
-                self.tools = await _list_tools(client)
+                self.tools = await list_tools(client)
                 self._client = client
                 self._settled.set()
                 await anyio.sleep_forever()
@@ -134,8 +139,8 @@ class Connection:
             fatal = lost or seen[-1:] in ([401], [403])
         else:
             if result.is_error:
-                raise ToolError(self._transport.redact(_as_text(result)) or "the tool failed")
-            return _as_text(result)
+                raise ToolError(self._transport.redact(as_text(result)) or "the tool failed")
+            return as_text(result)
         finally:
             statuses.reset(token)
         # Chained to nothing: the SDK's error may quote a secret.
@@ -168,39 +173,3 @@ class Connection:
             cause = f"HTTP {seen[-1]} {httpx2.codes.get_reason_phrase(seen[-1])}: {cause}"
         words = self._transport.redact(cause)[:MAX_CAUSE_CHARACTERS]
         return "".join(c if c.isprintable() else " " for c in words)
-
-
-async def _list_tools(client: Client) -> dict[str, types.Tool]:
-    tools: dict[str, types.Tool] = {}
-    if client.server_capabilities.tools is None:
-        return tools
-    cursor = None
-    for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools.update((tool.name, tool) for tool in page.tools)
-        if not (cursor := page.next_cursor):
-            return tools
-    raise MeshflowError(f"its list of tools has more than {MAX_PAGES} pages")
-
-
-def _as_text(result: types.CallToolResult) -> str:
-    parts = [_block_as_text(block) for block in result.content]
-    # A server that gives both is meant to say the same in each.
-    has_text = any(isinstance(block, types.TextContent) and block.text for block in result.content)
-    if result.structured_content is not None and not has_text:
-        parts.insert(0, json.dumps(result.structured_content, ensure_ascii=False))
-    return "\n".join(filter(None, parts))
-
-
-def _block_as_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent():
-            return block.text
-        case types.ResourceLink():
-            return f"[resource {block.uri}: {block.description or block.name}]"
-        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-            return f"[resource {resource.uri}]\n{resource.text}"
-        case types.EmbeddedResource():
-            return f"[resource {block.resource.uri}: binary, not shown]"
-        case _:
-            return f"[{block.mime_type}, not shown]"

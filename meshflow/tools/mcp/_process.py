@@ -23,6 +23,7 @@ from mcp import types
 from mcp.client import stdio
 from mcp.shared.message import SessionMessage
 
+from meshflow._util.surrogates import fix_surrogates
 from meshflow._util.task_group import TaskGroup
 
 MAX_LINE_BYTES = 256 * 2**20
@@ -141,6 +142,8 @@ class _Server:
 def _parse(line: bytes) -> SessionMessage | None:
     try:
         data = json.loads(line.decode(errors="replace"))
+        if b"\\ud" in line.lower():  # perhaps half a surrogate pair, which the SDK cannot take
+            data = json.loads(fix_surrogates(json.dumps(data, ensure_ascii=False)))
         return SessionMessage(types.jsonrpc_message_adapter.validate_python(data, by_name=False))
     except (ValueError, RecursionError):
         # The line itself is not logged, since it may hold a key.

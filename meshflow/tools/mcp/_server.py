@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._util import checks
-from meshflow.tools._base import Action, GetResource, Tool, Toolset, wire_name
+from meshflow.tools._base import Action, GetResource, Tool, Toolset, wire_name, with_name
 from meshflow.tools.mcp._connection import Connection, open_connection
 from meshflow.tools.mcp._transports import Transport, over_http, over_stdio
 
@@ -131,18 +131,21 @@ class MCPServer(Toolset):
     def _tool(self, connection: Connection, listed: types.Tool, alias: str) -> Tool:
         def prepare(call: ToolCall) -> Action:
             # Half a surrogate pair, say, would bring down the SDK's writer and the connection.
-            from_json(call.arguments.encode(), allow_inf_nan=False)
+            if from_json(call.arguments.encode(), allow_inf_nan=False) is None and is_guarded:
+                raise ValueError("the arguments must be a JSON object")
             arguments = call.args
             return lambda site: connection.call(listed.name, arguments)
 
         guarded = self._needs_approval
-        # MCP lets a schema leave out `properties`; OpenAI does not.
-        schema = {"properties": {}, **listed.input_schema}
+        is_guarded = guarded if isinstance(guarded, bool) else listed.name in guarded
+        description = listed.description or listed.title or ""
+        if not listed.name.isascii():
+            description = with_name(listed.name, description)
         return Tool(
-            ToolSpec(alias, listed.description or listed.title or "", schema),
+            ToolSpec(alias, description, listed.input_schema),
             prepare,
             timeout=self._timeout,
-            needs_approval=guarded if isinstance(guarded, bool) else listed.name in guarded,
+            needs_approval=is_guarded,
         )
 
 
