@@ -5,6 +5,11 @@ import signal
 import pytest
 from hypothesis import settings
 
+from meshflow.models._profiles import PROFILES
+from meshflow.models._wire.quirks import learnt_by_string
+
+PROVIDER_VARIABLES = ("GOOGLE_", *(f"{name.upper()}_" for name in PROFILES))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -27,6 +32,7 @@ def anyio_backend(request):
 def _no_ambient_providers(monkeypatch):
     """The developer's own keys, servers and proxies play no part in a test."""
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "OLLAMA_")) or name == "MESHFLOW_MODEL":
+        if name.startswith(PROVIDER_VARIABLES) or name == "MESHFLOW_MODEL":
             monkeypatch.delenv(name)
+    learnt_by_string.cache_clear()  # an earlier test's server may have had the same port
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")

@@ -11,7 +11,7 @@ from meshflow.cli import _demo
 from meshflow.cli._run import run
 from meshflow.cli._serve import serve
 from meshflow.cli._terminal import printable
-from meshflow.models._names import PROVIDERS, check_model
+from meshflow.models._names import check_model, prefixes
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +50,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         "--model",
         type=_model,
         metavar="PROVIDER:NAME",
-        help=f"the model for every agent; the providers are {', '.join(PROVIDERS)} "
+        help=f"the model for every agent; the providers are {', '.join(prefixes())} "
         f"(default: an agent's own, else $MESHFLOW_MODEL, else {_demo.MODEL})",
     )
     team = parser.add_mutually_exclusive_group()

@@ -19,6 +19,8 @@ class Billing:
     """Gives dollars, or `None` if the price is unknown."""
     provider: str = "custom"
     """In OpenTelemetry's words."""
+    server: tuple[str, int] | None = None
+    """Its host and port."""
 
 
 class RemoteModel(Model):

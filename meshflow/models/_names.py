@@ -1,4 +1,4 @@
-"""Turning a string such as "openai:gpt-5" into a model."""
+"""Turning a string such as "ollama:llama3.2" into a model."""
 
 from __future__ import annotations
 
@@ -9,15 +9,11 @@ import meshflow.models
 from meshflow._data.errors import ModelError
 from meshflow._util import checks
 from meshflow.models._base import Model
+from meshflow.models._profiles import PROFILES
 
-PROVIDERS = ("openai", "openai-responses", "anthropic", "ollama", "local")
-# By name, since `meshflow.models` imports each on first use.
-_CLASSES = {
-    "openai": "OpenAIChat",
-    "openai-responses": "OpenAIResponses",
-    "anthropic": "AnthropicMessages",
-    "local": "LocalModel",
-}
+
+def prefixes() -> list[str]:
+    return sorted([*PROFILES, "local", "openai-responses"])
 
 
 def check_model(model: Model | str | None) -> None:
@@ -43,9 +39,9 @@ def split_name(text: str) -> tuple[str, str]:
     if not name.strip():
         raise ValueError(
             f"a model is written PROVIDER:NAME, such as 'ollama:llama3.2', not {text!r}; "
-            f"the providers are {', '.join(PROVIDERS)}"
+            f"the providers are {', '.join(prefixes())}"
         )
-    return checks.choice("a model's provider", provider, PROVIDERS), name.strip()
+    return checks.choice("a model's provider", provider, prefixes()), name.strip()
 
 
 def resolve_model(model: Model | str | None, **settings: Any) -> Model:
@@ -56,12 +52,25 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
     if not text:
         raise ModelError(
             "no model is set: pass model='PROVIDER:NAME' to the Agent or to the run, or set "
-            f"MESHFLOW_MODEL; the providers are {', '.join(PROVIDERS)}"
+            f"MESHFLOW_MODEL; the providers are {', '.join(prefixes())}"
         )
     provider, name = split_name(text)
-    if provider == "ollama":
-        from meshflow.models._wire.ollama import ollama
+    if provider == "local":
+        return meshflow.models.LocalModel(name, **settings)
+    return _over_http(provider, name, settings)
 
-        return ollama(name, **settings)
-    found: Model = getattr(meshflow.models, _CLASSES[provider])(name, **settings)
-    return found
+
+def _over_http(prefix: str, name: str, settings: dict[str, Any]) -> Model:
+    from meshflow.models._openai.chat_or_responses import ChatOrResponses
+    from meshflow.models._wire.model import HTTPModel, share_quirks
+
+    model: HTTPModel
+    # Three prefixes name a protocol and not a provider, since their variables may point anywhere.
+    if prefix == "anthropic":
+        model = meshflow.models.AnthropicMessages(name, **settings)
+    elif prefix == "openai-responses":
+        model = meshflow.models.OpenAIResponses(name, **settings)
+    else:
+        model = ChatOrResponses(name, provider=None if prefix == "openai" else prefix, **settings)
+    share_quirks(model)
+    return model

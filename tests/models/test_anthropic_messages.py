@@ -108,7 +108,7 @@ def test_the_stored_form_of_blocks_is_read():
     opaque = {"anthropic-messages:api.anthropic.com": {"content": [*BLOCKS[:3], CALL]}}
     call = ToolCall("double", {"n": 2}, id="a")
     message = Message("assistant", "Wait.", tool_calls=[call], opaque=opaque)
-    sent = body(AnthropicMessages("m"), message)["messages"][-1]
+    sent = body(AnthropicMessages("m"), message)["messages"][1]
     assert sent["content"] == [*BLOCKS[:3], BLOCKS[5]]
 
 

@@ -307,3 +307,9 @@ async def test_thinking_in_tags_is_reasoning(folder, tokenizer):
     chunks = [chunk async for chunk in agent(folder).stream_chunks("Hi")]
     assert [chunk.content for chunk in chunks if chunk.kind == "reasoning"] == ["H", "m"]
     assert chunks[-1].content == "Yes"
+
+
+async def test_roles_alternate_in_the_prompt(folder, tokenizer):
+    passes = await watch(folder)
+    await agent(folder, max_tokens=1).run("Two", history=[Message("user", "One")])
+    assert tokenizer.decode(passes[0]) == "user:One\n\nTwo<|end|>assistant:"

@@ -188,13 +188,13 @@ def test_a_broken_call_and_its_failure_can_be_replayed():
 def test_opaque_data_goes_back_only_to_the_server_that_made_it():
     maker, other = (OpenAIChat("m", base_url=f"http://{host}/v1") for host in ("maker", "other"))
     call = {"id": "a", "function": {"name": "f", "arguments": {"n": 1}}, "extra_content": {"s": 1}}
-    parser = maker._parser()
+    parser = maker._parser(Request(()), frozenset())
     parser.feed(b"", delta(reasoning_content="Hm", tool_calls=[call]).removeprefix(b"data: "))
     reply = parser.reply()
     assert list(reply.opaque) == ["openai-chat:maker"]
     message = Message("assistant", tool_calls=reply.tool_calls, opaque=reply.opaque)
 
-    [sent] = body(maker, message)["messages"]
+    _, sent, _ = body(maker, message)["messages"]
     assert (sent["reasoning_content"], sent["tool_calls"][0]["extra_content"]) == ("Hm", {"s": 1})
     assert sent["tool_calls"][0]["function"]["arguments"] == '{"n": 1}'
     plain = Message("assistant", tool_calls=[attrs.evolve(reply.tool_calls[0], opaque={})])

@@ -85,14 +85,14 @@ async def test_finished_items_go_back_unchanged_in_order_and_only_to_their_maker
     assert body(model, *history)["input"][1:5] == sent
     for other in OpenAIChat("m", base_url=server.url), OpenAIResponses("m"):
         assert "WHOLE" not in str(body(other, *history))
-    assert body(model, attrs.evolve(history[1], content="New."))["input"][0]["content"] == "New."
+    assert body(model, attrs.evolve(history[1], content="New."))["input"][1]["content"] == "New."
 
 
 def test_the_stored_form_of_items_is_read():
     opaque = {"openai-responses:api.openai.com": {"output": [REASONING, SAID, CALL]}}
     call = ToolCall("double", '{"n":2}', id="a")
     message = Message("assistant", "Wait.", tool_calls=[call], opaque=opaque)
-    assert body(OpenAIResponses("m"), message)["input"] == [REASONING, SAID, CALLED]
+    assert body(OpenAIResponses("m"), message)["input"][:-1] == [REASONING, SAID, CALLED]
 
 
 def test_reasoning_that_would_be_refused_is_not_kept():

@@ -117,15 +117,19 @@ def check_calls(calls, answered, id_pattern):
 
 
 @pytest.mark.parametrize(
-    ("url", "id_pattern"), [(None, ".{1,40}"), ("https://api.mistral.ai/v1", "[a-zA-Z0-9]{9}")]
+    ("url", "id_pattern", "roles"),
+    [
+        (None, ".{1,40}", "asuuaattsatatu"),
+        ("https://api.mistral.ai/v1", "[a-zA-Z0-9]{9}", "suauattatatau"),
+    ],
 )
-def test_an_awkward_history_makes_a_valid_chat_request(url, id_pattern):
+def test_an_awkward_history_makes_a_valid_chat_request(url, id_pattern, roles):
     sent = body(OpenAIChat("m", base_url=url), *AWKWARD)["messages"]
     calls = [call | call["function"] for m in sent for call in m.get("tool_calls", ())]
     calls = [(c["id"], c["name"], json.loads(c["arguments"])) for c in calls]
     check_calls(calls, [m["tool_call_id"] for m in sent if m["role"] == "tool"], id_pattern)
-    said = [m["content"] for m in sent if m["role"] == "assistant" and "tool_calls" not in m]
-    assert said == ["I begin.", "Cut o"]
+    assert "".join(message["role"][0] for message in sent) == roles
+    assert {"I begin.", "Cut o"} <= {message["content"] for message in sent}
 
 
 def test_an_awkward_history_makes_a_valid_responses_request():

@@ -99,3 +99,23 @@ async def test_a_server_that_refuses_schemas_is_asked_without_from_then_on(proto
         agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url), output_type=point)
         assert [(await agent.run("Hi")).value for _ in range(2)] == [point(1)] * 2
     assert [field in request.json for request in server.requests] == [True, False, False]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "Schemas contains too many optional parameters (25).",
+        "Schema is too complex for compilation.",
+        "The compiled grammar is too large.",
+    ],
+)
+async def test_a_schema_that_is_too_much_is_left_out_but_others_are_still_sent(cause):
+    wide = dataclasses.make_dataclass("Wide", [(f"f{n}", int, 0) for n in range(25)])
+    narrow = dataclasses.make_dataclass("Narrow", [("x", int, 0)])
+    reply = Response([OPENING["messages"], TOKEN["messages"]("{}"), ENDING["messages"]])
+    with Server(refusal(400, cause), reply) as server:
+        model = AnthropicMessages("m", base_url=server.url)
+        for kind in (wide, wide, narrow):
+            assert (await Agent("a", model=model, output_type=kind).run("Hi")).value == kind()
+    assert ["output_config" in each.json for each in server.requests] == [True, False, False, True]

@@ -29,7 +29,8 @@ def parse(parser, *chunks):
 
 
 def body(model, *messages, **request):
-    return json.loads(model._outgoing(Request(messages, **request), frozenset()).content)
+    quirks = frozenset(model._profile.quirks)
+    return json.loads(model._outgoing(Request(messages, **request), quirks).content)
 
 
 def named(type, /, **fields):

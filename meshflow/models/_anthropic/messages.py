@@ -6,27 +6,22 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import httpx2
-
 from meshflow._data.messages import Message
-from meshflow._http.urls import endpoint
-from meshflow._util.environment import environment
 from meshflow.models._anthropic.messages_parser import MessagesParser
 from meshflow.models._base import Request
 from meshflow.models._wire import history, schemas
+from meshflow.models._wire.access import MESSAGES_PATH
 from meshflow.models._wire.model import HTTPModel
+from meshflow.models._wire.quirks import Quirks
 
 VERSION = "2026-10-21"
 DEFAULT_MAX_TOKENS = 8192
-
-# Stands in where the protocol demands a message, and refuses a blank one.
-_NOTHING = "(empty)"
 
 
 class AnthropicMessages(HTTPModel):
     """A model on a server that speaks Anthropic's Messages protocol.
 
-    `name`, `temperature`, `extra_body`, `headers`, `max_retries`, `stall_timeout`,
+    `name`, `provider`, `temperature`, `extra_body`, `headers`, `max_retries`, `stall_timeout`,
     `max_concurrency`, `price`, `http_client` and `require_end_marker` are as for `OpenAIChat`.
 
     Args:
@@ -36,32 +31,22 @@ class AnthropicMessages(HTTPModel):
     """
 
     _protocol = "anthropic-messages"
-    _home = "api.anthropic.com"
-    _variables = "ANTHROPIC"
-    _system = "anthropic"
+    _path = MESSAGES_PATH
+    _default_provider = "anthropic"
 
-    def _endpoint(self, base_url: str | None) -> httpx2.URL:
-        default = environment("ANTHROPIC_BASE_URL") or f"https://{self._home}"
-        setting = "base_url" if base_url else "ANTHROPIC_BASE_URL"
-        return endpoint(setting, base_url or default, "/v1/messages")
+    def _protocol_headers(self) -> dict[str, str]:
+        return {"anthropic-version": VERSION}
 
-    def _credentials(self, api_key: str | None) -> dict[str, str]:
-        if api_key is None:
-            api_key = environment("ANTHROPIC_API_KEY") or environment("ANTHROPIC_AUTH_TOKEN")
-        key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        return {"anthropic-version": VERSION, **key}
+    def _parser(self, request: Request, quirks: Quirks) -> MessagesParser:
+        return MessagesParser(self._provider, quirks)
 
-    def _parser(self) -> MessagesParser:
-        return MessagesParser(self._provider)
-
-    def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
-        system = [m.content for m in request.messages if m.role == "system" and m.content.strip()]
-        rest = (message for message in request.messages if message.role != "system")
-        messages = list(
-            _wire_messages(history.portable(rest, r"[A-Za-z0-9_-]{1,64}"), self._provider)
-        )
+    def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
+        mended = self._history(request, quirks, r"[A-Za-z0-9_-]{1,64}")
+        system = [message.content for message in mended if message.role == "system"]
+        rest = (message for message in mended if message.role != "system")
+        messages = list(_wire_messages(rest, self._provider))
         if not messages or messages[0]["role"] != "user":
-            messages.insert(0, {"role": "user", "content": _NOTHING})
+            messages.insert(0, {"role": "user", "content": history.NOTHING})
         tools = [
             {
                 "name": tool.name,
@@ -96,7 +81,7 @@ def _wire_messages(messages: Iterable[Message], provider: str) -> Iterator[dict[
 
 
 def _said(message: Message) -> str:
-    return message.content if message.content.strip() else _NOTHING
+    return message.content if message.content.strip() else history.NOTHING
 
 
 def _result(message: Message) -> dict[str, Any]:
@@ -109,13 +94,13 @@ def _content(message: Message, provider: str) -> str | list[dict[str, Any]]:
         {"type": "tool_use", "id": call.id, "name": call.name, "input": call.args}
         for call in message.tool_calls
     ]
-    own = history.kept(message.opaque, provider).get("content", [])
+    own = history.parts_of(message, provider, "content")
     if not (own or calls):
         return message.content  # some chat templates print a list of blocks as it is
     text = "".join(block["text"] for block in own if block["type"] == "text")
     blocks = history.replayed(own, "tool_use", calls) if text == message.content else None
     if not blocks:
         # The message is another's, or was edited. Thinking that led to calls is still demanded.
-        thinking = [block for block in own if block["type"] in ("thinking", "redacted_thinking")]
+        thinking = [block for block in own if block["type"] in history.THINKING]
         blocks = [*thinking, {"type": "text", "text": message.content}, *calls]
     return [block for block in blocks if block["type"] != "text" or block["text"].strip()]

@@ -14,6 +14,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
+from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
 _EVENTS = frozenset(
@@ -82,8 +83,8 @@ class _Block:
 
 
 class MessagesParser(Parser):
-    def __init__(self, provider: str) -> None:
-        super().__init__(provider)
+    def __init__(self, provider: str, quirks: Quirks = frozenset()) -> None:
+        super().__init__(provider, quirks)
         self._blocks: list[_Block] = []
         self._by_index: dict[int, _Block] = {}
         self._call_count = 0
@@ -179,4 +180,4 @@ class MessagesParser(Parser):
             if block.type != "thinking" or fields.get("signature") or self._call_count:
                 content.append(fields)
         plain = all(b["type"] in ("text", "tool_use") and not b.get("citations") for b in content)
-        return self._reply(calls, self._opaque(content=None if plain else content))
+        return self._reply(calls, content=None if plain else content)

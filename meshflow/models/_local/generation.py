@@ -10,6 +10,7 @@ from typing import Any
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import Message
 from meshflow.models._local.loading import Loaded
+from meshflow.models._wire import history
 
 # A step cannot be interrupted, so a long prompt is read in pieces that cost a few tokens' time.
 PROMPT_PIECE = 64
@@ -43,7 +44,8 @@ class Generation:
         characters = sum(len(message.content) for message in messages)
         if model.context is not None and characters > model.context * model.longest_token:
             raise self._too_long(f"{characters:,} characters")
-        chat = [{"role": m.role, "content": self._as_text(m.content)} for m in messages]
+        mended = history.for_server(messages, "local")
+        chat = [{"role": m.role, "content": self._as_text(m.content)} for m in mended]
         text = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         self._prompt = model.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if model.context is not None:

@@ -9,9 +9,18 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow.models._base import Request
 from meshflow.models._openai.chat_parser import ChatParser
 from meshflow.models._openai.shared import OpenAIModel, function
+from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
+from meshflow.models._wire.quirks import Quirks
 
-_UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecogni|not permitted", re.I)
+_CAP_FIELDS = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+_POINTS_TO_RESPONSES = re.compile(r"(use|only supported in) /?v1/responses", re.IGNORECASE)
+
+# What DeepSeek, Moonshot and Gemini take in place of reasoning that another model did not leave.
+_NO_REASONING = {"reasoning_content": " "}
+_NO_SIGNATURE = {
+    "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
+}
 
 
 class OpenAIChat(OpenAIModel):
@@ -19,6 +28,8 @@ class OpenAIChat(OpenAIModel):
 
     Args:
         name: The server's name for the model.
+        provider: Such as `"groq"`. Sets the address, the key's variable and the form of requests.
+            Without it, the variables are OpenAI's, and the host decides the form.
         base_url: Usually ends in `/v1`. Defaults to `$OPENAI_BASE_URL`, then to OpenAI's own.
         api_key: Defaults to `$OPENAI_API_KEY`. With `""`, none is sent.
         max_tokens: A cap on the reply. Reaching it gives `finish_reason="length"`.
@@ -36,53 +47,52 @@ class OpenAIChat(OpenAIModel):
     _protocol = "openai-chat"
     _path = "/chat/completions"
 
-    def _parser(self) -> ChatParser:
-        return ChatParser(self._provider)
+    def _parser(self, request: Request, quirks: Quirks) -> ChatParser:
+        return ChatParser(self._provider, quirks)
 
-    def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
-        messages = history.portable(request.messages, self._id_pattern)
+    def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
+        messages = self._history(request, quirks, self._profile.call_id)
         output = self._output_format(request, quirks)
         tools = [{"type": "function", "function": function(tool)} for tool in request.tools]
+        cap_field = self._profile.cap_field
+        if Quirk.OTHER_CAP_FIELD in quirks:
+            cap_field = _CAP_FIELDS[cap_field]
         return {
             "model": self.name,
-            "messages": [_message(message, self._provider) for message in messages],
+            "messages": [_message(message, self._provider, quirks) for message in messages],
             "stream": True,
-            "stream_options": None if "no_stream_options" in quirks else {"include_usage": True},
+            "stream_options": None
+            if Quirk.NO_STREAM_OPTIONS in quirks
+            else {"include_usage": True},
             "temperature": self._temperature,
             "tools": tools or None,
             "response_format": output and {"type": "json_schema", "json_schema": output},
-            self._cap_field(other="other_cap_field" in quirks): self._max_tokens,
+            cap_field: self._max_tokens,
         }
 
-    @property
-    def _id_pattern(self) -> str:
-        if self._url.host == "api.mistral.ai":
-            return r"[A-Za-z0-9]{9}"
-        # Some gateways carry a signature in the id, so it is left alone where that is possible.
-        return r".{1,40}" if self._first_party else r".+"
-
-    def _cap_field(self, *, other: bool = False) -> str:
-        # OpenAI refuses the old name for some models. Ollama and others ignore the new one.
-        return "max_completion_tokens" if self._first_party != other else "max_tokens"
-
-    def _quirks_shown(self, refusal: str) -> set[str]:
-        quirks = super()._quirks_shown(refusal)
-        if "stream_options" in refusal or "include_usage" in refusal:
-            quirks.add("no_stream_options")
-        if self._cap_field() in refusal and _UNKNOWN_FIELD.search(refusal):
-            quirks.add("other_cap_field")
-        return quirks
+    def _advice(self, cause: str) -> str:
+        return use_responses(self.name) if _POINTS_TO_RESPONSES.search(cause) else ""
 
 
-def _message(message: Message, provider: str) -> dict[str, Any]:
+def use_responses(name: str) -> str:
+    return f" (use OpenAIResponses({name!r}) in place of OpenAIChat)"
+
+
+def _message(message: Message, provider: str, quirks: Quirks) -> dict[str, Any]:
     if message.role == "tool":
         content = history.result_text(message)
         return {"role": "tool", "tool_call_id": message.call_id, "content": content}
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.tool_calls:
-        fields["content"] = message.content or None
-        fields["tool_calls"] = [_call(call, provider) for call in message.tool_calls]
-    return history.kept(message.opaque, provider) | fields
+        calls = [_call(call, provider) for call in message.tool_calls]
+        # Gemini signs only the first of a reply's calls.
+        if Quirk.SIGNATURE_ON_EVERY_CALL in quirks and not any("extra_content" in c for c in calls):
+            calls = [call | _NO_SIGNATURE for call in calls]
+        fields |= {"content": message.content or None, "tool_calls": calls}
+    fields = history.kept(message.opaque, provider) | fields
+    if message.role == "assistant" and Quirk.REASONING_IN_EVERY_REPLY in quirks:
+        return _NO_REASONING | fields
+    return fields
 
 
 def _call(call: ToolCall, provider: str) -> dict[str, Any]:

@@ -14,7 +14,9 @@ from meshflow.models._base import Reply
 from meshflow.models._openai.chat_calls import Calls
 from meshflow.models._openai.reasoning_details import ReasoningDetails
 from meshflow.models._openai.usage import read_usage
+from meshflow.models._profiles import Quirk
 from meshflow.models._wire.parser import MAX_REPLY_CHARACTERS, Parser, Piece
+from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
 _REASONS = {
@@ -90,8 +92,8 @@ _TEXT_FRAME = msgspec.json.Decoder(_only(_Frame, choices=tuple[_TextChoice]))  #
 
 
 class ChatParser(Parser):
-    def __init__(self, provider: str) -> None:
-        super().__init__(provider)
+    def __init__(self, provider: str, quirks: Quirks = frozenset()) -> None:
+        super().__init__(provider, quirks)
         self._refused = False
         self._reasoning_content: list[str] = []
         self._details: ReasoningDetails | None = None
@@ -209,12 +211,10 @@ class ChatParser(Parser):
             self.finish_reason = "content_filter"
         elif calls and self.finish_reason in _INTERRUPTED:
             self.finish_reason = "incomplete"
-        # DeepSeek wants its reasoning back, but only with the calls that it led to.
-        reasoning = fix_surrogates("".join(self._reasoning_content)) if calls else ""
+        is_wanted = calls or Quirk.REASONING_IN_EVERY_REPLY in self._quirks
+        reasoning = fix_surrogates("".join(self._reasoning_content)) if is_wanted else ""
         details = self._details and self._details.finish()
-        return self._reply(
-            calls, self._opaque(reasoning_content=reasoning, reasoning_details=details)
-        )
+        return self._reply(calls, reasoning_content=reasoning, reasoning_details=details)
 
 
 def _finish_reason(word: str) -> str:

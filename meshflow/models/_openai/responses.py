@@ -8,7 +8,9 @@ from meshflow._data.messages import Message
 from meshflow.models._base import Request
 from meshflow.models._openai.responses_parser import ResponsesParser, text_of
 from meshflow.models._openai.shared import OpenAIModel, function
+from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
+from meshflow.models._wire.quirks import Quirks
 
 
 class OpenAIResponses(OpenAIModel):
@@ -16,28 +18,31 @@ class OpenAIResponses(OpenAIModel):
 
     Every request holds the whole conversation, and asks the server not to store it.
 
-    It reads the same variables as `OpenAIChat`, and takes the same arguments: `name`, `base_url`,
-    `api_key`, `max_tokens`, `temperature`, `extra_body`, `headers`, `max_retries`, `stall_timeout`,
-    `max_concurrency`, `price`, `http_client` and `require_end_marker`.
+    It reads the same variables as `OpenAIChat`, and takes the same arguments: `name`, `provider`,
+    `base_url`, `api_key`, `max_tokens`, `temperature`, `extra_body`, `headers`, `max_retries`,
+    `stall_timeout`, `max_concurrency`, `price`, `http_client` and `require_end_marker`.
     """
 
     _protocol = "openai-responses"
     _path = "/responses"
 
-    def _parser(self) -> ResponsesParser:
+    def _parser(self, request: Request, quirks: Quirks) -> ResponsesParser:
         cap = self._extra_body.get("max_output_tokens", self._max_tokens)
-        return ResponsesParser(self._provider, cap if isinstance(cap, int) else None)
+        return ResponsesParser(self._provider, cap if isinstance(cap, int) else None, quirks)
 
-    def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
-        messages = history.portable(request.messages, r".{1,64}")
+    def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
+        messages = self._history(request, quirks, r".{1,64}")
         output = self._output_format(request, quirks)
         # Left to itself this protocol makes a tool strict, and so all its parameters required.
         tools = [{"type": "function", **function(tool), "strict": False} for tool in request.tools]
+        asks = self._profile.ask_for_encrypted_reasoning
+        asks &= Quirk.NO_ENCRYPTED_REASONING not in quirks
         return {
             "model": self.name,
             "input": [item for message in messages for item in _items(message, self._provider)],
             "stream": True,
             "store": False,
+            "include": ["reasoning.encrypted_content"] if asks else None,
             "max_output_tokens": self._max_tokens,
             "temperature": self._temperature,
             "tools": tools or None,
@@ -53,7 +58,7 @@ def _items(message: Message, provider: str) -> list[dict[str, Any]]:
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
         for c in message.tool_calls
     ]
-    own = history.kept(message.opaque, provider).get("output", [])
+    own = history.parts_of(message, provider, "output")
     # A message that has been edited since is sent as it now reads.
     if text_of(own) == message.content and (items := history.replayed(own, "function_call", calls)):
         return items

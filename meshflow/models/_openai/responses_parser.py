@@ -14,6 +14,7 @@ from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.usage import read_usage
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count
+from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
 _DELTAS: dict[str | None, Kind] = {
@@ -70,8 +71,10 @@ class ResponsesParser(Parser):
     encrypted content.
     """
 
-    def __init__(self, provider: str, max_tokens: int | None = None) -> None:
-        super().__init__(provider)
+    def __init__(
+        self, provider: str, max_tokens: int | None = None, quirks: Quirks = frozenset()
+    ) -> None:
+        super().__init__(provider, quirks)
         self._max_tokens = max_tokens
         self._items: list[dict[str, Any]] = []
         self._calls: list[ToolCall] = []
@@ -161,7 +164,7 @@ class ResponsesParser(Parser):
             item.get("type") in ("message", "function_call") and not item.get("phase")
             for item in items
         )
-        return self._reply(self._calls, self._opaque(output=None if plain else items))
+        return self._reply(self._calls, output=None if plain else items)
 
 
 def text_of(items: Iterable[dict[str, Any]]) -> str:

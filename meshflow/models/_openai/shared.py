@@ -1,48 +1,24 @@
-"""What OpenAI's two protocols share: the address, the key, and the forms of schemas."""
+"""What OpenAI's two protocols share: the forms of schemas."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
-import httpx2
-
-from meshflow._http.urls import endpoint
-from meshflow._util.environment import environment
 from meshflow.models._base import Request, ToolSpec
 from meshflow.models._wire import schemas
 from meshflow.models._wire.model import HTTPModel
+from meshflow.models._wire.quirks import Quirks
 
 
 class OpenAIModel(HTTPModel):
-    _home = "api.openai.com"
-    _variables = "OPENAI"
-    _system = "openai"
-    _path: ClassVar[str]
+    _default_provider = "openai"
 
-    def _endpoint(self, base_url: str | None) -> httpx2.URL:
-        if base_url:
-            return endpoint("base_url", base_url, self._path)
-        default = environment("OPENAI_BASE_URL") or f"https://{self._home}/v1"
-        return endpoint("OPENAI_BASE_URL", default, self._path)
-
-    def _credentials(self, api_key: str | None) -> dict[str, str]:
-        key = environment("OPENAI_API_KEY") if api_key is None else api_key
-        headers = {
-            "Authorization": f"Bearer {key}",
-            "OpenAI-Organization": environment("OPENAI_ORG_ID"),
-            "OpenAI-Project": environment("OPENAI_PROJECT_ID"),
-        }
-        return {name: value for name, value in headers.items() if key and value}
-
-    @property
-    def _first_party(self) -> bool:
-        return self._url.host.endswith((self._home, ".openai.azure.com"))
-
-    def _output_format(self, request: Request, quirks: frozenset[str]) -> dict[str, Any] | None:
+    def _output_format(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:
         if (schema := self._output_schema(request, quirks)) is None:
             return None
         # Other servers enforce more than OpenAI's strict subset, and without being asked.
-        if self._first_party and (strict := schemas.strict(schema, optional_fields=False)):
+        strict = self._profile.strict_schemas and schemas.strict(schema, optional_fields=False)
+        if strict:
             return {"name": "output", "schema": strict, "strict": True}
         return {"name": "output", "schema": schemas.explicit(schema)}
 

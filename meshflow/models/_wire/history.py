@@ -1,9 +1,16 @@
-"""Making a conversation acceptable to a provider that did not write all of it. No I/O."""
+"""Making a conversation acceptable to a server that did not write all of it. No I/O.
+
+Servers check the whole history, and refuse all of it for the sake of one message. So a request gets
+a mended copy, and each protocol only has to translate that. The same history always gives the same
+copy, or the provider's prompt cache would miss.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,35 +18,118 @@ import attrs
 import msgspec
 
 from meshflow._data.messages import Message, ToolCall
-from meshflow.models._wire.parser import count_values
+from meshflow._data.pairing import paired
+from meshflow.models._wire.parser import REASONING_RESTARTS, count_values
+
+THINKING = ("thinking", "redacted_thinking")
+
+# What stands in where a server demands a message.
+NOTHING = "(empty)"
+_NO_REPLY = Message("assistant", "(interrupted)")
+_GO_ON = Message("user", "Continue.")
 
 
-def portable(messages: Iterable[Message], id_pattern: str) -> Iterator[Message]:
-    """`messages` without empty replies, and with calls that a server will take back.
+def for_server(
+    messages: Iterable[Message],
+    provider: str,
+    *,
+    call_id: str = r".+",
+    any_order: bool = False,
+    drop_signed_reasoning: bool = False,
+) -> list[Message]:
+    """`messages` as a server will take them. Each keeps only the opaque data of `provider`.
 
-    Servers check the whole history, and refuse all of it for the sake of one call with broken
-    arguments, an invented name, or an id that is repeated or of another provider's shape.
+    Args:
+        call_id: A pattern for the ids that it takes.
+        any_order: It needs neither alternating roles nor a single system message.
+        drop_signed_reasoning: It has refused that, as belonging to another conversation.
     """
+    mended = _with_own_opaque(paired(messages), provider, drop_signed_reasoning)
+    mended = [m for m in mended if not _is_empty(m, provider, is_last=m is mended[-1])]
+    mended = list(_with_valid_calls(mended, call_id))
+    return mended if any_order else list(_alternating(_with_one_system_message(mended)))
+
+
+def _with_own_opaque(messages: list[Message], provider: str, drop_signed: bool) -> list[Message]:
+    """Reasoning that was dropped once stays dropped, since later signatures vouch for that."""
+    changed = []
+    for message in reversed(messages):
+        fields = dict(kept(message.opaque, provider))
+        restarts = bool(fields.pop(REASONING_RESTARTS, False))
+        if drop_signed:
+            blocks = parts_of(message, provider, "content")
+            blocks = [block for block in blocks if block.get("type") not in THINKING]
+            fields = {"content": blocks} if blocks else {}
+            calls = [attrs.evolve(call, opaque={}) for call in message.tool_calls]
+            message = attrs.evolve(message, tool_calls=calls)
+        if message.opaque:
+            message = attrs.evolve(message, opaque={provider: fields} if fields else {})
+        changed.append(message)
+        drop_signed |= restarts
+    return changed[::-1]
+
+
+def _is_empty(message: Message, provider: str, *, is_last: bool) -> bool:
+    if message.role in ("user", "tool") or message.tool_calls or message.content.strip():
+        return False
+    # With no text, a reply may still sum up the conversation, or be one that is to be resumed.
+    parts = parts_of(message, provider, "content") + parts_of(message, provider, "output")
+    return not any(is_last or part.get("type") == "compaction" for part in parts)
+
+
+def _with_valid_calls(messages: list[Message], id_pattern: str) -> Iterator[Message]:
+    """Mends broken arguments, invented names, and ids that repeat or have another's shape."""
     taken: set[str] = set()
-    renamed: dict[str, str] = {}
+    unanswered: deque[str] = deque()
     for message in messages:
         if message.role == "tool":
-            yield attrs.evolve(message, call_id=renamed.get(message.call_id, message.call_id))
-        elif message.tool_calls:
-            calls = []
-            for call in message.tool_calls:
-                id = call.id
-                if id in taken or not re.fullmatch(id_pattern, id):
-                    # The same in every request, or the provider's prompt cache would miss.
-                    # Nine letters and digits is the one shape that everybody accepts.
-                    id = hashlib.sha256(f"{len(taken)}{id!a}".encode()).hexdigest()[:9]
-                taken.add(id)
-                renamed[call.id] = id
-                name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "_"
-                calls.append(attrs.evolve(call, id=id, name=name, arguments=_arguments(call)))
-            yield attrs.evolve(message, tool_calls=calls)
-        elif message.role != "assistant" or message.content.strip():
-            yield message
+            yield attrs.evolve(message, call_id=unanswered.popleft())
+            continue
+        calls = []
+        for call in message.tool_calls:
+            id = call.id
+            if id in taken or not re.fullmatch(id_pattern, id):
+                # Nine letters and digits is the one shape that everybody accepts.
+                id = hashlib.sha256(f"{len(taken)}{id!a}".encode()).hexdigest()[:9]
+            taken.add(id)
+            unanswered.append(id)
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "_"
+            calls.append(attrs.evolve(call, id=id, name=name, arguments=_arguments(call)))
+        yield attrs.evolve(message, tool_calls=calls) if calls else message
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    system = [message for message in messages if message.role == "system"]
+    rest = [message for message in messages if message.role != "system"]
+    return [_merged(system), *rest] if system else rest
+
+
+def _alternating(messages: list[Message]) -> Iterator[Message]:
+    """The user speaks first, and each later turn of the user's follows a reply with no calls."""
+    before = "system"
+    for role, grouped in itertools.groupby(messages, lambda message: message.role):
+        group = list(grouped)
+        if (before, role) == ("system", "assistant"):
+            yield Message("user", NOTHING)
+        elif (before, role) == ("tool", "user"):
+            yield _NO_REPLY
+        if role == "tool":
+            yield from group
+        elif role == "assistant" and any(message.opaque for message in group):
+            yield group[0]  # opaque data fits a reply only as it was, so these are not merged
+            for message in group[1:]:
+                yield from (_GO_ON, message)
+        else:
+            yield _merged(group)
+        before = role
+
+
+def _merged(group: list[Message]) -> Message:
+    """Only the last can have calls, since their results follow them."""
+    if len(group) == 1:
+        return group[0]
+    texts = (message.content for message in group if message.content.strip())
+    return attrs.evolve(group[-1], content="\n\n".join(texts))
 
 
 def _arguments(call: ToolCall) -> str:
@@ -60,6 +150,12 @@ def kept(opaque: Mapping[str, Any], provider: str) -> dict[str, Any]:
     """What `provider` left with a message or a call."""
     fields = opaque.get(provider)
     return fields if isinstance(fields, dict) else {}
+
+
+def parts_of(message: Message, provider: str, field: str) -> list[dict[str, Any]]:
+    """The blocks or items that `provider` left with a reply."""
+    parts = kept(message.opaque, provider).get(field)
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
 
 
 def replayed(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import json
-import re
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +13,7 @@ import anyio
 import httpx2
 
 from meshflow._data.errors import ModelError
+from meshflow._data.messages import Message
 from meshflow._data.usage import Price, Usage
 from meshflow._http.headers import checked_headers
 from meshflow._http.transport import Clients, has_proxies
@@ -22,9 +22,13 @@ from meshflow._util.environment import tidy
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing, RemoteModel
 from meshflow.models._calling import current_payer, withdraw_wrapper
+from meshflow.models._profiles import Quirk
+from meshflow.models._wire import history
+from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
+from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
 from meshflow.models._wire.sender import Sender
 
 # All other waiting is the stall timeout's business.
@@ -36,24 +40,21 @@ _HEADERS = {
     "content-type": "application/json",
     "user-agent": "meshflow",
 }
-_SCHEMA_FIELD = re.compile(r"response_format|json_schema|output_config|output format|text\.format")
 
 
 class HTTPModel(RemoteModel):
-    """A protocol supplies an endpoint, credentials, a request body and a `Parser`."""
+    """A protocol supplies its path, a request body and a `Parser`."""
 
-    _system: ClassVar[str]
-    """The provider, in OpenTelemetry's words."""
     _protocol: ClassVar[str]
-    _home: ClassVar[str]
-    """The host of the provider that defines the protocol."""
-    _variables: ClassVar[str]
-    """How the names of its environment variables begin."""
+    _path: ClassVar[str]
+    _default_provider: ClassVar[str]
+    """The one that defines the protocol."""
 
     def __init__(
         self,
         name: str,
         *,
+        provider: str | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
         max_tokens: int | None = None,
@@ -89,20 +90,23 @@ class HTTPModel(RemoteModel):
                 checks.instance(label, value, kind)
 
         self.price = price
-        self._url = self._endpoint(base_url and tidy(base_url))
-        self._list_price = ListPrice(self.name, self._url)
-        credentials = self._credentials(api_key and tidy(api_key))
-        self._headers = checked_headers(_HEADERS, credentials, headers or {})
         self._max_tokens = max_tokens
         self._temperature = temperature
         self._extra_body = _json_copy(extra_body or {})
+        base_url, api_key = base_url and tidy(base_url), api_key and tidy(api_key)
+        access = Access.find(provider, self._default_provider, base_url, self._path)
+        self._profile, self._url = access.profile, access.url
+        self._list_price = ListPrice(self.name, self._url)
+        credentials = access.credentials(api_key, headers := headers or {})
+        self._headers = checked_headers(_HEADERS, self._protocol_headers(), credentials, headers)
+        self._missing_key = access.missing_key(self._headers)
         self._max_retries = max_retries
         self._stall_timeout = stall_timeout
         self._max_concurrency = max_concurrency
         self._http_client = http_client
         self._proxied = has_proxies()
         self._require_end_marker = require_end_marker
-        self._quirks: set[str] = set()
+        self._learnt: set[str] = set()
         # An entry lasts only while a request refers to it, so no finished loop is kept alive.
         self._limits = weakref.WeakValueDictionary[object, Limit]()
 
@@ -110,41 +114,45 @@ class HTTPModel(RemoteModel):
         return f"<{type(self).__name__} {self.name!r} at {self._origin}>"
 
     @abc.abstractmethod
-    def _endpoint(self, base_url: str | None) -> httpx2.URL:
-        """Where requests go."""
-
-    @abc.abstractmethod
-    def _credentials(self, api_key: str | None) -> dict[str, str]:
-        """The headers that say who is asking."""
-
-    @abc.abstractmethod
-    def _body(self, request: Request, quirks: frozenset[str]) -> dict[str, Any]:
+    def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
         """The request in the protocol's terms. Fields that are `None` are not sent."""
 
     @abc.abstractmethod
-    def _parser(self) -> Parser:
+    def _parser(self, request: Request, quirks: Quirks) -> Parser:
         """A parser for one reply."""
 
-    def _quirks_shown(self, refusal: str) -> set[str]:
-        """What `_body` must do differently, to judge by the words of a 400 or 422."""
-        return {"no_schema"} if _SCHEMA_FIELD.search(refusal) else set()
+    def _protocol_headers(self) -> dict[str, str]:
+        return {}
 
-    def _output_schema(self, request: Request, quirks: frozenset[str]) -> dict[str, Any] | None:
+    def _advice(self, cause: str) -> str:
+        """What to add to an error that the user can cure with another setting."""
+        return ""
+
+    def _history(self, request: Request, quirks: Quirks, call_id: str) -> list[Message]:
+        return history.for_server(
+            request.messages,
+            self._provider,
+            call_id=call_id,
+            any_order=self._profile.any_order,
+            drop_signed_reasoning=Quirk.DROP_SIGNED_REASONING in quirks,
+        )
+
+    def _output_schema(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:
         """The schema for the server to enforce. The agent states it and checks it in any case."""
-        # Other servers enforce it with a grammar, which leaves the model no way to call a tool.
-        if "no_schema" in quirks or (request.tools and not self._first_party):
+        if (schema := request.output_schema) is None:
             return None
-        return request.output_schema
+        # Most servers enforce it with a grammar, which leaves the model no way to call a tool.
+        if request.tools and not self._profile.schemas_with_tools:
+            return None
+        return None if quirks & {Quirk.NO_SCHEMA, no_schema_like(schema)} else schema
 
     def _billing(self) -> Billing:
-        return Billing(self.name, self._cost, self._system)
+        name = self._profile.telemetry_name or self._default_provider
+        port = self._url.port or (443 if self._url.scheme == "https" else 80)
+        return Billing(self.name, self._cost, name, (self._url.host, port))
 
     def _cost(self, usage: Usage) -> float | None:
         return self._list_price.cost(usage) if self.price is None else self.price.cost(usage)
-
-    @property
-    def _first_party(self) -> bool:
-        return self._url.host == self._home
 
     @property
     def _provider(self) -> str:
@@ -158,13 +166,9 @@ class HTTPModel(RemoteModel):
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
         withdraw_wrapper()
-        keyless = not any(name in self._headers for name in ("authorization", "x-api-key"))
-        if keyless and self._url.host == self._home and self._http_client is None:
-            raise ModelError(
-                f"model {self.name!r} needs an API key: set {self._variables}_API_KEY, "
-                f"or set {self._variables}_BASE_URL to use another server",
-                code="auth",
-            )
+        if self._missing_key is not None and self._http_client is None:
+            message = f"model {self.name!r} needs an API key: {self._missing_key}"
+            raise ModelError(message, code="auth")
         if self.price is None:
             await self._list_price.load()
         if self._http_client is not None:
@@ -182,20 +186,24 @@ class HTTPModel(RemoteModel):
             billing=self._billing(),
             build=self._outgoing,
             new_parser=self._parser,
-            quirks=self._quirks,
-            quirks_shown=self._quirks_shown,
+            profile=self._profile,
+            learnt=self._learnt,
+            advice=self._advice,
             limit=self._limit(),
             max_retries=self._max_retries,
             stall_timeout=self._stall_timeout,
             require_end_marker=self._require_end_marker,
         )
 
-    def _outgoing(self, request: Request, quirks: frozenset[str]) -> httpx2.Request:
+    def _outgoing(self, request: Request, quirks: Quirks) -> httpx2.Request:
         fields = self._body(request, quirks)
         for name, value in self._extra_body.items():
             # Setting `output_config.effort` or `text.verbosity` must not cost the schema.
-            joins = isinstance(value, dict) and name in ("output_config", "text")
-            fields[name] = (fields.get(name) or {}) | value if joins else value
+            if isinstance(value, dict) and name in ("output_config", "text"):
+                value = (fields.get(name) or {}) | value
+            elif isinstance(value, list) and name == "include":
+                value = [*(each for each in fields.get(name) or () if each not in value), *value]
+            fields[name] = value
         body = {name: value for name, value in fields.items() if value is not None}
         build = httpx2.Request if self._http_client is None else self._http_client.build_request
         return build(
@@ -211,6 +219,11 @@ class HTTPModel(RemoteModel):
             return None
         loop = anyio.lowlevel.current_token().native_token
         return self._limits.setdefault(loop, Limit(self._max_concurrency))
+
+
+def share_quirks(model: HTTPModel) -> None:
+    """For a model that was made from a string: it knows what the earlier ones have learnt."""
+    model._learnt = learnt_by_string(str(model._url), model.name)
 
 
 def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,23 +4,13 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from typing import Any
 
 from meshflow._http.urls import endpoint
-from meshflow._util.environment import environment
-from meshflow.models._openai.chat import OpenAIChat
 
 OLLAMA_PORT = 11434
 
 
-def ollama(name: str, **settings: Any) -> OpenAIChat:
-    """A model on the Ollama server at `$OLLAMA_HOST`, which is never shown OpenAI's key."""
-    base_url = settings.pop("base_url", None) or _ollama_url(environment("OLLAMA_HOST"))
-    api_key = settings.pop("api_key", None) or ""
-    return OpenAIChat(name, base_url=base_url, api_key=api_key, **settings)
-
-
-def _ollama_url(host: str) -> str:
+def ollama_url(host: str) -> str:
     """Ollama's own rules: every part is optional, and a scheme brings its usual port."""
     if "://" not in host:
         address, slash, path = host.partition("/")

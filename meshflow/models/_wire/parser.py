@@ -14,7 +14,9 @@ from meshflow._data.messages import ToolCall, with_ids
 from meshflow._data.usage import Usage
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._profiles import Quirk
 from meshflow.models._think import ThinkSplitter
+from meshflow.models._wire.quirks import Quirks
 
 T = TypeVar("T")
 
@@ -24,6 +26,9 @@ MAX_KEPT_CHARACTERS = 8 * 2**20
 MAX_KEPT_VALUES = 200_000
 MAX_DEPTH = 64
 
+REASONING_RESTARTS = "reasoning_restarts"
+"""In a reply's opaque data: it was written without the signed reasoning of the replies before."""
+
 Kind = Literal["text", "reasoning", "call"]
 Piece = tuple[Kind, str]
 """Some of the model's output. A piece of a `call` is counted, but not shown."""
@@ -32,7 +37,7 @@ Piece = tuple[Kind, str]
 class Parser(abc.ABC):
     """Reads the events of one reply. Whatever they hold, it raises only `ModelError`."""
 
-    def __init__(self, provider: str) -> None:
+    def __init__(self, provider: str, quirks: Quirks = frozenset()) -> None:
         self.finish_reason = ""
         """Once there is one, the reply is whole, though its usage may be yet to come."""
         self.ended = False
@@ -44,6 +49,7 @@ class Parser(abc.ABC):
         self.recounted = False
         """Set when `counts` changes, and cleared by whoever passes them on."""
         self._provider = provider
+        self._quirks = quirks
         self._size = self._kept_characters = self._kept_values = 0
         self._suspect = False
         self._halves: dict[Kind, str] = {}
@@ -115,8 +121,9 @@ class Parser(abc.ABC):
         fields = {name: value for name, value in fields.items() if value}
         return {self._provider: fields} if fields else {}
 
-    def _reply(self, calls: Iterable[ToolCall], opaque: dict[str, Any]) -> Reply:
+    def _reply(self, calls: Iterable[ToolCall], **kept: object) -> Reply:
         """The reply, in which every call has a name and an id of its own."""
+        kept[REASONING_RESTARTS] = Quirk.DROP_SIGNED_REASONING in self._quirks
         calls = with_ids(calls, set())
         check_call_count(len(calls))
         if not all(call.name for call in calls):
@@ -128,7 +135,7 @@ class Parser(abc.ABC):
             tool_calls=calls,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             usage=self.usage,
-            opaque=opaque,
+            opaque=self._opaque(**kept),
         )
 
     def _decode(self, decoder: msgspec.json.Decoder[T], data: bytes) -> T:

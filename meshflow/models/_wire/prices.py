@@ -48,7 +48,7 @@ class ListPrice:
             return None
         finally:
             ListPrice._loaded = True
-        # The patterns match a prefix, so api.openai.com.example.org would pass for OpenAI.
+        # The patterns match a prefix, so HOST.example.org would pass for HOST.
         match = re.match(price.provider.api_pattern, url)
         if match is None or not re.fullmatch(r"\w*", self._origin[match.end() :]):
             return None

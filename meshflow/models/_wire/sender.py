@@ -16,8 +16,10 @@ from meshflow._http.transport import Clients, Exchange
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing
 from meshflow.models._calling import open_meter
+from meshflow.models._profiles import Profile
 from meshflow.models._wire.concurrency import Limit, Place
 from meshflow.models._wire.parser import Parser
+from meshflow.models._wire.quirks import Quirks, remember, shown_by
 from meshflow.models._wire.transfer import Transfer
 
 
@@ -26,24 +28,25 @@ class Sender:
     source: Clients | httpx2.AsyncClient
     origin: str
     billing: Billing
-    build: Callable[[Request, frozenset[str]], httpx2.Request]
-    new_parser: Callable[[], Parser]
-    quirks: set[str]
-    """What the server is known to need. It is the model's own set, and is added to."""
-    quirks_shown: Callable[[str], set[str]]
+    build: Callable[[Request, Quirks], httpx2.Request]
+    new_parser: Callable[[Request, Quirks], Parser]
+    profile: Profile
+    learnt: set[str]
+    """The quirks that this server has shown. It is the model's own set, and is added to."""
+    advice: Callable[[str], str]
     limit: Limit | None
     max_retries: int
     stall_timeout: float | None
     require_end_marker: bool
 
     async def reply(self, request: Request, emit: Emit) -> Reply:
-        quirks, retries, reuse = frozenset(self.quirks), 0, True
+        quirks, retries, reuse = frozenset((*self.learnt, *self.profile.quirks)), 0, True
         while True:
             outgoing, exchange = self.build(request, quirks), Exchange(self.source, reuse=reuse)
             transfer = Transfer(
                 exchange,
                 outgoing,
-                self.new_parser(),
+                self.new_parser(request, quirks),
                 stall_timeout=self.stall_timeout,
                 require_end_marker=self.require_end_marker,
             )
@@ -58,7 +61,7 @@ class Sender:
                     raise  # it came from `emit`, and says nothing about this request
                 cause, failure = transfer.cause, reworded(error, "")
             else:
-                self.quirks.update(quirks)  # only now are they known to help
+                remember(self.learnt, quirks)  # only now are they known to help
                 return reply
 
             if meter.has_output:
@@ -66,9 +69,10 @@ class Sender:
             if exchange.was_stale:  # no retry is used up, but the server may have read the request
                 reuse = False
                 continue
-            if failure.status_code in (400, 422) and (shown := self.quirks_shown(cause) - quirks):
-                quirks |= shown
-                if self.build(request, quirks).content != outgoing.content:
+            if failure.status_code in (400, 422):
+                changed = quirks | shown_by(cause, request, self.profile)
+                if changed != quirks and self.build(request, changed).content != outgoing.content:
+                    quirks = changed
                     continue
             if not failure.retryable or retries == self.max_retries:
                 break
@@ -82,5 +86,5 @@ class Sender:
             retries += 1
 
         # A new error, chained to nothing: what it came from may quote the key.
-        cause = presentable(cause, outgoing)
+        cause = presentable(cause, outgoing) + self.advice(cause)
         raise reworded(failure, f"model {self.billing.name!r} at {self.origin}: {cause}")

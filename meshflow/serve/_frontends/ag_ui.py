@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
+from meshflow._data.pairing import paired
 from meshflow._engine.stream import Stream
 from meshflow.serve._frontends.ag_ui_events import Translator
 from meshflow.serve._runs.runner import Render
@@ -59,7 +60,6 @@ def _text(index: int, content: Any) -> str:
 def _history(messages: Sequence[core.Message]) -> list[Message]:
     """Each call is followed by its result, wherever the client put it. Other roles are left out."""
     history: list[Message] = []
-    unanswered: dict[str, int] = {}  # where each call's result belongs
     for index, message in enumerate(messages):
         if message.role == "user":
             if (text := _text(index, message.content)).strip():
@@ -70,17 +70,8 @@ def _history(messages: Sequence[core.Message]) -> list[Message]:
                 for call in message.tool_calls or ()
             }.values()
             history.append(Message("assistant", message.content or "", message.name or "", calls))
-            for call in calls:
-                unanswered[call.id] = len(history)
-                excuse = "The call was interrupted, and has no result."
-                history.append(Message("tool", excuse, call.name, call_id=call.id, failed=True))
-        elif message.role == "tool" and message.tool_call_id in unanswered:
-            place = unanswered.pop(message.tool_call_id)
-            history[place] = Message(
-                "tool",
-                _text(index, message.content) or message.error or "",
-                history[place].sender,
-                call_id=message.tool_call_id,
-                failed=bool(message.error or (message.metadata or {}).get("failed")),
-            )
-    return history
+        elif message.role == "tool":
+            text = _text(index, message.content) or message.error or ""
+            failed = bool(message.error or (message.metadata or {}).get("failed"))
+            history.append(Message("tool", text, call_id=message.tool_call_id, failed=failed))
+    return paired(history)

@@ -1,0 +1,30 @@
+"""Mending a conversation whose tool calls and results do not pair up."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+import attrs
+
+from meshflow._data.messages import Message
+
+NO_RESULT = "The call was interrupted, and has no result."
+
+
+def paired(messages: Iterable[Message]) -> list[Message]:
+    """Each call is followed by its result, or by a failed one. A result with no call is dropped."""
+    mended: list[Message] = []
+    places: dict[str, deque[int]] = {}  # where the results with each id belong
+    for message in messages:
+        if message.role == "tool":
+            if waiting := places.get(message.call_id):
+                place = waiting.popleft()
+                mended[place] = attrs.evolve(message, sender=message.sender or mended[place].sender)
+            continue
+        mended.append(message)
+        places |= {call.id: deque() for call in message.tool_calls}
+        for call in message.tool_calls:
+            places[call.id].append(len(mended))
+            mended.append(Message("tool", NO_RESULT, call.name, call_id=call.id, failed=True))
+    return mended

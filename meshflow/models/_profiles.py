@@ -1,0 +1,198 @@
+"""All that differs between providers, as data. No other module knows a provider's host."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+
+import attrs
+
+
+class Quirk(enum.StrEnum):
+    """A change to a request that a server needs. It is in a profile, or learnt from a refusal."""
+
+    NO_SCHEMA = enum.auto()
+    NO_STREAM_OPTIONS = enum.auto()
+    OTHER_CAP_FIELD = enum.auto()
+    NO_ENCRYPTED_REASONING = enum.auto()
+    REASONING_IN_EVERY_REPLY = enum.auto()
+    SIGNATURE_ON_EVERY_CALL = enum.auto()
+    DROP_SIGNED_REASONING = enum.auto()
+
+
+@attrs.frozen(kw_only=True)
+class Profile:
+    """The defaults are for a server of which nothing is known, and so are the safest choices.
+
+    Args:
+        origin: Its scheme and host. Empty where each customer has their own.
+        path: Where OpenAI's protocols are, under the origin.
+        messages_path: The same for Anthropic's, or `None` if it is not known to speak that.
+        hosts: A model at one of these, or at a subdomain, has this profile.
+        url_variable: Holds another address to use.
+        bare_host: That variable may hold just a host or a port.
+        key_variables: The first that is set holds the key.
+        key_header: If it is not `Authorization`, which takes a bearer token.
+        token_variable: Holds a bearer token to use in place of the key.
+        header_variables: Headers that go along with the key, and the variable of each.
+        telemetry_name: What OpenTelemetry's conventions call it.
+        cap_field: Chat's field for `max_tokens`.
+        call_id: A pattern for the ids that it takes back over Chat.
+        any_order: It takes roles in any order, and several system messages.
+        strict_schemas: It enforces only OpenAI's strict subset of JSON Schema, and only if asked.
+        schemas_with_tools: An output schema leaves its models free to call tools.
+        ask_for_encrypted_reasoning: Responses gives that only on request.
+        tools_need_responses: A pattern for the models whose tools Chat refuses.
+    """
+
+    origin: str = ""
+    path: str = ""
+    messages_path: str | None = None
+    hosts: tuple[str, ...] = ()
+    url_variable: str = ""
+    bare_host: bool = False
+    key_variables: tuple[str, ...] = ()
+    key_header: str = "Authorization"
+    token_variable: str = ""
+    header_variables: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    telemetry_name: str = ""
+    cap_field: str = "max_tokens"
+    call_id: str = r".+"  # some gateways carry a signature in the id
+    any_order: bool = False
+    strict_schemas: bool = False
+    schemas_with_tools: bool = False
+    ask_for_encrypted_reasoning: bool = False
+    tools_need_responses: str | None = None
+    quirks: tuple[Quirk, ...] = ()
+
+
+UNKNOWN = Profile()
+
+_LIKE_OPENAI = Profile(
+    cap_field="max_completion_tokens",
+    call_id=r".{1,40}",
+    any_order=True,
+    strict_schemas=True,
+    schemas_with_tools=True,
+    tools_need_responses=r"gpt-(5\.([6-9]|\d\d)|[6-9])\b",
+)
+
+PROFILES = {
+    "openai": attrs.evolve(
+        _LIKE_OPENAI,
+        origin="https://api.openai.com",
+        path="/v1",
+        hosts=("api.openai.com",),
+        url_variable="OPENAI_BASE_URL",
+        key_variables=("OPENAI_API_KEY",),
+        header_variables={
+            "OpenAI-Organization": "OPENAI_ORG_ID",
+            "OpenAI-Project": "OPENAI_PROJECT_ID",
+        },
+        telemetry_name="openai",
+    ),
+    "anthropic": Profile(
+        origin="https://api.anthropic.com",
+        path="/v1",
+        messages_path="",
+        hosts=("api.anthropic.com",),
+        url_variable="ANTHROPIC_BASE_URL",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        telemetry_name="anthropic",
+        any_order=True,
+        schemas_with_tools=True,
+    ),
+    "azure": attrs.evolve(
+        _LIKE_OPENAI,
+        path="/openai/v1",
+        messages_path="/anthropic",
+        hosts=("openai.azure.com", "services.ai.azure.com", "cognitiveservices.azure.com"),
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        key_header="api-key",
+        token_variable="AZURE_OPENAI_AD_TOKEN",
+        telemetry_name="azure.ai.openai",
+        ask_for_encrypted_reasoning=True,
+    ),
+    "deepseek": Profile(
+        origin="https://api.deepseek.com",
+        messages_path="/anthropic",
+        hosts=("api.deepseek.com",),
+        url_variable="DEEPSEEK_BASE_URL",
+        key_variables=("DEEPSEEK_API_KEY",),
+        telemetry_name="deepseek",
+        quirks=(Quirk.REASONING_IN_EVERY_REPLY,),
+    ),
+    "gemini": Profile(
+        origin="https://generativelanguage.googleapis.com",
+        path="/v1beta/openai",
+        hosts=("generativelanguage.googleapis.com",),
+        url_variable="GEMINI_BASE_URL",
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        telemetry_name="gcp.gemini",
+        quirks=(Quirk.SIGNATURE_ON_EVERY_CALL,),
+    ),
+    "groq": Profile(
+        origin="https://api.groq.com",
+        path="/openai/v1",
+        hosts=("api.groq.com",),
+        url_variable="GROQ_BASE_URL",
+        key_variables=("GROQ_API_KEY",),
+        telemetry_name="groq",
+        cap_field="max_completion_tokens",
+    ),
+    "mistral": Profile(
+        origin="https://api.mistral.ai",
+        path="/v1",
+        hosts=("api.mistral.ai", "codestral.mistral.ai"),
+        url_variable="MISTRAL_BASE_URL",
+        key_variables=("MISTRAL_API_KEY",),
+        telemetry_name="mistral_ai",
+        call_id=r"[A-Za-z0-9]{9}",
+        quirks=(Quirk.NO_STREAM_OPTIONS,),
+    ),
+    "moonshot": Profile(
+        origin="https://api.moonshot.ai",
+        path="/v1",
+        messages_path="/anthropic",
+        hosts=("api.moonshot.ai", "api.moonshot.cn"),
+        url_variable="MOONSHOT_BASE_URL",
+        key_variables=("MOONSHOT_API_KEY",),
+        telemetry_name="moonshot_ai",
+        quirks=(Quirk.REASONING_IN_EVERY_REPLY,),
+    ),
+    "ollama": Profile(
+        origin="http://127.0.0.1:11434",
+        path="/v1",
+        messages_path="",
+        url_variable="OLLAMA_HOST",
+        bare_host=True,
+        telemetry_name="ollama",
+    ),
+    "openrouter": Profile(
+        origin="https://openrouter.ai",
+        path="/api/v1",
+        messages_path="/api",
+        hosts=("openrouter.ai",),
+        url_variable="OPENROUTER_BASE_URL",
+        key_variables=("OPENROUTER_API_KEY",),
+        telemetry_name="openrouter",
+    ),
+    "xai": Profile(
+        origin="https://api.x.ai",
+        path="/v1",
+        hosts=("api.x.ai",),
+        url_variable="XAI_BASE_URL",
+        key_variables=("XAI_API_KEY",),
+        telemetry_name="x_ai",
+        ask_for_encrypted_reasoning=True,
+    ),
+}
+
+
+def profile_at(host: str) -> Profile:
+    dotted = "." + host.removesuffix(".")
+    for profile in PROFILES.values():
+        if any(dotted.endswith("." + known) for known in profile.hosts):
+            return profile
+    return UNKNOWN

@@ -1,0 +1,99 @@
+"""Where a model's requests go, which provider that is, and the key that they carry."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import attrs
+import httpx2
+
+from meshflow._http.urls import endpoint
+from meshflow._util import checks
+from meshflow._util.environment import environment
+from meshflow.models._profiles import PROFILES, UNKNOWN, Profile, profile_at
+from meshflow.models._wire.ollama import ollama_url
+
+MESSAGES_PATH = "/v1/messages"
+
+_JWT = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]*")
+_CREDENTIAL = re.compile(r"auth|key|token", re.IGNORECASE)
+
+
+@attrs.frozen(repr=False)
+class Access:
+    profile: Profile
+    url: httpx2.URL
+    _sources: tuple[Profile, ...]
+    """Those whose variables may hold the key, in order."""
+
+    @classmethod
+    def find(cls, provider: str | None, default: str, base_url: str | None, path: str) -> Access:
+        """With no `provider`, the variables are those of `default`, and the host decides."""
+        name = default if provider is None else checks.choice("provider", provider, PROFILES)
+        source, setting = PROFILES[name], "base_url"
+        if not base_url:
+            setting, base_url = source.url_variable, _usual_url(name, path)
+        url = endpoint(setting, base_url, path)
+        profile = profile_at(url.host) if provider is None else source
+        if httpx2.URL(base_url).path == "/":
+            url = endpoint(setting, base_url, (_usual_path(profile, path) or "") + path)
+        return cls(profile, url, (source, profile))
+
+    def credentials(self, api_key: str | None, headers: Mapping[str, str]) -> dict[str, str]:
+        """The headers that say who is asking. The user's own `headers` will be laid over them."""
+        source, is_token = self._sources[0], False
+        if api_key is None:
+            source, variable = self._find_key()
+            api_key, is_token = environment(variable), variable == source.token_variable
+        if not api_key:
+            return {}
+        extra = {name: environment(variable) for name, variable in source.header_variables.items()}
+        extra = {name: value for name, value in extra.items() if value}
+        header = self.profile.key_header
+        # Azure takes a key in its own header, but an Entra token only as a bearer token.
+        is_token |= bool(_JWT.fullmatch(api_key)) or _has_authorization(headers)
+        if is_token or header == "Authorization":
+            return {"Authorization": f"Bearer {api_key}", **extra}
+        if self.url.path.endswith(MESSAGES_PATH):
+            extra["x-api-key"] = api_key
+        return {header: api_key, **extra}
+
+    def _find_key(self) -> tuple[Profile, str]:
+        for source in self._sources:
+            for variable in (source.token_variable, *source.key_variables):
+                if variable and environment(variable):
+                    return source, variable
+        return UNKNOWN, ""
+
+    def missing_key(self, headers: httpx2.Headers) -> str | None:
+        """What to tell the user, if a provider's own server would get no credentials."""
+        if self.profile is UNKNOWN or profile_at(self.url.host) is not self.profile:
+            return None
+        if self.url.userinfo or self.url.query or any(map(_CREDENTIAL.search, headers)):
+            return None
+        return (
+            f"set {self.profile.key_variables[0]}, "
+            f"or set {self._sources[0].url_variable} to use another server"
+        )
+
+
+def _usual_url(name: str, path: str) -> str:
+    profile = PROFILES[name]
+    if url := environment(profile.url_variable):
+        return ollama_url(url) if profile.bare_host else url
+    if not profile.origin:
+        raise ValueError(f"{name} needs your address: set {profile.url_variable}, or pass base_url")
+    if _usual_path(profile, path) is None:
+        raise ValueError(
+            f"{name} is not known to speak the Messages protocol: use OpenAIChat, or pass base_url"
+        )
+    return profile.origin
+
+
+def _usual_path(profile: Profile, path: str) -> str | None:
+    return profile.messages_path if path == MESSAGES_PATH else profile.path
+
+
+def _has_authorization(headers: Mapping[str, str]) -> bool:
+    return any(str(name).strip().lower() == "authorization" for name in headers)

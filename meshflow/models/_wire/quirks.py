@@ -1,0 +1,67 @@
+"""Learning from a refusal how to change a request, and remembering what helped. No I/O."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+from typing import Any
+
+from meshflow.models._base import Request
+from meshflow.models._profiles import Profile, Quirk
+
+MAX_REMEMBERED = 256
+
+Quirks = frozenset[str]
+"""Each is a `Quirk`, or comes from `no_schema_like`."""
+
+_SIGNS = {
+    Quirk.NO_STREAM_OPTIONS: r"stream_options|include_usage",
+    Quirk.NO_ENCRYPTED_REASONING: r"encrypted.content.{0,40}not supported|include\[0\]",
+    Quirk.REASONING_IN_EVERY_REPLY: r"reasoning_content.{0,60}(passed back|missing)"
+    r"|missing.{0,20}reasoning_content",
+    Quirk.SIGNATURE_ON_EVERY_CALL: r"missing a .?thought.signature",
+    Quirk.DROP_SIGNED_REASONING: r"bound to a different conversation"
+    r"|invalid .?(signature|data).? in .?(redacted_)?thinking|thinking.{0,60}cannot be modified"
+    r"|invalid_encrypted_content|encrypted.content.{0,80}not be (verified|decrypted)"
+    r"|(corrupted|invalid) thought.signature|thought.signature is not valid",
+}
+_SCHEMA_FIELD = r"response_format|json_schema|output_config|output format|text\.format"
+_THIS_SCHEMA = (
+    r"too many (optional )?parameters|too complex|grammar (is too large|size|compilation)"
+    r"|invalid schema for response_format"
+)
+_UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni|not permitted"
+
+
+def shown_by(refusal: str, request: Request, profile: Profile) -> set[str]:
+    """What to do differently, to judge by the words of a 400 or 422."""
+
+    def says(pattern: str) -> bool:
+        return bool(re.search(pattern, refusal, re.IGNORECASE))
+
+    quirks: set[str] = {quirk for quirk, sign in _SIGNS.items() if says(sign)}
+    if profile.cap_field in refusal and says(_UNKNOWN_FIELD):
+        quirks.add(Quirk.OTHER_CAP_FIELD)
+    if request.output_schema is not None and says(_THIS_SCHEMA):
+        quirks.add(no_schema_like(request.output_schema))
+    elif says(_SCHEMA_FIELD):
+        quirks.add(Quirk.NO_SCHEMA)
+    return quirks
+
+
+def no_schema_like(schema: dict[str, Any]) -> str:
+    """The quirk of a server that takes schemas, but not this one."""
+    return "no schema " + hashlib.sha256(json.dumps(schema).encode()).hexdigest()
+
+
+def remember(known: set[str], helped: Quirks) -> None:
+    if len(known) < MAX_REMEMBERED:
+        known.update(helped - {Quirk.DROP_SIGNED_REASONING})  # that is about one conversation
+
+
+@functools.lru_cache(maxsize=MAX_REMEMBERED)
+def learnt_by_string(url: str, name: str) -> set[str]:
+    """A string makes a new model at each use, so what those learn is kept here."""
+    return set()
