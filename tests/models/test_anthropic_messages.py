@@ -3,13 +3,13 @@ import json
 import attrs
 import pytest
 
-from meshflow import Agent, Message, ModelError, ToolCall, Usage
-from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses
+from meshflow import Agent, Budget, BudgetExceeded, Message, ModelError, ToolCall, Usage
+from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, ToolSpec
 from meshflow.models._anthropic.messages_parser import MessagesParser
 from meshflow.models._names import resolve_model
 from tests.models import wire
 from tests.models.wire import block, body, named, stop
-from tests.support.server import Response, Server
+from tests.support.server import HANG, Response, Server
 
 HELLO = block(0, {"type": "text", "text": "Hel"}, {"text": "lo"})
 CALL = {"type": "tool_use", "id": "a", "name": "double"}
@@ -147,7 +147,7 @@ def test_usage_is_overwritten_and_includes_the_cache():
         ("max_tokens", "length"),
         ("model_context_window_exceeded", "length"),
         ("refusal", "content_filter"),
-        ("pause_turn", "pause_turn"),
+        ("compaction", "compaction"),
     ],
 )
 def test_each_ending_has_its_reason_and_unknown_events_are_skipped(sent, reason):
@@ -176,3 +176,108 @@ def test_a_bad_stream_is_a_classed_error(stream, cause, retryable):
     with pytest.raises(ModelError, match=cause) as caught:
         parse(stream)
     assert caught.value.retryable is retryable
+
+
+async def requests_of(*responses, agent=None, **settings):
+    with Server(*map(Response, responses)) as server:
+        model = AnthropicMessages("m", base_url=server.url, **settings)
+        result = await (agent or Agent("a")).run("Hi", model=model)
+    return server.requests, result
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("settings", "version"),
+    [
+        ({"temperature": 0}, "2023-06-01"),
+        ({"extra_body": {"top_p": 0.5}}, "2023-06-01"),
+        ({"extra_body": {"top_k": 5}}, "2023-06-01"),
+        ({"temperature": 0, "extra_body": {"temperature": None}}, "2026-10-21"),
+        ({"temperature": 0, "headers": {"Anthropic-Version": "mine"}}, "mine"),
+    ],
+)
+async def test_sampling_settings_go_with_the_version_that_takes_them(settings, version):
+    [request], _ = await requests_of([HELLO, stop()], **settings)
+    assert request.headers["anthropic-version"] == version
+
+
+def test_caching_marks_the_end_of_the_conversation_and_of_what_an_agent_always_sends():
+    mark, hour = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
+    rules, task, tools = Message("system", "Rules."), Message("user", "Hi"), [ToolSpec("f", "", {})]
+    model = AnthropicMessages("m", cache=True)
+    sent = body(model, rules, task, tools=tools)
+    assert sent["system"] == [{"type": "text", "text": "Rules.", "cache_control": mark}]
+    assert (sent["cache_control"], str(sent).count("cache_control")) == (mark, 2)
+    assert body(model, task, tools=tools)["tools"][0]["cache_control"] == mark
+    assert "cache_control" not in str(body(AnthropicMessages("m"), rules, task, tools=tools))
+    sent = body(AnthropicMessages("m", cache=True, extra_body={"cache_control": hour}), rules, task)
+    assert sent["cache_control"] == sent["system"][0]["cache_control"] == hour
+
+
+SUMMARY = {"type": "compaction", "content": "So far...", "encrypted_content": "E"}
+
+
+@pytest.mark.parametrize(("text", "after"), [("", []), ("Hi", [{"type": "text", "text": "Hi"}])])
+def test_a_compaction_is_not_shown_but_goes_back(text, after):
+    compaction = block(0, {"type": "compaction"}, SUMMARY | {"type": "compaction_delta"})
+    pieces, reply = parse(compaction, block(1, {"type": "text"}, {"text": text}), stop())
+    assert "".join(piece for _, piece in pieces) == text
+    opaque = {"anthropic-messages:api.anthropic.com": reply.opaque["here"]}
+    history = Message("user", "1"), Message("assistant", text, opaque=opaque), Message("user", "2")
+    assert body(AnthropicMessages("m"), *history)["messages"][1]["content"] == [SUMMARY, *after]
+
+
+@pytest.mark.anyio
+async def test_a_call_that_comes_whole_in_the_opening_event_is_run():
+    call = CALL | {"input": {"n": 2}, "caller": {"type": "code_execution"}}
+    usage = {"input_tokens": 5, "output_tokens": 7}
+    message = {"content": [call], "stop_reason": "tool_use", "usage": usage}
+    whole = [named("message_start", message=message), named("message_stop")]
+    ending = [HELLO, stop(**usage)]
+    requests, result = await requests_of(whole, ending, agent=Agent("a", tools=[double]))
+    assert (result.messages[2].content, result.usage.output_tokens) == ("4", 14)
+    assert requests[1].json["messages"][1]["content"] == [call]
+
+
+def searching(id, text=""):
+    search = {"type": "server_tool_use", "id": id, "input": {}}
+    said = block(0, {"type": "text", "text": text})
+    return [said, block(1, search), stop("pause_turn", input_tokens=10, output_tokens=1)]
+
+
+@pytest.mark.anyio
+async def test_a_paused_turn_is_resumed_and_becomes_one_reply():
+    ending = [HELLO, stop(input_tokens=10, output_tokens=1)]
+    requests, result = await requests_of(searching("s1"), searching("s2", "Wait. "), ending)
+    assert (result.output, result.finish_reason) == ("Wait. Hello", "stop")
+    assert (result.usage.requests, result.usage.tokens, len(result.messages)) == (3, 33, 2)
+    _, paused = requests[2].json["messages"]
+    assert [each.get("id", each.get("text")) for each in paused["content"]] == [
+        "s1",
+        "Wait. ",
+        "s2",
+    ]
+    [kept] = result.messages[1].opaque.values()
+    assert kept["content"][-2:] == [paused["content"][-1], {"type": "text", "text": "Hello"}]
+
+
+@pytest.mark.anyio
+async def test_a_turn_that_never_stops_pausing_ends_at_the_budget_or_the_limit():
+    with Server(Response(searching("s"))) as server:
+        agent = Agent("a", model=AnthropicMessages("m", base_url=server.url))
+        with pytest.raises(BudgetExceeded):
+            await agent.run("Hi", budget=Budget(requests=3))
+        assert len(server.requests) == 3
+        with pytest.raises(ModelError, match="paused its turn more than 20 times"):
+            await agent.run("Hi")
+        assert len(server.requests) == 3 + 21
+
+
+@pytest.mark.anyio
+async def test_leaving_a_resumed_turn_keeps_the_text_and_the_usage_of_both_requests():
+    with Server(Response(searching("s", "Wait. ")), Response([HELLO, HANG])) as server:
+        agent = Agent("a", model=AnthropicMessages("m", base_url=server.url))
+        async with agent.stream("Hi") as stream:
+            assert [await anext(stream) for _ in range(3)] == ["Wait. ", "Hel", "lo"]
+        server.join()
+    assert (stream.result.outputs, stream.usage.requests) == ({"a": "Wait. Hello"}, 2)

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import attrs
+import httpx2
+
+from meshflow._data.errors import ModelError
 from meshflow._data.messages import Message
+from meshflow._data.usage import Price
+from meshflow._util import checks
 from meshflow.models._anthropic.messages_parser import MessagesParser
-from meshflow.models._base import Request
+from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._wire import history, schemas
 from meshflow.models._wire.access import MESSAGES_PATH
 from meshflow.models._wire.model import HTTPModel
 from meshflow.models._wire.quirks import Quirks
 
 VERSION = "2026-10-21"
+VERSION_WITH_SAMPLING = "2023-06-01"
+"""The last that takes `temperature`, `top_p` and `top_k`."""
 DEFAULT_MAX_TOKENS = 8192
+MAX_PAUSES = 20
+
+_CACHE = {"type": "ephemeral"}
 
 
 class AnthropicMessages(HTTPModel):
@@ -28,21 +39,77 @@ class AnthropicMessages(HTTPModel):
         base_url: Needs no `/v1`. Defaults to `$ANTHROPIC_BASE_URL`, then to Anthropic's own.
         api_key: Defaults to `$ANTHROPIC_API_KEY`, then to `$ANTHROPIC_AUTH_TOKEN`.
         max_tokens: The protocol demands a cap, so this defaults to 8,192.
+        cache: Ask the provider to cache the prompt. Writing costs more, and reading far less.
     """
 
     _protocol = "anthropic-messages"
     _path = MESSAGES_PATH
     _default_provider = "anthropic"
 
+    def __init__(
+        self,
+        name: str,
+        *,
+        provider: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        cache: bool = False,
+        extra_body: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        max_retries: int = 2,
+        stall_timeout: float | None = 300,
+        max_concurrency: int | None = None,
+        price: Price | None = None,
+        http_client: httpx2.AsyncClient | None = None,
+        require_end_marker: bool = True,
+    ) -> None:
+        super().__init__(
+            name,
+            provider=provider,
+            base_url=base_url,
+            api_key=api_key,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            extra_body=extra_body,
+            headers=headers,
+            max_retries=max_retries,
+            stall_timeout=stall_timeout,
+            max_concurrency=max_concurrency,
+            price=price,
+            http_client=http_client,
+            require_end_marker=require_end_marker,
+        )
+        self._cache = checks.instance("cache", cache, bool)
+
+    async def generate(self, request: Request, emit: Emit) -> Reply:
+        """The server pauses a long use of its own tools, and goes on if it is sent its reply."""
+        reply = await super().generate(request, emit)
+        for resumed in itertools.count():
+            if reply.finish_reason != "pause_turn" or reply.tool_calls:
+                return reply
+            if resumed == MAX_PAUSES:
+                break
+            paused, spent = Message("assistant", opaque=reply.opaque), reply.usage
+            text = _text_of(history.parts_of(paused, self._provider, "content"))
+            messages = (*request.messages, attrs.evolve(paused, content=text))
+            reply = await super().generate(attrs.evolve(request, messages=messages), emit)
+            reply = attrs.evolve(reply, usage=spent and reply.usage and spent + reply.usage)
+        raise ModelError(f"model {self.name!r} paused its turn more than {MAX_PAUSES} times")
+
     def _protocol_headers(self) -> dict[str, str]:
-        return {"anthropic-version": VERSION}
+        fields = {"temperature": self._temperature} | self._extra_body
+        samples = any(fields.get(name) is not None for name in ("temperature", "top_p", "top_k"))
+        return {"anthropic-version": VERSION_WITH_SAMPLING if samples else VERSION}
 
     def _parser(self, request: Request, quirks: Quirks) -> MessagesParser:
-        return MessagesParser(self._provider, quirks)
+        paused = [history.parts_of(m, self._provider, "content") for m in request.messages[-1:]]
+        return MessagesParser(self._provider, quirks, *paused)
 
     def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
         mended = self._history(request, quirks, r"[A-Za-z0-9_-]{1,64}")
-        system = [message.content for message in mended if message.role == "system"]
+        system: Any = "\n\n".join(each.content for each in mended if each.role == "system")
         rest = (message for message in mended if message.role != "system")
         messages = list(_wire_messages(rest, self._provider))
         if not messages or messages[0]["role"] != "user":
@@ -55,16 +122,24 @@ class AnthropicMessages(HTTPModel):
             }
             for tool in request.tools
         ]
+        cache = self._extra_body.get("cache_control") or _CACHE if self._cache else None
+        # The top-level field marks the end of the conversation. A second mark after the tools and
+        # the system message lets other conversations of the same agent share those.
+        if cache and system:
+            system = [{"type": "text", "text": system, "cache_control": cache}]
+        elif cache and tools:
+            tools[-1]["cache_control"] = cache
         schema = self._output_schema(request, quirks)
         schema = schema and schemas.strict(schema, optional_fields=True)
         return {
             "model": self.name,
-            "system": "\n\n".join(system) or None,
+            "system": system or None,
             "messages": messages,
             "stream": True,
             "max_tokens": self._max_tokens or DEFAULT_MAX_TOKENS,
             "temperature": self._temperature,
             "tools": tools or None,
+            "cache_control": cache,
             "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
         }
 
@@ -78,6 +153,10 @@ def _wire_messages(messages: Iterable[Message], provider: str) -> Iterator[dict[
             yield from ({"role": role, "content": _said(message)} for message in group)
         else:
             yield from ({"role": role, "content": _content(message, provider)} for message in group)
+
+
+def _text_of(blocks: list[dict[str, Any]]) -> str:
+    return "".join(block["text"] for block in blocks if block["type"] == "text")
 
 
 def _said(message: Message) -> str:
@@ -97,10 +176,9 @@ def _content(message: Message, provider: str) -> str | list[dict[str, Any]]:
     own = history.parts_of(message, provider, "content")
     if not (own or calls):
         return message.content  # some chat templates print a list of blocks as it is
-    text = "".join(block["text"] for block in own if block["type"] == "text")
-    blocks = history.replayed(own, "tool_use", calls) if text == message.content else None
+    blocks = history.replayed(own, "tool_use", calls) if _text_of(own) == message.content else None
     if not blocks:
         # The message is another's, or was edited. Thinking that led to calls is still demanded.
-        thinking = [block for block in own if block["type"] in history.THINKING]
-        blocks = [*thinking, {"type": "text", "text": message.content}, *calls]
+        kept = [block for block in own if block["type"] in (*history.THINKING, "compaction")]
+        blocks = [*kept, {"type": "text", "text": message.content}, *calls]
     return [block for block in blocks if block["type"] != "text" or block["text"].strip()]

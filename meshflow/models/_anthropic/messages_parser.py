@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -46,6 +47,8 @@ class _Delta(msgspec.Struct, gc=False):
     partial_json: str | None = None
     signature: str | None = None
     citation: dict[str, Any] | None = None
+    content: Any = None
+    encrypted_content: str | None = None
     stop_reason: str | None = None
 
 
@@ -59,6 +62,8 @@ class _Start(msgspec.Struct, gc=False):
 
 
 class _Message(msgspec.Struct, gc=False):
+    content: list[dict[str, Any]] | str | None = None
+    stop_reason: str | None = None
     usage: Any = None
 
 
@@ -83,8 +88,13 @@ class _Block:
 
 
 class MessagesParser(Parser):
-    def __init__(self, provider: str, quirks: Quirks = frozenset()) -> None:
+    """`earlier` are the blocks that this reply had when it was paused."""
+
+    def __init__(
+        self, provider: str, quirks: Quirks = frozenset(), earlier: Sequence[dict[str, Any]] = ()
+    ) -> None:
         super().__init__(provider, quirks)
+        self._earlier = earlier
         self._blocks: list[_Block] = []
         self._by_index: dict[int, _Block] = {}
         self._call_count = 0
@@ -104,14 +114,25 @@ class MessagesParser(Parser):
         if type == "content_block_start":
             return self._start(event.index, event.content_block or {})
         if type == "message_start" and isinstance(event.message, _Message):
-            self._read_usage(event.message.usage, final=False)
-        elif type == "message_delta":
+            return self._open(event.message)
+        if type == "message_delta":
             self._read_usage(event.usage, final=True)
-            if event.delta is not None and (reason := event.delta.stop_reason):
-                self.finish_reason = _REASONS.get(reason) or fix_surrogates(reason)
+            self._stop(event.delta.stop_reason if event.delta else None)
         elif type == "message_stop":
             self.ended = True
         return []
+
+    def _open(self, message: _Message) -> list[Piece]:
+        """It is empty, unless the server has the reply already, as for a call made by its code."""
+        blocks = message.content if isinstance(message.content, list) else []
+        is_whole = bool(blocks and message.stop_reason)
+        self._read_usage(message.usage, final=is_whole)
+        self._stop(message.stop_reason if is_whole else None)
+        return [piece for index, block in enumerate(blocks) for piece in self._start(index, block)]
+
+    def _stop(self, reason: str | None) -> None:
+        if reason:
+            self.finish_reason = _REASONS.get(reason) or fix_surrogates(reason)
 
     def _start(self, index: int, fields: dict[str, Any]) -> list[Piece]:
         fields = self._keep(fields)
@@ -135,6 +156,9 @@ class MessagesParser(Parser):
             return [(_SHOWN.get(block.type, "call"), text)]
         if delta.signature is not None:
             block.fields |= self._keep({"signature": delta.signature})
+        if block.type == "compaction":
+            summary = {"content": delta.content, "encrypted_content": delta.encrypted_content}
+            block.fields |= self._keep({name: part for name, part in summary.items() if part})
         if delta.citation:
             block.fields["citations"] = citations = block.fields.get("citations") or []
             citations.append(self._keep(delta.citation))
@@ -162,7 +186,7 @@ class MessagesParser(Parser):
     def reply(self) -> Reply:
         if self.finish_reason == "schema_enforcement_failed":
             raise ModelError("the server could not hold the reply to its schema", retryable=True)
-        calls, content = [], []
+        calls, content = [], list(self._earlier)
         for block in self._blocks:
             fields, text = dict(block.fields), fix_surrogates("".join(block.pieces))
             if block.type == "tool_use":
@@ -179,5 +203,12 @@ class MessagesParser(Parser):
             # Thinking that was cut off has no signature, and is refused. Local servers sign none.
             if block.type != "thinking" or fields.get("signature") or self._call_count:
                 content.append(fields)
-        plain = all(b["type"] in ("text", "tool_use") and not b.get("citations") for b in content)
+        plain = self.finish_reason != "pause_turn" and all(map(_is_plain, content))
         return self._reply(calls, content=None if plain else content)
+
+
+def _is_plain(block: dict[str, Any]) -> bool:
+    """Whether a message's text and calls say all that there is to say of this block."""
+    if block["type"] == "tool_use":
+        return block.get("caller") in (None, {"type": "direct"})
+    return block["type"] == "text" and not block.get("citations")
