@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import ssl
-import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self
 
@@ -16,6 +16,7 @@ from anyio.abc import AsyncResource
 
 from meshflow._data.errors import ModelError, describe, leaves
 from meshflow._http.logs import current_url
+from meshflow._http.proxies import Proxy
 from meshflow._util.variables import Setting
 
 CLOSE_SECONDS = 2
@@ -24,6 +25,9 @@ SLICE_BYTES = 16 * 1024
 
 # httpx2 lets a few errors of the layers below it through.
 NETWORK_ERRORS = (httpx2.RequestError, OSError, anyio.BrokenResourceError)
+
+# What asyncio and trio say of a socket or a lock that they did not make.
+_OTHER_LOOP = re.compile(r"\bloop\b|async context", re.IGNORECASE)
 
 
 @functools.cache
@@ -38,8 +42,8 @@ class Clients(AsyncResource):
     connection whose request was cancelled just as it was established.
     """
 
-    def __init__(self, proxied: bool) -> None:
-        self.proxied = proxied
+    def __init__(self, proxy: Proxy | None) -> None:
+        self.proxy = proxy
         self.idle: list[httpx2.AsyncClient] = []
         self.closed = False
 
@@ -62,6 +66,7 @@ class Exchange:
         self._reuse = reuse
         self._pool = source if isinstance(source, Clients) else None
         self._client = None if isinstance(source, Clients) else source
+        self.proxy = None if self._pool is None else self._pool.proxy
         self._raw: AsyncIterator[bytes] | None = None
         self._decoded: AsyncGenerator[bytes] | None = None
 
@@ -73,13 +78,20 @@ class Exchange:
         reused = False
         if self._pool is not None:
             reused = self._reuse and bool(self._pool.idle)
-            self._client = self._pool.idle.pop() if reused else new_client(self._pool.proxied)
+            self._client = self._pool.idle.pop() if reused else new_client(self._pool.proxy)
         assert self._client is not None
         try:
             with Setting(current_url, request.url):
                 self.response = await self._client.send(request, stream=True)
         except (httpx2.RemoteProtocolError, httpx2.ReadError):
             self.was_stale = reused
+            raise
+        except RuntimeError as error:
+            if self._pool is None and (self._client.is_closed or _OTHER_LOOP.search(str(error))):
+                raise ModelError(
+                    f"its http_client is closed, or belongs to another event loop ({error}); make "
+                    "the client and the model within the loop that uses them, or pass no client"
+                ) from None
             raise
 
         assert isinstance(self.response.stream, httpx2.AsyncByteStream)
@@ -156,14 +168,10 @@ class _Sliced:
         return bytes(rest[:SLICE_BYTES])
 
 
-def has_proxies() -> bool:
-    """Ask once: reading the environment is most of what a client costs, the SSL context aside."""
-    return bool(urllib.request.getproxies().keys() - {"no"})
-
-
-def new_client(proxied: bool = True) -> httpx2.AsyncClient:
+def new_client(proxy: Proxy | None) -> httpx2.AsyncClient:
     try:
-        return httpx2.AsyncClient(verify=_ssl_context(), trust_env=proxied)
+        url = None if proxy is None else proxy.url
+        return httpx2.AsyncClient(verify=_ssl_context(), proxy=url, trust_env=False)
     except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
         # Its own words could quote a proxy's password.
         raise ModelError(
@@ -172,15 +180,16 @@ def new_client(proxied: bool = True) -> httpx2.AsyncClient:
         ) from None
 
 
-def network_failure(error: Exception) -> ModelError:
+def network_failure(error: Exception, proxy: Proxy | None = None) -> ModelError:
     if isinstance(error, httpx2.DecodingError):
         return ModelError(f"the response cannot be decompressed: {describe(error)}")
     if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
         return ModelError(f"the connection broke off: {describe(error)}", retryable=True)
+    peer = "server" if proxy is None else "proxy"
     link: BaseException | None = error
     while link is not None:
         if any(isinstance(leaf, ConnectionRefusedError) for leaf in leaves(link)):
-            return ModelError("connection refused; is the server running?", retryable=True)
+            return ModelError(f"connection refused; is the {peer} running?", retryable=True)
         if isinstance(link, ssl.SSLError):
             certificate = isinstance(link, ssl.SSLCertVerificationError)
             return ModelError(f"cannot connect: {describe(link)}", retryable=not certificate)

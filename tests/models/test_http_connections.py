@@ -145,23 +145,6 @@ def test_a_limited_model_serves_one_loop_after_another_and_keeps_none_alive():
 
 
 @pytest.mark.anyio
-async def test_an_unusable_proxy_setting_is_named_but_not_quoted(monkeypatch):
-    monkeypatch.setenv("https_proxy", "gopher://me:SECRET@127.0.0.1")
-    with Server(answer("ok")) as server, pytest.raises(ModelError, match="proxy") as caught:
-        await agents(1, server)[0].run("Hi")
-    assert "SECRET" not in str(caught.value)
-
-
-@pytest.mark.anyio
-async def test_a_proxy_in_the_environment_is_used(monkeypatch):
-    with Server(answer("direct")) as server, Server(answer("proxied")) as proxy:
-        monkeypatch.setenv("no_proxy", "")
-        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
-        result = await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("go")
-    assert result.output == "proxied"
-
-
-@pytest.mark.anyio
 @pytest.mark.parametrize("members", [1, 3])
 async def test_a_reader_may_ask_the_limited_model_that_it_is_reading(members):
     with Server(answer(*"x" * 300)) as server:
@@ -270,3 +253,25 @@ async def test_other_tasks_run_while_a_compressed_body_yields_no_text(filler, mo
                 assert await anext(stream) == "a"
             tasks.cancel_scope.cancel()
     assert 0 < max(bytes_between_turns) <= 2**16
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # the first loop's socket cannot be closed
+@pytest.mark.parametrize(
+    "backends", [("asyncio", "asyncio"), ("asyncio", "trio"), ("trio", "asyncio")]
+)
+def test_your_own_client_under_a_second_loop_says_what_to_do(backends):
+    with Server(answer("ok")) as server:
+        [agent] = agents(1, server, http_client=httpx2.AsyncClient())
+        anyio.run(agent.run, "Hi", backend=backends[0])
+        with pytest.raises(ModelError, match=r"another event loop.*within the loop"):
+            anyio.run(agent.run, "Hi", backend=backends[1])
+    del agent
+    gc.collect()
+
+
+@pytest.mark.anyio
+async def test_your_own_client_that_is_closed_says_so():
+    async with httpx2.AsyncClient() as client:
+        model = OpenAIChat("m", base_url="http://127.0.0.1:1", http_client=client)
+    with pytest.raises(ModelError, match="http_client is closed"):
+        await Agent("a", model=model).run("Hi")

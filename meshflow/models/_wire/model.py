@@ -16,7 +16,8 @@ from meshflow._data.errors import ModelError
 from meshflow._data.messages import Message
 from meshflow._data.usage import Price, Usage
 from meshflow._http.headers import checked_headers
-from meshflow._http.transport import Clients, has_proxies
+from meshflow._http.proxies import proxy_for
+from meshflow._http.transport import Clients
 from meshflow._util import checks
 from meshflow._util.environment import tidy
 from meshflow.models._base import Emit, Reply, Request
@@ -104,7 +105,7 @@ class HTTPModel(RemoteModel):
         self._stall_timeout = stall_timeout
         self._max_concurrency = max_concurrency
         self._http_client = http_client
-        self._proxied = has_proxies()
+        self._proxy = proxy_for(self._url)
         self._require_end_marker = require_end_marker
         self._learnt: set[str] = set()
         # An entry lasts only while a request refers to it, so no finished loop is kept alive.
@@ -174,9 +175,9 @@ class HTTPModel(RemoteModel):
         if self._http_client is not None:
             return await self._sender(self._http_client).reply(request, emit)
         if (payer := current_payer()) is not None:
-            clients = payer.pool((Clients, self._proxied), partial(Clients, self._proxied))
+            clients = payer.pool((Clients, self._proxy), partial(Clients, self._proxy))
             return await self._sender(clients).reply(request, emit)
-        async with Clients(self._proxied) as clients:
+        async with Clients(self._proxy) as clients:
             return await self._sender(clients).reply(request, emit)
 
     def _sender(self, source: Clients | httpx2.AsyncClient) -> Sender:

@@ -11,6 +11,7 @@ import httpx2
 
 from meshflow._data.errors import ModelError, reworded
 from meshflow._http import retry
+from meshflow._http.proxies import may_be_to_blame
 from meshflow._http.secrets import presentable
 from meshflow._http.transport import Clients, Exchange
 from meshflow.models._base import Emit, Reply, Request
@@ -87,4 +88,9 @@ class Sender:
 
         # A new error, chained to nothing: what it came from may quote the key.
         cause = presentable(cause, outgoing) + self.advice(cause)
-        raise reworded(failure, f"model {self.billing.name!r} at {self.origin}: {cause}")
+        route = self.origin
+        if exchange.proxy is not None:
+            route += f", through {exchange.proxy}"
+            if not meter.has_output and may_be_to_blame(outgoing.url, failure.status_code):
+                route += f" (add {outgoing.url.host} to NO_PROXY to connect directly)"
+        raise reworded(failure, f"model {self.billing.name!r} at {route}: {cause}")

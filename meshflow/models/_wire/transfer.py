@@ -93,7 +93,7 @@ class Transfer:
                 if self._emit_failed or not isinstance(error, NETWORK_ERRORS):
                     failure = error  # raised outside the task group, which would wrap it
                 else:
-                    cut_off = network_failure(error)
+                    cut_off = network_failure(error, self._exchange.proxy)
                     if self._exchange.response is None:
                         self._meter.settle(Usage())
             self._watching.cancel()
