@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,12 +16,15 @@ from meshflow._steps.account import RequestAccount
 from meshflow._steps.tool_call import PendingCall
 from meshflow._util import tracing
 from meshflow._util.extras import needing_extra
+from meshflow.models._base import Reply
 
 with needing_extra("otel"):
     from opentelemetry import trace
     from opentelemetry.trace import Span, SpanKind, StatusCode
 
 __all__ = ["instrument", "uninstrument"]
+
+Attributes = dict[str, str | int]
 
 
 def instrument(
@@ -65,25 +68,34 @@ class _Tracer(tracing.Tracer):
 
     @contextmanager
     def request(self, account: RequestAccount, /) -> Iterator[None]:
-        with self._span("chat", "request.model", account.billing.name, SpanKind.CLIENT) as span:
-            span.set_attribute("gen_ai.provider.name", account.billing.provider)
-            span.set_attribute("gen_ai.request.stream", True)
+        billing, request = account.billing, account.request
+        # Samplers see only what a span has at its start.
+        known: Attributes = {
+            "gen_ai.provider.name": billing.provider,
+            "gen_ai.request.stream": True,
+            "gen_ai.output.type": "text" if request.output_schema is None else "json",
+        }
+        if billing.server is not None:
+            known["server.address"], known["server.port"] = billing.server
+        with self._span("chat", "request.model", billing.name, known, SpanKind.CLIENT) as span:
             if self._capture:
-                span.set_attribute("gen_ai.input.messages", _messages(account.request.messages))
+                messages = [_message(each) for each in request.messages]
+                span.set_attribute("gen_ai.input.messages", json.dumps(messages))
             try:
                 yield
             finally:
                 _count(span, account.usage, "gen_ai.usage")
+                if (reply := account.reply) is not None:
+                    span.set_attribute("gen_ai.response.finish_reasons", [reply.finish_reason])
                 if self._capture:
-                    reply = Message("assistant", account.shown_text)
-                    span.set_attribute("gen_ai.output.messages", _messages([reply]))
+                    span.set_attribute("gen_ai.output.messages", json.dumps([_output(account)]))
 
     @contextmanager
     def tool(self, call: PendingCall, /) -> Iterator[None]:
         # A name that no tool has is the model's own text.
         name = call.request.name if call.tool is not None or self._capture else "unknown"
-        with self._span("execute_tool", "tool.name", name) as span:
-            span.set_attribute("gen_ai.tool.call.id", call.request.id)
+        known: Attributes = {"gen_ai.tool.call.id": call.request.id, "gen_ai.tool.type": "function"}
+        with self._span("execute_tool", "tool.name", name, known) as span:
             try:
                 yield
             finally:
@@ -93,12 +105,17 @@ class _Tracer(tracing.Tracer):
 
     @contextmanager
     def _span(
-        self, operation: str, key: str, name: str, kind: SpanKind = SpanKind.INTERNAL
+        self,
+        operation: str,
+        key: str,
+        name: str,
+        known: Attributes | None = None,
+        kind: SpanKind = SpanKind.INTERNAL,
     ) -> Iterator[Span]:
         with self._tracer.start_as_current_span(
             f"{operation} {name}",
             kind=kind,
-            attributes={"gen_ai.operation.name": operation, f"gen_ai.{key}": name},
+            attributes={"gen_ai.operation.name": operation, f"gen_ai.{key}": name, **(known or {})},
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
@@ -127,18 +144,23 @@ def _count(span: Span, usage: Usage, prefix: str) -> None:
         span.set_attribute("meshflow.usage.cost_usd", usage.cost_usd)
 
 
-def _messages(messages: Iterable[Message]) -> str:
-    def parts(message: Message) -> Iterator[dict[str, Any]]:
-        if message.role == "tool":
-            yield {"type": "tool_call_response", "id": message.call_id, "response": message.content}
-        elif message.content:
-            yield {"type": "text", "content": message.content}
-        for call in message.tool_calls:
-            yield {
-                "type": "tool_call",
-                "id": call.id,
-                "name": call.name,
-                "arguments": call.arguments,
-            }
+def _output(account: RequestAccount) -> dict[str, Any]:
+    reply = account.reply or Reply(finish_reason="error")
+    message = Message("assistant", account.shown_text, tool_calls=reply.tool_calls)
+    reason = "tool_call" if reply.finish_reason == "tool_calls" else reply.finish_reason
+    return _message(message) | {"finish_reason": reason}
 
-    return json.dumps([{"role": each.role, "parts": list(parts(each))} for each in messages])
+
+def _message(message: Message) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = []
+    if message.role == "tool":
+        parts.append(
+            {"type": "tool_call_response", "id": message.call_id, "response": message.content}
+        )
+    elif message.content:
+        parts.append({"type": "text", "content": message.content})
+    parts += (
+        {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        for call in message.tool_calls
+    )
+    return {"role": message.role, "parts": parts}

@@ -1,14 +1,16 @@
+import json
+
 import anyio
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from meshflow import Agent, Team, ToolCall, otel
+from meshflow import Agent, Team, ToolCall, otel, tool
 from meshflow.middleware import Middleware
 from meshflow.models import Fallback, OpenAIChat
 from tests.support.fakes import FOREVER, scripted
-from tests.support.server import Server, answer, refusal
+from tests.support.server import DONE, Response, Server, answer, delta, event, refusal
 from tests.support.sinks import Through, upper
 
 pytestmark = pytest.mark.anyio
@@ -117,3 +119,45 @@ async def test_only_real_requests_have_spans_and_they_hold_what_middleware_let_t
     agent = "invoke_workflow a > invoke_agent a"
     assert paths(provider.spans())[1:] == [agent, f"{agent} > chat 1", f"{agent} > chat 2"]
     assert "HUSH" in provider.spans()[1].attributes["gen_ai.output.messages"]
+
+
+async def test_a_requests_span_follows_the_conventions_from_its_start(provider):
+    class AtStart(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            at_start[span.name] = dict(span.attributes)
+
+    at_start = {}
+    provider.add_span_processor(AtStart())
+    otel.instrument(provider, capture_content=True)
+    call = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
+    counts = {"prompt_tokens": 9, "completion_tokens": 1, "cache_creation_input_tokens": 4}
+    asks = Response([delta("tool_calls", tool_calls=[call]), event({"usage": counts}), DONE])
+    with Server(asks, answer("1")) as server:
+        model = OpenAIChat("m", provider="groq", base_url=server.url)
+        await Agent("a", model=model, tools=[tool(lambda: 1, name="f")], output_type=int).run("go")
+    assert at_start["chat m"] == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.request.model": "m",
+        "gen_ai.provider.name": "groq",
+        "gen_ai.request.stream": True,
+        "gen_ai.output.type": "json",
+        "server.address": "127.0.0.1",
+        "server.port": server.port,
+    }
+    first, second = (span.attributes for span in provider.spans() if span.name == "chat m")
+    assert first["gen_ai.usage.cache_creation.input_tokens"] == 4
+    assert first["gen_ai.response.finish_reasons"] == ("tool_calls",)
+    assert second["gen_ai.response.finish_reasons"] == ("stop",)
+    part = {"type": "tool_call", "id": "c", "name": "f", "arguments": "{}"}
+    assert json.loads(first["gen_ai.output.messages"]) == [
+        {"role": "assistant", "parts": [part], "finish_reason": "tool_call"}
+    ]
+
+
+async def test_a_model_of_your_own_has_its_calls_and_its_failure_in_its_spans(provider):
+    otel.instrument(provider, capture_content=True)
+    await secretive().stream_chunks("go").wait()
+    first, second = (span.attributes for span in provider.spans() if span.name == "chat scripted")
+    assert (first["gen_ai.output.type"], "server.address" in first) == ("text", False)
+    assert len(json.loads(first["gen_ai.output.messages"])[0]["parts"]) == 2
+    assert json.loads(second["gen_ai.output.messages"])[0]["finish_reason"] == "error"

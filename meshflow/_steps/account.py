@@ -11,7 +11,7 @@ from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._steps.budget import Reservation
 from meshflow._steps.settings import NodeContext
 from meshflow._util import tracing
-from meshflow.models._base import Model, Request
+from meshflow.models._base import Model, Reply, Request
 from meshflow.models._billing import Billing, billed_models, billing_of
 
 _SAMPLE = Usage(input_tokens=1, output_tokens=1)
@@ -50,6 +50,7 @@ class RequestAccount:
         self.request = request
         self.usage = NO_USAGE
         """What was charged."""
+        self.reply: Reply | None = None
         self.limit: Callable[[int], Exception | None] | None = None
         self._ctx = ctx
         self._text = text

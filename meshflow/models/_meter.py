@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 import attrs
 
 from meshflow._data.usage import Usage
-from meshflow.models._base import CHARACTERS_PER_TOKEN, Emit, Request
+from meshflow.models._base import CHARACTERS_PER_TOKEN, Emit, Reply, Request
 from meshflow.models._billing import Billing
 
 Sending = Coroutine[Any, Any, None]
@@ -20,6 +20,9 @@ class Account(Protocol):
 
     limit: Callable[[int], Exception | None] | None
     """If set, it is told of each piece's tokens, and returns an error once they are too many."""
+
+    reply: Reply | None
+    """Set once the request has given a whole reply."""
 
     async def open(self) -> None:
         """Raises if the request may not be made."""
@@ -167,6 +170,10 @@ class Meter:
         self._final = usage
         if unstreamed:
             self._guessed += len(unstreamed) // CHARACTERS_PER_TOKEN or 1
+
+    def finish(self, reply: Reply) -> None:
+        if self._account is not None:
+            self._account.reply = reply
 
     def withdraw(self) -> None:
         """This model is calling another, so what it has emitted so far was only a prefix.

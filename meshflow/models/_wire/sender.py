@@ -57,6 +57,7 @@ class Sender:
                     open_meter(self.billing, request, emit) as meter,
                 ):
                     reply = await transfer.run(meter, place)
+                    meter.finish(reply)
             except ModelError as error:
                 if transfer.cause is None:
                     raise  # it came from `emit`, and says nothing about this request
