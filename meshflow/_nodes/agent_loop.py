@@ -26,13 +26,13 @@ from meshflow.tools._base import Tool, Toolset, by_name, tools_of
 
 if TYPE_CHECKING:
     from meshflow._nodes.agent import Agent
-    from meshflow._util.output_shape import OutputShape
+    from meshflow._util.schemas.output_shape import OutputShape
 
 
 def shape_of(output_type: object) -> OutputShape | None:
     if output_type is None or output_type is str:
         return None
-    from meshflow._util.output_shape import output_shape
+    from meshflow._util.schemas.output_shape import output_shape
 
     return output_shape(output_type)
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
+from meshflow._util.schemas.type_parts import comes_from
 from meshflow._util.surrogates import fix_surrogates
-from meshflow._util.type_parts import comes_from
 
 MAX_ITEMS = 100_000
 """In all, from the iterables in a value that are not built-in collections. One may be endless."""

@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import UnionType
 from typing import Annotated, Any, ForwardRef, Optional, Union
 
-from meshflow._util.scopes import Scope
-from meshflow._util.type_parts import class_of, meaning_of
+from meshflow._util.schemas.scopes import Scope
+from meshflow._util.schemas.type_parts import class_of, meaning_of
 from meshflow.tools._base import ToolContext
 
 _USUAL_NAMES = {

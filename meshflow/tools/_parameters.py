@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from meshflow._util.schemas import JsonType
-from meshflow._util.scopes import Scope
-from meshflow._util.type_parts import comes_from
+from meshflow._util.schemas.json_type import JsonType
+from meshflow._util.schemas.scopes import Scope
+from meshflow._util.schemas.type_parts import comes_from
 from meshflow.tools._base import ToolContext
 from meshflow.tools._context_type import context_type
 from meshflow.tools._docstrings import describe_function

@@ -3,7 +3,7 @@
 import json
 
 from meshflow import ToolCall, tool
-from meshflow._util.output_shape import output_shape
+from meshflow._util.schemas.output_shape import output_shape
 from meshflow.tools._base import CallSite, ToolContext
 
 

@@ -10,7 +10,7 @@ from mcp import Client, MCPError, types
 from mcp.client import MCPMessage, SendNext
 
 from meshflow._data.errors import MeshflowError
-from meshflow._util.schema_tree import Schema
+from meshflow._util.schemas.schema_tree import Schema
 
 MAX_PAGES = 1000
 # Anthropic or OpenAI refuses a whole request if a tool's schema has one of these at its top.

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from meshflow._util import loose_json
-from meshflow._util.by_msgspec import ByMsgspec
-from meshflow._util.schema_tree import Schema, rewrite, subschemas
-from meshflow._util.type_parts import comes_from, has_fields, parts_of
+from meshflow._util.schemas import loose_json
+from meshflow._util.schemas.by_msgspec import ByMsgspec
+from meshflow._util.schemas.schema_tree import Schema, rewrite, subschemas
+from meshflow._util.schemas.type_parts import comes_from, has_fields, parts_of
 
 _PYDANTICS = ("pydantic", "pydantic_core", "annotated_types")
 _TYPE_NAMES = {
@@ -99,7 +99,7 @@ def _validator_for(kind: Any) -> _Validator:
 
 
 def _by_pydantic(kind: Any) -> _Validator:
-    from meshflow._util.by_pydantic import ByPydantic
+    from meshflow._util.schemas.by_pydantic import ByPydantic
 
     return ByPydantic(kind)
 

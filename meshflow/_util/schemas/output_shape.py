@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from meshflow._util.replies import values_in
-from meshflow._util.schemas import JsonType
-from meshflow._util.scopes import is_type
+from meshflow._util.schemas.json_type import JsonType
+from meshflow._util.schemas.replies import values_in
+from meshflow._util.schemas.scopes import is_type
 
 
 class OutputShape:

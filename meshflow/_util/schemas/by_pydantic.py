@@ -9,9 +9,9 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails, SchemaValidator, core_schema
 
-from meshflow._util.loose_json import DATE_EXAMPLES, OWN_READER
-from meshflow._util.schema_tree import Schema, alternatives, where
-from meshflow._util.stand_ins import for_pydantic
+from meshflow._util.schemas.loose_json import DATE_EXAMPLES, OWN_READER
+from meshflow._util.schemas.schema_tree import Schema, alternatives, where
+from meshflow._util.schemas.stand_ins import for_pydantic
 
 MAX_PROBLEMS = 5
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from meshflow._util.schema_tree import Path, Schema, allows, where
+from meshflow._util.schemas.schema_tree import Path, Schema, allows, where
 
 # Floats stay as they were written, so that a Decimal loses no digits on the way through.
 decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect as info
 
-from meshflow._util.schema_tree import Schema, alternatives
-from meshflow._util.type_parts import hints_of
+from meshflow._util.schemas.schema_tree import Schema, alternatives
+from meshflow._util.schemas.type_parts import hints_of
 
 
 class ByMsgspec:

@@ -23,8 +23,8 @@ import pydantic
 import typing_extensions
 from pydantic.fields import FieldInfo
 
-from meshflow._util import type_parts
-from meshflow._util.type_parts import Field, class_of, comes_from, is_struct, parts_of
+from meshflow._util.schemas import type_parts
+from meshflow._util.schemas.type_parts import Field, class_of, comes_from, is_struct, parts_of
 
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
 _NOTES = ("title", "description", "examples")

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal, NotRequired, Requir
 import attrs
 import msgspec
 
-from meshflow._util.scopes import Scope
+from meshflow._util.schemas.scopes import Scope
 
 
 @attrs.frozen
