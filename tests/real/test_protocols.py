@@ -107,3 +107,24 @@ async def test_an_overlong_prompt_is_refused_by_llama(protocol):
 async def test_an_unknown_model_is_refused_by_ollama(protocol):
     with pytest.raises(ModelError, match=r"absent.*404.*not found"):
         await Agent("a", model=model("ollama", protocol, 1, "absent")).run("Hi")
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_a_conversation_goes_on_after_a_stop_and_a_cut(protocol):
+    stopped = [*example("Paris", "a")[:3], Message("user", "Never mind.")]
+    history = [*example("Oslo", "b")[2:], *stopped, Message("system", "Be kind.")]
+    agent = Agent("a", model=model("llama", protocol, 1), instructions="Be brief.")
+    assert (await agent.run("Say hello.", history=history)).usage.requests == 1
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_a_call_that_llama_cuts_at_the_token_limit_is_not_run(protocol):
+    def get_weather(city: str = "the default") -> str:
+        """Get the weather in a city."""
+        asked.append(city)
+
+    asked, history = [], [*example("Paris", "a"), *example("Oslo", "b")]
+    agent = Agent("a", model=model("llama", protocol, 20), tools=[get_weather], max_steps=2)
+    result = await agent.stream_chunks("What is the weather in Rome?", history=history).wait()
+    assert asked == []
+    assert "token limit" in result.messages[2].content
