@@ -8,7 +8,7 @@ import msgspec
 import pydantic
 import pytest
 
-from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall
+from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall, tool
 from meshflow.models import Reply
 from tests.support.fakes import prompt_of, scripted
 from tests.support.grammar import collect
@@ -173,3 +173,44 @@ async def test_a_task_has_an_output_type_whatever_node_does_it():
     assert result.value == Struct(2)
     with pytest.raises(OutputError):
         await Crew([Task("x", agent=Team([scripted("c", "a", "b")]), output_type=Data)]).kickoff()
+
+
+async def test_only_the_last_thousand_values_are_tried():
+    def replying(misfits):
+        return scripted(
+            "a", ['{"n": 1}' + '\n{"m": 0}' * misfits], output_type=Data, output_retries=0
+        )
+
+    assert (await replying(999).run("go")).value == Data(1)
+    with pytest.raises(OutputError):
+        await replying(1000).run("go")
+
+
+class Custom(pydantic.BaseModel):
+    leaf: Leaf
+
+    @classmethod
+    def model_json_schema(cls, **options):
+        return super().model_json_schema(**options) | {"description": "Mine."}
+
+    @classmethod
+    def model_validate_json(cls, text, **options):
+        return super().model_validate_json(text.replace(b"leaves", b"leaf"), **options)
+
+
+async def test_a_models_own_schema_and_parser_are_used():
+    def take(items: list[Custom]):
+        return items
+
+    loose = {"items": [{"leaves": {"n": "1"}}]}
+    replies = ToolCall("take", loose), '{"leaves": {"n": -1}}', '{"leaves": {"n": 2}}'
+    agent = scripted("a", *replies, tools=[take], output_type=Custom)
+    result = await agent.run("go")
+    assert (result.messages[2].content, result.value.leaf.n) == ('[{"leaf":{"n":1}}]', 2)
+    request = agent.model.requests[0]
+    assert request.output_schema["description"] == "Mine."
+    parameters = request.tools[0].parameters
+    reference = parameters["properties"]["items"]["items"]["properties"]["leaf"]["$ref"]
+    assert parameters["$defs"][reference.removeprefix("#/$defs/")]["required"] == ["n"]
+    with pytest.raises(ValueError, match="valid integer"):
+        tool(take, needs_approval=True).prepare(ToolCall("take", loose))

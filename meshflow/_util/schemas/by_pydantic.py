@@ -9,9 +9,11 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails, SchemaValidator, core_schema
 
+from meshflow._util.schemas import overrides
 from meshflow._util.schemas.loose_json import DATE_EXAMPLES, OWN_READER
 from meshflow._util.schemas.schema_tree import Schema, alternatives, where
 from meshflow._util.schemas.stand_ins import for_pydantic
+from meshflow._util.variables import Setting
 
 MAX_PROBLEMS = 5
 
@@ -24,10 +26,12 @@ class ByPydantic:
             # It goes on to advise allowing arbitrary types, which no JSON could then give.
             raise TypeError(error.message.partition(". ")[0]) from None
         self.schema = self._adapter.json_schema(schema_generator=_NotingReaders)
+        overrides.fill_in_schemas(self.schema)
 
     def validate(self, text: str | bytes, *, strict: bool) -> Any:
         try:
-            return self._adapter.validate_json(text, strict=strict or None)
+            with Setting(overrides.is_strict, strict):
+                return self._adapter.validate_json(text, strict=strict or None)
         except pydantic.ValidationError as error:
             document = msgspec.json.decode(text)
             problems = list(dict.fromkeys(_problem(each, document) for each in error.errors()))

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -13,6 +14,9 @@ import msgspec
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.replies import values_in
 from meshflow._util.schemas.scopes import is_type
+
+MAX_VALUES = 1000
+"""How many of a reply's values are tried, from the last."""
 
 
 class OutputShape:
@@ -32,7 +36,7 @@ class OutputShape:
     def read(self, reply: str) -> Any:
         """The last value in `reply` that fits. Raises `ValueError` if there is none."""
         problem, longest = "it holds no complete JSON value", 0
-        for text in values_in(reply):
+        for text in islice(values_in(reply), MAX_VALUES):
             try:
                 return self._parse(text)
             except ValueError as error:
