@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import typing
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -52,7 +53,11 @@ class Parameters:
             if p.default is None:
                 field.pop("default", None)
             # Not any string: it may be a key or an address.
-            elif isinstance(p.default, int) or p.default in field.get("enum", ()):
+            elif (
+                isinstance(p.default, int)
+                or _is_finite(p.default)
+                or p.default in field.get("enum", ())
+            ):
                 field["default"] = p.default
 
     def read(self, arguments: str, *, strict: bool) -> dict[str, Any]:
@@ -77,6 +82,10 @@ class Parameters:
         return p.replace(
             annotation=Any if p.annotation is p.empty else scope.evaluate(p.annotation)
         )
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, float) and math.isfinite(value)
 
 
 def _as_struct(parameters: list[Parameter]) -> Any:

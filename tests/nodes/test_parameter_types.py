@@ -298,6 +298,64 @@ def test_digits_go_to_whatever_else_takes_them():
             as_argument(kind, value)
 
 
+class Booking(BaseModel, populate_by_name=True):
+    start: datetime = Field(alias="startAt")
+    nights: int = 0
+
+
+class Checked(BaseModel):
+    at: Annotated[datetime, pydantic.WrapValidator(lambda v, read: read(v).replace(tzinfo=UTC))]
+
+
+@dataclasses.dataclass(slots=True)
+class Hidden:
+    at: Annotated[time, pydantic.WithJsonSchema({"type": "string"})]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Booking, {"start": "20270304"}),
+        (Booking, {"start": 20270304}),
+        (list[Checked], [{"at": "20270304"}]),
+        (Hidden, {"at": 930}),
+    ],
+)
+def test_digits_are_not_read_as_seconds_where_the_schema_does_not_lead(read, kind, value):
+    with pytest.raises(ValueError, match=r"Expected ISO 8601.*\.(start|at)`"):
+        read(kind, value)
+
+
+@both_ways
+def test_digits_are_left_to_code_that_reads_them_itself_and_it_runs_once(read):
+    def compact(texts):
+        calls.append(texts)
+        return [datetime.strptime(text, "%Y%m%d") for text in texts]
+
+    calls = []
+    days = Annotated[list[datetime], BeforeValidator(compact)]
+    assert (read(days, ["20270304"]), len(calls)) == ([datetime(2027, 3, 4)], 1)
+    stamp = Annotated[datetime, BeforeValidator(lambda n: datetime.fromtimestamp(n, UTC))]
+    assert read(stamp, 86400) == datetime(1970, 1, 2, tzinfo=UTC)
+    assert read(Booking, {"start": "1970-01-01T00:00:00", "nights": "0"}).nights == 0
+    for note in (
+        Field(json_schema_extra={"format": "time"}),
+        msgspec.Meta(extra_json_schema={"format": "time"}),
+    ):
+        assert read(list[Annotated[str, note]], ["0930", "09:30"]) == ["0930", "09:30"]
+
+
+def test_forgiving_one_slip_leaves_an_explicit_null_elsewhere():
+    class Patch(BaseModel):
+        note: str | None = None
+
+    patch, ids, stars = as_argument(
+        tuple[Patch, list[int], Literal[1, 2]], [{"note": None}, "[1]", "2"]
+    )
+    assert (patch.model_fields_set, ids, stars) == ({"note"}, [1], 2)
+
+
 def test_a_decimal_keeps_its_digits_beside_a_date_that_is_mended():
     arguments = '{"x": ["15:00", 0.12345678901234567890123]}'
     assert call(taking(tuple[time, Decimal]), arguments)[1] == Decimal("0.12345678901234567890123")

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as info
 
+from meshflow._util.schemas.loose_json import DATE
 from meshflow._util.schemas.schema_tree import Schema, alternatives
 from meshflow._util.schemas.type_parts import hints_of
 
@@ -74,13 +75,15 @@ def _children(kind: info.Type, schema: Schema) -> list[tuple[info.Type, Any]]:
 
 
 def _state_format(kind: info.Type, schema: Schema) -> None:
+    if isinstance(kind, info.DateTimeType | info.DateType | info.TimeType):
+        schema[DATE] = True
     match kind:
         case info.DateTimeType(tz=tz):
             # `date-time` has an offset, which a server that enforces the schema would insist on.
             schema.setdefault("format", "date-time-local" if tz is False else "date-time")
         case info.TimeType():
             schema.setdefault("format", "time")
-        case info.DictType(key_type=info.DateTimeType() | info.TimeType() as key):
+        case info.DictType(key_type=info.DateTimeType() | info.DateType() | info.TimeType() as key):
             _state_format(key, schema.setdefault("propertyNames", {}))
 
 

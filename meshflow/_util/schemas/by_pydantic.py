@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ErrorDetails, SchemaValidator, core_schema
+from pydantic_core import ErrorDetails
 
 from meshflow._util.schemas import overrides
-from meshflow._util.schemas.loose_json import DATE_EXAMPLES, OWN_READER
-from meshflow._util.schemas.schema_tree import Schema, alternatives, where
+from meshflow._util.schemas.epochs import refuse_epochs_in
+from meshflow._util.schemas.loose_json import DATE
+from meshflow._util.schemas.schema_tree import Schema, subschemas, where
 from meshflow._util.schemas.stand_ins import for_pydantic
 from meshflow._util.variables import Setting
 
@@ -25,13 +26,17 @@ class ByPydantic:
         except pydantic.PydanticSchemaGenerationError as error:
             # It goes on to advise allowing arbitrary types, which no JSON could then give.
             raise TypeError(error.message.partition(". ")[0]) from None
-        self.schema = self._adapter.json_schema(schema_generator=_NotingReaders)
+        generator = _MarkingDates()
+        self.schema = generator.generate(self._adapter.core_schema)
+        # Such a validator may read digits as a date in its own way, so they have to reach it.
+        for each in subschemas(self.schema) if generator.has_early_validators else ():
+            each.pop(DATE, None)
         overrides.fill_in_schemas(self.schema)
 
     def validate(self, text: str | bytes, *, strict: bool) -> Any:
         try:
             with Setting(overrides.is_strict, strict):
-                return self._adapter.validate_json(text, strict=strict or None)
+                value = self._adapter.validate_json(text, strict=strict or None)
         except pydantic.ValidationError as error:
             document = msgspec.json.decode(text)
             problems = list(dict.fromkeys(_problem(each, document) for each in error.errors()))
@@ -40,6 +45,8 @@ class ByPydantic:
             raise ValueError("; ".join(problems)) from None
         except TypeError as error:  # from a validator, as attrs's raise it; msgspec does the same
             raise ValueError(str(error)) from None
+        refuse_epochs_in(value, text)
+        return value
 
 
 def _problem(error: ErrorDetails, value: Any) -> str:
@@ -55,25 +62,15 @@ def _problem(error: ErrorDetails, value: Any) -> str:
     return f"{error['msg']} - at {where(tuple(path))}"
 
 
-class _NotingReaders(GenerateJsonSchema):
-    """Notes each validator that sees a date before pydantic does, as it may read digits itself."""
-
+class _MarkingDates(GenerateJsonSchema):
     # A default that JSON cannot hold is left out of the schema, which needs no warning.
     ignored_warning_kinds = GenerateJsonSchema.ignored_warning_kinds | {"non-serializable-default"}
 
-    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
-        return _noted(super().function_before_schema(schema), schema)
+    has_early_validators = False
 
-    def function_wrap_schema(self, schema: core_schema.WrapValidatorFunctionSchema) -> Schema:
-        return _noted(super().function_wrap_schema(schema), schema)
-
-
-def _noted(schema: Schema, validator: Any) -> Schema:
-    def read(text: bytes) -> object:
-        alone = {"type": validator["type"], "function": validator["function"]}
-        return SchemaValidator({**alone, "schema": core_schema.any_schema()}).validate_json(text)
-
-    for option in alternatives([schema], {}):
-        if option.get("format") in DATE_EXAMPLES:
-            option.setdefault(OWN_READER, read)
-    return schema
+    def generate_inner(self, schema: Any) -> Schema:
+        self.has_early_validators |= schema["type"] in ("function-before", "function-wrap")
+        generated = super().generate_inner(schema)
+        if schema["type"] in ("date", "datetime", "time"):
+            generated[DATE] = True
+        return generated

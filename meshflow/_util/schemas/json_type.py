@@ -48,8 +48,9 @@ class JsonType:
                 cause += "; define it at the top level of its module"
             raise TypeError(f"{what} has no JSON Schema: {cause}") from None
         self.schema = _tidied(self._validator.schema)
-        formats = (each.get("format") for each in subschemas(self.schema))
-        self._has_dates = any(each in loose_json.DATE_EXAMPLES for each in formats)
+        self._has_dates = any(
+            loose_json.DATE in each for each in subschemas(self._validator.schema)
+        )
 
     def parse(self, text: str, *, strict: bool = False, forgiving: bool = False) -> Any:
         """Validate JSON `text`. Raises `ValueError`, which says what is wrong and where.
@@ -118,7 +119,7 @@ def _tidied(original: Schema) -> Schema:
     """What a model is shown: plain JSON, with its top spelled out and a `type` on every choice."""
     schema: Schema = copy.deepcopy(original)
     for each in subschemas(schema):
-        each.pop(loose_json.OWN_READER, None)
+        each.pop(loose_json.DATE, None)
     schema = msgspec.json.decode(msgspec.json.encode(schema, enc_hook=str), type=Schema)
     for each in subschemas(schema):
         values = each.get("enum", [each["const"]] if "const" in each else ())

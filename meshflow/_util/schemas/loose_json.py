@@ -13,15 +13,8 @@ from meshflow._util.schemas.schema_tree import Path, Schema, allows, where
 # Floats stay as they were written, so that a Decimal loses no digits on the way through.
 decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
-DATE_EXAMPLES = {
-    "date": "2030-01-31",
-    "date-time": "2030-01-31T09:30:00",
-    "date-time-local": "2030-01-31T09:30:00",
-    "time": "09:30:00",
-    "partial-time": "09:30:00",
-}
-OWN_READER = "x-meshflow-reader"
-"""The key in a date's schema for the function that its type applies to a value first."""
+DATE = "x-meshflow-date"
+"""Marks the schema of a real date or time, since a `str` may state the same `format`."""
 
 _UP_TO_MINUTES = re.compile(r"^((?:\d{4}-\d\d-\d\d[Tt ])?\d\d:\d\d)(?=[Zz+-]|\Z)")
 
@@ -29,7 +22,7 @@ _UP_TO_MINUTES = re.compile(r"^((?:\d{4}-\d\d-\d\d[Tt ])?\d\d:\d\d)(?=[Zz+-]|\Z)
 def refuse_epochs(value: Any, options: list[Schema], path: Path, *, strict: bool) -> Any:
     """msgspec and pydantic both read 20270304 as seconds since 1970, even from a string."""
     dates = _dates(options)
-    if not dates or not _is_numeric(value) or all(_reads_itself(each, value) for each in dates):
+    if not dates or not is_numeric(value):
         return value
     number = value
     if isinstance(value, str):
@@ -41,8 +34,7 @@ def refuse_epochs(value: Any, options: list[Schema], path: Path, *, strict: bool
             number = value if strict else decode(value)
     if any(_takes_number(each, number) for each in options if each not in dates):
         return number
-    example = DATE_EXAMPLES[dates[0]["format"]]
-    raise ValueError(f'Expected ISO 8601 such as "{example}", got a number - at {where(path)}')
+    raise not_a_date(path, dates[0].get("format", ""))
 
 
 def add_seconds(value: Any, options: list[Schema], path: Path) -> Any:
@@ -53,7 +45,7 @@ def add_seconds(value: Any, options: list[Schema], path: Path) -> Any:
 
 
 def forgive_slips(value: Any, options: list[Schema], path: Path) -> Any:
-    """Read a list or an object that was put in a string, and a `null` that means the default."""
+    """Read a list, an object or a choice that was put in a string, and a `null` that means the default."""
     types = [option.get("type") for option in options]
     if not path:
         value = {} if value is None else value
@@ -63,14 +55,26 @@ def forgive_slips(value: Any, options: list[Schema], path: Path) -> Any:
             for name, cls in (("array", list), ("object", dict)):
                 if name in types and isinstance(inner, cls):
                     value = inner
+            if type(inner) is int and any(inner in _choices(option) for option in options):
+                value = inner
     if isinstance(value, dict) and types.count("object") == 1:
         members = options[types.index("object")].get("properties", {})
         return {
             key: item
             for key, item in value.items()
-            if item is not None or members.get(key, {}).get("default", ...) is not None
+            if item is not None or not _null_means_default(members.get(key, {}))
         }
     return value
+
+
+def _choices(schema: Schema) -> list[Any]:
+    return list(schema.get("enum", [schema.get("const")]))
+
+
+def _null_means_default(member: Schema) -> bool:
+    """Where `null` is a value, it stays: a model may tell a cleared field from an absent one."""
+    takes_null = any(each.get("type") == "null" for each in member.get("anyOf", ()))
+    return member.get("default", ...) is None and not takes_null
 
 
 def _takes_text(schema: Schema, value: str) -> bool:
@@ -84,21 +88,16 @@ def _takes_number(schema: Schema, value: object) -> bool:
 
 
 def _dates(options: list[Schema]) -> list[Schema]:
-    return [option for option in options if option.get("format") in DATE_EXAMPLES]
+    return [option for option in options if DATE in option]
 
 
-def _is_numeric(value: object) -> bool:
+def is_numeric(value: object) -> bool:
     if isinstance(value, str):
         with suppress(ValueError):
             value = float(value)
     return type(value) in (int, float, msgspec.Raw)
 
 
-def _reads_itself(schema: Schema, value: Any) -> bool:
-    """Whether the type has a validator that takes these digits, and passes on something else."""
-    if OWN_READER not in schema:
-        return False
-    try:
-        return not _is_numeric(schema[OWN_READER](msgspec.json.encode(value)))
-    except Exception:
-        return True  # it may need the other fields, so the real validation decides
+def not_a_date(path: Path, format: str = "date-time") -> ValueError:
+    example = {"date": "2030-01-31", "time": "09:30:00"}.get(format, "2030-01-31T09:30:00")
+    return ValueError(f'Expected ISO 8601 such as "{example}", got a number - at {where(path)}')
