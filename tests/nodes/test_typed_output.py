@@ -214,3 +214,32 @@ async def test_a_models_own_schema_and_parser_are_used():
     assert parameters["$defs"][reference.removeprefix("#/$defs/")]["required"] == ["n"]
     with pytest.raises(ValueError, match="valid integer"):
         tool(take, needs_approval=True).prepare(ToolCall("take", loose))
+
+
+@dataclasses.dataclass
+class Loose:
+    n: int | None = None
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "value"),
+    [
+        (list[str], '```json\n{"value": ["a"]}\n```\nUse `result["value"]`.', ["a"]),
+        (list[str], '["a"]\nUse `result["value"]`.', ["a"]),
+        (list[int], '{"value": [10]}\n\nSource: [1]', [10]),
+        (list[int], '{"value": [10]} as shown in [3, 4].', [10]),
+        (list[int], 'Draft: {"value": [1]}\n```json\n[2]\n```', [2]),
+        (Loose, '{"n": 1}\nThe schema:\n{"type": "object"}', Loose(1)),
+        (dict[str, int], '{"a": 1}\nOr rather: {"b": 2}', {"b": 2}),
+    ],
+)
+async def test_what_fits_by_chance_in_a_closing_remark_is_not_the_answer(kind, reply, value):
+    assert (await scripted("a", reply, output_type=kind).run("go")).value == value
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["Draft: {\"n\": 1}\nFinal: {'n': 2}", '{"n": 1} No: {"n": 2,, }', 'Ok. <think>{"n": 1}'],
+)
+async def test_a_draft_does_not_stand_in_for_an_answer_that_is_broken_or_missing(reply):
+    assert (await scripted("a", reply, '{"n": 2}', output_type=Data).run("go")).value == Data(2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -18,6 +19,8 @@ from meshflow._util.schemas.scopes import is_type
 MAX_VALUES = 1000
 """How many of a reply's values are tried, from the last."""
 
+_FIRST_KEY = re.compile(r"""\{\s*["']?(\w+)["']?\s*:""")
+
 
 class OutputShape:
     """Providers take only objects, so any other type goes under `value`."""
@@ -28,36 +31,50 @@ class OutputShape:
         if self._bare.schema.get("type") != "object":
             self._wrapped = JsonType("output_type", msgspec.defstruct("Output", [("value", kind)]))
         self.schema = (self._wrapped or self._bare).schema
+        self._keys = set(self.schema.get("properties", ()))
         self.instruction = (
             "Your final reply must be nothing but a JSON object that fits this JSON Schema:\n"
             + json.dumps(self.schema, ensure_ascii=False)
         )
 
     def read(self, reply: str) -> Any:
-        """The last value in `reply` that fits. Raises `ValueError` if there is none."""
-        problem, longest = "it holds no complete JSON value", 0
-        for text in islice(values_in(reply), MAX_VALUES):
+        """The last value in `reply` that fits. Raises `ValueError` if there is none.
+
+        One with none of the keys that were asked for may fit by chance, as a footnote fits a list.
+        So in prose it counts only if nothing better fits.
+        """
+        problem, longest, by_chance = "it holds no complete JSON value", 0, []
+        for text, stands_apart in islice(values_in(reply), MAX_VALUES):
+            keys = _keys_of(text)
             try:
-                return self._parse(text)
+                if self._wrapped is not None and "value" in keys:
+                    return self._wrapped.parse(text).value
+                value = self._bare.parse(text)
             except ValueError as error:
+                if not keys and self._is_broken_answer(text):
+                    raise  # what comes before it may be a draft that it was to replace
                 if len(text) > longest:  # the likeliest to have been meant as the answer
                     problem, longest = str(error), len(text)
+                continue
+            if not self._keys or keys & self._keys or (stands_apart and not keys):
+                return value
+            by_chance.append(value)
+        if by_chance:
+            return by_chance[0]
         raise ValueError(problem)
 
-    def _parse(self, text: str) -> Any:
-        if self._wrapped is not None and _has_value(text):
-            return self._wrapped.parse(text).value
-        return self._bare.parse(text)
+    def _is_broken_answer(self, text: str) -> bool:
+        return (first := _FIRST_KEY.match(text)) is not None and first[1] in self._keys
 
     @staticmethod
     def correction(problem: Exception) -> str:
         return f"That does not fit the schema: {problem}\nReply again, with only the JSON."
 
 
-def _has_value(text: str) -> bool:
+def _keys_of(text: str) -> set[str]:
     with suppress(msgspec.DecodeError, RecursionError):
-        return "value" in msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    return False
+        return set(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+    return set()
 
 
 _cached = lru_cache(maxsize=256)(OutputShape)

@@ -12,7 +12,7 @@ _FENCE = r"```++(?:[ \t]*+(?:(?i:json)[c5l]?|[A-Za-z]\w*+(?=[ \t\r]*+\n)))?"
 # A string that has a line break, or no end. It is not JSON, but nor are the brackets in it.
 _BROKEN_STRING = r'"(?:(?!</think>)[^"\\]|\\(?s:.))*+"?'
 
-_IN_PROSE = re.compile(rf"[][{{}}]|{_FENCE}|</think>|(?m:^)[ \t]*+<think>")
+_IN_PROSE = re.compile(rf"[][{{}}]|{_FENCE}|</think>|(?<!`)<think>")
 _IN_JSON = re.compile(rf"[][{{}}]|{_FENCE}|</think>|{_STRING}|{_BROKEN_STRING}|{_COMMENT}|\\.")
 _OPENS_JSON = re.compile(
     r"""\{\s*+(?:["'/{]|\w++\s*+:|\Z)"""
@@ -23,13 +23,16 @@ _LONE_SCALAR = re.compile(rf"\s*+({_STRING}|{_WORD})\s*+(?=```|\Z)")
 _GOES_ON = re.compile(r'\s*+(?:[]}]|,\s*+"[^"\n]*+"\s*+:)')
 # Footnotes, indexes, check boxes and placeholders: [1], [ ], {}.
 _PUNCTUATION = re.compile(r"[\[{]\s*+\d*+\s*+[]}]")
+_INDEX = re.compile(r"(?<=[A-Za-z0-9_)\]])\[")  # as in result["value"]
 _ENDS_LINE = re.compile(r"[ \t\r.]*+(?:\n|`|\Z)")
 _COMMENTS = re.compile(rf"({_STRING}|{_BROKEN_STRING}|\\.)|{_COMMENT}")
 _LAST_COMMAS = re.compile(rf"({_STRING}|{_BROKEN_STRING}|\\.)|,(?=\s*+[]}}])")
 
 
-def values_in(reply: str) -> Iterator[str]:
+def values_in(reply: str) -> Iterator[tuple[str, bool]]:
     """What may be JSON in `reply`, last first, without comments and trailing commas.
+
+    With each comes whether it stands apart from any prose, on lines of its own or in a fence.
 
     Nothing comes from reasoning, from within other brackets, or from before a value that is
     never closed, since that may have been meant to replace it.
@@ -37,7 +40,8 @@ def values_in(reply: str) -> Iterator[str]:
     text = reply.removeprefix("\ufeff")
     for start, end in reversed(_Scan(text).run()):
         if _is_value(text, start, end):
-            yield _LAST_COMMAS.sub(r"\1", _COMMENTS.sub(_unless_comment, text[start:end]))
+            value = _LAST_COMMAS.sub(r"\1", _COMMENTS.sub(_unless_comment, text[start:end]))
+            yield value, _stands_apart(text, start, end, after="\n`>")
 
 
 def _unless_comment(match: re.Match[str]) -> str:
@@ -48,11 +52,15 @@ def _is_value(text: str, start: int, end: int) -> bool:
     if _GOES_ON.match(text, end):
         return False
     if _PUNCTUATION.fullmatch(text, start, end):
-        while start and text[start - 1] in " \t":
-            start -= 1
-        is_set_apart = not start or text[start - 1] in "\n:`>" or text.endswith("json", 0, start)
-        return is_set_apart and bool(_ENDS_LINE.match(text, end))
-    return True
+        return _stands_apart(text, start, end, after="\n:`>")
+    return not _INDEX.match(text, start) or text.endswith("json", 0, start)
+
+
+def _stands_apart(text: str, start: int, end: int, *, after: str) -> bool:
+    while start and text[start - 1] in " \t":
+        start -= 1
+    opens_line = not start or text[start - 1] in after or text.endswith("json", 0, start)
+    return opens_line and bool(_ENDS_LINE.match(text, end))
 
 
 class _Scan:
@@ -67,7 +75,7 @@ class _Scan:
     def run(self) -> list[tuple[int, int]]:
         text, position = self._text, self._begin_part(0)
         while match := (_IN_PROSE if self._json_start is None else _IN_JSON).search(text, position):
-            token, position = match[0].lstrip(), match.end()
+            token, position = match[0], match.end()
             if token in ("[", "{"):
                 self._open.append(match.start())
                 if self._json_start is None and _OPENS_JSON.match(text, match.start()):
