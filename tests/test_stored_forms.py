@@ -103,3 +103,18 @@ def test_objects_pickled_by_the_first_release_load():
     assert kept["others"][0] == StreamChunk("token", "Hi", "a", node_id=1)
     again = pickle.dumps(kept)
     assert b"meshflow._" not in again and repr(pickle.loads(again)) == repr(kept)
+
+
+@pytest.mark.parametrize("key", ["output", "body", "Content"])
+def test_a_message_that_says_something_only_under_an_unknown_key_is_refused(key):
+    empty = {"role": "tool", "call_id": "c", "id": "m1", "created_at": "today", "tokens": 3}
+    assert Message.from_dict(empty) == Message("tool", call_id="c")
+    assert Message.from_dict(empty | {"content": "Hi", key: "other"}).content == "Hi"
+    with pytest.raises(ValueError, match=f"{key!r} would be lost"):
+        Message.from_dict(empty | {key: "42"})
+
+
+def test_keys_that_add_nothing_to_the_content_are_still_ignored():
+    parts = [{"type": "step-start"}, {"type": "text", "text": "Hi"}]
+    data = {"role": "user", "content": "Hi", "message": 17, "parts": parts}
+    assert Message.from_dict(data) == Message("user", "Hi")

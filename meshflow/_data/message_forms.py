@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 # Where other libraries keep what a message says or does. To ignore one would be to lose that.
 _ELSEWHERE = (
-    *("text", "parts", "message", "images", "audio", "attachments"),
-    *("function_call", "toolCalls", "toolCallId", "tool_use_id"),
+    *("text", "parts", "message", "images", "audio", "attachments", "files", "image_url"),
+    *("function_call", "toolCalls", "toolCallId", "toolInvocations", "tool_use_id"),
 )
 _ARGUMENTS_ELSEWHERE = ("args", "input", "parameters", "custom")
+_NOT_CONTENT = re.compile(
+    r"role|sender|name|opaque|type|status|metadata|timestamp|(.*_)?(id|at)|.*(Id|At)"
+)
 
 
 def as_stored(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,15 +25,19 @@ def as_stored(data: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(role := data.get("role"), str) and role.strip().lower() == "developer":
         stored["role"] = "system"
     for ours, theirs in (("call_id", "tool_call_id"), ("sender", "name"), ("content", "refusal")):
-        if not data.get(ours) and isinstance(data.get(theirs), str):
+        if not data.get(ours) and data.get(theirs) is not None:
             stored[ours] = data[theirs]
     if isinstance(stored.get("content"), list):
         stored["content"] = _text_of(stored["content"])
     if isinstance(calls := data.get("tool_calls"), list):
         stored["tool_calls"] = [_call(c) if isinstance(c, Mapping) else c for c in calls]
     for key in (*_ELSEWHERE, "refusal"):
-        if data.get(key) and not _repeats(data[key], stored.get("content")):
+        if _says_something(data.get(key)) and not _repeats(data[key], stored.get("content")):
             raise _lost("message", key)
+    if "content" not in stored and not calls:  # then what it says must be under another key
+        for key, value in data.items():
+            if _says_something(value) and not _NOT_CONTENT.fullmatch(str(key)):
+                raise _lost("message", key)
     return stored
 
 
@@ -60,7 +68,13 @@ def _text_of(parts: list[Any]) -> str:
     return "\n".join(texts)
 
 
+def _says_something(value: object) -> bool:
+    return isinstance(value, str | list | dict) and bool(value)
+
+
 def _repeats(value: object, content: object) -> bool:
+    if isinstance(value, list):  # a part with only a type, such as `step-start`, says nothing
+        value = [part for part in value if not isinstance(part, dict) or list(part) != ["type"]]
     with suppress(ValueError):
         return (_text_of(value) if isinstance(value, list) else value) == content
     return False

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import sys
 from collections import UserString
-from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from datetime import date, time
+from itertools import chain, count, islice
 from numbers import Integral, Real
 from pathlib import PurePath
 from typing import Any
@@ -52,10 +54,13 @@ def _dump_pydantic_dataclasses(value: Any) -> Any:
         return value
     if type(value) in (list, tuple):
         return [_dump_pydantic_dataclasses(item) for item in value]
-    if type(value) is dict:
+    if isinstance(value, dict):
         return {key: _dump_pydantic_dataclasses(item) for key, item in value.items()}
     if is_dataclass(value) and "__pydantic_serializer__" in vars(type(value)):
         return _dumped_by_pydantic(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        items = ((field.name, getattr(value, field.name, msgspec.UNSET)) for field in fields(value))
+        return _dump_pydantic_dataclasses({k: v for k, v in items if v is not msgspec.UNSET})
     return value
 
 
@@ -65,6 +70,15 @@ def _dumped_by_pydantic(value: object) -> Any:
     return TypeAdapter(type(value)).dump_python(value, mode="json")
 
 
+def _columns(names: Iterable[str], row: Iterable[object]) -> dict[str, object]:
+    """A join may give two columns one name. The second is then `id:1`, as in SQLite's own views."""
+    columns: dict[str, object] = {}
+    for name, value in zip(names, row, strict=True):
+        choices = chain([name], (f"{name}:{number}" for number in count(1)))
+        columns[next(each for each in choices if each not in columns)] = value
+    return columns
+
+
 class _Simplifier:
     """Takes a value that msgspec does not know one step closer to those that it does."""
 
@@ -72,16 +86,24 @@ class _Simplifier:
         self._room = MAX_ITEMS
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, PurePath | UserString):
+        if isinstance(value, PurePath | UserString) or comes_from(value, "ipaddress"):
             return str(value)
+        if isinstance(value, date | time):  # a subclass
+            return value.isoformat()
         if isinstance(value, msgspec.Raw):
             return msgspec.json.decode(value)
         if isinstance(value, str | int | float):  # a subclass, whose `str` may say anything
             return json.loads(json.dumps(value))
         if hasattr(value, "model_dump"):
-            return value.model_dump(mode="json")
+            with suppress(ValueError):  # a field of type `Any` may hold what only we can write
+                return value.model_dump(mode="json")
+            return value.model_dump()
         if comes_from(value, "pydantic", "pydantic_core"):
             return _dumped_by_pydantic(value)
+        if comes_from(value, "email", "xml", "lxml"):  # their keys leave out their content
+            raise TypeError(f"it holds a value of type {type(value).__name__}")
+        if isinstance(value, Sequence) and hasattr(value, "keys"):
+            return _columns(value.keys(), value)
         if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # as `dict` decides
             return _dump_pydantic_dataclasses({key: value[key] for key in self._take(value.keys())})
         if isinstance(value, Real) and not isinstance(value, Integral):

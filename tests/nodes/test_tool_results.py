@@ -2,11 +2,15 @@
 
 import collections
 import contextlib
+import dataclasses
+import datetime
 import enum
+import ipaddress
 import itertools
 import json
 import sqlite3
 import types
+from xml.etree import ElementTree
 
 import pydantic
 import pytest
@@ -104,3 +108,33 @@ async def test_a_tool_errors_text_is_made_safe_too():
         raise ToolError("no caf\udce9.txt")
 
     assert await result_of(find) == "no caf\ufffd.txt"
+
+
+async def test_columns_that_share_a_name_all_reach_the_model():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        row = database.execute("select 1 id, 2 id, 3 ID").fetchone()
+    assert await text_for(row) == '{"id":1,"id:1":2,"ID":3}'
+
+
+async def test_what_pydantic_excludes_stays_out_wherever_it_is_held():
+    @pydantic.dataclasses.dataclass
+    class User:
+        password: str = pydantic.Field(exclude=True)
+
+    holder = dataclasses.make_dataclass("Holder", ["users"])
+    assert await text_for(holder(collections.OrderedDict(a=User("x")))) == '{"users":{"a":{}}}'
+
+
+async def test_addresses_subclasses_of_dates_and_whatever_a_model_holds_are_written():
+    class Day(datetime.date):
+        pass
+
+    held = pydantic.create_model("Held", it=(object, ...))(it={"a": 1}.keys())
+    value = [ipaddress.ip_network("10.0.0.0/8"), Day(2027, 3, 4), held]
+    assert await text_for(value) == '["10.0.0.0/8","2027-03-04",{"it":["a"]}]'
+
+
+async def test_a_document_whose_keys_leave_out_its_content_is_refused():
+    with pytest.raises(TypeError, match="Element"):
+        await text_for(ElementTree.fromstring("<a>text</a>"))

@@ -44,7 +44,7 @@ for line in sys.stdin:
         answer = {"result": {"tools": tools, "nextCursor": cursor}}
         if pages := json.loads(os.environ.get("PAGES", "{}")):  # by cursor
             page = pages.get(request.get("params", {}).get("cursor", "first"))
-            answer = {"result": page} if page else {"error": {"code": -32602, "message": "cursor?"}}
+            answer = {"result": page} if page else {"error": {"code": -32000, "message": "cursor?"}}
     print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
 
 if "stubborn" in sys.argv:

@@ -292,6 +292,7 @@ async def test_an_odd_schema_is_mended_or_its_tool_left_out_with_a_warning(rough
         "missing": None,
         "either": {"type": "object", "oneOf": ways},
         "both": {"allOf": [{"$ref": "#/$defs/A"}, needing("b")], **definitions},
+        "shared": {"anyOf": [needing("a"), needing(b={"$ref": "#/anyOf/0/properties/a"})]},
         "text": {"type": "string"},
         "broken": {"type": "object", "required": True},
         "loop": {"$ref": "#"},
@@ -305,6 +306,12 @@ async def test_an_odd_schema_is_mended_or_its_tool_left_out_with_a_warning(rough
         "missing": {"type": "object", "properties": {}},
         "either": either | {"required": ["by"], "description": "Give (id, by) or (mail, by)."},
         "both": needing("a", "b") | definitions,
+        "shared": {
+            "type": "object",
+            "properties": needing("a", b={"$ref": "#/$defs/anyOf_0_properties_a"})["properties"],
+            "description": "Give (a) or (b).",
+            "$defs": {"anyOf_0_properties_a": {"type": "string"}},
+        },
     }
     assert [name for name in schemas if repr(name) not in caplog.text] == ["sound"]
 

@@ -10,7 +10,7 @@ from mcp import Client, MCPError, types
 from mcp.client import MCPMessage, SendNext
 
 from meshflow._data.errors import MeshflowError
-from meshflow._util.schemas.schema_tree import Schema
+from meshflow._util.schemas.schema_tree import Schema, subschemas
 
 MAX_PAGES = 1000
 # Anthropic or OpenAI refuses a whole request if a tool's schema has one of these at its top.
@@ -30,9 +30,9 @@ async def list_tools(client: Client) -> dict[str, types.Tool]:
             raise MeshflowError(f"its list of tools has more than {MAX_PAGES} pages")
         try:
             page = await client.list_tools(cursor=cursor)
-        except MCPError as error:
+        except MCPError:
             # An empty cursor is as good as any, but some servers write one to mean the end.
-            if cursor == "" and error.code in (types.INVALID_PARAMS, types.INTERNAL_ERROR):
+            if cursor == "":
                 break
             raise
         tools.update((tool.name, tool) for tool in page.tools)
@@ -76,9 +76,12 @@ def _mended(server: str, raw: object) -> dict[str, Any] | None:
     try:
         tool = msgspec.convert(raw, _Listed)
         given = tool.input_schema or {}
-        if (schema := _Flattener(given).flatten(given)) is None:
+        flattener = _Flattener(given)
+        if (schema := flattener.flatten(given)) is None:
             raise ValueError("its arguments are not an object")
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        if given.keys() & _NOT_AT_THE_TOP:
+            flattener.rescue_references(schema)
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
         logger.warning("the MCP server %r: the tool %r is left out: %s", server, name, error)
         return None
     if given.get("type") != "object" or given.keys() & _NOT_AT_THE_TOP:
@@ -115,15 +118,33 @@ class _Flattener:
             flat["description"] = " ".join(dict.fromkeys(notes))
         return {key: value for key, value in flat.items() if value is not None}
 
+    def rescue_references(self, flat: Schema) -> None:
+        """What a `$ref` found in a part of the top that is now gone moves to `$defs`."""
+        waiting, names = list(subschemas(flat)), dict[str, str]()
+        while waiting:
+            each = waiting.pop()
+            if str(reference := each.get("$ref")).startswith(("#/allOf/", "#/anyOf/", "#/oneOf/")):
+                if (name := names.get(reference := str(reference))) is None:
+                    name = names[reference] = reference[2:].replace("/", "_")
+                    flat.setdefault("$defs", {})[name] = target = self._look_up(reference)
+                    waiting += subschemas(target)
+                each["$ref"] = f"#/$defs/{name}"
+
+    def _look_up(self, reference: str) -> Schema:
+        target: Any = {"#": self._root}
+        for step in reference.split("/"):
+            if isinstance(target, list):
+                target = target[int(step)] if step.isdigit() and int(step) < len(target) else None
+            else:
+                target = target.get(step) if isinstance(target, dict) else None
+        if not isinstance(target, dict):
+            raise ValueError(f"its schema has no {reference!r}")
+        return target
+
     def _follow(self, reference: str) -> Schema | None:
         if reference not in self._referred:
             self._referred[reference] = None  # in case it leads back to itself
-            target: Any = {"#": self._root}
-            for step in reference.split("/"):
-                target = target.get(step) if isinstance(target, dict) else None
-            if not isinstance(target, dict):
-                raise ValueError(f"its schema has no {reference!r}")
-            self._referred[reference] = self.flatten(target)
+            self._referred[reference] = self.flatten(self._look_up(reference))
         return self._referred[reference]
 
 
