@@ -44,7 +44,7 @@ def hinted_delay(headers: Mapping[str, str]) -> float | None:
 
 
 def delay_named_in(text: str) -> float | None:
-    """The same for the text of an error, such as `"retryDelay": "17s"` or "try again in 1m2s"."""
+    """The same for the text of an error, such as "retryDelay: 17s" or "try again in 1m2s"."""
     return max(map(_named_seconds, _NAMED_DELAY.finditer(text)), default=None)
 
 

@@ -15,8 +15,8 @@ class Quirk(enum.StrEnum):
     NO_STREAM_OPTIONS = enum.auto()
     OTHER_CAP_FIELD = enum.auto()
     NO_ENCRYPTED_REASONING = enum.auto()
-    REASONING_IN_EVERY_REPLY = enum.auto()
-    SIGNATURE_ON_EVERY_CALL = enum.auto()
+    NEEDS_REASONING_CONTENT = enum.auto()
+    NEEDS_THOUGHT_SIGNATURE = enum.auto()
     DROP_SIGNED_REASONING = enum.auto()
 
 
@@ -28,8 +28,10 @@ class Profile:
         origin: Its scheme and host. Empty where each customer has their own.
         path: Where OpenAI's protocols are, under the origin.
         messages_path: The same for Anthropic's, or `None` if it is not known to speak that.
+        chat_only_path: A pattern for a part of an address that Responses does without.
         hosts: A model at one of these, or at a subdomain, has this profile.
         url_variable: Holds another address to use.
+        variable_is_root: As in the provider's SDK, `path` is added to what that variable holds.
         bare_host: That variable may hold just a host or a port.
         key_variables: The first that is set holds the key.
         key_header: If it is not `Authorization`, which takes a bearer token.
@@ -48,8 +50,10 @@ class Profile:
     origin: str = ""
     path: str = ""
     messages_path: str | None = None
+    chat_only_path: str = ""
     hosts: tuple[str, ...] = ()
     url_variable: str = ""
+    variable_is_root: bool = False
     bare_host: bool = False
     key_variables: tuple[str, ...] = ()
     key_header: str = "Authorization"
@@ -108,6 +112,8 @@ PROFILES = {
         messages_path="/anthropic",
         hosts=("openai.azure.com", "services.ai.azure.com", "cognitiveservices.azure.com"),
         url_variable="AZURE_OPENAI_ENDPOINT",
+        variable_is_root=True,
+        chat_only_path=r"/deployments/[^/]+",
         key_variables=("AZURE_OPENAI_API_KEY",),
         key_header="api-key",
         token_variable="AZURE_OPENAI_AD_TOKEN",
@@ -121,7 +127,7 @@ PROFILES = {
         url_variable="DEEPSEEK_BASE_URL",
         key_variables=("DEEPSEEK_API_KEY",),
         telemetry_name="deepseek",
-        quirks=(Quirk.REASONING_IN_EVERY_REPLY,),
+        quirks=(Quirk.NEEDS_REASONING_CONTENT,),
     ),
     "gemini": Profile(
         origin="https://generativelanguage.googleapis.com",
@@ -130,13 +136,14 @@ PROFILES = {
         url_variable="GEMINI_BASE_URL",
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         telemetry_name="gcp.gemini",
-        quirks=(Quirk.SIGNATURE_ON_EVERY_CALL,),
+        quirks=(Quirk.NEEDS_THOUGHT_SIGNATURE,),
     ),
     "groq": Profile(
         origin="https://api.groq.com",
         path="/openai/v1",
         hosts=("api.groq.com",),
         url_variable="GROQ_BASE_URL",
+        variable_is_root=True,
         key_variables=("GROQ_API_KEY",),
         telemetry_name="groq",
         cap_field="max_completion_tokens",
@@ -144,7 +151,7 @@ PROFILES = {
     "mistral": Profile(
         origin="https://api.mistral.ai",
         path="/v1",
-        hosts=("api.mistral.ai", "codestral.mistral.ai"),
+        hosts=("mistral.ai",),
         url_variable="MISTRAL_BASE_URL",
         key_variables=("MISTRAL_API_KEY",),
         telemetry_name="mistral_ai",
@@ -159,7 +166,7 @@ PROFILES = {
         url_variable="MOONSHOT_BASE_URL",
         key_variables=("MOONSHOT_API_KEY",),
         telemetry_name="moonshot_ai",
-        quirks=(Quirk.REASONING_IN_EVERY_REPLY,),
+        quirks=(Quirk.NEEDS_REASONING_CONTENT,),
     ),
     "ollama": Profile(
         origin="http://127.0.0.1:11434",

@@ -9,7 +9,7 @@ from meshflow.models._anthropic.messages_parser import MessagesParser
 from meshflow.models._names import resolve_model
 from tests.models import wire
 from tests.models.wire import block, body, named, stop
-from tests.support.server import HANG, Response, Server
+from tests.support.server import HANG, Response, Server, refusal
 
 HELLO = block(0, {"type": "text", "text": "Hel"}, {"text": "lo"})
 CALL = {"type": "tool_use", "id": "a", "name": "double"}
@@ -281,3 +281,15 @@ async def test_leaving_a_resumed_turn_keeps_the_text_and_the_usage_of_both_reque
             assert [await anext(stream) for _ in range(3)] == ["Wait. ", "Hel", "lo"]
         server.join()
     assert (stream.result.outputs, stream.usage.requests) == ({"a": "Wait. Hello"}, 2)
+
+
+@pytest.mark.anyio
+async def test_thinking_that_was_refused_before_a_pause_stays_out_afterwards():
+    thinks = [block(0, {"type": "thinking"}, {"signature": "OLD"}), HELLO, stop()]
+    stale = refusal(400, "The block is bound to a different conversation.")
+    script = Response(thinks), stale, Response(searching("s")), Response([HELLO, stop()])
+    with Server(*script) as server:
+        agent, history = Agent("a", model=AnthropicMessages("m", base_url=server.url)), []
+        for _ in range(3):
+            history += (await agent.run("Hi", history=history)).messages
+    assert ["OLD" in str(each.json) for each in server.requests] == [False, True, *[False] * 3]

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from meshflow import Agent, Message, ModelError, ToolCall, tool
 from meshflow.models import OpenAIChat, Reply
+from tests.models import wire
 from tests.models.test_openai_chat_parser import call, parse
 from tests.models.test_sse import cut
-from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, item, named, stop
+from tests.models.wire import ENDING, MODELS, OPENING, PARSERS, TOKEN, block, item, named, stop
 from tests.support.fakes import scripted
 from tests.support.grammar import collect
 from tests.support.server import DONE, Response, Server, answer, delta
@@ -34,6 +35,7 @@ def made(*fragments, index=0):
         [("a", "f", ""), ("b", "f", '{"n"'), ("c", "f", ":1}"), ("d", "f", "")],
         [("a", "f", "{}"), (None, None, '{"n"'), (None, None, ":1}")],
         [("a", "f", "{}"), ("a", "f", '{"n":1}')],
+        [("a", "f", "{}"), ("b", "f", '{"n"'), ("c", "f", ":1}")],
         [(None, "f", "{}"), (None, "f", '{"n":1}')],
         [("a", "f", '{"n":1}'), (None, None, "{}")],
         [("a", "f", '{"n"'), (None, None, ":1}"), (None, None, '{"n": 1}')],
@@ -53,6 +55,8 @@ def test_one_call_stays_one(fragments, index):
         ([("a", "f", '{"n":1}'), ("a", "g", '{"n":1}')], [("f", ONE), ("g", ONE)]),
         ([("a", "f", '{"n":1}\n{"n":2}')], [("f", ONE), ("f", TWO)]),
         ([("a", "f", '{"n":1}'), ("b", "f", '{"n":1}')], [("f", ONE), ("f", ONE)]),
+        ([("a", "f", ""), ("b", "f", '{"n":1}')], [("f", {}), ("f", ONE)]),
+        ([(None, "f", "{}")] * 2, [("f", {}), ("f", {})]),
         ([("a", "f", ""), ("b", "f", "")], [("f", {}), ("f", {})]),
         ([(None, "f", '{"n":1}')] * 2, [("f", ONE), ("f", ONE)]),
     ],
@@ -107,6 +111,8 @@ def cut_call(protocol, reason):
         ("chat", "content_filter", "filtered"),
         ("chat", "content_filter: RECITATION", "filtered"),
         ("chat", "insufficient_system_resource", "cut short"),
+        ("chat", "guardrail_intervened", "filtered"),
+        ("chat", "function_call_filter: MALFORMED_FUNCTION_CALL", "cut short"),
         ("messages", "max_tokens", "token limit"),
         ("messages", "refusal", "refused"),
         ("responses", "max_output_tokens", "token limit"),
@@ -124,6 +130,30 @@ async def test_a_call_of_a_reply_that_was_cut_is_not_run_and_the_model_is_told(
         [result] = [c for c in await collect(agent.stream_chunks("Hi")) if c.kind == "tool_result"]
     assert (ran, result.metadata["failed"]) == ([], True)
     assert why in result.content and result.content in str(server.requests[1].json)
+
+
+@pytest.mark.parametrize("reason", ["STOP", "tool_use", "eos", "function_call", "end_turn"])
+def test_a_servers_own_word_for_a_normal_ending_does_not_stop_its_calls(reason):
+    assert parse(call("f", id="a"), delta(reason))[1].finish_reason in ("tool_calls", reason)
+
+
+def test_a_later_event_does_not_make_a_cut_reply_whole():
+    assert (
+        parse(call("f", id="a"), delta("length"), delta("tool_calls"))[1].finish_reason == "length"
+    )
+
+
+@pytest.mark.parametrize(("status", "reason"), [("incomplete",) * 2, ("completed", "tool_calls")])
+def test_a_completed_response_is_judged_by_its_items_and_not_by_hidden_reasoning(status, reason):
+    usage = {"input_tokens": 10, "output_tokens": 20, "total_tokens": 330}
+    stream = item(type="function_call", call_id="a", name="f", status=status)
+    stream += named("response.completed", response={"usage": usage})
+    assert wire.parse(PARSERS["responses"]("here", 100), stream)[1].finish_reason == reason
+
+
+@pytest.mark.parametrize("details", [{"text": "Hm"}, "Hm", [None]])
+def test_reasoning_details_of_an_unknown_shape_are_passed_over(details):
+    assert parse(delta(content="Hi", reasoning_details=details))[0] == [("text", "Hi")]
 
 
 @pytest.mark.anyio

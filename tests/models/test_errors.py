@@ -54,6 +54,10 @@ CODES = [
     ("quota", 402, {"message": "Insufficient Balance"}),
     ("quota", 400, {"message": "Your credit balance is too low to access the API."}),
     ("quota", 403, {"message": "Your team has reached its monthly spending limit."}),
+    ("quota", 429, {"message": "Rate limit reached on requests per day (RPD)."}),
+    ("rate_limit", 429, {"message": "Rate limit reached on tokens per day. Try again in 9s."}),
+    ("", 400, {"code": "tool_use_failed", "failed_generation": "my spending limit"}),
+    ("", 422, {"detail": [{"msg": "Field required", "input": "What is my credit balance?"}]}),
     ("auth", 401, {"type": "authentication_error"}),
     ("auth", 400, {"message": "API key not valid. Please pass a valid API key."}),
     ("content_filter", 400, {"code": "content_filter", "message": "Filtered."}),
@@ -71,6 +75,13 @@ async def test_a_cause_has_one_code_whether_it_comes_as_a_status_or_in_the_strea
     for response in refusal(status, error), Response([event({"error": error})]):
         raised = await failure("chat", response)
         assert (raised.code, raised.retryable) == (code, code == "rate_limit")
+
+
+@pytest.mark.anyio
+async def test_the_rest_of_an_event_has_no_bearing_on_its_error():
+    frame = {"error": {"type": "server_error"}, "choices": [{"content_filter_results": {}}]}
+    raised = await failure("chat", Response([event(frame)]))
+    assert (raised.code, raised.retryable) == ("", True)
 
 
 @pytest.mark.anyio
@@ -98,6 +109,7 @@ async def test_a_missing_key_is_a_matter_of_auth(monkeypatch):
         b"error:out of memory\r\n\r\n",
         b'{"error": {"message": "out of memory"}}\n',
         event({"object": "error", "message": "out of memory", "type": "BadRequestError"}),
+        event({"object": "error", "message": "out of memory", "choices": []}),
         event({"code": 500, "message": "out of memory"}),
     ],
 )

@@ -32,7 +32,9 @@ LOOK = tool(lambda: "seen", name="look")
 
 
 def ok(request):
-    protocol = {"completions": "chat"}.get(last := request.path.rpartition("/")[2], last)
+    protocol = {"completions": "chat"}.get(
+        last := request.path.partition("?")[0].rpartition("/")[2], last
+    )
     return Response([OPENING[protocol], TOKEN[protocol]("ok"), ENDING[protocol]])
 
 
@@ -335,3 +337,23 @@ def test_a_signature_of_geminis_own_is_not_replaced_nor_are_its_neighbours_given
     sent = body(OpenAIChat("m", provider="gemini"), Message("assistant", tool_calls=calls))
     signatures = [each.get("extra_content") for each in sent["messages"][1]["tool_calls"]]
     assert signatures == [own["extra_content"], None]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("given", "tools", "path"),
+    [
+        ("/gateway", [], "/gateway/openai/v1/chat/completions"),
+        ("/openai/deployments/d?v=1", [], "/openai/deployments/d/chat/completions?v=1"),
+        ("/openai/deployments/d?v=1", [LOOK], "/openai/responses?v=1"),
+    ],
+)
+async def test_azures_endpoint_leads_where_it_does_in_the_sdk(given, tools, path, monkeypatch):
+    with Server(ok) as server:
+        monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", f"http://127.0.0.1:{server.port}{given}")
+        await Agent("a", model="azure:gpt-6-luna", tools=tools).run("Hi")
+    assert server.requests[0].path == path
+
+
+def test_a_regional_host_has_its_providers_profile():
+    assert "stream_options" not in body(OpenAIChat("m", base_url="https://api.eu.mistral.ai/v1"))

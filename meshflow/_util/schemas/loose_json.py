@@ -45,7 +45,7 @@ def add_seconds(value: Any, options: list[Schema], path: Path) -> Any:
 
 
 def forgive_slips(value: Any, options: list[Schema], path: Path) -> Any:
-    """Read a list, an object or a choice that was put in a string, and a `null` that means the default."""
+    """Read a list, an object or a choice within a string, and a `null` that means the default."""
     types = [option.get("type") for option in options]
     if not path:
         value = {} if value is None else value

@@ -15,9 +15,11 @@ from meshflow._data.usage import Price
 from meshflow._util import checks
 from meshflow.models._anthropic.messages_parser import MessagesParser
 from meshflow.models._base import Emit, Reply, Request
+from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history, schemas
 from meshflow.models._wire.access import MESSAGES_PATH
 from meshflow.models._wire.model import HTTPModel
+from meshflow.models._wire.parser import REASONING_RESTARTS
 from meshflow.models._wire.quirks import Quirks
 
 VERSION = "2026-10-21"
@@ -104,8 +106,12 @@ class AnthropicMessages(HTTPModel):
         return {"anthropic-version": VERSION_WITH_SAMPLING if samples else VERSION}
 
     def _parser(self, request: Request, quirks: Quirks) -> MessagesParser:
-        paused = [history.parts_of(m, self._provider, "content") for m in request.messages[-1:]]
-        return MessagesParser(self._provider, quirks, *paused)
+        if not request.messages or (paused := request.messages[-1]).role != "assistant":
+            return MessagesParser(self._provider, quirks)
+        if history.kept(paused.opaque, self._provider).get(REASONING_RESTARTS):
+            quirks |= {Quirk.DROP_SIGNED_REASONING}  # so that the whole reply says so too
+        earlier = history.parts_of(paused, self._provider, "content")
+        return MessagesParser(self._provider, quirks, earlier)
 
     def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
         mended = self._history(request, quirks, r"[A-Za-z0-9_-]{1,64}")

@@ -85,12 +85,12 @@ def _message(message: Message, provider: str, quirks: Quirks) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.tool_calls:
         calls = [_call(call, provider) for call in message.tool_calls]
-        # Gemini signs only the first of a reply's calls.
-        if Quirk.SIGNATURE_ON_EVERY_CALL in quirks and not any("extra_content" in c for c in calls):
+        # Gemini signs only the first of its own calls, so one signature is enough for a reply.
+        if Quirk.NEEDS_THOUGHT_SIGNATURE in quirks and not any("extra_content" in c for c in calls):
             calls = [call | _NO_SIGNATURE for call in calls]
         fields |= {"content": message.content or None, "tool_calls": calls}
     fields = history.kept(message.opaque, provider) | fields
-    if message.role == "assistant" and Quirk.REASONING_IN_EVERY_REPLY in quirks:
+    if message.role == "assistant" and Quirk.NEEDS_REASONING_CONTENT in quirks:
         return _NO_REASONING | fields
     return fields
 

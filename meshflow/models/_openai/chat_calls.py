@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import attrs
@@ -56,12 +57,14 @@ class Call:
             return False
         opens = arguments.lstrip().startswith("{")
         if not (id or self.id):  # whole calls that have only a name, or a name in every fragment
-            return not (opens and self.is_whole() and self.fragments != ["{}"])
+            is_placeholder = self.fragments == ["{}"] and arguments != "{}"
+            return is_placeholder or not (opens and self.is_whole())
         if not (id and self.id) or id == self.id:
             return True
         if self.is_whole():
             return self.ids_vary and not opens
-        return bool(arguments or self.fragments)
+        # After a call with no arguments, only a fragment that is not whole goes on with it.
+        return bool(self.fragments or (arguments and not _objects_in(arguments)))
 
     def arguments(self) -> list[str]:
         """Those of each call that is here. Usually there is one, which may be broken."""
@@ -125,7 +128,10 @@ class Calls:
 
     def finish(self) -> Iterator[tuple[Call, str]]:
         """Each call with its arguments. One that was found within another has only its name."""
-        for call in self._calls:
+        for call, following in zip_longest(self._calls, self._calls[1:]):
+            goes_on = following and following.ids_vary and following.name == call.name
+            if goes_on and call.fragments == ["{}"]:
+                continue  # the placeholder of a server that gives each fragment an id
             first, *others = call.arguments()
             yield call, first
             yield from ((Call(name=call.name), arguments) for arguments in others)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -20,13 +21,23 @@ from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
 _REASONS = {
-    **{word: word for word in ("stop", "tool_calls", "length", "content_filter")},
-    **dict.fromkeys(("max_tokens", "model_length", "model_context_window_exceeded"), "length"),
-    **dict.fromkeys(
-        ("refusal", "safety", "sensitive", "recitation", "prohibited_content"), "content_filter"
-    ),
+    word: reason
+    for reason, words in {
+        "stop": "stop",
+        "tool_calls": "tool_calls",
+        "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded",
+        "content_filter": "content_filter content_filtered guardrail_intervened refusal safety "
+        "sensitive recitation prohibited_content blocklist spii",
+    }.items()
+    for word in words.split()
 }
-_INTERRUPTED = ("abort", "insufficient_system_resource", "network_error")
+# Any other word means that a reply's calls may not be whole.
+_ENDED_BY_ITSELF = re.compile(
+    r"|(natural_)?stop(_sequence)?|(tool|function)_(calls?|use)|eos(_token)?|end(_turn)?"
+    r"|completed?|finished|done|null|none",
+    re.IGNORECASE,
+)
+_CUT = ("length", "content_filter")
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -52,7 +63,7 @@ class _Delta(msgspec.Struct, gc=False):
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: str | None = None
-    reasoning_details: list[dict[str, Any]] | None = None
+    reasoning_details: Any = None
     tool_calls: list[_CallDelta] | None = None
     extra_content: dict[str, Any] | None = None
 
@@ -131,7 +142,7 @@ class ChatParser(Parser):
         groq = frame.x_groq or _Groq()
         if usage := frame.usage or groq.usage:
             self._count(**read_usage(usage))
-        if frame.error or (frame.choices is None and is_error(data)):
+        if frame.error or (not frame.choices and is_error(data)):
             raise reported(data)
         if groq.error:
             raise reported(json.dumps(groq.error).encode())
@@ -142,9 +153,9 @@ class ChatParser(Parser):
                 self._read_delta(choice.delta, pieces)
             if choice.usage:
                 self._count(**read_usage(choice.usage))
-            if choice.error or choice.finish_reason == "error":
+            if choice.error or choice.finish_reason in ("error", "ERROR"):
                 raise reported(json.dumps(choice.error or "").encode())
-            if choice.finish_reason:
+            if choice.finish_reason and self.finish_reason not in _CUT:
                 self.finish_reason = _finish_reason(choice.finish_reason)
         return pieces
 
@@ -169,11 +180,12 @@ class ChatParser(Parser):
         text = delta.reasoning if isinstance(delta.reasoning, str) else ""
         if delta.reasoning_content:
             self._reasoning_content.append(text := delta.reasoning_content)
-        if not delta.reasoning_details:
+        details = delta.reasoning_details if isinstance(delta.reasoning_details, list) else []
+        if not (details := [each for each in details if isinstance(each, dict)]):
             self._details_repeat |= bool(text)
             return text
         self._details = self._details or ReasoningDetails(self._keep)
-        detailed = "".join(map(self._details.add, delta.reasoning_details))
+        detailed = "".join(map(self._details.add, details))
         return text or ("" if self._details_repeat else detailed)
 
     def _read_call(self, delta: _CallDelta) -> str:
@@ -209,9 +221,11 @@ class ChatParser(Parser):
         ]
         if self._refused and self.finish_reason in ("", "stop", "tool_calls"):
             self.finish_reason = "content_filter"
-        elif calls and self.finish_reason in _INTERRUPTED:
+        elif calls and not (
+            self.finish_reason in _CUT or _ENDED_BY_ITSELF.fullmatch(self.finish_reason)
+        ):
             self.finish_reason = "incomplete"
-        is_wanted = calls or Quirk.REASONING_IN_EVERY_REPLY in self._quirks
+        is_wanted = calls or Quirk.NEEDS_REASONING_CONTENT in self._quirks
         reasoning = fix_surrogates("".join(self._reasoning_content)) if is_wanted else ""
         details = self._details and self._details.finish()
         return self._reply(calls, reasoning_content=reasoning, reasoning_details=details)

@@ -10,6 +10,7 @@ from meshflow.models._openai.responses_parser import ResponsesParser, text_of
 from meshflow.models._openai.shared import OpenAIModel, function
 from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
+from meshflow.models._wire.access import RESPONSES_PATH
 from meshflow.models._wire.quirks import Quirks
 
 
@@ -24,7 +25,7 @@ class OpenAIResponses(OpenAIModel):
     """
 
     _protocol = "openai-responses"
-    _path = "/responses"
+    _path = RESPONSES_PATH
 
     def _parser(self, request: Request, quirks: Quirks) -> ResponsesParser:
         cap = self._extra_body.get("max_output_tokens", self._max_tokens)

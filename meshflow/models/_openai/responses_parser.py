@@ -13,7 +13,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.usage import read_usage
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count
+from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
@@ -132,7 +132,7 @@ class ResponsesParser(Parser):
         if type == "response.failed" or response.status == "failed":
             self.ended = self.is_failing = True  # Azure gives the cause in an event that follows
             return []
-        output = response.output or []
+        output, written = response.output or [], token_count(response.usage, "output_tokens")
         if not self._items or sum(i.get("type") == "function_call" for i in output) > len(
             self._calls
         ):
@@ -144,8 +144,10 @@ class ResponsesParser(Parser):
             reason = (response.incomplete_details or _Details()).reason or "incomplete"
             other = "incomplete" if self._calls else fix_surrogates(reason)
             self.finish_reason = _REASONS.get(reason, other)
-        elif self._max_tokens and self.counts.get("output_tokens", 0) >= self._max_tokens:
+        elif self._max_tokens and (written or 0) >= self._max_tokens:
             self.finish_reason = "length"  # llama.cpp and Ollama call this completed
+        elif self._calls and any(item.get("status") == "incomplete" for item in self._items):
+            self.finish_reason = "incomplete"
         else:
             self.finish_reason = "content_filter" if self._refused else "stop"
         self.ended = True

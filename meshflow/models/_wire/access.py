@@ -15,7 +15,9 @@ from meshflow.models._profiles import PROFILES, UNKNOWN, Profile, profile_at
 from meshflow.models._wire.ollama import ollama_url
 
 MESSAGES_PATH = "/v1/messages"
+RESPONSES_PATH = "/responses"
 
+_API_PATH = re.compile(r"/(openai|anthropic)(/|$)|/v\d+/?$")
 _JWT = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]*")
 _CREDENTIAL = re.compile(r"auth|key|token", re.IGNORECASE)
 
@@ -36,8 +38,12 @@ class Access:
             setting, base_url = source.url_variable, _usual_url(name, path)
         url = endpoint(setting, base_url, path)
         profile = profile_at(url.host) if provider is None else source
-        if httpx2.URL(base_url).path == "/":
+        given = httpx2.URL(base_url).path
+        is_root = setting != "base_url" and source.variable_is_root and not _API_PATH.search(given)
+        if is_root or given == "/":
             url = endpoint(setting, base_url, (_usual_path(profile, path) or "") + path)
+        if path == RESPONSES_PATH and profile.chat_only_path:
+            url = url.copy_with(path=re.sub(profile.chat_only_path, "", url.path))
         return cls(profile, url, (source, profile))
 
     def credentials(self, api_key: str | None, headers: Mapping[str, str]) -> dict[str, str]:

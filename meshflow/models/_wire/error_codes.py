@@ -3,6 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+
+_MAX_DEPTH = 8
+_OWN_FIELDS = frozenset(
+    {"error", "errors", "innererror", "detail", "details", "metadata", "raw", "violations"}
+    | {"message", "msg", "code", "type", "status", "reason", "quotaId", "retryDelay"}
+)
 
 _CONTEXT_LENGTH = re.compile(
     r"context.length.exceeded|exceed.context.size|context.window.exceeded"
@@ -23,8 +30,10 @@ _QUOTA = re.compile(
     r"|quotaId\W+\w*PerDay|limit: 0\b|models-per-day",
     re.IGNORECASE,
 )
-# OpenAI's words for an empty account. Gemini also uses them for a limit that passes in a minute.
-_QUOTA_UNLESS_BRIEF = re.compile(r"exceeded your current quota", re.IGNORECASE)
+# Providers also use these words for a limit that soon passes.
+_QUOTA_UNLESS_BRIEF = re.compile(
+    r"exceeded your current quota|(requests|tokens) per day", re.IGNORECASE
+)
 _RATE_LIMIT = re.compile(r"rate.?limit|too.many.requests|resource.exhausted", re.IGNORECASE)
 _AUTH = re.compile(
     r"authentication.error|permission.(error|denied)|unauthenticated"
@@ -33,11 +42,22 @@ _AUTH = re.compile(
 )
 
 
-def code_of(text: str, status: int | None, *, names_a_wait: bool) -> str:
-    """`text` is the whole error, since providers put the deciding detail in various fields."""
+def own_words(error: object, key: str = "", depth: int = 0) -> Iterator[str]:
+    """What the provider says in `error`. Other fields may repeat a prompt, or a model's output."""
+    if isinstance(error, str):
+        yield f"{key}: {error}"
+    elif isinstance(error, list | dict) and depth < _MAX_DEPTH:
+        items = error.items() if isinstance(error, dict) else ((key, each) for each in error)
+        for name, value in items:
+            if isinstance(error, list) or name in _OWN_FIELDS:
+                yield from own_words(value, name, depth + 1)
+
+
+def code_of(text: str, status: int | None, *, is_brief: bool) -> str:
+    """`is_brief` says that the error names a wait that is short enough to sit out."""
     if status == 402 or _QUOTA.search(text):
         return "quota"
-    if _QUOTA_UNLESS_BRIEF.search(text) and not (names_a_wait or "PerMinute" in text):
+    if _QUOTA_UNLESS_BRIEF.search(text) and not (is_brief or "PerMinute" in text):
         return "quota"
     if status in (401, 429):
         return "auth" if status == 401 else "rate_limit"

@@ -51,7 +51,11 @@ def for_server(
 
 
 def _with_own_opaque(messages: list[Message], provider: str, drop_signed: bool) -> list[Message]:
-    """Reasoning that was dropped once stays dropped, since later signatures vouch for that."""
+    """Reasoning that was dropped once stays dropped.
+
+    A signature is valid only after the messages that the model saw when it wrote it. So sending the
+    old reasoning again would make the server refuse the newer reasoning too.
+    """
     changed = []
     for message in reversed(messages):
         fields = dict(kept(message.opaque, provider))

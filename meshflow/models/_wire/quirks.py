@@ -19,9 +19,9 @@ Quirks = frozenset[str]
 _SIGNS = {
     Quirk.NO_STREAM_OPTIONS: r"stream_options|include_usage",
     Quirk.NO_ENCRYPTED_REASONING: r"encrypted.content.{0,40}not supported|include\[0\]",
-    Quirk.REASONING_IN_EVERY_REPLY: r"reasoning_content.{0,60}(passed back|missing)"
+    Quirk.NEEDS_REASONING_CONTENT: r"reasoning_content.{0,60}(passed back|missing)"
     r"|missing.{0,20}reasoning_content",
-    Quirk.SIGNATURE_ON_EVERY_CALL: r"missing a .?thought.signature",
+    Quirk.NEEDS_THOUGHT_SIGNATURE: r"missing a .?thought.signature",
     Quirk.DROP_SIGNED_REASONING: r"bound to a different conversation"
     r"|invalid .?(signature|data).? in .?(redacted_)?thinking|thinking.{0,60}cannot be modified"
     r"|invalid_encrypted_content|encrypted.content.{0,80}not be (verified|decrypted)"

@@ -10,7 +10,7 @@ import httpx2
 
 from meshflow._data.errors import ModelError
 from meshflow._http import retry
-from meshflow.models._wire.error_codes import code_of
+from meshflow.models._wire.error_codes import code_of, own_words
 
 MAX_ERROR_BYTES = 64 * 1024
 
@@ -23,9 +23,10 @@ class Refusal(ModelError):
     """An error in the server's own words. Users get a plain `ModelError` that is made from it."""
 
     def __init__(self, message: str, body: bytes, status: int | None, *, transient: bool) -> None:
-        text = body[:MAX_ERROR_BYTES].decode("utf-8", "replace")
+        text = "\n".join(own_words(_load(body)))[:MAX_ERROR_BYTES]
         self.wait = retry.delay_named_in(text)
-        code = code_of(text, status, names_a_wait=self.wait is not None)
+        is_brief = self.wait is not None and self.wait <= retry.LONGEST_HINT
+        code = code_of(text, status, is_brief=is_brief)
         if status is not None:
             transient = retry.is_transient(status) and code != "quota"
         elif code:

@@ -81,7 +81,7 @@ def _mended(server: str, raw: object) -> dict[str, Any] | None:
             raise ValueError("its arguments are not an object")
         if given.keys() & _NOT_AT_THE_TOP:
             flattener.rescue_references(schema)
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, TypeError, ValueError, msgspec.DecodeError, RecursionError) as error:
         logger.warning("the MCP server %r: the tool %r is left out: %s", server, name, error)
         return None
     if given.get("type") != "object" or given.keys() & _NOT_AT_THE_TOP:
