@@ -65,6 +65,23 @@ def test_two_calls_stay_two(fragments, expected, index):
     assert made(*fragments, index=index) == expected
 
 
+@pytest.mark.parametrize(
+    ("fragments", "expected"),
+    [(["{}", '{"n":1}'], [ONE]), (['{"n":1}'] * 2, [ONE]), (['{"n":1}', '{"n":2}'], [ONE, TWO])],
+)
+def test_gateways_to_the_other_protocols_garble_arguments_alike(fragments, expected):
+    deltas = ({"partial_json": each} for each in fragments)
+    streams = {
+        "messages": block(0, {"type": "tool_use", "id": "a", "name": "f"}, *deltas),
+        "responses": item(
+            type="function_call", call_id="a", name="f", arguments="".join(fragments)
+        ),
+    }
+    for protocol, stream in streams.items():
+        _, reply = wire.parse(PARSERS[protocol]("here"), stream, ENDING[protocol])
+        assert [each.args for each in reply.tool_calls] == expected
+
+
 def test_an_index_that_counts_fragments_does_not_split_a_call():
     stream = call("f", '{"n"', id="a", index=0), call(None, ":1}", index=1)
     assert [each.args for each in parse(*stream)[1].tool_calls] == [ONE]

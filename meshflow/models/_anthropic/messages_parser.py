@@ -11,9 +11,9 @@ import attrs
 import msgspec
 
 from meshflow._data.errors import ModelError
-from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._wire.arguments import calls_from
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
@@ -191,10 +191,8 @@ class MessagesParser(Parser):
             fields, text = dict(block.fields), fix_surrogates("".join(block.pieces))
             if block.type == "tool_use":
                 given = fields.pop("input", None) or {}
-                arguments = text or json.dumps(given, ensure_ascii=False)
-                calls.append(
-                    ToolCall(fields.get("name") or "", arguments, id=fields.get("id") or "")
-                )
+                fragments = block.pieces or [json.dumps(given, ensure_ascii=False)]
+                calls += calls_from(fields.get("name") or "", fields.get("id") or "", fragments)
             elif block.type in _SHOWN:
                 fields[block.type] = text
             elif text:  # the input of a tool that the provider runs itself

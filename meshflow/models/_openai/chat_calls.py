@@ -6,7 +6,6 @@ leave out, repeat or vary each of the three, so the arguments help to tell where
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -14,10 +13,9 @@ from typing import Any
 
 import attrs
 
+from meshflow.models._wire.arguments import objects_in, split_arguments
 from meshflow.models._wire.parser import check_call_count
 
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"\s*")
 _PUNCTUATION = re.compile(r'[{}"\\]')
 
 
@@ -64,20 +62,7 @@ class Call:
         if self.is_whole():
             return self.ids_vary and not opens
         # After a call with no arguments, only a fragment that is not whole goes on with it.
-        return bool(self.fragments or (arguments and not _objects_in(arguments)))
-
-    def arguments(self) -> list[str]:
-        """Those of each call that is here. Usually there is one, which may be broken."""
-        text = "".join(self.fragments)
-        objects = _objects_in(text)
-        if not objects and len(self.fragments) > 1:
-            *earlier, last = self.fragments
-            # A server may send all that it has so far, each time or just at the end.
-            if last.startswith("".join(earlier)) or all(map(last.startswith, earlier)):
-                objects = _objects_in(last)
-        # An empty object is a placeholder, and an equal one is the same arguments again.
-        distinct = {json.dumps(value, sort_keys=True): source for source, value in objects if value}
-        return list(distinct.values()) or [objects[0][0] if objects else text]
+        return bool(self.fragments or (arguments and not objects_in(arguments)))
 
 
 class Calls:
@@ -132,21 +117,6 @@ class Calls:
             goes_on = following and following.ids_vary and following.name == call.name
             if goes_on and call.fragments == ["{}"]:
                 continue  # the placeholder of a server that gives each fragment an id
-            first, *others = call.arguments()
+            first, *others = split_arguments(call.fragments)
             yield call, first
             yield from ((Call(name=call.name), arguments) for arguments in others)
-
-
-def _objects_in(text: str) -> list[tuple[str, dict[str, Any]]]:
-    """The source and value of each, if `text` is nothing but JSON objects one after another."""
-    objects, end = [], 0
-    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            return []
-        if not isinstance(value, dict):
-            return []
-        objects.append((text[start:end], value))
-        check_call_count(len(objects))
-    return objects

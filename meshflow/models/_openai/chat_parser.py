@@ -213,7 +213,7 @@ class ChatParser(Parser):
         calls = [
             ToolCall(
                 call.name,
-                fix_surrogates(arguments),
+                arguments,
                 id=call.id,
                 opaque=self._opaque(extra_content=call.extra_content),
             )

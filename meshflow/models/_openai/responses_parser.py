@@ -13,6 +13,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.usage import read_usage
+from meshflow.models._wire.arguments import calls_from
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
@@ -113,9 +114,8 @@ class ResponsesParser(Parser):
             check_call_count(len(self._calls) + 1)
             item = self._keep(item)
             call = msgspec.convert(item, _Call)
-            self._calls.append(
-                ToolCall(call.name or "", call.arguments or "", id=call.call_id or "")
-            )
+            whole = ToolCall(call.name or "", call.arguments or "")
+            self._calls += calls_from(whole.name, call.call_id or "", [whole.arguments])
             item.pop("arguments", None)  # the call has them
             self._items.append(item)
         # The server stores nothing, so it would not find reasoning that is only an id.
