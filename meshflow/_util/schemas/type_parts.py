@@ -166,7 +166,8 @@ def parts_of(kind: Any) -> Iterator[Any]:
                 if (meaning := meaning_of(part)) is not None:
                     waiting.append(meaning)
                 elif isinstance(cls, type) and hasattr(cls, "__pydantic_validator__"):
-                    for info in getattr(cls, "__pydantic_fields__", {}).values():
+                    infos = getattr(cls, "__pydantic_fields__", None)  # models have it since 2.10
+                    for info in (infos or getattr(cls, "model_fields", {})).values():
                         yield from info.metadata
                         waiting.append(info.annotation)
                 elif has_fields(cls):
