@@ -76,7 +76,9 @@ async def test_a_chat_takes_turns_that_the_model_hands_out():
     stream = GroupChatManager(chat, model=llama(4)).stream("Is tea better than coffee?")
     turns = [(message.turn, message.metadata["output_tokens"]) async for message in stream]
     assert turns == [(0, 6), (1, 6), (2, 6)]
-    assert 6 <= stream.result.usage.requests <= 9
+    # Each turn takes one or two choices. `requests` would also count a request that is sent again
+    # because the server had closed its connection.
+    assert stream.result.usage.output_tokens - 3 * 6 in [4 * choices for choices in (3, 4, 5, 6)]
 
 
 async def test_a_router_that_rambles_is_held_to_the_names():
