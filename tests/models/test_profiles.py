@@ -45,7 +45,9 @@ async def diverted(server):
     async def divert(request):
         request.url = request.url.copy_with(scheme="http", host="127.0.0.1", port=server.port)
 
-    async with httpx2.AsyncClient(event_hooks={"request": [divert]}, trust_env=False) as client:
+    async with httpx2.AsyncClient(
+        event_hooks={"request": [divert]}, trust_env=False, verify=False
+    ) as client:
         yield client
 
 

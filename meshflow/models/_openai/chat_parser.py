@@ -142,7 +142,7 @@ class ChatParser(Parser):
         groq = frame.x_groq or _Groq()
         if usage := frame.usage or groq.usage:
             self._count(**read_usage(usage))
-        if frame.error or (not frame.choices and is_error(data)):
+        if frame.error or (not (frame.choices or usage) and is_error(data)):
             raise reported(data)
         if groq.error:
             raise reported(json.dumps(groq.error).encode())
