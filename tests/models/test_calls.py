@@ -222,6 +222,16 @@ async def test_reasoning_details_are_shown_once_and_go_back_merged(thinking):
         assert sent == [thought("Hm", signature="S"), *SEALED]
 
 
+@pytest.mark.parametrize(
+    ("details", "limit"),
+    [([thought("x" * 2**22)], "8,388,608 characters"), (SEALED * 12_000, "200,000 JSON values")],
+    ids=["text", "blocks"],
+)
+def test_reasoning_details_that_are_not_shown_have_limits_too(details, limit):
+    with pytest.raises(ModelError, match=limit):
+        parse(delta(reasoning="Hm"), delta(reasoning_details=details) * 3)
+
+
 def test_reasoning_details_of_another_index_or_after_a_signature_stay_apart():
     details = [thought("a", signature="S"), thought("b"), thought("c", index=1)]
     _, reply = parse(*(delta(reasoning_details=[each]) for each in details), delta("stop"))

@@ -51,6 +51,7 @@ class ReasoningDetails:
             detail.fields |= self._keep(new) if new else {}
         if text_field in fragment:
             detail.text_field = text_field
+        if text:
             detail.pieces.append(text)
         return text
 
