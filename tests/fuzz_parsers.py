@@ -15,6 +15,7 @@ import atheris
 
 with atheris.instrument_imports(include=["meshflow.models", "meshflow._http"]):
     from meshflow import Message, ModelError
+    from meshflow.models import Request
     from tests.models import test_anthropic_messages, test_openai_responses, wire
 
 MODELS = {name: model("m", base_url="http://127.0.0.1") for name, model in wire.MODELS.items()}
@@ -31,7 +32,7 @@ def check(stream):
     assert wire.split(stream) == wire.split(stream[:point], stream[point:])
     for maker in MODELS.values():
         try:
-            pieces, reply = wire.parse(maker._parser(), stream)
+            pieces, reply = wire.parse(maker._parser(Request(()), frozenset()), stream)
         except ModelError:
             continue
         text = "".join(text for kind, text in pieces if kind == "text")
