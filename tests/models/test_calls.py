@@ -92,6 +92,14 @@ def test_arguments_that_are_partly_broken_are_not_trimmed_until_they_fit(text):
     assert parse(call("f", text, id="a"))[1].tool_calls == (ToolCall("f", text, id="a"),)
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_arguments_near_the_limit_of_recursion_still_make_a_call(copies):
+    for depth in range(800, 1000):
+        text = '{"n":' * depth + "1" + "}" * depth
+        [made] = parse(call("f", text * copies, id="a"))[1].tool_calls
+        assert made.arguments in (text, text * copies)
+
+
 def test_calls_within_calls_count_towards_the_limit():
     arguments = "".join(json.dumps({"n": n}) for n in range(600))
     with pytest.raises(ModelError, match="1,000 tool calls"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from meshflow._data.messages import ToolCall
@@ -29,9 +30,12 @@ def split_arguments(fragments: Sequence[str]) -> list[str]:
         # A server may send all that it has so far, each time or just at the end.
         if last.startswith("".join(earlier)) or all(map(last.startswith, earlier)):
             objects = objects_in(last)
-    # An empty object is a placeholder, and an equal one is the same arguments again.
-    distinct = {json.dumps(value, sort_keys=True): source for source, value in objects if value}
-    found = list(distinct.values()) or [objects[0][0] if objects else text]
+    found = [objects[0][0] if len(objects) == 1 else text]
+    if len(objects) > 1:
+        with suppress(RecursionError):  # what could just be parsed may be too deep to write
+            # An empty object is a placeholder, and an equal one is the same arguments again.
+            distinct = {json.dumps(v, sort_keys=True): source for source, v in objects if v}
+            found = list(distinct.values()) or [objects[0][0]]
     return list(map(fix_surrogates, found))
 
 
