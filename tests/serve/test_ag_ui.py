@@ -198,6 +198,12 @@ def test_history_has_no_instructions_and_no_unpaired_calls():
 IMAGE = {"type": "image", "source": {"type": "data", "value": "", "mimeType": "image/png"}}
 
 
+def test_a_stray_result_is_ignored_whatever_it_holds():
+    stray = {"role": "tool", "toolCallId": "unknown", "content": [IMAGE]}
+    order, _ = begin(body(stray, {"role": "user", "content": "Hi"}))
+    assert order.history == []
+
+
 @pytest.mark.parametrize(
     ("data", "field"),
     [

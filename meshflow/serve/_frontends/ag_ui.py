@@ -60,6 +60,7 @@ def _text(index: int, content: Any) -> str:
 def _history(messages: Sequence[core.Message]) -> list[Message]:
     """Each call is followed by its result, wherever the client put it. Other roles are left out."""
     history: list[Message] = []
+    unanswered: set[str] = set()
     for index, message in enumerate(messages):
         if message.role == "user":
             if (text := _text(index, message.content)).strip():
@@ -70,7 +71,9 @@ def _history(messages: Sequence[core.Message]) -> list[Message]:
                 for call in message.tool_calls or ()
             }.values()
             history.append(Message("assistant", message.content or "", message.name or "", calls))
-        elif message.role == "tool":
+            unanswered.update(call.id for call in calls)
+        elif message.role == "tool" and message.tool_call_id in unanswered:
+            unanswered.remove(message.tool_call_id)  # a stray result is not even checked
             text = _text(index, message.content) or message.error or ""
             failed = bool(message.error or (message.metadata or {}).get("failed"))
             history.append(Message("tool", text, call_id=message.tool_call_id, failed=failed))
