@@ -9,6 +9,7 @@ import attrs
 
 from meshflow._data.messages import Message
 from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._util.pickling import Picklable
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -21,7 +22,7 @@ Status = Literal["completed", "partial", "failed", "cancelled"]
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)
-class Result(Generic[T_co]):
+class Result(Picklable, Generic[T_co]):
     """The outcome of a run, or of one node within it, whatever its status.
 
     Args:
@@ -52,11 +53,7 @@ class Result(Generic[T_co]):
     messages: list[Message] = attrs.field(factory=list)
     task_outputs: list[Result[Any] | None] = attrs.field(factory=list)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from an earlier release lacks the later fields, which then get their defaults.
-        if state["status"] == "failed":
+        if state["status"] == "failed":  # the first release had no `fatal_error`
             state = {"fatal_error": state["error"], **state}
-        Result.__init__(self, **state)
+        super().__setstate__(state)

@@ -7,22 +7,11 @@ from typing import Any
 import attrs
 
 from meshflow._util import checks
-
-
-class _Picklable:
-    """A pickle from an earlier release lacks the later fields, which then get their defaults."""
-
-    __slots__ = ()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self)  # type: ignore[arg-type]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        type(self).__init__(self, **state)
+from meshflow._util.pickling import Picklable
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)
-class Usage(_Picklable):
+class Usage(Picklable):
     """Tokens, requests and dollars. Add two with `+`.
 
     Args:
@@ -79,7 +68,7 @@ NO_USAGE = Usage()
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)
-class Price(_Picklable):
+class Price(Picklable):
     """US dollars for a million tokens.
 
     Args:
