@@ -20,7 +20,9 @@ def paired(messages: Iterable[Message]) -> list[Message]:
         if message.role == "tool":
             if waiting := places.get(message.call_id):
                 place = waiting.popleft()
-                mended[place] = attrs.evolve(message, sender=message.sender or mended[place].sender)
+                if not message.sender:
+                    message = attrs.evolve(message, sender=mended[place].sender)
+                mended[place] = message
             continue
         mended.append(message)
         places |= {call.id: deque() for call in message.tool_calls}

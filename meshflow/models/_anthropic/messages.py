@@ -87,18 +87,18 @@ class AnthropicMessages(HTTPModel):
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
         """The server pauses a long use of its own tools, and goes on if it is sent its reply."""
-        reply = await super().generate(request, emit)
-        for resumed in itertools.count():
-            if reply.finish_reason != "pause_turn" or reply.tool_calls:
-                return reply
-            if resumed == MAX_PAUSES:
-                break
+        reply, pauses = await super().generate(request, emit), 0
+        while reply.finish_reason == "pause_turn" and not reply.tool_calls:
+            if (pauses := pauses + 1) > MAX_PAUSES:
+                raise ModelError(
+                    f"model {self.name!r} paused its turn more than {MAX_PAUSES} times"
+                )
             paused, spent = Message("assistant", opaque=reply.opaque), reply.usage
             text = _text_of(history.parts_of(paused, self._provider, "content"))
             messages = (*request.messages, attrs.evolve(paused, content=text))
             reply = await super().generate(attrs.evolve(request, messages=messages), emit)
             reply = attrs.evolve(reply, usage=spent and reply.usage and spent + reply.usage)
-        raise ModelError(f"model {self.name!r} paused its turn more than {MAX_PAUSES} times")
+        return reply
 
     def _protocol_headers(self) -> dict[str, str]:
         fields = {"temperature": self._temperature} | self._extra_body

@@ -87,7 +87,8 @@ def _with_valid_calls(messages: list[Message], id_pattern: str) -> Iterator[Mess
     unanswered: deque[str] = deque()
     for message in messages:
         if message.role == "tool":
-            yield attrs.evolve(message, call_id=unanswered.popleft())
+            id = unanswered.popleft()
+            yield message if id == message.call_id else attrs.evolve(message, call_id=id)
             continue
         calls = []
         for call in message.tool_calls:

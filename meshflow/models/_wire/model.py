@@ -145,7 +145,8 @@ class HTTPModel(RemoteModel):
         # Most servers enforce it with a grammar, which leaves the model no way to call a tool.
         if request.tools and not self._profile.schemas_with_tools:
             return None
-        return None if quirks & {Quirk.NO_SCHEMA, no_schema_like(schema)} else schema
+        is_refused = Quirk.NO_SCHEMA in quirks or (quirks and no_schema_like(schema) in quirks)
+        return None if is_refused else schema
 
     def _billing(self) -> Billing:
         name = self._profile.telemetry_name or self._default_provider

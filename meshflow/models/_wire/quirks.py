@@ -14,7 +14,7 @@ from meshflow.models._profiles import Profile, Quirk
 MAX_REMEMBERED = 256
 
 Quirks = frozenset[str]
-"""Each is a `Quirk`, or comes from `no_schema_like`."""
+"""Each is a `Quirk`, comes from `no_schema_like`, or is a choice of `ChatOrResponses`."""
 
 _SIGNS = {
     Quirk.NO_STREAM_OPTIONS: r"stream_options|include_usage",

@@ -22,8 +22,10 @@ _ADVICE = {401: "check the API key", 404: "check the model's name and the base U
 class Refusal(ModelError):
     """An error in the server's own words. Users get a plain `ModelError` that is made from it."""
 
-    def __init__(self, message: str, body: bytes, status: int | None, *, transient: bool) -> None:
-        text = "\n".join(own_words(_load(body)))[:MAX_ERROR_BYTES]
+    def __init__(
+        self, message: str, document: object, status: int | None, *, transient: bool
+    ) -> None:
+        text = "\n".join(own_words(document))[:MAX_ERROR_BYTES]
         self.wait = retry.delay_named_in(text)
         is_brief = self.wait is not None and self.wait <= retry.LONGEST_HINT
         code = code_of(text, status, is_brief=is_brief)
@@ -37,13 +39,13 @@ class Refusal(ModelError):
 def refused(response: httpx2.Response, body: bytes) -> ModelError:
     """The error for a response whose status is not a success."""
     status = response.status_code
-    said, _ = _explain(_load(body))
+    said, _ = _explain(document := _load(body))
     summary = f"HTTP {status} {_PHRASES.get(status, '')}".strip()
     if status in _ADVICE:
         summary += f" ({_ADVICE[status]})"
     if response.has_redirect_location:
         said = f"a redirect to {response.headers['location'].partition('?')[0]} is not followed"
-    error = Refusal(f"{summary}: {said}" if said else summary, body, status, transient=False)
+    error = Refusal(f"{summary}: {said}" if said else summary, document, status, transient=False)
     told = response.headers.get("x-should-retry", "").lower()
     error.retryable = {"true": True, "false": False}.get(told, error.retryable)
     return error
@@ -51,11 +53,11 @@ def refused(response: httpx2.Response, body: bytes) -> ModelError:
 
 def reported(data: bytes) -> ModelError:
     """The error for a failure that is described inside a successful response."""
-    said, labels = _explain(_load(data))
+    said, labels = _explain(document := _load(data))
     status = next((int(label) for label in labels if re.fullmatch("[45][0-9][0-9]", label)), None)
     transient = bool(_TRANSIENT.search(" ".join([*labels, said])))
     message = f"the server reported an error: {said or 'it gave no reason'}"
-    return Refusal(message, data, status, transient=transient)
+    return Refusal(message, document, status, transient=transient)
 
 
 def is_error(data: bytes) -> bool:

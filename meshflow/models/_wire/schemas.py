@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-Schema = dict[str, Any]
+from meshflow._util.schemas.schema_tree import Schema
 
 _STRUCTURE = frozenset(
     {"$defs", "anyOf", "const", "enum", "items", "properties", "required", "title", "type"}
