@@ -8,9 +8,10 @@ import pytest
 
 from meshflow import Agent, Team
 from meshflow.models import OpenAIChat
+from tests.models.wire import TOKEN, block, stop
 from tests.support.fakes import Witness, live_tasks, no_cycle_collector
 from tests.support.leaving import WAYS
-from tests.support.server import HANG, Response, Server, answer, token
+from tests.support.server import HANG, Response, Server, answer, refusal, token
 
 LENGTH = 13  # four chunks for each agent that finishes, and five from those that do not
 
@@ -47,6 +48,33 @@ async def check_leaving(leave, team, count, scoped, server):
         assert live_tasks() <= before
         await server.wait_closed()
     assert witness.check() == "cancelled"
+
+
+def in_several_requests(request):
+    """A turn that is paused and resumed, and a reply that Chat passes on to Responses."""
+    if request.path.endswith("/completions"):
+        return refusal(400, "Please use /v1/responses.")
+    if request.path.endswith("/responses"):
+        return Response([*map(TOKEN["responses"], ["<think>", "Hm", "</think>", "x"]), HANG])
+    said = block(0, {"type": "text", "text": "x"})
+    is_resumed = request.json["messages"][-1]["role"] == "assistant"
+    return Response([said, HANG if is_resumed else stop("pause_turn")])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("scoped", [True, False], ids=["scoped", "bare"])
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+async def test_leaving_a_reply_of_several_requests_closes_every_socket(
+    leave, scoped, monkeypatch, caplog
+):
+    with Server(in_several_requests) as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        for model in ("anthropic:m", "openai:m"):
+            for count in (1, 2, 3):  # the start, and two pieces of the reply
+                await check_leaving(leave, Team([Agent("a", model=model)]), count, scoped, server)
+    gc.collect()
+    assert not caplog.records
 
 
 CLOSED_TOO_SOON = """
