@@ -9,6 +9,7 @@ from meshflow._data.errors import (
     RunTimeout,
     ToolError,
 )
+from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
@@ -36,6 +37,7 @@ __all__ = [
     "BudgetExceeded",
     "ChatMessage",
     "Crew",
+    "File",
     "Flow",
     "FlowContext",
     "GroupChat",

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 PUBLIC = {
     "meshflow": """
-        Agent AgentContext Budget BudgetExceeded ChatMessage Crew Flow FlowContext GroupChat
+        Agent AgentContext Budget BudgetExceeded ChatMessage Crew File Flow FlowContext GroupChat
         GroupChatManager MeshflowError Message ModelError Node OutputError Result RunOptions
         RunTimeout Stream StreamChunk Task Team ToolCall ToolContext ToolError Usage tool
     """,

@@ -10,12 +10,12 @@ from typing import Any
 
 # Where other libraries keep what a message says or does. To ignore one would be to lose that.
 _ELSEWHERE = (
-    *("text", "parts", "message", "images", "audio", "attachments", "files", "image_url"),
+    *("text", "parts", "message", "images", "audio", "attachments", "image_url"),
     *("function_call", "toolCalls", "toolCallId", "toolInvocations", "tool_use_id"),
 )
 _ARGUMENTS_ELSEWHERE = ("args", "input", "parameters", "custom")
 _NOT_CONTENT = re.compile(
-    r"role|sender|name|opaque|type|status|metadata|timestamp|(.*_)?(id|at)|.*(Id|At)"
+    r"role|files|sender|name|opaque|type|status|metadata|timestamp|(.*_)?(id|at)|.*(Id|At)"
 )
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.files import File, checked_files
 from meshflow._data.message_forms import as_stored
 from meshflow._util import checks
+from meshflow._util.pickling import Picklable
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -94,8 +96,8 @@ def checked_calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     return checks.each("tool_calls", calls, ToolCall)
 
 
-@attrs.frozen
-class Message:
+@attrs.frozen(getstate_setstate=False)
+class Message(Picklable):
     """One entry in a conversation.
 
     Args:
@@ -107,6 +109,7 @@ class Message:
         failed: On a `tool` message: the content says why there is no result.
         interrupted: On an `assistant` message: the reply was cut off, and this is how far it got.
         opaque: JSON-safe data that a provider wants back unchanged, under a key that names it.
+        files: On a `user` or `tool` message, the files that go with its text.
     """
 
     role: str = attrs.field(converter=_role)
@@ -117,10 +120,17 @@ class Message:
     failed: bool = attrs.field(default=False, kw_only=True)
     interrupted: bool = attrs.field(default=False, kw_only=True)
     opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
+    files: tuple[File, ...] = attrs.field(default=(), converter=checked_files, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.files and self.role not in ("user", "tool"):
+            raise ValueError(f"only user and tool messages can have files, not {self.role} ones")
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form, which every later release reads."""
         data = attrs.asdict(self)
+        if files := data.pop("files"):
+            data["files"] = [file.to_dict() for file in files]
         return {**data, "tool_calls": list(data["tool_calls"])}
 
     @classmethod
@@ -128,7 +138,7 @@ class Message:
         """Read what `to_dict` wrote, or a message in the form of OpenAI's Chat API.
 
         Only `role` is required, and unknown keys are ignored. Content that a `Message` cannot hold,
-        such as an image, raises `ValueError`.
+        such as audio, raises `ValueError`.
         """
         stored = as_stored(data) if isinstance(data, Mapping) else data
         fields = _stored_fields(cls, stored, required="role")
@@ -136,10 +146,17 @@ class Message:
             ToolCall(**_stored_fields(ToolCall, call, required="name"))
             for call in fields.get("tool_calls", ())
         ]
+        fields["files"] = [File.from_dict(file) for file in fields.get("files", ())]
         return cls(**fields)
 
 
-_STORED_TYPES = {"tool_calls": list, "failed": bool, "interrupted": bool, "opaque": dict}
+_STORED_TYPES = {
+    "tool_calls": list,
+    "failed": bool,
+    "interrupted": bool,
+    "opaque": dict,
+    "files": list,
+}
 
 
 def _stored_fields(cls: type[Any], data: object, *, required: str) -> dict[str, Any]:

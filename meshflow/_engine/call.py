@@ -9,6 +9,7 @@ import attrs
 
 from meshflow._data.chunks import error_chunk
 from meshflow._data.errors import MeshflowError, describe, leaves
+from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import NO_USAGE, Usage
@@ -34,6 +35,7 @@ class Call:
     name: str
     task: str
     history: tuple[Message, ...]
+    files: tuple[File, ...]
     parent: Call | None = attrs.field(default=None, kw_only=True)
     address: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     depth: int = attrs.field(default=0, kw_only=True)
@@ -56,7 +58,7 @@ class Call:
     _failure: Exception | None = attrs.field(default=None, init=False)
 
     def __attrs_post_init__(self) -> None:
-        self.messages = [Message("user", self.task)]
+        self.messages = [Message("user", self.task, files=self.files)]
 
     @protected
     async def execute(

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
@@ -49,6 +50,10 @@ class Context(Generic[Settings]):
         return self._call.history
 
     @property
+    def files(self) -> tuple[File, ...]:
+        return self._call.files
+
+    @property
     def address(self) -> Address:
         return self._call.address
 
@@ -75,6 +80,7 @@ class Context(Generic[Settings]):
         task: str,
         *,
         history: Iterable[Message] | None = None,
+        files: tuple[File, ...] | None = None,
         quiet: bool = False,
         check: bool = True,
         settings: Settings | None = None,
@@ -86,7 +92,7 @@ class Context(Generic[Settings]):
         Args:
             keys: Added to this node's address to make the child's. Take them from structure, such
                 as a member's index, and never from the order in which tasks happen to run.
-            history, settings, task_index: By default, this node's own.
+            history, files, settings, task_index: By default, this node's own.
             quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
             check: Raise its failure. Otherwise that is returned, as a `failed` result.
             on_result: Gets the result of a child that began, even if this call then raises.
@@ -97,6 +103,7 @@ class Context(Generic[Settings]):
             name,
             task,
             parent.history if history is None else tuple(history),
+            parent.files if files is None else files,
             parent=parent,
             address=parent.address + keys,
             depth=parent.depth + 1,

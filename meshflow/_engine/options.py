@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message
 from meshflow._engine.hooks import NOT_PLAIN, OnChunk, OnEnd
 from meshflow._util import checks
@@ -21,6 +22,7 @@ class Options:
     """See `RunOptions`, which is how callers meet these."""
 
     history: tuple[Message, ...] = attrs.field(default=(), converter=checked_history)
+    files: tuple[File, ...] = attrs.field(default=(), converter=checked_files)
     timeout: float | None = None
     on_chunk: OnChunk | None = None
     on_end: OnEnd | None = None

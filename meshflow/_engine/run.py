@@ -65,7 +65,7 @@ class Run:
         self.interrupt: BaseException | None = None
         self.result: Result[Any] | None = None
         self.options = options
-        self._root = Call(self, name, task, options.history)
+        self._root = Call(self, name, task, options.history, options.files)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
         self._scope: anyio.CancelScope | None = None
         """Around the root node, while that runs."""

@@ -35,7 +35,7 @@ def node_tool(
             raise ValueError("`task` must be given, as a string")
 
         async def act(site: CallSite) -> str:
-            return await delegate(partial(site.call_child, node.name, body, task))
+            return await delegate(partial(site.call_child, node.name, body, task, files=()))
 
         return act
 

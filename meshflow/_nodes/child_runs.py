@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
 from meshflow._engine.context import Address
@@ -43,12 +44,14 @@ class ChildRuns:
         task: str,
         *,
         history: Iterable[Message] | None,
+        files: Iterable[File],
         quiet: bool,
         check: bool,
     ) -> Result[Any]:
         self.require_open()
         checks.instance("node", node, Node)  # type: ignore[type-abstract]
         checks.instance("task", task, str)
+        files = checked_files(files)
         if history is not None:
             history = checked_history(history)
             self._ctx.settings.call_ids.update(call_ids(history))
@@ -62,6 +65,7 @@ class ChildRuns:
                     body_of(node),
                     task,
                     history=history,
+                    files=files,
                     quiet=quiet,
                     check=check,
                     settings=self._settings,

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from meshflow._data.files import File
 from meshflow._engine.context import Address
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, execute_agent
@@ -33,6 +34,7 @@ async def choose(
     situation: str,
     question: str,
     nodes: Iterable[Node[Any]],
+    files: tuple[File, ...] = (),
 ) -> tuple[Node[Any] | None, str]:
     """Ask `chooser` quietly, twice at most. Returns its choice, if any, and its last answer."""
     candidates = by_name(nodes)
@@ -49,12 +51,13 @@ async def choose(
             partial(execute_agent, chooser, schema_hint=schema),
             prompt,
             history=history,
+            files=files,
             quiet=True,
         )
         if (name := named_in(result.output, candidates)) is not None:
             return candidates[name], result.output
         history += result.messages
-        prompt = prompts.choose_again(candidates)
+        prompt, files = prompts.choose_again(candidates), ()
     return None, result.output
 
 

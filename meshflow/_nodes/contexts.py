@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar, cast
 
+from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._nodes.child_runs import ChildRuns
@@ -21,6 +22,7 @@ class FlowContext(Generic[Deps]):
     Attributes:
         deps: The `deps` that the caller gave to the run.
         history: The conversation that nodes see unless `run` is given another.
+        files: Those that came with the task, which nodes get unless `run` is given others.
     """
 
     def __init__(self, ctx: NodeContext, children: ChildRuns) -> None:
@@ -35,12 +37,17 @@ class FlowContext(Generic[Deps]):
     def history(self) -> tuple[Message, ...]:
         return self._ctx.history
 
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self._ctx.files
+
     async def run(
         self,
         node: Node[T],
         task: str,
         *,
         history: Iterable[Message] | None = None,
+        files: Iterable[File] | None = None,
         quiet: bool = False,
         check: bool = True,
     ) -> Result[T]:
@@ -49,7 +56,10 @@ class FlowContext(Generic[Deps]):
         With `quiet`, its usage counts but it sends no chunks. Without `check`, a failure is
         returned instead of raised.
         """
-        return await self._children.run(node, task, history=history, quiet=quiet, check=check)
+        files = self.files if files is None else files
+        return await self._children.run(
+            node, task, history=history, files=files, quiet=quiet, check=check
+        )
 
     async def publish(self, state: object) -> None:
         """Send a `state` chunk that holds a JSON snapshot of `state`."""
@@ -73,7 +83,7 @@ class AgentContext(Generic[Deps]):
         deps: The `deps` that the caller gave to the run.
         name: The agent's name.
         task: What the agent was asked to do.
-        files: The files that came with the task. Tasks are only text, so this is empty.
+        files: The files that came with the task.
         reply_number: Which of the agent's replies to this task is being written, from 1.
         state: A dict that lasts for this task, and that all of the agent's middleware shares.
     """
@@ -84,7 +94,7 @@ class AgentContext(Generic[Deps]):
         self.deps: Deps = ctx.settings.deps
         self.name = ctx.name
         self.task = ctx.task
-        self.files: tuple[Any, ...] = ()
+        self.files = ctx.files
         self.reply_number = reply_number
         self.state = state
         self._children = children
@@ -95,12 +105,15 @@ class AgentContext(Generic[Deps]):
         task: str,
         *,
         history: Iterable[Message] | None = None,
+        files: Iterable[File] = (),
         quiet: bool = True,
         check: bool = True,
     ) -> Result[T]:
         """Run `node` as a part of this run, so within its usage, budget and cancellation.
 
-        It is like `FlowContext.run`, but quiet by default. It also skips the run's middleware,
-        which would otherwise be applied to the nodes that it runs itself, without end.
+        It is like `FlowContext.run`, but quiet and without files by default. It also skips the
+        run's middleware, which would otherwise be applied to the nodes that it runs, without end.
         """
-        return await self._children.run(node, task, history=history, quiet=quiet, check=check)
+        return await self._children.run(
+            node, task, history=history, files=files, quiet=quiet, check=check
+        )

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.files import File
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
 from meshflow._engine.options import Options
@@ -22,6 +23,7 @@ class RunOptions(TypedDict, total=False):
 
     Attributes:
         history: The conversation so far, which every agent sees.
+        files: Images, PDFs and texts that go with the task.
         deps: Anything of yours, for tools, flows and middleware.
         model: Overrides every agent's model.
         timeout: Wall-clock seconds for the whole run.
@@ -34,6 +36,7 @@ class RunOptions(TypedDict, total=False):
     """
 
     history: Iterable[Message]
+    files: Iterable[File]
     deps: Any
     model: Model | str | None
     timeout: float | None

@@ -140,7 +140,7 @@ async def _race(team: Team, ctx: NodeContext) -> Result[Any]:
 async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
     router, *others = team.agents
     assert isinstance(router, Agent)
-    chosen, answer = await choose(ctx, (), router, ctx.task, prompts.WHO_HANDLES, others)
+    chosen, answer = await choose(ctx, (), router, ctx.task, prompts.WHO_HANDLES, others, ctx.files)
     if chosen is None:
         raise OutputError(
             f"{router.name} was asked twice to pick one of {', '.join(by_name(others))}, "

@@ -10,8 +10,10 @@ from contextlib import nullcontext
 from functools import partial
 
 import anyio
+import attrs
 
 from meshflow._data.errors import ToolError, describe, leaves
+from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
@@ -108,8 +110,9 @@ class _Execution:
             raise ToolError(
                 f"the tool ran, but timed out after {self._tool.timeout:g} s in middleware"
             )
-        text = self._as_text(value)
-        self._call.result = tool_message(self._call.request, text, failed=False)
+        rest, files = _without_files(value)
+        result = tool_message(self._call.request, self._as_text(rest), failed=False)
+        self._call.result = attrs.evolve(result, files=files) if files else result
 
     def _link(self, layer: Layer, proceed: ProceedWithTool) -> ProceedWithTool:
         return partial(layer.tool, self._context, self._call.request, proceed)
@@ -132,7 +135,7 @@ class _Execution:
         if scope.cancelled_caught:
             raise ToolError(f"timed out after {seconds:g} s")
         if scope.cancel_called:  # it could not be interrupted, as a thread cannot
-            text = self._as_text(value)
+            text = self._as_text(_without_files(value)[0])
             raise ToolError(f"timed out after {seconds:g} s, but ran on and returned: {text}")
         call.stage = "the tool ran, but its middleware"
         call.fail("the tool ran, but was cancelled before its result was passed on")
@@ -147,6 +150,16 @@ class _Execution:
             return value
         self._call.stage = "the tool ran, but writing its result as JSON"
         return to_json(f"the result of the tool {self._tool.spec.name}", value).decode()
+
+
+def _without_files(value: object) -> tuple[object, list[File]]:
+    """What a tool returned beside its files, and those files."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not (files := [item for item in items if isinstance(item, File)]):
+        return value, files
+    rest = [item for item in items if not isinstance(item, File)]
+    texts = [item for item in rest if isinstance(item, str)]
+    return "\n".join(texts) if len(texts) == len(rest) else rest, files
 
 
 class _Once:

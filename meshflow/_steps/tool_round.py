@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from meshflow._data.errors import MeshflowError, ToolError
+from meshflow._data.files import summary
 from meshflow._data.messages import ToolCall
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
@@ -75,9 +76,11 @@ class ToolRound:
     def _report(self, call: PendingCall) -> None:
         if call in self._announced:
             self._announced.remove(call)
-            self._send(call, "tool_result", call.result.content, failed=call.result.failed)
+            result = call.result
+            files = {"files": list(map(summary, result.files))} if result.files else {}
+            self._send(call, "tool_result", result.content, failed=result.failed, **files)
 
-    def _send(self, call: PendingCall, kind: str, content: str, **metadata: bool) -> None:
+    def _send(self, call: PendingCall, kind: str, content: str, **metadata: object) -> None:
         sender = self._ctx if self._ctx.is_quiet else self._node
         sender.send(
             kind, content, {"tool": call.request.name, "call_id": call.request.id, **metadata}

@@ -8,37 +8,57 @@ from typing import Any, Protocol
 
 import attrs
 
+from meshflow._data.files import PDF, File, is_text
 from meshflow._data.messages import Message, ToolCall, checked_calls
 from meshflow._data.messages import ToolSpec as ToolSpec
 from meshflow._data.usage import Price, Usage
+from meshflow._util.pickling import Picklable
 
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4
+TOKENS_PER_PICTURE = 1000
+# A PDF tells its number of pages only to a parser, so that is guessed from its size.
+BYTES_PER_PAGE = 100_000
 
 
-@attrs.frozen
-class Request:
+@attrs.frozen(getstate_setstate=False)
+class Request(Picklable):
     """Everything a model needs to write one reply. Change one with `attrs.evolve`.
 
     Args:
         messages: The whole conversation, the system message included.
         tools: What the model may call.
         output_schema: A JSON Schema of type `object` that the reply's text should match.
+        tool_choice: `required` if the model must call a tool, or the name of the one that it must.
+        parallel_tools: If false, the model is asked for one call at a time.
     """
 
     messages: tuple[Message, ...]
     tools: tuple[ToolSpec, ...] = attrs.field(default=(), kw_only=True)
     output_schema: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
+    tool_choice: str | None = attrs.field(default=None, kw_only=True)
+    parallel_tools: bool = attrs.field(default=True, kw_only=True)
 
     def estimate(self) -> int:
-        """Its size in tokens, roughly: one for four characters, and four for each message."""
+        """Its size in tokens, roughly: one for four characters, and four for each message.
+
+        A text file counts by its length, an image as 1,000, and a PDF as 1,000 for each 100 kB.
+        """
         characters = sum(
             len(message.content) + sum(len(c.name) + len(c.arguments) for c in message.tool_calls)
             for message in self.messages
         )
         for tool in self.tools:
             characters += len(tool.name) + len(tool.description) + len(json.dumps(tool.parameters))
-        return characters // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE * len(self.messages)
+        files = sum(_tokens_in(file) for message in self.messages for file in message.files)
+        return characters // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE * len(self.messages) + files
+
+
+def _tokens_in(file: File) -> int:
+    if is_text(file) and not file.url:
+        return (len(file.name) + len(file.data)) // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE
+    pages = len(file.data) // BYTES_PER_PAGE if file.media_type == PDF else 0
+    return TOKENS_PER_PICTURE * (1 + pages)
 
 
 @attrs.frozen(kw_only=True)

@@ -134,7 +134,13 @@ class GroupChatManager(Node[Any]):
 
         keys, body = (f"turn {turn}",), body_of(member)
         return await ctx.call(
-            keys, member.name, body, latest.content, history=history, on_result=record
+            keys,
+            member.name,
+            body,
+            latest.content,
+            history=history,
+            files=latest.files,
+            on_result=record,
         )
 
     async def _is_over(self, turns: list[ChatMessage], speaker: int) -> bool:

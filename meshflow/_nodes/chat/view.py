@@ -24,7 +24,9 @@ def as_seen_among(others: set[str], messages: Iterable[Message]) -> list[Message
     seen: list[Message] = []
     for heard, group in itertools.groupby(messages, is_heard):
         if heard:
-            seen.append(Message("user", "\n\n".join(map(attributed, group))))
+            said = list(group)
+            files = [file for message in said for file in message.files]
+            seen.append(Message("user", "\n\n".join(map(attributed, said)), files=files))
             continue
         for message in group:
             if seen and seen[-1].role == message.role == "assistant":

@@ -1,0 +1,182 @@
+"""An image, a PDF or a text that goes with a message."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from meshflow._util import checks
+from meshflow._util.surrogates import fix_surrogates
+
+MAX_FILE_BYTES = 50 * 2**20
+PDF = "application/pdf"
+
+_MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9!#$&^_.+-]{0,126}/[a-z0-9][a-z0-9!#$&^_.+-]{0,126}")
+_TEXT_TYPE = re.compile(
+    r"text/.*|.*\+(json|xml|yaml)"
+    r"|application/(x-)?(json|jsonl|ndjson|xml|yaml|toml|javascript|sql|sh|tex|latex)"
+)
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://[^\x00-\x1f\x7f]+")
+_DATA_URL = re.compile(r"data:([^,]{0,500}?)(;\s*base64)?,", re.IGNORECASE)
+
+
+class File:
+    """An image, a PDF or a text, for a task, a message or a tool's result. It cannot be changed.
+
+    Args:
+        data: Its bytes, 50 MiB at most. Those of a text must be UTF-8.
+        media_type: Such as `image/png`, `application/pdf` or `text/csv`.
+        name: What the model and your logs call it.
+    """
+
+    # Not an attrs class: JSON encoders would write the bytes of one into chunks and prompts.
+    __slots__ = ("_data", "_media_type", "_name", "_url")
+
+    def __init__(self, data: bytes, media_type: str, *, name: str = "") -> None:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(
+                f"a file's data must be bytes, not {type(data).__name__}; "
+                "for a path or a URL, use File.from_path or File.from_url"
+            )
+        self._label(media_type, name)
+        self._data, self._url = bytes(data), ""
+        if len(self._data) > MAX_FILE_BYTES:
+            raise ValueError(f"{mention(self)} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        if is_text(self):
+            text_of(self)
+        elif not self._data:
+            raise ValueError(f"{mention(self)} is empty")
+
+    def _label(self, media_type: str, name: str) -> None:
+        self._name = fix_surrogates(checks.instance("a file's name", name, str))
+        plain = checks.instance("media_type", media_type, str).partition(";")[0].strip().lower()
+        if not _MEDIA_TYPE.fullmatch(plain):
+            raise ValueError(f"media_type must be like 'image/png', not {media_type[:100]!r}")
+        self._media_type = "image/jpeg" if plain == "image/jpg" else plain
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> File:
+        """Read a file. Its suffix gives its type, and an unknown suffix means plain text."""
+        import mimetypes
+
+        path = Path(path).expanduser()
+        # Python's own table, since that of the system differs from one machine to the next.
+        media_type, _ = mimetypes.MimeTypes().guess_type(f"file{path.suffix}", strict=False)
+        with path.open("rb") as file:
+            return cls(file.read(MAX_FILE_BYTES + 1), media_type or "text/plain", name=path.name)
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str) -> File:
+        """A file that the provider fetches. meshflow never does, but it decodes a `data:` URL."""
+        return cls._at(url, media_type, "")
+
+    @classmethod
+    def _at(cls, url: str, media_type: str, name: str) -> File:
+        url = checks.instance("url", url, str).strip()
+        if match := _DATA_URL.match(url):
+            data = unquote_to_bytes(url[match.end() :])
+            return cls(_decoded(data) if match[2] else data, media_type or match[1], name=name)
+        if not _URL.fullmatch(url):
+            raise ValueError("a file's url must be like 'https://host/path'; or use File.from_path")
+        file = cls.__new__(cls)
+        file._label(media_type, name or PurePosixPath(unquote(urlsplit(url).path)).name)
+        file._data, file._url = b"", url
+        return file
+
+    @property
+    def data(self) -> bytes:
+        """Empty for a file that has a `url`."""
+        return self._data
+
+    @property
+    def url(self) -> str:
+        """Empty unless it was made by `from_url`."""
+        return self._url
+
+    @property
+    def media_type(self) -> str:
+        return self._media_type
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def to_dict(self) -> dict[str, str]:
+        """The stored form, which every later release reads."""
+        source = {"url": self._url} if self._url else {"data": as_base64(self)}
+        return {"media_type": self._media_type, "name": self._name, **source}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> File:
+        """Read what `to_dict` wrote: `media_type`, `name`, and either base64 `data` or `url`."""
+        if not isinstance(data, Mapping) or data.get("media_type") is None:
+            raise ValueError("a stored File must be a dict with the key 'media_type'")
+        name, encoded, url = data.get("name") or "", data.get("data"), data.get("url")
+        if url and not encoded:
+            return cls._at(url, data["media_type"], name)
+        if url or encoded is None:
+            raise ValueError("a stored File must have either the key 'data' or the key 'url'")
+        content = _decoded(checks.instance("a file's data", encoded, str).encode(errors="replace"))
+        return cls(content, data["media_type"], name=name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_dict, (self.to_dict(),)
+
+    def __deepcopy__(self, memo: object) -> File:
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, File) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return self._media_type, self._name, self._url, self._data
+
+    def __repr__(self) -> str:
+        size = "at a URL" if self._url else f"{len(self._data):,} bytes"  # a URL may hold a token
+        return f"<File {self._name!r}, {self._media_type}, {size}>"
+
+
+def _decoded(encoded: bytes) -> bytes:
+    try:
+        return base64.b64decode(b"".join(encoded.split()), validate=True)
+    except ValueError as error:
+        raise ValueError(f"a file's data must be base64: {error}") from None
+
+
+def checked_files(files: Iterable[File]) -> tuple[File, ...]:
+    return () if files == () else checks.each("files", files, File)
+
+
+def mention(file: File) -> str:
+    """How an error refers to `file`."""
+    name = f" {file.name[:100]!r}" if file.name else ""
+    return f"the file{name} ({file.media_type})"
+
+
+def summary(file: File) -> dict[str, Any]:
+    """All that a chunk or a span may say of `file`. The size of one at a URL is not known."""
+    size = None if file.url else len(file.data)
+    return {"name": file.name, "media_type": file.media_type, "size": size}
+
+
+def is_text(file: File) -> bool:
+    return _TEXT_TYPE.fullmatch(file.media_type) is not None
+
+
+def text_of(file: File) -> str:
+    try:
+        return file.data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{mention(file)} is not UTF-8 text, at byte {error.start}") from None
+
+
+def as_base64(file: File) -> str:
+    return base64.b64encode(file.data).decode()
