@@ -27,7 +27,7 @@ from meshflow._nodes.team import Team
 from meshflow._old_pickles import register_aliases as _register_aliases
 from meshflow._steps.budget import Budget
 from meshflow._util.exports import export_all as _export_all
-from meshflow.tools._base import ToolContext
+from meshflow.tools._context import ToolContext
 from meshflow.tools._function import tool
 
 __all__ = [

@@ -12,7 +12,7 @@ from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
-from meshflow._nodes.child_runs import ChildRuns
+from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
 from meshflow._steps.model_call import call_model
 from meshflow._steps.reply_writer import ReplyWriter
@@ -68,7 +68,7 @@ class AgentLoop:
                     raise MeshflowError(
                         f"{agent.name} has no answer after max_steps={steps} replies"
                     )
-                calls = ToolRound(ctx, self._node, self._middleware)
+                calls = ToolRound(ctx, self._node, self._middleware, ToolCallHost)
                 await calls.answer(self._reply_keys, reply, tools)
                 steps += 1
             elif shape is None:

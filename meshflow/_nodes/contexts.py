@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
 from meshflow._data.files import File
@@ -11,7 +11,7 @@ from meshflow._data.results import Result
 from meshflow._nodes.child_runs import ChildRuns
 from meshflow._nodes.node import Node
 from meshflow._steps.settings import NodeContext
-from meshflow.tools._base import Deps
+from meshflow.tools._context import Deps
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class FlowContext(Generic[Deps]):
     async def run(
         self,
         node: Node[T],
-        task: str,
+        task: str | Mapping[str, object],
         *,
         history: Iterable[Message] | None = None,
         files: Iterable[File] | None = None,
@@ -54,7 +54,7 @@ class FlowContext(Generic[Deps]):
         """Run `node` as a part of this run. Cancelling the call stops just that node.
 
         With `quiet`, its usage counts but it sends no chunks. Without `check`, a failure is
-        returned instead of raised.
+        returned instead of raised. For a Crew, `task` may be a dict of its inputs.
         """
         files = self.files if files is None else files
         return await self._children.run(
@@ -66,14 +66,7 @@ class FlowContext(Generic[Deps]):
         from meshflow._util.json_values import snapshot
 
         self._children.require_open()
-        ctx, metadata = self._ctx, {"state": snapshot("state", state)}
-        if ctx.is_quiet:
-            await ctx.raise_if_stopped()
-        else:
-            await ctx.wait_for_room()
-            self._children.require_open()
-            ctx.send("state", "", metadata)
-        await ctx.pace()
+        await self._children.send(self._ctx, "state", "", {"state": snapshot("state", state)})
 
 
 class AgentContext(Generic[Deps]):
@@ -102,7 +95,7 @@ class AgentContext(Generic[Deps]):
     async def run(
         self,
         node: Node[T],
-        task: str,
+        task: str | Mapping[str, object],
         *,
         history: Iterable[Message] | None = None,
         files: Iterable[File] = (),

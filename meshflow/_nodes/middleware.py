@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from meshflow._data.messages import ToolCall
 from meshflow._util import checks
 from meshflow.models._base import Emit, Reply, Request
-from meshflow.tools._base import ToolContext
+from meshflow.tools._context import ToolContext
 
 if TYPE_CHECKING:
     from meshflow._nodes.contexts import AgentContext

@@ -55,6 +55,10 @@ class Node(ToolSource, Generic[T_co]):
     def _check_nestable(self) -> None:
         """Raise `ValueError` if a task is not all that this node needs."""
 
+    def _with_inputs(self, inputs: Mapping[str, object]) -> tuple[str, Body[Settings]]:
+        """The task that `inputs` amount to, and what does it."""
+        raise TypeError(f"the task of {self.name} must be a str; only a Crew takes a dict")
+
     def _as_tool(self) -> Tool:
         return node_tool(self, self._execute)
 
@@ -77,6 +81,12 @@ class Node(ToolSource, Generic[T_co]):
 
 def body_of(node: Node[Any]) -> Body[Settings]:
     return node._execute
+
+
+def work_of(node: Node[Any], task: str | Mapping[str, object]) -> tuple[str, Body[Settings]]:
+    if isinstance(task, Mapping):
+        return node._with_inputs(task)
+    return checks.instance("task", task, str), node._execute
 
 
 def agents_of(node: Node[Any]) -> AgentMap:

@@ -13,7 +13,7 @@ from meshflow._steps.budget import Budget
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._names import check_model
-from meshflow.tools._base import ToolContext
+from meshflow.tools._context import ToolContext
 
 Approver = Callable[[ToolCall], Awaitable[bool | str]]
 ProceedWithModel = Callable[[Request, Emit], Awaitable[Reply]]

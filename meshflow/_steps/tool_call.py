@@ -21,7 +21,8 @@ from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.step import Step
 from meshflow._util import tracing
 from meshflow._util.surrogates import fix_surrogates
-from meshflow.tools._base import Action, CallSite, Tool, ToolContext
+from meshflow.tools._base import Action, CallSite, Tool
+from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
 
 
@@ -61,7 +62,9 @@ class PendingCall:
         self.result = tool_message(self.request, reason, failed=True)
 
 
-async def call_tool(ctx: NodeContext, call: PendingCall, middleware: Sequence[Layer]) -> None:
+async def call_tool(
+    ctx: NodeContext, call: PendingCall, middleware: Sequence[Layer], host: CallHost
+) -> None:
     """Set `call.result`. What the model can put right goes there, and anything else is raised."""
     try:
         with tracing.tracer.tool(call), ctx.tool_call(), Step(ctx, call.keys) as step:
@@ -70,7 +73,10 @@ async def call_tool(ctx: NodeContext, call: PendingCall, middleware: Sequence[La
             assert call.tool is not None
             await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
             await _get_approval(ctx, call)
-            await _Execution(step, call, call.tool, call.action).through(middleware)
+            try:
+                await _Execution(step, call, call.tool, call.action, host).through(middleware)
+            finally:
+                await host.close()
     except Exception as error:
         if not all(isinstance(leaf, ToolError) for leaf in leaves(error)):
             # Its text may hold anything, and this goes into the history.
@@ -93,12 +99,14 @@ async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
 class _Execution:
     """A call that is allowed to run, from the middleware inwards."""
 
-    def __init__(self, step: Step, call: PendingCall, tool: Tool, action: Action) -> None:
+    def __init__(
+        self, step: Step, call: PendingCall, tool: Tool, action: Action, host: CallHost
+    ) -> None:
         self._step = step
         self._call = call
         self._tool = tool
         self._action = action
-        self._context = ToolContext(step.ctx.settings.deps, call.request.id)
+        self._context = hosted(ToolContext(step.ctx.settings.deps, call.request.id), host)
         self._runs = itertools.count(1)
         self._around_middleware = anyio.CancelScope()
 

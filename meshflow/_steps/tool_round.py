@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from meshflow._data.errors import MeshflowError, ToolError
 from meshflow._data.files import summary
@@ -13,6 +13,7 @@ from meshflow._steps.settings import Layer, NodeContext
 from meshflow._steps.tool_call import PendingCall, call_tool, tool_message
 from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
+from meshflow.tools._context import CallHost
 
 # The arguments of a reply that did not end by itself may be valid, and still lack what was to come.
 _CUT_SHORT = {
@@ -23,10 +24,17 @@ _CUT_SHORT = {
 
 
 class ToolRound:
-    def __init__(self, ctx: NodeContext, node: OpenNode, middleware: Sequence[Layer]) -> None:
+    def __init__(
+        self,
+        ctx: NodeContext,
+        node: OpenNode,
+        middleware: Sequence[Layer],
+        new_host: Callable[[NodeContext, OpenNode, PendingCall], CallHost],
+    ) -> None:
         self._ctx = ctx
         self._node = node
         self._middleware = middleware
+        self._new_host = new_host
         self._announced: set[PendingCall] = set()
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
 
@@ -68,7 +76,8 @@ class ToolRound:
         await self._ctx.pace()
 
     async def _perform(self, call: PendingCall) -> None:
-        await call_tool(self._ctx, call, self._middleware)
+        host = self._new_host(self._ctx, self._node, call)
+        await call_tool(self._ctx, call, self._middleware, host)
         if call in self._announced:
             await self._ctx.wait_for_room()
             self._report(call)

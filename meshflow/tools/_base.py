@@ -8,39 +8,19 @@ import typing
 import zlib
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, Protocol
+from typing import Any, Protocol
 
 import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._data.results import Result
 from meshflow._util import checks
+from meshflow.tools._context import ToolContext
 from meshflow.tools._threads import WorkerThread
 
 T = typing.TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    Deps = TypeVar("Deps", default=Any)
-else:
-    Deps = typing.TypeVar("Deps")
-
-
-@attrs.frozen
-class ToolContext(Generic[Deps]):
-    """A tool's parameter of this type is filled in by meshflow, and hidden from the model.
-
-    Args:
-        deps: The `deps` that the caller gave to the run.
-        call_id: The id of this call, which is unique in the run and its history.
-    """
-
-    deps: Deps = attrs.field(repr=False)
-    call_id: str = ""
 
 
 @attrs.frozen

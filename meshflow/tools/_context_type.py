@@ -10,7 +10,7 @@ from typing import Annotated, Any, ForwardRef, Optional, Union
 
 from meshflow._util.schemas.scopes import Scope
 from meshflow._util.schemas.type_parts import class_of, meaning_of
-from meshflow.tools._base import ToolContext
+from meshflow.tools._context import ToolContext
 
 _USUAL_NAMES = {
     "Annotated": Annotated,

@@ -15,7 +15,7 @@ import msgspec
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.scopes import Scope
 from meshflow._util.schemas.type_parts import comes_from
-from meshflow.tools._base import ToolContext
+from meshflow.tools._context import ToolContext, as_class
 from meshflow.tools._context_type import context_type
 from meshflow.tools._docstrings import describe_function
 
@@ -66,10 +66,7 @@ class Parameters:
         return {name: value for name, value in values.items() if value is not msgspec.UNSET}
 
     def bind(self, values: dict[str, Any], context: ToolContext[Any]) -> inspect.BoundArguments:
-        contexts = {
-            name: context if cls is ToolContext else cls(context.deps, context.call_id)
-            for name, cls in self._contexts.items()
-        }
+        contexts = {name: as_class(context, cls) for name, cls in self._contexts.items()}
         bound = inspect.BoundArguments(self._signature, values | contexts)
         bound.apply_defaults()
         return bound

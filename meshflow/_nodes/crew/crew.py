@@ -10,6 +10,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
+from meshflow._engine.context import Body
 from meshflow._engine.stream import Stream, drain
 from meshflow._nodes import prompts
 from meshflow._nodes.crew.schedule import perform_as_ready
@@ -18,7 +19,7 @@ from meshflow._nodes.members import agents_in, check_identity, name_after
 from meshflow._nodes.node import AgentMap, Node
 from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
-from meshflow._steps.settings import NodeContext
+from meshflow._steps.settings import NodeContext, Settings
 from meshflow._util import checks
 
 
@@ -107,9 +108,13 @@ class Crew(Node[Any]):
         """Every event of a run. Failures arrive as `error` chunks, and are not raised."""
         if not isinstance(inputs, Mapping | None):
             raise TypeError(f"inputs must be a dict, not {type(inputs).__name__}")
-        texts = {key: str(value) for key, value in (inputs or {}).items()}
+        asked, body = self._with_inputs(inputs or {})
+        return self._open(asked, options, body)
+
+    def _with_inputs(self, inputs: Mapping[str, object]) -> tuple[str, Body[Settings]]:
+        texts = {key: str(value) for key, value in inputs.items()}
         asked = "\n\n".join(fill(task.description, texts) for task in self.tasks)
-        return self._open(asked, options, partial(self._work, texts))
+        return asked, partial(self._work, texts)
 
     def _agents(self) -> AgentMap:
         return self._agent_map
@@ -117,7 +122,8 @@ class Crew(Node[Any]):
     def _check_nestable(self) -> None:
         if missing := missing_inputs(self, {"task": ""}):
             raise ValueError(
-                f"the crew {self.name} needs {missing}, but a nested crew's only input is 'task'"
+                f"the crew {self.name} needs {missing}, but a nested crew's only input is 'task'; "
+                "a Flow can give it others, with ctx.run(crew, {...})"
             )
 
     async def _execute(self, ctx: NodeContext) -> Result[Any]:
