@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -12,9 +12,10 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._engine.failures import time_limit
-from meshflow._engine.open_node import OpenNode
 from meshflow._engine.stream import Stream, raising
 from meshflow._nodes.agent_loop import AgentLoop, shape_of
+from meshflow._nodes.assignment import AS_DEFINED, Assignment
+from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.members import agents_in, check_identity
 from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._nodes.node import AgentMap, Node
@@ -38,6 +39,11 @@ def _as_given(tools: Iterable[object]) -> tuple[object, ...]:
     return checks.each("tools", tools, object)
 
 
+def _tool_choice(choice: str | None) -> str | None:
+    """It is checked against the tools at the start of a task, since a team may add some."""
+    return None if choice is None else checks.instance("tool_choice", choice, str).strip() or None
+
+
 @attrs.frozen
 class Agent(Node[T_co]):
     """A model with a name, instructions and tools.
@@ -45,23 +51,36 @@ class Agent(Node[T_co]):
     Args:
         name: What chunks, outputs and other nodes call it.
         model: A `Model` or `"PROVIDER:NAME"`. With none, `$MESHFLOW_MODEL` when the run starts.
-        instructions: Its system message.
+        instructions: Its system message, or a function of an `AgentContext` that returns it. That
+            may be plain or async, and is called once for each task.
         description: What it is good for, as told to a model that chooses between nodes.
         tools: Typed functions, what `tool()` makes, nodes and MCP servers.
         output_type: The type that its last reply must fit, which becomes `Result.value`.
-        output_retries: How often it is asked again after a reply that does not fit.
+        validate: A function of an `AgentContext` and the value, or the text if there is no
+            `output_type`. It may be plain or async, and raises `OutputError` to refuse the reply.
+        output_retries: How often it is asked again after a reply that does not fit or is refused.
+        tool_choice: `required`, or a tool's name: what its first reply to each task must call.
+        parallel_tools: If false, the calls of one reply run one after another, in order.
         timeout: Wall-clock seconds for each task that it is given.
-        max_steps: Replies for each task, output retries aside. If the last calls tools, it fails.
+        max_steps: Replies for each task, output retries aside. If the last leaves it with no
+            answer, it fails.
         middleware: Code around its model calls and tool calls. The first listed is outermost.
     """
 
     name: str
     model: Model | str | None = attrs.field(default=None, kw_only=True)
-    instructions: str = attrs.field(default="", kw_only=True)
+    instructions: str | Callable[[AgentContext[Any]], str | Awaitable[str]] = attrs.field(
+        default="", kw_only=True
+    )
     description: str = attrs.field(default="", kw_only=True)
     tools: tuple[object, ...] = attrs.field(default=(), converter=_as_given, kw_only=True)
     output_type: type[T_co] | None = attrs.field(default=None, kw_only=True)
+    validate: Callable[[AgentContext[Any], Any], object] | None = attrs.field(
+        default=None, kw_only=True
+    )
     output_retries: int = attrs.field(default=1, kw_only=True)
+    tool_choice: str | None = attrs.field(default=None, converter=_tool_choice, kw_only=True)
+    parallel_tools: bool = attrs.field(default=True, kw_only=True)
     timeout: float | None = attrs.field(default=None, kw_only=True)
     max_steps: int = attrs.field(default=20, kw_only=True)
     middleware: tuple[Middleware, ...] = attrs.field(
@@ -83,7 +102,10 @@ class Agent(Node[T_co]):
     def __attrs_post_init__(self) -> None:
         check_identity(self)
         check_model(self.model)
-        checks.instance("instructions", self.instructions, str)
+        if not callable(self.instructions):
+            checks.instance("instructions", self.instructions, str)
+        checks.function("validate", self.validate)
+        checks.instance("parallel_tools", self.parallel_tools, bool)
         checks.amount("timeout", self.timeout)
         checks.count("output_retries", self.output_retries, minimum=0)
         checks.count("max_steps", self.max_steps, minimum=1)
@@ -93,39 +115,36 @@ class Agent(Node[T_co]):
 
     def stream(self, task: str, **options: Unpack[RunOptions]) -> Stream[str]:
         """This agent's own tokens. If the run fails, the failure that ended it is raised."""
-        body = partial(execute_agent, self, can_reset=False)
+        body = partial(execute_agent, self, Assignment(can_reset=False))
         return raising(self._open(task, options, body), _own_token)
 
     def _agents(self) -> AgentMap:
         return {self.name: self, **self._helpers}
 
     def _execute(self, ctx: NodeContext) -> Awaitable[Result[Any]]:
-        return execute_agent(self, ctx)
+        return execute_agent(self, AS_DEFINED, ctx)
 
 
-async def execute_agent(
-    agent: Agent[Any],
-    ctx: NodeContext,
-    *,
-    node: OpenNode | None = None,
-    schema_hint: dict[str, Any] | None = None,
-    can_reset: bool = True,
-) -> Result[Any]:
-    """Have `agent` do `ctx.task`.
-
-    Args:
-        node: Not yet entered, and used in place of the usual `node_start` and `node_end`.
-        schema_hint: For an agent with no `output_type`: a schema to use if its model can.
-        can_reset: Whether the reader understands a `reset` of this agent's text.
-    """
-    async with node or ctx.open_node() as node:
+async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeContext) -> Result[Any]:
+    """Have `agent` do `ctx.task`."""
+    if assignment.output_type is None and agent.output_type is not None:
+        assignment = attrs.evolve(assignment, output_type=agent.output_type)
+    if assignment.crew_task is None:
+        node = ctx.open_node()
+    else:
+        node = ctx.open_node("task", {"description": assignment.crew_task}, totals=True)
+    async with node:
         ctx.record_text("")
         try:
             with time_limit(f"the agent {agent.name}", agent.timeout):
-                loop = AgentLoop(agent, ctx, node, can_reset=can_reset)
-                return await loop.run(agent._own_tools, schema_hint)
+                return await AgentLoop(agent, assignment, ctx, node).run(agent._own_tools)
         finally:
             ctx.record_text("".join(node.parts))
+
+
+def check_room_for(agent: Agent[Any], tools: Iterable[Tool]) -> None:
+    """Raise `ValueError` if a team cannot give `agent` these beside its own tools."""
+    by_name((*agent._own_tools.values(), *tools))
 
 
 def _own_token(chunk: StreamChunk) -> str | None:

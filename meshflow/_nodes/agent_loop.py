@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -12,17 +14,21 @@ from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
+from meshflow._nodes import prompts
+from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
 from meshflow._steps.model_call import call_model
 from meshflow._steps.reply_writer import ReplyWriter
-from meshflow._steps.settings import NodeContext
+from meshflow._steps.settings import NodeContext, model_of
 from meshflow._steps.step import Step
+from meshflow._steps.tool_call import PendingCall
 from meshflow._steps.tool_round import ToolRound, refuse_calls
+from meshflow._util import checks
+from meshflow._util.awaitables import settled
 from meshflow.models._base import Reply, Request
 from meshflow.models._billing import takes_schemas
-from meshflow.models._names import resolve_model
-from meshflow.tools._base import Tool, Toolset, by_name, tools_of
+from meshflow.tools._base import Tool, Toolset, by_name, checked_choice, tools_of
 
 if TYPE_CHECKING:
     from meshflow._nodes.agent import Agent
@@ -37,92 +43,112 @@ def shape_of(output_type: object) -> OutputShape | None:
     return output_shape(output_type)
 
 
+@attrs.frozen
+class _Refusal:
+    """Why a reply cannot be the answer."""
+
+    error: OutputError
+    correction: str
+
+
 class AgentLoop:
     def __init__(
-        self, agent: Agent[Any], ctx: NodeContext, node: OpenNode, *, can_reset: bool
+        self, agent: Agent[Any], assignment: Assignment, ctx: NodeContext, node: OpenNode
     ) -> None:
         self._agent = agent
+        self._assignment = assignment
         self._ctx = ctx
         self._node = node
-        self._can_reset = can_reset
-        self._model = resolve_model(ctx.settings.model or agent.model)
-        self._shape = shape_of(agent.output_type)
+        self._model = model_of(agent, ctx.settings)
+        self._shape = shape_of(assignment.output_type)
         self._middleware = (*ctx.settings.middleware, *agent.middleware)
         self._state: dict[Any, Any] = {}
-        self._reply_number = 0
+        self._reply_number = self._steps = 1
+        self._final_result: str | None = None
+        """A final tool's result, while that stands in for the model's reply."""
 
-    async def run(
-        self, own_tools: Mapping[str, Tool], schema_hint: dict[str, Any] | None
-    ) -> Result[Any]:
-        agent, ctx, shape = self._agent, self._ctx, self._shape
-        tools = await self._with_toolsets(own_tools)
-        opening = self._opening(tools, schema_hint)
-        steps, retries = 1, 0
+    async def run(self, own_tools: Mapping[str, Tool]) -> Result[Any]:
+        tools = await self._all_tools(own_tools)
+        opening, retries = await self._opening(tools), 0
         while True:
-            writer = ReplyWriter(ctx, self._node, can_reset=self._can_reset)
+            writer = ReplyWriter(self._ctx, self._node, can_reset=self._assignment.can_reset)
             reply = await self._next_reply(opening, writer)
-            text = ctx.messages[-1].content
             if reply.tool_calls:
-                if steps == agent.max_steps:
-                    refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
-                    raise MeshflowError(
-                        f"{agent.name} has no answer after max_steps={steps} replies"
-                    )
-                calls = ToolRound(ctx, self._node, self._middleware, ToolCallHost)
-                await calls.answer(self._reply_keys, reply, tools)
-                steps += 1
-            elif shape is None:
-                return _answer(reply, text, agent.output_type and text)
+                last = await self._run_calls(reply, tools)
+                if last is not None and last.transfers_to:
+                    self._node.finish_reason = "handoff"
+                    return Result(status="completed", value=Transfer(last.transfers_to))
+                self._final_result = None if last is None else last.result.content
             else:
-                try:
-                    return _answer(reply, text, shape.read(text))
-                except ValueError as problem:
-                    cut = ", cut off at the token limit," * (reply.finish_reason == "length")
-                    misfit = OutputError(
-                        f"the reply of {agent.name}{cut} does not fit its output_type: {problem}"
-                    )
-                    correction = shape.correction(problem)
-                if retries == agent.output_retries:
-                    raise misfit
-                await writer.take_back(misfit)
-                ctx.messages.append(Message("user", correction))
+                outcome = await self._as_answer(reply)
+                if isinstance(outcome, Result):
+                    return outcome
+                if retries == self._agent.output_retries:
+                    raise outcome.error
+                await writer.take_back(outcome.error)
+                self._ctx.messages.append(Message("user", outcome.correction))
+                self._final_result = None
                 retries += 1
+            if opening.tool_choice is not None:
+                opening = attrs.evolve(opening, tool_choice=None)
+            self._reply_number += 1
 
     @property
     def _reply_keys(self) -> Address:
         return (f"reply {self._reply_number}",)
 
-    async def _with_toolsets(self, own_tools: Mapping[str, Tool]) -> dict[str, Tool]:
-        tools = list(own_tools.values())
+    # Before the first reply
+
+    async def _all_tools(self, own_tools: Mapping[str, Tool]) -> dict[str, Tool]:
+        tools = [*own_tools.values(), *self._assignment.tools]
         for each in self._agent.tools:
             if isinstance(each, Toolset):
                 tools += await tools_of(each, self._ctx.resource)
         return by_name(tools)
 
-    def _opening(self, tools: Mapping[str, Tool], schema: dict[str, Any] | None) -> Request:
+    async def _opening(self, tools: Mapping[str, Tool]) -> Request:
         """What every request begins with."""
-        history, system = self._ctx.history, [self._agent.instructions]
+        agent, ctx, schema = self._agent, self._ctx, self._assignment.schema_hint
+        choice = agent.tool_choice and checked_choice(agent.name, agent.tool_choice, tools)
+        if callable(instructions := agent.instructions):
+            made = await self._call_function(("instructions",), instructions)
+            instructions = checks.instance(f"what the instructions of {ctx.name} return", made, str)
+        system = [instructions]
         if self._shape is not None:
             schema = self._shape.schema
             system.append(self._shape.instruction)
         elif schema is not None and not takes_schemas(self._model):
             schema = None
+        messages = self._assignment.conversation or (*ctx.history, ctx.messages[0])
         if text := "\n\n".join(filter(None, system)):
-            history = (Message("system", text), *history)
-        specs = tuple(tool.spec for tool in tools.values())
-        return Request(history, tools=specs, output_schema=schema)
+            messages = (Message("system", text), *messages)
+        return Request(
+            messages,
+            tools=tuple(tool.spec for tool in tools.values()),
+            output_schema=schema,
+            tool_choice=choice,
+            parallel_tools=agent.parallel_tools,
+        )
+
+    # A reply
 
     async def _next_reply(self, opening: Request, writer: ReplyWriter) -> Reply:
-        """Add the model's reply to the messages, or as much of it as there is."""
+        """Add the reply to the messages, or as much of it as there is."""
         ctx, name = self._ctx, self._agent.name
-        self._reply_number += 1
-        request = attrs.evolve(opening, messages=(*opening.messages, *ctx.messages))
+        request = attrs.evolve(opening, messages=(*opening.messages, *ctx.messages[1:]))
         step = Step(ctx, self._reply_keys, self._node.parts)
+        source = self._model if self._final_result is None else self._final_result
         try:
             if self._middleware:
-                reply = await self._call_with_middleware(step, request, writer)
+                context, children = self._open_context(self._reply_keys)
+                try:
+                    reply = await call_model(
+                        step, source, request, writer, self._middleware, context
+                    )
+                finally:
+                    await children.close()
             else:
-                reply = await call_model(step, self._model, request, writer)
+                reply = await call_model(step, source, request, writer)
         except BaseException:
             if text := writer.text:
                 ctx.messages.append(Message("assistant", text, name, interrupted=True))
@@ -136,20 +162,74 @@ class AgentLoop:
             raise
         return reply
 
-    async def _call_with_middleware(
-        self, step: Step, request: Request, writer: ReplyWriter
-    ) -> Reply:
-        ctx = self._ctx
-        owner = f"reply {self._reply_number} of {ctx.name}"
-        children = ChildRuns(
-            ctx, owner, self._reply_keys, attrs.evolve(ctx.settings, middleware=())
+    async def _run_calls(self, reply: Reply, tools: Mapping[str, Tool]) -> PendingCall | None:
+        """Returns the call that ends the agent's turn, if one does."""
+        agent, ctx, is_models = self._agent, self._ctx, self._final_result is None
+        is_last_step = self._steps == agent.max_steps
+        called = (tools[call.name] for call in reply.tool_calls if call.name in tools)
+        if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
+            refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
+        else:
+            calls = ToolRound(ctx, self._node, self._middleware, ToolCallHost)
+            last = await calls.answer(self._reply_keys, reply, tools, agent.parallel_tools)
+            if last is None or not is_models:
+                self._steps += 1
+            if last is not None or not is_last_step:
+                return last
+        raise MeshflowError(f"{agent.name} has no answer after max_steps={agent.max_steps} replies")
+
+    # The answer
+
+    async def _as_answer(self, reply: Reply) -> Result[Any] | _Refusal:
+        agent, shape, text = self._agent, self._shape, self._ctx.messages[-1].content
+        value: object = text
+        if shape is not None:
+            try:
+                value = self._read(shape, text)
+            except ValueError as problem:
+                cut = ", cut off at the token limit," * (reply.finish_reason == "length")
+                misfit = f"the reply of {agent.name}{cut} does not fit its output_type: {problem}"
+                return _Refusal(OutputError(misfit), shape.correction(problem))
+        if agent.validate is not None:
+            try:
+                returned = await self._call_function(
+                    (*self._reply_keys, "validate"), agent.validate, value
+                )
+            except OutputError as error:
+                return _Refusal(error, prompts.answer_again(error))
+            if not (returned is None or returned is True or returned is value):
+                raise TypeError(
+                    f"the validate of {agent.name} returned a {type(returned).__name__}; "
+                    "to refuse a reply, raise OutputError, and to accept it, return nothing"
+                )
+        value = None if self._assignment.output_type is None else value
+        return Result(
+            status="completed", output=text, value=value, finish_reason=reply.finish_reason
         )
-        context = AgentContext[Any](ctx, children, self._reply_number, self._state)
+
+    def _read(self, shape: OutputShape, text: str) -> object:
         try:
-            return await call_model(step, self._model, request, writer, self._middleware, context)
+            return shape.read(text)
+        except ValueError:
+            if self._final_result is not None:  # a tool's `str` has no quotes, as JSON would
+                with suppress(ValueError):
+                    return shape.read(json.dumps(text))
+            raise
+
+    # The user's own code
+
+    def _open_context(self, keys: Address) -> tuple[AgentContext[Any], ChildRuns]:
+        ctx, is_final = self._ctx, self._final_result is not None
+        owner = f"{keys[-1]} of {ctx.name}"
+        children = ChildRuns(ctx, owner, keys, attrs.evolve(ctx.settings, middleware=()))
+        return AgentContext(ctx, children, self._reply_number, self._state, is_final), children
+
+    async def _call_function(
+        self, keys: Address, fn: Callable[..., object], *args: object
+    ) -> object:
+        context, children = self._open_context(keys)
+        try:
+            with Step(self._ctx, keys):
+                return await settled(fn(context, *args))
         finally:
             await children.close()
-
-
-def _answer(reply: Reply, text: str, value: object) -> Result[Any]:
-    return Result(status="completed", output=text, value=value, finish_reason=reply.finish_reason)

@@ -14,6 +14,7 @@ from meshflow._data.files import File
 from meshflow._engine.context import Address
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, execute_agent
+from meshflow._nodes.assignment import Assignment
 from meshflow._nodes.members import by_name
 from meshflow._nodes.node import Node
 from meshflow._steps.settings import NodeContext
@@ -48,7 +49,7 @@ async def choose(
         result = await ctx.call(
             (*keys, f"choice {number}"),
             chooser.name,
-            partial(execute_agent, chooser, schema_hint=schema),
+            partial(execute_agent, chooser, Assignment(schema_hint=schema)),
             prompt,
             history=history,
             files=files,

@@ -1,4 +1,4 @@
-"""What a flow's function and a middleware see of the run."""
+"""What a flow's function and the code around an agent see of the run."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class FlowContext(Generic[Deps]):
 
 
 class AgentContext(Generic[Deps]):
-    """What `Middleware.model` is given. It is valid until that reply has been written.
+    """What `Middleware.model`, `instructions` and `validate` are given, until they return.
 
     Attributes:
         deps: The `deps` that the caller gave to the run.
@@ -79,10 +79,16 @@ class AgentContext(Generic[Deps]):
         files: The files that came with the task.
         reply_number: Which of the agent's replies to this task is being written, from 1.
         state: A dict that lasts for this task, and that all of the agent's middleware shares.
+        is_final_result: This reply is a final tool's result, so `proceed` asks no model.
     """
 
     def __init__(
-        self, ctx: NodeContext, children: ChildRuns, reply_number: int, state: dict[Any, Any]
+        self,
+        ctx: NodeContext,
+        children: ChildRuns,
+        reply_number: int,
+        state: dict[Any, Any],
+        is_final_result: bool,
     ) -> None:
         self.deps: Deps = ctx.settings.deps
         self.name = ctx.name
@@ -90,6 +96,7 @@ class AgentContext(Generic[Deps]):
         self.files = ctx.files
         self.reply_number = reply_number
         self.state = state
+        self.is_final_result = is_final_result
         self._children = children
 
     async def run(

@@ -15,9 +15,8 @@ from meshflow._engine.stream import Stream, drain
 from meshflow._nodes.as_tool import node_tool
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._steps.account import require_prices
-from meshflow._steps.settings import NodeContext, Settings
+from meshflow._steps.settings import NodeContext, Settings, model_of
 from meshflow._util import checks
-from meshflow.models._names import resolve_model
 from meshflow.tools._base import Tool, ToolSource
 
 AgentMap: TypeAlias = Mapping[str | int, Any]
@@ -68,7 +67,7 @@ class Node(ToolSource, Generic[T_co]):
 
         async def check_prices_first(ctx: NodeContext) -> str | Result[Any]:
             for agent in self._agents().values():
-                require_prices(resolve_model(settings.model or agent.model))
+                require_prices(model_of(agent, settings))
             return await body(ctx)
 
         in_dollars = settings.budget is not None and settings.budget.cost_usd is not None

@@ -25,7 +25,8 @@ class RunOptions(TypedDict, total=False):
         history: The conversation so far, which every agent sees.
         files: Images, PDFs and texts that go with the task.
         deps: Anything of yours, for tools, flows and middleware.
-        model: Overrides every agent's model.
+        model: Overrides every agent's model. A plain function of the Agent may choose one for
+            each, or return `None` to leave it its own.
         timeout: Wall-clock seconds for the whole run.
         budget: Limits on what the run may spend.
         approve: Awaited for each call that needs approval. Returns `True`, or `False` or a reason.
@@ -38,7 +39,7 @@ class RunOptions(TypedDict, total=False):
     history: Iterable[Message]
     files: Iterable[File]
     deps: Any
-    model: Model | str | None
+    model: Model | str | Callable[[Any], Model | str | None] | None
     timeout: float | None
     budget: Budget | None
     approve: Approver | None

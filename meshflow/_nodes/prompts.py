@@ -36,3 +36,7 @@ def with_expected_output(description: str, expected: str) -> str:
 
 def with_rejected_answer(prompt: str, answer: str, correction: str) -> str:
     return f"{prompt}\n\nAn earlier answer was:\n{answer}\n\n{correction}"
+
+
+def answer_again(reason: Exception) -> str:
+    return f"That answer was not accepted: {reason}\nReply again."

@@ -15,8 +15,9 @@ from meshflow._data.errors import OutputError, ToolError
 from meshflow._data.results import Result
 from meshflow._engine.stream import Stream
 from meshflow._nodes import prompts
-from meshflow._nodes.agent import Agent
+from meshflow._nodes.agent import Agent, check_room_for, execute_agent
 from meshflow._nodes.as_tool import CallNode, node_tool
+from meshflow._nodes.assignment import Assignment
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.members import agents_in, by_name, check_identity, checked_members, name_after
 from meshflow._nodes.node import AgentMap, Node, body_of
@@ -24,6 +25,7 @@ from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
+from meshflow.tools._base import Tool
 
 
 def _pattern(value: str) -> str:
@@ -73,7 +75,7 @@ class Team(Node[Any]):
             if not by_name(others):
                 raise ValueError(f"a {self.pattern} team needs members beside its first")
             if self.pattern == "hierarchical":
-                _leader_of(self)
+                check_room_for(leader, _members_as_tools(self))
 
     def stream(self, task: str, **options: Unpack[RunOptions]) -> Stream[StreamChunk]:
         """The same as `stream_chunks`."""
@@ -150,13 +152,14 @@ async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
 
 
 async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
-    return await _call_member(ctx, 0, _leader_of(team), ctx.task)
-
-
-def _leader_of(team: Team) -> Agent[Any]:
-    """The first member, with the others as its tools. Each task needs one of its own."""
-    leader, *others = team.agents
+    leader = team.agents[0]
     assert isinstance(leader, Agent)
+    body = partial(execute_agent, leader, Assignment(tools=_members_as_tools(team)))
+    return await ctx.call(("member 0",), leader.name, body, ctx.task)
+
+
+def _members_as_tools(team: Team) -> tuple[Tool, ...]:
+    """All but the first. The tools share one limit, so each task needs a set of its own."""
     places = anyio.Semaphore(team.max_concurrency) if team.max_concurrency else nullcontext()
 
     async def delegate(member: Node[Any], call: CallNode) -> str:
@@ -166,11 +169,8 @@ def _leader_of(team: Team) -> Agent[Any]:
             raise ToolError(f"{member.name} failed with {type(result.fatal_error).__name__}")
         return result.output
 
-    members = [
-        node_tool(member, body_of(member), partial(delegate, member))
-        for member in by_name(others).values()
-    ]
-    return attrs.evolve(leader, tools=(*leader.tools, *members))
+    members = by_name(team.agents[1:]).values()
+    return tuple(node_tool(each, body_of(each), partial(delegate, each)) for each in members)
 
 
 _PATTERNS: dict[str, Callable[[Team, NodeContext], Awaitable[Result[Any]]]] = {

@@ -19,27 +19,36 @@ from meshflow.models._calling import ask, call
 
 async def call_model(
     step: Step,
-    model: Model,
+    source: Model | str,
     request: Request,
     writer: ReplyWriter,
     middleware: Sequence[Layer] = (),
     agent_context: object = None,
 ) -> Reply:
-    """Write one reply. In what is returned, each tool call has an id that is unique in the run."""
+    """Write one reply. In what is returned, each tool call has an id that is unique in the run.
+
+    `source` is the model to ask, or else the reply's text, which is a final tool's result.
+    """
     try:
         with step:
-            if middleware:
+            if middleware or isinstance(source, str):
+                write = partial(_say, source) if isinstance(source, str) else partial(ask, source)
                 link = partial(_link, agent_context)
-                reply = await chain(step, middleware, link, partial(ask, model))(request, writer)
+                reply = await chain(step, middleware, link, write)(request, writer)
             elif step.ctx.has_on_chunk:  # which may start a task that asks a model
-                reply = await ask(model, request, writer)
+                reply = await ask(source, request, writer)
             else:
-                reply = await call(model, request, writer)
+                reply = await call(source, request, writer)
     finally:
         writer.close()
     if not reply.tool_calls:
         return reply
     return attrs.evolve(reply, tool_calls=with_ids(reply.tool_calls, step.ctx.settings.call_ids))
+
+
+async def _say(text: str, request: Request, emit: Emit) -> Reply:
+    await emit(text)
+    return Reply()
 
 
 def _link(agent_context: object, layer: Layer, proceed: ProceedWithModel) -> ProceedWithModel:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias
 
@@ -12,7 +13,7 @@ from meshflow._engine.context import Context
 from meshflow._steps.budget import Budget
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
-from meshflow.models._names import check_model
+from meshflow.models._names import check_model, resolve_model
 from meshflow.tools._context import ToolContext
 
 Approver = Callable[[ToolCall], Awaitable[bool | str]]
@@ -37,7 +38,7 @@ class Settings:
     """See `RunOptions`, which is how callers meet these."""
 
     deps: Any = None
-    model: Model | str | None = None
+    model: Any = None
     budget: Budget | None = None
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()
@@ -45,10 +46,25 @@ class Settings:
     """The ids of the tool calls in the run and its histories so far. It grows as the run goes."""
 
     def __attrs_post_init__(self) -> None:
-        check_model(self.model)
+        if not _is_chooser(self.model):
+            check_model(self.model)
+        elif inspect.iscoroutinefunction(self.model):
+            raise TypeError("a function that is given as model= must be plain, not async")
         checks.function("approve", self.approve)
         if self.budget is not None:
             checks.instance("budget", self.budget, Budget)
 
 
 NodeContext: TypeAlias = Context[Settings]
+
+
+def _is_chooser(model: object) -> bool:
+    return callable(model) and not isinstance(model, Model | type)
+
+
+def model_of(agent: Any, settings: Settings) -> Model:
+    """The model that `agent` uses in a run with `settings`."""
+    override: Any = settings.model
+    if _is_chooser(override):
+        check_model(override := override(agent))
+    return resolve_model(override or agent.model)

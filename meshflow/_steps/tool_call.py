@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from meshflow._steps.chain import chain
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.step import Step
 from meshflow._util import tracing
+from meshflow._util.awaitables import settled
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.tools._base import Action, CallSite, Tool
 from meshflow.tools._context import CallHost, ToolContext, hosted
@@ -44,6 +44,14 @@ class PendingCall:
         """What to blame in the result if an exception is raised now."""
         self._tools = tools
         self.fail("cancelled before it started")
+
+    @property
+    def transfers_to(self) -> str:
+        return "" if self.tool is None else self.tool.transfers_to
+
+    @property
+    def ends_turn(self) -> bool:
+        return self.tool is not None and self.tool.ends_turn and not self.result.failed
 
     def check(self) -> None:
         """This comes before approval, so that nobody is asked about a call that cannot run."""
@@ -88,9 +96,7 @@ async def call_tool(
 async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
     if call.needs_approval:
         assert ctx.settings.approve is not None
-        verdict: object = ctx.settings.approve(call.request)
-        if inspect.isawaitable(verdict):
-            verdict = await verdict
+        verdict: object = await settled(ctx.settings.approve(call.request))
         if verdict is not True:
             reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
             raise ToolError(f"the call was denied{reason}")

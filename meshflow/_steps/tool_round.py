@@ -38,8 +38,13 @@ class ToolRound:
         self._announced: set[PendingCall] = set()
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
 
-    async def answer(self, reply_keys: Address, reply: Reply, tools: Mapping[str, Tool]) -> None:
-        """Run the calls of `reply`. However this is left, each gets one result message."""
+    async def answer(
+        self, reply_keys: Address, reply: Reply, tools: Mapping[str, Tool], parallel: bool
+    ) -> PendingCall | None:
+        """Run the calls of `reply`. However this is left, each gets one result message.
+
+        Returns the first call, by position, that ends the agent's turn.
+        """
         ctx = self._ctx
         pending = [
             PendingCall(call, (*reply_keys, f"call {position}"), tools)
@@ -57,8 +62,19 @@ class ToolRound:
                     raise MeshflowError(
                         f"the tool {name} needs approval, but the run has no approve="
                     )
-            async with ctx.open_group() as group:
-                group.start_each(self._perform, pending)
+            work = [call for call in pending if not call.transfers_to]
+            for batch in [work] if parallel else [[call] for call in work]:
+                await self._perform_together(batch)
+            # Transfers come last, so that none is reported as made unless it stands.
+            last = None
+            for call in pending:
+                if call.transfers_to and last is not None:
+                    call.fail(f"not transferred: the call of {last.request.name} came first")
+                elif call.transfers_to:
+                    await self._perform_together([call])
+                if last is None and call.ends_turn:
+                    last = call
+            return last
         finally:
             for call in pending:
                 self._report(call)
@@ -74,6 +90,11 @@ class ToolRound:
                 call, "tool_call", call.request.arguments, needs_approval=call.needs_approval
             )
         await self._ctx.pace()
+
+    async def _perform_together(self, calls: list[PendingCall]) -> None:
+        """Each gets a task of its own, so that no call sees another's context variables."""
+        async with self._ctx.open_group() as group:
+            group.start_each(self._perform, calls)
 
     async def _perform(self, call: PendingCall) -> None:
         host = self._new_host(self._ctx, self._node, call)

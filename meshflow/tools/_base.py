@@ -6,7 +6,7 @@ import abc
 import re
 import typing
 import zlib
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -51,6 +51,9 @@ class Tool:
     needs_approval: bool = attrs.field(default=False, kw_only=True)
     shield: bool = attrs.field(default=False, kw_only=True)
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
+    final: bool = attrs.field(default=False, kw_only=True)
+    transfers_to: str = attrs.field(default="", kw_only=True, repr=False)
+    """The member of a handoff team who goes on after a call of it."""
 
     def __attrs_post_init__(self) -> None:
         if not _NAME.fullmatch(checks.instance("a tool's name", self.spec.name, str)):
@@ -58,6 +61,11 @@ class Tool:
                 f"a tool's name must be 1 to 64 letters, digits, _ or -; not {self.spec.name!r}"
             )
         checks.amount("timeout", self.timeout)
+
+    @property
+    def ends_turn(self) -> bool:
+        """Whether the model is asked nothing more once a call of it has succeeded."""
+        return self.final or bool(self.transfers_to)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, as a test might."""
@@ -117,3 +125,17 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
         if named.setdefault(tool.spec.name, tool) is not tool:
             raise ValueError(f"two tools are named {tool.spec.name!r}")
     return named
+
+
+def checked_choice(agent: str, choice: str, names: Collection[str]) -> str:
+    """An agent's `tool_choice`, spelled as a request needs it."""
+    if not names:
+        raise ValueError(f"{agent} has a tool_choice, but no tools")
+    spellings = {name.lower(): name for name in names} | {"required": "required"}
+    for spelling in (choice, wire_name(choice)):
+        if found := spelling if spelling in names else spellings.get(spelling.lower()):
+            return found
+    raise ValueError(
+        f"the tool_choice of {agent} must be None, 'required' or one of {', '.join(names)}; "
+        f"not {choice!r}"
+    )

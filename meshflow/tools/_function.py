@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypedDict, Unpack, overload
 
 import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
+from meshflow._util import checks
 from meshflow.tools._base import Action, CallSite, Tool, ToolSource, tool_from, wire_name, with_name
 
 
 class _Settings(TypedDict, total=False):
     name: str | None
+    description: str | None
+    parameters: Mapping[str, Any] | None
+    final: bool
     timeout: float | None
     needs_approval: bool
     shield: bool
@@ -29,6 +33,9 @@ def tool(
     fn: Any = None,
     *,
     name: str | None = None,
+    description: str | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    final: bool = False,
     timeout: float | None = None,
     needs_approval: bool = False,
     shield: bool = False,
@@ -39,6 +46,10 @@ def tool(
     Args:
         fn: A typed function, plain or async, or a node.
         name: What the model calls it, if not by its own name.
+        description: What the model is told it is for, in place of its docstring.
+        parameters: A JSON Schema in place of the signature. Nothing checks the arguments against
+            it, and they arrive as keywords.
+        final: A successful result is the agent's answer, and the model is not asked again.
         timeout: Seconds after which the model is told that the call failed.
         needs_approval: Each call waits for the run's `approve`.
         shield: A call that has started finishes despite a cancel.
@@ -48,28 +59,45 @@ def tool(
     def make(fn: Any) -> Tool:
         if isinstance(fn, Tool):
             raise TypeError(f"{fn.spec.name} is a tool already; give all its settings at once")
-        if isinstance(fn, ToolSource):
+        if not isinstance(fn, ToolSource):
+            # An approver reads the JSON itself, so there "3" must not pass for 3.
+            made = _of_function(
+                fn, parameters, abandon_on_cancel=abandon_on_cancel, strict=needs_approval
+            )
+        elif parameters is None:
             made = tool_from(fn)
         else:
-            # An approver reads the JSON itself, so there "3" must not pass for 3.
-            made = _of_function(fn, abandon_on_cancel=abandon_on_cancel, strict=needs_approval)
+            raise TypeError("a node takes only a task, so it cannot be given parameters")
         if name is None and getattr(fn, "__name__", "") == "<lambda>":
             raise ValueError("a lambda needs a name as a tool: tool(fn, name=...)")
         spec = made.spec if name is None else attrs.evolve(made.spec, name=name)
+        if description is not None:
+            spec = attrs.evolve(spec, description=checks.instance("description", description, str))
         return attrs.evolve(
-            made, spec=spec, timeout=timeout, needs_approval=needs_approval, shield=shield
+            made,
+            spec=spec,
+            final=final,
+            timeout=timeout,
+            needs_approval=needs_approval,
+            shield=shield,
         )
 
     return make if fn is None else make(fn)
 
 
-def _of_function(fn: Callable[..., Any], *, abandon_on_cancel: bool, strict: bool) -> Tool:
+def _of_function(
+    fn: Callable[..., Any],
+    schema: Mapping[str, Any] | None,
+    *,
+    abandon_on_cancel: bool,
+    strict: bool,
+) -> Tool:
     from meshflow._util.json_values import read_ahead
-    from meshflow.tools._parameters import Parameters
+    from meshflow.tools._parameters import GivenParameters, TypedParameters
 
     if not callable(fn):
         raise TypeError(f"a tool must be a function or a node, not {type(fn).__name__}")
-    parameters = Parameters(fn)
+    parameters = TypedParameters(fn) if schema is None else GivenParameters(fn, schema)
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"the tool {parameters.name} must return its result, not yield it")
     is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))

@@ -5,13 +5,16 @@ from __future__ import annotations
 import inspect
 import math
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from inspect import Parameter
 from typing import Annotated, Any
 
 import msgspec
 
+from meshflow._data.messages import ToolCall
+from meshflow._util.json_values import snapshot
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.scopes import Scope
 from meshflow._util.schemas.type_parts import comes_from
@@ -20,31 +23,76 @@ from meshflow.tools._context_type import context_type
 from meshflow.tools._docstrings import describe_function
 
 
-class Parameters:
+class _Parameters:
+    """A function, and which of its parameters are the model's to give."""
+
     def __init__(self, fn: Callable[..., Any]) -> None:
         # What a partial has bound is not the model's to see or to change.
-        inner, bound = (fn.func, fn.keywords) if isinstance(fn, partial) else (fn, {})
+        inner, self._bound = (fn.func, fn.keywords) if isinstance(fn, partial) else (fn, {})
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
-        scope = Scope(inner)
-        try:
+        self._scope = Scope(inner)
+        self._docstring = inspect.getdoc(inner) or ""
+        with self._naming_unknown_annotations():
             self._signature = inspect.signature(fn)
-            free = [p for p in self._signature.parameters.values() if p.name not in bound]
-            self._contexts = {p.name: c for p in free if (c := context_type(p.annotation, scope))}
-            visible = [self._resolved(p, scope) for p in free if p.name not in self._contexts]
+            free = [p for p in self._signature.parameters.values() if p.name not in self._bound]
+            types = {p.name: context_type(p.annotation, self._scope) for p in free}
+        self._contexts = {name: cls for name, cls in types.items() if cls}
+        self._visible = [p for p in free if p.name not in self._contexts]
+        for cls in self._contexts.values():
+            if list(inspect.signature(cls).parameters) != ["deps", "call_id"]:
+                raise TypeError(f"{cls.__name__} may not add fields to ToolContext; use deps")
+
+    @contextmanager
+    def _naming_unknown_annotations(self) -> Iterator[None]:
+        try:
+            yield
         except NameError as error:
             raise TypeError(
                 f"the tool {self.name} has an unknown annotation: {error}; "
                 "import or define it at the top level of the module"
             ) from None
-        for cls in self._contexts.values():
-            if list(inspect.signature(cls).parameters) != ["deps", "call_id"]:
-                raise TypeError(f"{cls.__name__} may not add fields to ToolContext; use deps")
+
+    def _with_contexts(self, values: dict[str, Any], context: ToolContext[Any]) -> dict[str, Any]:
+        return values | {name: as_class(context, cls) for name, cls in self._contexts.items()}
+
+
+class GivenParameters(_Parameters):
+    """The model is shown a schema of the user's own, and its arguments are passed as keywords."""
+
+    def __init__(self, fn: Callable[..., Any], schema: Mapping[str, Any]) -> None:
+        super().__init__(fn)
+        if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+            raise TypeError("parameters must be a JSON Schema of type 'object', as a dict")
+        self.schema = snapshot("parameters", {"type": "object", "properties": {}, **schema})
+        self.summary, _ = describe_function(self._docstring, [])
+
+    def read(self, arguments: str, *, strict: bool) -> dict[str, Any]:
+        values = ToolCall(self.name, arguments).args
+        if hidden := values.keys() & {*self._contexts, *self._bound}:
+            raise ValueError(f"got an unexpected keyword argument {min(hidden)!r}")
+        try:
+            self._signature.bind(**values, **dict.fromkeys(self._contexts))
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+        return values
+
+    def bind(self, values: dict[str, Any], context: ToolContext[Any]) -> inspect.BoundArguments:
+        return self._signature.bind(**self._with_contexts(values, context))
+
+
+class TypedParameters(_Parameters):
+    """The signature gives the schema, and the arguments are validated against it."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn)
+        with self._naming_unknown_annotations():
+            visible = [self._resolved(p) for p in self._visible]
         self._names = [p.name for p in visible]
         self._type = JsonType(f"a parameter of the tool {self.name}", _as_struct(visible))
 
         self.schema = self._type.schema
         del self.schema["title"]
-        self.summary, described = describe_function(inspect.getdoc(inner) or "", self._names)
+        self.summary, described = describe_function(self._docstring, self._names)
         for p in visible:
             field = self.schema["properties"].get(p.name, {})
             notes = [extra for extra in _extras(p.annotation) if isinstance(extra, str)]
@@ -66,18 +114,17 @@ class Parameters:
         return {name: value for name, value in values.items() if value is not msgspec.UNSET}
 
     def bind(self, values: dict[str, Any], context: ToolContext[Any]) -> inspect.BoundArguments:
-        contexts = {name: as_class(context, cls) for name, cls in self._contexts.items()}
-        bound = inspect.BoundArguments(self._signature, values | contexts)
+        bound = inspect.BoundArguments(self._signature, self._with_contexts(values, context))
         bound.apply_defaults()
         return bound
 
-    def _resolved(self, p: Parameter, scope: Scope) -> Parameter:
+    def _resolved(self, p: Parameter) -> Parameter:
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise TypeError(f"the tool {self.name} must name each parameter, so it cannot take {p}")
         if p.name == "self":
             raise TypeError(f"{self.name} is a method; make a tool of it once it is bound")
         return p.replace(
-            annotation=Any if p.annotation is p.empty else scope.evaluate(p.annotation)
+            annotation=Any if p.annotation is p.empty else self._scope.evaluate(p.annotation)
         )
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import random
-from collections.abc import Awaitable
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import attrs
 
@@ -31,9 +29,8 @@ from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
 from meshflow._util import checks
+from meshflow._util.awaitables import settled
 from meshflow.models._base import Model
-
-T = TypeVar("T")
 
 # Carries a turn through the buffer to `GroupChatManager.stream`. Nothing else ever sees one.
 _TURN = "turn"
@@ -109,7 +106,7 @@ class GroupChatManager(Node[Any]):
         if how == "random":
             return random.choice(allowed), "random"
         if callable(how):
-            name = name_of(await _settled(how(list(turns), list(members))))
+            name = name_of(await settled(how(list(turns), list(members))))
             if name not in (names := [member.name for member in members]):
                 raise ValueError(
                     f"speaker_selection chose {name!r}, but must choose from {', '.join(names)}"
@@ -149,12 +146,8 @@ class GroupChatManager(Node[Any]):
             return True
         if isinstance(rule, str):
             return ends_with_word(turns[-1].content, rule)
-        return rule is not None and bool(await _settled(rule(list(turns))))
+        return rule is not None and bool(await settled(rule(list(turns))))
 
 
 def _announced(chunk: StreamChunk) -> ChatMessage | None:
     return chunk.metadata[_TURN] if chunk.kind == _TURN else None
-
-
-async def _settled(value: T | Awaitable[T]) -> T:
-    return await value if inspect.isawaitable(value) else value

@@ -13,6 +13,7 @@ from meshflow._data.results import Result
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, execute_agent
 from meshflow._nodes.agent_loop import shape_of
+from meshflow._nodes.assignment import Assignment
 from meshflow._nodes.node import Node, body_of
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
@@ -63,16 +64,12 @@ def placeholders_in(task: Task) -> list[str]:
 
 async def execute_task(task: Task, description: str | None, ctx: NodeContext) -> Result[Any]:
     """With a `description`, the work is framed by `task_start` and `task_end` chunks."""
-    agent, node = task.agent, None
-    if description is not None:
-        node = ctx.open_node("task", {"description": description}, totals=True)
-    if isinstance(agent, Agent):
-        if task.output_type is not None:
-            agent = attrs.evolve(agent, output_type=task.output_type)
-        return await execute_agent(agent, ctx, node=node)
-    if node is None:
+    if isinstance(task.agent, Agent):
+        assignment = Assignment(output_type=task.output_type, crew_task=description)
+        return await execute_agent(task.agent, assignment, ctx)
+    if description is None:
         return await _delegate(task, ctx)
-    async with node:
+    async with ctx.open_node("task", {"description": description}, totals=True) as node:
         result = await _delegate(task, ctx)
         node.parts.append(result.output)
         node.finish_reason = result.finish_reason
