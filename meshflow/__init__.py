@@ -2,6 +2,7 @@
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import (
+    Blocked,
     BudgetExceeded,
     MeshflowError,
     ModelError,
@@ -33,6 +34,7 @@ from meshflow.tools._function import tool
 __all__ = [
     "Agent",
     "AgentContext",
+    "Blocked",
     "Budget",
     "BudgetExceeded",
     "ChatMessage",

@@ -49,6 +49,20 @@ class OutputError(MeshflowError):
     """A reply did not fit its `output_type`, even after the retries."""
 
 
+class Blocked(MeshflowError):
+    """A guard has refused a task or a reply. Nothing retries, and no other model is tried.
+
+    Args:
+        reason: For the user. Served clients see it, so it should not quote what was refused.
+        is_task: The task is what was refused, so it is left out of `Result.messages`.
+    """
+
+    def __init__(self, reason: str, *, is_task: bool = False) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.is_task = is_task
+
+
 class ToolError(MeshflowError):
     """Raise this in a tool to tell the model what went wrong instead of failing the agent."""
 
