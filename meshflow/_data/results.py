@@ -38,6 +38,8 @@ class Result(Picklable, Generic[T_co]):
         error: The first failure, even one that the run recovered from. A cancel is not a failure.
         fatal_error: The failure that ended the run. `None` unless the status is `failed`.
         messages: What the run adds to a conversation: pass `history=[*history, *result.messages]`.
+        transcript: `messages`, with the deciding agent's tool calls and results kept. It is valid
+            history too.
         task_outputs: For a Crew, each task's result, or `None` if it never started.
     """
 
@@ -51,6 +53,9 @@ class Result(Picklable, Generic[T_co]):
     error: Exception | None = None
     fatal_error: Exception | None = None
     messages: list[Message] = attrs.field(factory=list)
+    transcript: list[Message] = attrs.field(
+        default=attrs.Factory(lambda self: list(self.messages), takes_self=True), repr=False
+    )
     task_outputs: list[Result[Any] | None] = attrs.field(factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

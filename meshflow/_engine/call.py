@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from meshflow._data.chunks import error_chunk
-from meshflow._data.errors import MeshflowError, describe, leaves
+from meshflow._data.errors import Blocked, MeshflowError, describe, leaves
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import Result, Status
@@ -43,6 +43,10 @@ class Call:
     """It sends no chunks, because it or a call above it was made quietly."""
     reports_to_parent: bool = attrs.field(default=False, kw_only=True)
     """Its outputs and failures are its parent's too. Not so for a call that was made quietly."""
+    decides: bool = attrs.field(default=False, kw_only=True)
+    """Its answer will be its parent's."""
+    answers: bool = attrs.field(default=True, kw_only=True)
+    """Its answer will be the run's."""
     task_index: int = attrs.field(default=0, kw_only=True)
     node_id: int = attrs.field(default=0, kw_only=True)
     """Of the nearest open node, which is the parent of any that opens beneath."""
@@ -56,6 +60,8 @@ class Call:
     _usage_by_model: dict[str, Usage] = attrs.field(factory=dict, init=False)
     _answer: Result[Any] | None = attrs.field(default=None, init=False)
     _failure: Exception | None = attrs.field(default=None, init=False)
+    _deciders_transcript: Sequence[Message] = attrs.field(default=(), init=False)
+    _task_is_blocked: bool = attrs.field(default=False, init=False)
 
     def __attrs_post_init__(self) -> None:
         self.messages = [Message("user", self.task, files=self.files)]
@@ -89,6 +95,8 @@ class Call:
                 self.report(self._failure)
         finally:
             run.calls -= 1
+            if self.decides and self.parent is not None:  # so that a stop loses no tool's result
+                self.parent._deciders_transcript = self._transcript()
             if began and on_result is not None:
                 on_result(self._outcome())
 
@@ -104,7 +112,7 @@ class Call:
     def _accept(self, answer: str | Result[Any]) -> None:
         if isinstance(answer, str):
             answer = Result(status="completed", output=answer)
-        self._answer = answer
+        self._answer, self._deciders_transcript = answer, answer.transcript
         if len(self.messages) == 1:
             self.messages.append(Message("assistant", answer.output, self.name))
 
@@ -146,6 +154,8 @@ class Call:
         """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
         for call in self._listeners():
             call.errors.update({id(part): error for part in (error, *leaves(error))})
+            if _blocks_a_task(error) and call.task in self.task:
+                call._task_is_blocked = True
         if self.quiet:
             return False
         run, kind, usage = self.run, type(error).__name__, usage or self.usage
@@ -192,6 +202,9 @@ class Call:
         self, status: Status, error: Exception | None, fatal_error: Exception | None
     ) -> Result[Any]:
         answer = self._answer if status in ("completed", "partial") else None
+        # With nothing else to show, the task is what led to the refusal, however it was reworded.
+        only_blocked = len(self.messages) == 1 and _blocks_a_task(fatal_error)
+        first = 1 if self._task_is_blocked or only_blocked else 0
         result = Result(
             status=status,
             output=answer.output if answer else "",
@@ -202,6 +215,22 @@ class Call:
             usage_by_model=dict(self._usage_by_model),
             error=error,
             fatal_error=fatal_error,
-            messages=list(self.messages),
+            messages=self.messages[first:],
+            transcript=self._transcript()[first:],
         )
         return result if self.amend is None else self.amend(result)
+
+    def _transcript(self) -> list[Message]:
+        kept = [message for message in self._deciders_transcript if _is_tool_use(message)]
+        if not kept or any(map(_is_tool_use, self.messages)):
+            return self.messages
+        end = len(self.messages) - (self._answer is not None)
+        return [*self.messages[:end], *kept, *self.messages[end:]]
+
+
+def _is_tool_use(message: Message) -> bool:
+    return message.role == "tool" or bool(message.tool_calls)
+
+
+def _blocks_a_task(error: Exception | None) -> bool:
+    return isinstance(error, Blocked) and error.is_task

@@ -66,6 +66,11 @@ class Context(Generic[Settings]):
         return self._call.quiet
 
     @property
+    def answers(self) -> bool:
+        """Whether this node's answer is known to be the run's."""
+        return self._call.answers
+
+    @property
     def has_on_chunk(self) -> bool:
         """Whether sending a chunk runs the user's code."""
         return self._call.run.options.on_chunk is not None
@@ -83,6 +88,7 @@ class Context(Generic[Settings]):
         files: tuple[File, ...] | None = None,
         quiet: bool = False,
         check: bool = True,
+        decides: bool = False,
         settings: Settings | None = None,
         task_index: int | None = None,
         on_result: Callable[[Result[Any]], object] | None = None,
@@ -95,6 +101,7 @@ class Context(Generic[Settings]):
             history, files, settings, task_index: By default, this node's own.
             quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
             check: Raise its failure. Otherwise that is returned, as a `failed` result.
+            decides: Its answer will be this node's, and that is known before it starts.
             on_result: Gets the result of a child that began, even if this call then raises.
         """
         parent = self._call
@@ -109,6 +116,8 @@ class Context(Generic[Settings]):
             depth=parent.depth + 1,
             quiet=parent.quiet or quiet,
             reports_to_parent=not quiet,
+            decides=decides,
+            answers=parent.answers and decides,
             task_index=parent.task_index if task_index is None else task_index,
             node_id=parent.node_id,
         )

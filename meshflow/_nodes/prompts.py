@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
+
+from meshflow._data.messages import Message
 
 MODERATOR = "You moderate a conversation."
 WHO_HANDLES = "Who should handle this request?"
@@ -40,3 +43,27 @@ def with_rejected_answer(prompt: str, answer: str, correction: str) -> str:
 
 def answer_again(reason: Exception) -> str:
     return f"That answer was not accepted: {reason}\nReply again."
+
+
+def transfer_to(name: str, description: str) -> str:
+    return f"Hand the conversation to {name}, who then answers the user. {description}".strip()
+
+
+def transferred_to(name: str) -> str:
+    return f"{name} has the conversation now, and answers the user."
+
+
+def what_another_did(reply: Message, results: Iterable[Message]) -> str:
+    """Each part is one line, so that no tool's result can pass for a label or for the user."""
+    lines = [f"[From {reply.sender}, another agent, and not from the user]"]
+    if reply.content:
+        lines.append(f"{reply.sender} said: {_quoted(reply.content)}")
+    for call, result in zip(reply.tool_calls, results, strict=True):
+        outcome = "failed" if result.failed else "returned"
+        lines.append(f"{reply.sender} called {call.name} with {call.arguments}")
+        lines.append(f"{call.name} {outcome}: {_quoted(result.content)}")
+    return "\n".join(" ".join(line.splitlines()) for line in lines)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -14,7 +14,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import OutputError, ToolError
 from meshflow._data.results import Result
 from meshflow._engine.stream import Stream
-from meshflow._nodes import prompts
+from meshflow._nodes import handoff, prompts
 from meshflow._nodes.agent import Agent, check_room_for, execute_agent
 from meshflow._nodes.as_tool import CallNode, node_tool
 from meshflow._nodes.assignment import Assignment
@@ -44,6 +44,7 @@ class Team(Node[Any]):
             `race`: all at once. The first to finish answers, and the rest are cancelled.
             `route`: the first member, an Agent, picks one of the others to answer.
             `hierarchical`: the first member, an Agent, answers, and has the others as tools.
+            `handoff`: Agents that pass the conversation to one another, until one answers.
         on_error: `cancel` stops the others at the first failure; `continue` goes on without that
             member.
         max_concurrency: How many members may be at work at once.
@@ -76,6 +77,8 @@ class Team(Node[Any]):
                 raise ValueError(f"a {self.pattern} team needs members beside its first")
             if self.pattern == "hierarchical":
                 check_room_for(leader, _members_as_tools(self))
+        elif self.pattern == "handoff":
+            handoff.check_members(self.agents)
 
     def stream(self, task: str, **options: Unpack[RunOptions]) -> Stream[StreamChunk]:
         """The same as `stream_chunks`."""
@@ -89,17 +92,26 @@ class Team(Node[Any]):
 
 
 def _call_member(
-    ctx: NodeContext, index: int, member: Node[Any], task: str, *, check: bool = True
+    ctx: NodeContext,
+    index: int,
+    member: Node[Any],
+    task: str,
+    *,
+    check: bool = True,
+    decides: bool = False,
 ) -> Awaitable[Result[Any]]:
-    return ctx.call((f"member {index}",), member.name, body_of(member), task, check=check)
+    keys = (f"member {index}",)
+    return ctx.call(keys, member.name, body_of(member), task, check=check, decides=decides)
 
 
 async def _sequential(team: Team, ctx: NodeContext) -> Result[Any]:
     results = []
     outputs: list[tuple[str, str]] = []
+    check = team.on_error == "cancel"
     for index, member in enumerate(team.agents):
         prompt = prompts.with_earlier_work(ctx.task, outputs)
-        result = await _call_member(ctx, index, member, prompt, check=team.on_error == "cancel")
+        decides = check and index == len(team.agents) - 1
+        result = await _call_member(ctx, index, member, prompt, check=check, decides=decides)
         results.append(result)
         if result.status != "failed":
             outputs.append((member.name, result.output))
@@ -148,14 +160,14 @@ async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
             f"{router.name} was asked twice to pick one of {', '.join(by_name(others))}, "
             f"but answered {answer[:200]!r}"
         )
-    return await _call_member(ctx, 1 + others.index(chosen), chosen, ctx.task)
+    return await _call_member(ctx, 1 + others.index(chosen), chosen, ctx.task, decides=True)
 
 
 async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
     leader = team.agents[0]
     assert isinstance(leader, Agent)
     body = partial(execute_agent, leader, Assignment(tools=_members_as_tools(team)))
-    return await ctx.call(("member 0",), leader.name, body, ctx.task)
+    return await ctx.call(("member 0",), leader.name, body, ctx.task, decides=True)
 
 
 def _members_as_tools(team: Team) -> tuple[Tool, ...]:
@@ -179,4 +191,5 @@ _PATTERNS: dict[str, Callable[[Team, NodeContext], Awaitable[Result[Any]]]] = {
     "race": _race,
     "route": _route,
     "hierarchical": _hierarchical,
+    "handoff": lambda team, ctx: handoff.converse(team.agents, ctx),
 }

@@ -126,7 +126,7 @@ class GroupChatManager(Node[Any]):
         def record(result: Result[Any]) -> None:
             if result.status in ("completed", "partial"):
                 ctx.messages.append(Message("assistant", result.output, member.name))
-            elif result.messages[-1].interrupted:
+            elif result.messages and result.messages[-1].interrupted:
                 ctx.messages.append(result.messages[-1])
 
         keys, body = (f"turn {turn}",), body_of(member)

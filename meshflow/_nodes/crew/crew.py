@@ -168,6 +168,7 @@ class Crew(Node[Any]):
             partial(execute_task, task, description),
             prompts.with_earlier_work(prompt, outputs),
             check=self.on_error == "cancel",
+            decides=self.on_error == "cancel" and index == len(self.tasks) - 1,
             task_index=index if ctx.is_root else None,
             on_result=partial(results.__setitem__, index),
         )
