@@ -13,6 +13,8 @@ from meshflow._util.host import protected
 from meshflow._util.task_group import TaskGroup
 
 LEFT = "the reader left"
+NONE_ITEM = object()
+"""What a `convert` returns to yield `None`, since `None` itself skips the chunk."""
 
 
 class Reader:
@@ -53,7 +55,7 @@ class Reader:
                     if convert is None:
                         return chunk
                     if (item := convert(chunk)) is not None:
-                        return item
+                        return None if item is NONE_ITEM else item
                 elif buffer.closed:
                     break
         except GeneratorExit:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
-from meshflow._engine.reader import Reader
+from meshflow._engine.reader import NONE_ITEM, Reader
 from meshflow._util import checks
 
 T_co = TypeVar("T_co", covariant=True)
@@ -69,8 +69,12 @@ class Stream(AsyncGenerator[T_co, None]):
         inner = self._convert
 
         def convert(chunk: Any) -> U | None:
-            item = chunk if inner is None else inner(chunk)
-            return None if item is None else fn(item)
+            item: Any = chunk if inner is None else inner(chunk)
+            if item is NONE_ITEM:
+                item = None
+            elif item is None:
+                return None
+            return fn(item)
 
         return Stream(self._reader, convert)
 

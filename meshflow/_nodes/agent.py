@@ -118,6 +118,20 @@ class Agent(Node[T_co]):
         body = partial(execute_agent, self, Assignment(can_reset=False))
         return raising(self._open(task, options, body), _own_token)
 
+    def stream_values(self, task: str, **options: Unpack[RunOptions]) -> Stream[Any]:
+        """Growing snapshots of the typed reply as JSON data, and last the validated value.
+
+        They start again after a reply is taken back. If the run fails, what ended it is raised.
+        """
+        from meshflow._nodes.snapshots import Snapshots
+
+        if (shape := shape_of(self.output_type)) is None:
+            raise TypeError(
+                f"stream_values needs {self.name} to have an output_type; for text, use stream"
+            )
+        chunks = self.stream_chunks(task, **options)
+        return raising(chunks, Snapshots(shape.is_wrapped, lambda: chunks.result).pick)
+
     def _agents(self) -> AgentMap:
         return {self.name: self, **self._helpers}
 
@@ -129,10 +143,15 @@ async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeCont
     """Have `agent` do `ctx.task`."""
     if assignment.output_type is None and agent.output_type is not None:
         assignment = attrs.evolve(assignment, output_type=agent.output_type)
+    metadata: dict[str, Any] = {}
+    if ctx.answers and agent.validate is None and shape_of(assignment.output_type) is None:
+        metadata["answers"] = True
+        if ctx.settings.answer_is_text:
+            assignment = attrs.evolve(assignment, can_reset=False)
     if assignment.crew_task is None:
-        node = ctx.open_node()
+        node = ctx.open_node("node", metadata)
     else:
-        node = ctx.open_node("task", {"description": assignment.crew_task}, totals=True)
+        node = ctx.open_node("task", {"description": assignment.crew_task, **metadata}, totals=True)
     async with node:
         ctx.record_text("")
         try:

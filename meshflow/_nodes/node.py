@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Awaitable, Mapping
+from functools import partial
 from typing import Any, Generic, TypeAlias, Unpack
+
+import anyio
+import anyio.lowlevel
+import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result, T_co
 from meshflow._engine.context import Body
 from meshflow._engine.reader import Reader
 from meshflow._engine.run import Run
-from meshflow._engine.stream import Stream, drain
+from meshflow._engine.stream import Stream, drain, raising
+from meshflow._nodes.answer import AnswerText
 from meshflow._nodes.as_tool import node_tool
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._steps.account import require_prices
@@ -40,6 +46,27 @@ class Node(ToolSource, Generic[T_co]):
         """Run to the end. If the run fails, the failure that ended it is raised."""
         return await drain(self.stream_chunks(task, **options))
 
+    def run_sync(self, task: str, **options: Unpack[RunOptions]) -> Result[T_co]:
+        """`run` for code that is not async, in an event loop of its own."""
+        try:
+            anyio.lowlevel.current_token()
+        except anyio.NoEventLoopError:
+            pass
+        else:
+            raise RuntimeError(
+                "run_sync would block the event loop that is running; use `await node.run(...)`"
+            )
+        return anyio.run(partial(self.run, task, **options))
+
+    def stream_answer(self, task: str, **options: Unpack[RunOptions]) -> Stream[str]:
+        """What a chat user should see. If the run fails, the failure that ended it is raised.
+
+        The answer's tokens come live if it is known who gives it, and that it will stand.
+        Otherwise it comes whole, at the end.
+        """
+        chunks = self._open(task, options, self._execute, answer_is_text=True)
+        return raising(chunks, AnswerText().pick)
+
     def stream_chunks(self, task: str, **options: Unpack[RunOptions]) -> Stream[StreamChunk]:
         """Every event of a run. Failures arrive as `error` chunks, and are not raised."""
         return self._open(task, options, self._execute)
@@ -61,9 +88,13 @@ class Node(ToolSource, Generic[T_co]):
     def _as_tool(self) -> Tool:
         return node_tool(self, self._execute)
 
-    def _open(self, task: str, keywords: RunOptions, body: Body[Settings]) -> Stream[StreamChunk]:
+    def _open(
+        self, task: str, keywords: RunOptions, body: Body[Settings], *, answer_is_text: bool = False
+    ) -> Stream[StreamChunk]:
         checks.instance("task", task, str)
         options, settings = read_keywords(keywords)
+        if answer_is_text:
+            settings = attrs.evolve(settings, answer_is_text=True)
 
         async def check_prices_first(ctx: NodeContext) -> str | Result[Any]:
             for agent in self._agents().values():

@@ -42,6 +42,8 @@ class Settings:
     budget: Budget | None = None
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()
+    answer_is_text: bool = False
+    """The reader gets the answer as bare text, so it cannot be told to take any back."""
     call_ids: set[str] = attrs.field(factory=set)
     """The ids of the tool calls in the run and its histories so far. It grows as the run goes."""
 

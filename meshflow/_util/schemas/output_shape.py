@@ -37,6 +37,10 @@ class OutputShape:
             + json.dumps(self.schema, ensure_ascii=False)
         )
 
+    @property
+    def is_wrapped(self) -> bool:
+        return self._wrapped is not None
+
     def read(self, reply: str) -> Any:
         """The last value in `reply` that fits. Raises `ValueError` if there is none.
 
