@@ -55,7 +55,7 @@ class App:
         allowed_hosts: Names to answer to beside loopback ones. With a token and none, any.
         allowed_origins: Other sites whose pages may call it.
         max_runs: Runs at once on this replica.
-        max_body_bytes: The largest request.
+        max_body_bytes: The largest request, with its files in base64.
         background_timeout: The deadline of a background run, unless `prepare` gives a `timeout`.
     """
 

@@ -8,6 +8,7 @@ import anyio
 class Call:
     def __init__(self, app, method, path, body=None):
         self.status, self.body, self.responded = None, b"", anyio.Event()
+        self.headers = {}
         self._app, self._unsent, self._gone = app, json.dumps(body).encode(), anyio.Event()
         headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
         self._scope = {"type": "http", "method": method, "path": path, "headers": headers}
@@ -29,5 +30,6 @@ class Call:
     async def _send(self, message):
         await anyio.lowlevel.checkpoint()
         self.status = message.get("status", self.status)
+        self.headers |= dict(message.get("headers", ()))
         self.body += message.get("body", b"")
         self.responded.set()

@@ -15,6 +15,7 @@ from meshflow._engine.stream import Stream, unread_count
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, log_failures, redacted, to_line
+from meshflow.serve._web.files import served_message
 
 POLL_SECONDS = 0.5
 MAX_LOG_BYTES = 64 * 2**20
@@ -29,7 +30,7 @@ Render = Callable[[Event], str]
 
 
 def summary(status: str, usage: Usage, result: Result[Any] | None = None) -> str:
-    messages = [] if result is None else [message.to_dict() for message in result.messages]
+    messages = [] if result is None else list(map(served_message, result.messages))
     output = "" if result is None else result.output
     return to_line(
         {"status": status, "usage": usage.to_dict(), "output": output, "messages": messages}

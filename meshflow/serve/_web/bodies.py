@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 import attrs
@@ -11,15 +12,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
+from meshflow.serve._web.files import client_file, history_message
 
 
 async def read_json(request: Request, limit: int) -> Any:
-    too_large = HTTPException(413, f"the body is larger than {limit:,} bytes")
+    too_large = HTTPException(
+        413,
+        f"the body is larger than {limit:,} bytes; send less, or raise the App's max_body_bytes",
+    )
     if (declared := whole_number(request.headers.get("content-length", ""))) and declared > limit:
         raise too_large
     body = bytearray()
@@ -44,10 +50,20 @@ def whole_number(text: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
 
 
+@contextmanager
+def reading(field: str) -> Iterator[None]:
+    """Refuse the request if the block finds fault with `field`."""
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
+        raise HTTPException(422, f"`{field}`: {error}") from None
+
+
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
     task: str | None = None
     inputs: dict[str, Any] | None = None
     history: list[dict[str, Any]] | None = None
+    files: list[Any] | None = None
     background: bool = False
 
 
@@ -58,6 +74,7 @@ class RunRequest:
     task: str | None
     history: list[Message]
     inputs: dict[str, Any] | None = None
+    files: list[File] = attrs.field(factory=list, kw_only=True)
     background: bool = attrs.field(default=False, kw_only=True)
 
     @classmethod
@@ -67,10 +84,12 @@ class RunRequest:
         except msgspec.ValidationError as error:
             raise HTTPException(422, str(error)) from None
         history = [_message(index, item) for index, item in enumerate(body.history or ())]
-        return cls(body.task, history, body.inputs, background=body.background)
+        files = [_file(index, item) for index, item in enumerate(body.files or ())]
+        return cls(body.task, history, body.inputs, files=files, background=body.background)
 
     def open(self, node: Node[Any], options: RunOptions) -> Stream[StreamChunk]:
         options.setdefault("history", self.history)
+        options["files"] = (*checked_files(options.get("files", ())), *self.files)
         if isinstance(node, Crew):
             inputs = ({} if self.task is None else {"task": self.task}) | (self.inputs or {})
             if missing := missing_inputs(node, inputs):
@@ -78,16 +97,20 @@ class RunRequest:
             return node.kickoff_stream(inputs, **options)
         if self.inputs is not None:
             raise HTTPException(422, "`inputs` is for a Crew; send `task`")
-        if self.task is None or not self.task.strip():
-            raise HTTPException(422, "`task` is required, and must not be blank")
-        return node.stream_chunks(self.task, **options)
+        task = self.task or ""
+        if not (task.strip() or self.files):
+            raise HTTPException(422, "without `files`, `task` is required, and must not be blank")
+        return node.stream_chunks(task, **options)
+
+
+def _file(index: int, data: object) -> File:
+    with reading(f"files[{index}]"):
+        return client_file(data)
 
 
 def _message(index: int, data: dict[str, Any]) -> Message:
-    try:
-        message = Message.from_dict(data)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise HTTPException(422, f"`history[{index}]`: {error}") from None
-    if message.role == "system":
-        raise HTTPException(422, f"`history[{index}]`: a client cannot send a system message")
+    with reading(f"history[{index}]"):
+        message = history_message(data)
+        if message.role == "system":
+            raise ValueError("a client cannot send a system message")
     return message

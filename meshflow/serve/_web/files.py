@@ -1,0 +1,92 @@
+"""Files between a client and a server: only bytes come in, and only summaries go out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from meshflow._data.files import File, summary
+from meshflow._data.messages import Message
+
+NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
+
+_DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
+_URL_FIELD = re.compile(r"(image|file|document|audio|video)_url")
+
+
+def client_file(data: object) -> File:
+    """Read the form of `File.to_dict()`. As browsers give `data:` URLs, `data` may be one too."""
+    if not isinstance(data, dict):
+        raise ValueError("a file must be an object with `media_type` and base64 `data`")
+    if data.get("url") and not _is_inline(data["url"]):
+        raise ValueError(NO_URLS)
+    if not data.get("url"):
+        if data.get("data") is None:
+            raise ValueError("a file needs its bytes, as base64 `data`")
+        if _is_inline(data["data"]):
+            data = {**data, "url": data["data"], "data": None}
+    if not data.get("media_type"):
+        if not data.get("url"):
+            raise ValueError("a file needs a `media_type`, such as 'image/png'")
+        data = {**data, "media_type": ""}  # the URL has one
+    return File.from_dict(data)
+
+
+def history_message(data: dict[str, Any]) -> Message:
+    """Read one message of a client's history, which `served_message` may have written."""
+    entries: list[Any] = []
+    if isinstance(data.get("files"), list):
+        entries, data = data["files"], {**data, "files": []}
+    message = Message.from_dict(data)
+    if any(file.url for file in message.files) or _names_a_url(message.opaque):
+        raise ValueError(NO_URLS)
+    if not entries:
+        return message
+    files = [client_file(entry) for entry in entries if not _is_summary(entry)]
+    content = with_notes(message.content, entries)
+    return attrs.evolve(message, content=content, files=[*message.files, *files])
+
+
+def served_message(message: Message) -> dict[str, Any]:
+    if not message.files:
+        return message.to_dict()
+    return attrs.evolve(message, files=()).to_dict() | {"files": list(map(summary, message.files))}
+
+
+def with_notes(text: str, entries: Iterable[Any]) -> str:
+    """`text`, and a line that tells the model of each file that came back as only its summary."""
+    notes = [
+        f"[The file {entry['name']!r} ({entry['media_type']}) was here, but is no longer available]"
+        for entry in entries
+        if _is_summary(entry)
+    ]
+    return "\n".join(filter(None, [text, *notes]))
+
+
+def _is_summary(entry: object) -> bool:
+    # Any other key may hold what the client meant to send, and so calls for a refusal.
+    return isinstance(entry, dict) and entry.keys() == {"name", "media_type", "size"}
+
+
+def _is_inline(url: object) -> bool:
+    return isinstance(url, str) and _DATA_URL.match(url) is not None
+
+
+def _names_a_url(opaque: object) -> bool:
+    """Opaque data goes to the provider as it is, so it could hold a file in the provider's form.
+
+    Other URLs, such as those of citations, are not fetched, and belong to an honest history.
+    """
+    if isinstance(opaque, list):
+        return any(map(_names_a_url, opaque))
+    if not isinstance(opaque, dict):
+        return False
+    for key, value in opaque.items():
+        url = value.get("url") if isinstance(value, dict) else value
+        is_source = key == "source" and isinstance(value, dict)
+        if (is_source or _URL_FIELD.fullmatch(key)) and url and not _is_inline(url):
+            return True
+    return any(map(_names_a_url, opaque.values()))
