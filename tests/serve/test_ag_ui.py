@@ -6,13 +6,26 @@ from ag_ui import core
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall, ToolError, Usage, tool
+from meshflow import (
+    Agent,
+    Crew,
+    File,
+    Flow,
+    ModelError,
+    Task,
+    Team,
+    ToolCall,
+    ToolError,
+    Usage,
+    tool,
+)
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
 from meshflow.serve._frontends.ag_ui import begin
 from meshflow.serve._web.events import redacted
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
+from tests.serve.test_files import INLINE, PHOTO, SENT, URL, draw
 
 EVENT = TypeAdapter(core.Event)
 
@@ -195,11 +208,77 @@ def test_history_has_no_instructions_and_no_unpaired_calls():
     ]
 
 
-IMAGE = {"type": "image", "source": {"type": "data", "value": "", "mimeType": "image/png"}}
+def part(kind="image", source="data", value=SENT["data"], media_type="image/png"):
+    source = {"type": source, "value": value, "mimeType": media_type}
+    return {"type": kind, "source": source, "metadata": {"filename": "photo.png"}}
+
+
+def binary(**source):
+    return {"type": "binary", "mimeType": "image/png", "filename": "photo.png", **source}
+
+
+def saying(*parts):
+    return {"role": "user", "content": list(parts)}
+
+
+def returning(*parts):
+    call = {"id": "c", "function": {"name": "draw", "arguments": "{}"}}
+    result = {"role": "tool", "toolCallId": "c", "content": list(parts)}
+    return {"role": "assistant", "toolCalls": [call]}, result
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("sent", "file"),
+    [
+        (part(), PHOTO),
+        (part(source="url", value=INLINE, media_type=None), PHOTO),
+        (binary(data=SENT["data"]), PHOTO),
+        (part("document", media_type="text/csv"), File(PHOTO.data, "text/csv", name="photo.png")),
+    ],
+)
+async def test_a_part_is_a_file_in_any_message_and_needs_no_text(sent, file):
+    node = agent("a", "Seen")
+    await read(node, body(saying(sent), *returning(sent), saying(sent)))
+    messages = node.model.requests[0].messages
+    assert [message.files for message in messages] == [(file,), (), (file,), (file,)]
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (part(source="url", value=URL), "by URL"),
+        (part("document", "url", URL, None), "by URL"),
+        (binary(url=URL), "by URL"),
+        (part(source="file", value="file-1"), "by its id"),
+        (binary(id="file-1"), "by its id"),
+        (part(value=SENT["data"] + "!"), "base64"),
+        (part(media_type=None), "mimeType"),
+        (part("audio"), "not audio"),
+    ],
+)
+def test_a_bad_part_is_refused_in_any_message(sent, cause):
+    go = {"role": "user", "content": "Go"}
+    for messages in ([saying(sent)], [saying(sent), go], [*returning(sent), go]):
+        with pytest.raises(HTTPException) as caught:
+            begin(body(*messages))
+        detail = caught.value.detail
+        assert (caught.value.status_code, "content[0]" in detail) == (422, True)
+        assert cause in detail and SENT["data"] not in detail
+
+
+@pytest.mark.anyio
+async def test_a_tools_file_is_summarized_and_the_next_turn_is_told_of_it():
+    first = await read(Agent("a", model=ScriptedModel(ToolCall("draw"), "Drawn"), tools=[draw]))
+    [result] = first.all("TOOL_CALL_RESULT")
+    summary = {"name": "chart.png", "media_type": "image/png", "size": 21}
+    assert result["metadata"] == {"failed": False, "files": [summary]}
+    order, _ = begin(body(*first.messages.values(), {"role": "user", "content": "Again"}))
+    assert "'chart.png' (image/png) was here" in order.history[1].content
 
 
 def test_a_stray_result_is_ignored_whatever_it_holds():
-    stray = {"role": "tool", "toolCallId": "unknown", "content": [IMAGE]}
+    stray = {"role": "tool", "toolCallId": "unknown", "content": [part("audio")]}
     order, _ = begin(body(stray, {"role": "user", "content": "Hi"}))
     assert order.history == []
 
@@ -213,7 +292,6 @@ def test_a_stray_result_is_ignored_whatever_it_holds():
         (body({"role": "user", "content": " "}), "`messages`"),
         (body({"role": "wizard", "content": "Go"}), "`messages[0]`"),
         (body({"role": "user"}), "content`"),
-        (body({"role": "user", "content": [IMAGE]}), "`messages[0].content` must be text"),
         (body(forwardedProps={"inputs": []}), "`forwardedProps.inputs`"),
     ],
 )

@@ -177,7 +177,9 @@ class Translator:
             "tool_call_id": call_id,
             "content": chunk.content,
             "role": "tool",
-            "metadata": {"failed": chunk.metadata["failed"]},
+            "metadata": {
+                key: chunk.metadata[key] for key in ("failed", "files") if key in chunk.metadata
+            },
             "subagent_run_id": speaker.id,
         }
         message = core.ToolMessage.model_validate({"id": next(self._ids), **fields})

@@ -11,8 +11,7 @@ import attrs
 from meshflow._data.files import File, summary
 from meshflow._data.messages import Message
 
-NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
-
+_NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
 _URL_FIELD = re.compile(r"(image|file|document|audio|video)_url")
 
@@ -22,7 +21,7 @@ def client_file(data: object) -> File:
     if not isinstance(data, dict):
         raise ValueError("a file must be an object with `media_type` and base64 `data`")
     if data.get("url") and not _is_inline(data["url"]):
-        raise ValueError(NO_URLS)
+        raise ValueError(_NO_URLS)
     if not data.get("url"):
         if data.get("data") is None:
             raise ValueError("a file needs its bytes, as base64 `data`")
@@ -42,7 +41,7 @@ def history_message(data: dict[str, Any]) -> Message:
         entries, data = data["files"], {**data, "files": []}
     message = Message.from_dict(data)
     if any(file.url for file in message.files) or _names_a_url(message.opaque):
-        raise ValueError(NO_URLS)
+        raise ValueError(_NO_URLS)
     if not entries:
         return message
     files = [client_file(entry) for entry in entries if not _is_summary(entry)]
