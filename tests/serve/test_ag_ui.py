@@ -148,7 +148,7 @@ async def read(node, data=None, cancel_at=None, **options):
     async with order.open(node, {"buffer_size": 1, **options}) as stream:
         render = renderer(stream)
         async for chunk in stream:
-            frames.append(render((len(frames) + 1, redacted(chunk), "")))
+            frames.append(render((len(frames) + 1, redacted(chunk, stream), "")))
             if len(frames) == cancel_at:
                 stream.cancel("enough")
     return Client("".join(frames))

@@ -9,10 +9,12 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from meshflow import Agent, Crew, Task, Team, ToolCall, Usage
+from meshflow import Agent, Blocked, Crew, Task, Team, ToolCall, ToolContext, Usage
 from meshflow.serve import App
 from tests.serve.servers import in_thread
 from tests.serve.test_ag_ui import Thinker, adder, agent, quiet_refund, restarter
+from tests.serve.test_conversations import REASON, guarded
+from tests.support.fakes import scripted
 
 CHROMIUM = shutil.which("chromium")
 QUIET = [
@@ -192,3 +194,30 @@ def test_a_quiet_agents_call_that_needs_approval_is_shown(visit):
     expect(run(page)).to_have_text("Completed")
     expect(lane(page, "clerk").locator(".result")).to_have_text("→ 2")
     expect(page.locator("main")).not_to_contain_text("Hidden")
+
+
+def test_a_conversation_keeps_its_senders_and_no_blocked_task(visit):
+    desk = guarded(Blocked(REASON, is_task=True), "One", "Two", "Three")
+    other = agent("other", ValueError(), "Answered", ValueError(), ValueError())
+    page = visit(App(Team([other, desk], on_error="continue", name="team")))
+    expect(run(page, "First")).to_have_text("Finished with errors")
+    page.get_by_label("Continue the conversation").check()
+    expect(run(page, "My homework")).to_have_text("Finished with errors")
+    expect(page.get_by_role("alert")).to_have_text(f"desk: {REASON}")
+    expect(run(page, "Second")).to_have_text("Finished with errors")
+    page.get_by_label("Continue the conversation").uncheck()
+    expect(run(page, "Anew")).to_have_text("Finished with errors")
+    _, second, anew = ([(m.sender, m.content) for m in r.messages] for r in desk.model.requests)
+    assert second == [("", "First"), ("team", "One"), ("", "Second")]
+    assert anew == [("", "Anew")]
+
+
+def test_progress_is_shown_as_text_while_the_call_runs(visit):
+    async def search(ctx: ToolContext) -> str:
+        await ctx.progress("1 of 2")
+        await ctx.progress("<img src=x> 2 of 2")
+        await anyio.sleep_forever()
+
+    page = visit(App(scripted("a", ToolCall("search"), tools=[search])))
+    run(page)
+    expect(lane(page, "a").locator(".result")).to_have_text("<img src=x> 2 of 2")

@@ -30,7 +30,7 @@ def begin(data: object) -> tuple[RunRequest, Callable[[Stream[StreamChunk]], Ren
     if inputs is None and not (files or (task and task.strip())):
         raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
     wanted = RunRequest(task, _history(messages[:last]), inputs, files=files)
-    return wanted, lambda stream: Translator(request, stream).render
+    return wanted, lambda stream: Translator(request, last, stream).render
 
 
 def _validated(data: object) -> core.RunAgentInput:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 from ag_ui import core
@@ -14,7 +14,7 @@ from meshflow._data.errors import describe
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._engine.stream import Stream
 from meshflow.serve._runs.runner import Event
-from meshflow.serve._web.events import client_message, sse, to_line
+from meshflow.serve._web.events import client_error, sse, to_line
 
 Events = Iterator[core.BaseEvent]
 
@@ -55,9 +55,13 @@ class _Speaker:
 
 
 class Translator:
-    def __init__(self, request: core.RunAgentInput, stream: Stream[StreamChunk]) -> None:
+    def __init__(
+        self, request: core.RunAgentInput, task_position: int | None, stream: Stream[StreamChunk]
+    ) -> None:
         self._stream = stream
         self._request = request
+        self._task_position = task_position
+        """Which of the request's messages is the task, if one is."""
         # Ids must differ across a whole thread, and neither a model's nor a client's need to.
         prefix = secrets.token_hex(8)
         self._ids = (f"{prefix}-{number}" for number in itertools.count(1))
@@ -92,6 +96,8 @@ class Translator:
                 yield from self._call(speaker, chunk)
             case "tool_result", _Speaker() as speaker:
                 yield self._result(speaker, chunk)
+            case "progress", _Speaker() as speaker:
+                yield _progress(speaker, chunk)
             case "tool_call", None:  # a quiet agent's, which needs approval
                 caller = _Speaker(None, chunk.node_name)
                 self._quiet_callers[chunk.metadata["call_id"]] = caller
@@ -191,10 +197,7 @@ class Translator:
         for reply in speaker.replies:
             text = "".join(reply.parts)[:kept]
             reply.parts, kept = [text], kept - len(text)
-        # A client keeps its reasoning and activities, as long as a snapshot has none.
-        messages: list[core.Message] = [
-            m for m in self._request.messages if m.role not in ("reasoning", "activity")
-        ]
+        messages = list(self._request.messages)
         for author, reply in self._replies:
             if (text := "".join(reply.parts)) or reply.calls:
                 said = core.AssistantMessage(
@@ -205,7 +208,7 @@ class Translator:
                     subagent_run_id=author.id,
                 )
                 messages += [said, *reply.results]
-        yield core.MessagesSnapshotEvent(messages=messages)
+        yield _snapshot(messages)
 
     def _finish(self, done: StreamChunk) -> Events:
         status = done.metadata["status"]
@@ -219,7 +222,10 @@ class Translator:
         assert self._stream.result is not None
         if (fatal := self._stream.result.fatal_error) is not None:
             code = type(fatal).__name__
-            message = client_message(code, describe(fatal))
+            message, added = client_error(code, describe(fatal), [fatal])
+            if added.get("is_task"):  # or it would come back as history, which no guard checks
+                yield _snapshot(self._request.messages[: self._task_position])
+            metadata |= added
             yield core.RunErrorEvent(message=message, code=code, usage=[usage], metadata=metadata)
             return
         if all(author.id is None for author, _ in self._replies):
@@ -236,6 +242,23 @@ class Translator:
             usage=[usage],
             metadata=metadata,
         )
+
+
+def _snapshot(messages: Iterable[core.Message]) -> core.BaseEvent:
+    # A client keeps its reasoning and activities, as long as a snapshot has none.
+    kept: list[core.Message] = [m for m in messages if m.role not in ("reasoning", "activity")]
+    return core.MessagesSnapshotEvent(messages=kept)
+
+
+def _progress(speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
+    """A call has one activity, and each report replaces the one before."""
+    call_id, _ = speaker.calls[chunk.metadata["call_id"]]
+    return core.ActivitySnapshotEvent(
+        message_id=f"{call_id}-progress",
+        activity_type="meshflow.progress",
+        content={"text": chunk.content, "tool": chunk.metadata["tool"], "toolCallId": call_id},
+        subagent_run_id=speaker.id,
+    )
 
 
 def _close(speaker: _Speaker, chunk: StreamChunk) -> Events:

@@ -106,7 +106,7 @@ class Runner:
             await self._changed.wait()
 
     async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
-        chunks = [redacted(chunk) for chunk in chunks]
+        chunks = [redacted(chunk, self._stream) for chunk in chunks]
         lines = [to_line(chunk.to_dict()) for chunk in chunks]
         after, result = self._length, self._stream.result if chunks[-1].is_done else None
         if result is None:

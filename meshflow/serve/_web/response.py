@@ -16,7 +16,14 @@ from meshflow._engine.stream import Stream, failures_of
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._web.events import log_failure, log_failures, redacted, sse, to_line
+from meshflow.serve._web.events import (
+    log_failure,
+    log_failures,
+    redacted,
+    redacted_error,
+    sse,
+    to_line,
+)
 
 HEARTBEAT_SECONDS = 15
 WRITE_SECONDS = 60
@@ -150,11 +157,12 @@ class StreamResponse(LiveResponse):
             chunk = StreamChunk(
                 "error", describe(failure), metadata={"type": type(failure).__name__}
             )
-            await write(("event: error\n" if self._is_sse else "") + self._frame(chunk))
+            frame = self._frame(redacted_error(chunk, [failure]).to_dict())
+            await write(("event: error\n" if self._is_sse else "") + frame)
 
     def _frame(self, item: object) -> str:
         if isinstance(item, StreamChunk):
-            item = redacted(item).to_dict()
+            item = redacted(item, self._stream).to_dict()
         elif not isinstance(item, str):
             item = snapshot("an item of the stream", item)
         return sse(to_line(item)) if self._is_sse else f"{to_line(item)}\n"

@@ -1,0 +1,141 @@
+"""What a second turn depends on: who wrote each reply, and what a guard has refused."""
+
+import json
+
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Route
+
+from meshflow import Blocked, Team, ToolCall, ToolContext
+from meshflow.middleware import Middleware
+from meshflow.serve import App, StreamResponse
+from tests.serve.test_ag_ui import Client, body, read
+from tests.serve.test_files import SENT, post
+from tests.support.fakes import scripted
+
+REASON = "Ask about <b>flights</b>."
+
+
+class OffTopic(Blocked):
+    def __str__(self):
+        return f"{self.reason} The secret rule matched."
+
+
+class Bare(Blocked):
+    def __init__(self):
+        Exception.__init__(self, "secret")
+
+
+class Guard(Middleware):
+    """Raises `error` for a task that mentions homework."""
+
+    def __init__(self, error):
+        self.error = error
+
+    async def model(self, ctx, request, emit, proceed):
+        if "homework" in ctx.task:
+            raise self.error
+        return await proceed(request, emit)
+
+
+def guarded(error, *replies):
+    return scripted("desk", *replies, middleware=[Guard(error)])
+
+
+def errors_in(text):
+    chunks = [json.loads(line[6:]) for line in text.splitlines() if line[:6] == "data: "]
+    return [chunk for chunk in chunks if chunk["kind"] == "error"]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_senders_come_back_as_they_were_served(serve, server):
+    seats = scripted("Seats & bags", "Which seat?", "12A it is", "Which seat?", "12A it is")
+    http = serve(App(seats), server)
+    run_id = http.post("/runs", json={"task": "Move me"}).headers["x-run-id"]
+    http.post(
+        "/runs", json={"task": "12A", "history": http.get(f"/runs/{run_id}").json()["messages"]}
+    )
+    first = Client(http.post("/ag-ui", json=body(user("Move me"))).text)
+    http.post("/ag-ui", json=body(user("Move me"), *first.messages.values(), user("12A")))
+    for request in seats.model.requests[1::2]:
+        assert [message.sender for message in request.messages] == ["", "Seats & bags", ""]
+    assert len(seats.model.requests) == 4
+
+
+def test_a_guards_reason_is_served_on_every_route(serve, server):
+    agent = guarded(OffTopic(REASON, is_task=True))
+    http = serve(App(agent), server)
+    live = http.post("/runs", json={"task": "My homework"})
+    log = http.get(f"/runs/{live.headers['x-run-id']}/events")
+    routes = [
+        Route("/tokens", lambda request: StreamResponse(agent.stream("My homework"))),
+        Route("/chunks", lambda request: StreamResponse(agent.stream_chunks("My homework"))),
+    ]
+    own = serve(Starlette(routes=routes), server)
+    for response in (live, log, own.get("/tokens"), own.get("/chunks")):
+        [error] = errors_in(response.text)
+        assert error["content"] == REASON
+        assert error["metadata"].items() >= {"blocked": True, "is_task": True}.items()
+        assert "secret" not in response.text
+    response = http.post("/ag-ui", json=body(user("My homework")))
+    client = Client(response.text)
+    assert [event["message"] for event in (*client.all("SUBAGENT_ERROR"), client.last)] == [
+        REASON
+    ] * 2
+    assert (client.last["code"], client.last["metadata"]["blocked"]) == ("OffTopic", True)
+    assert "secret" not in response.text
+
+
+@pytest.mark.anyio
+async def test_only_a_real_blocked_keeps_its_reason():
+    namesake = type("Blocked", (Exception,), {})
+    errors = [Blocked("One"), namesake("secret"), Blocked("Two"), Bare()]
+    members = [scripted(f"a{number}", error) for number, error in enumerate(errors)]
+    team = Team([*members, scripted("last", "Fine")], on_error="continue")
+    response, *_ = await post(team, {"task": "Go"})
+    served = errors_in(response.body.decode())
+    assert [(chunk["content"], chunk["metadata"].get("is_task")) for chunk in served] == [
+        ("One", False),
+        ("failed with Blocked; the server's log has the cause", None),
+        ("Two", False),
+        ("blocked", False),
+    ]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_task", [True, False])
+async def test_a_blocked_task_is_taken_out_of_an_ag_ui_thread(is_task):
+    thread = body(user("Hi"), {"role": "assistant", "content": "Hello"}, user("My homework"))
+    client = await read(guarded(Blocked(REASON, is_task=is_task)), thread)
+    snapshots = [[m["id"] for m in event["messages"]] for event in client.all("MESSAGES_SNAPSHOT")]
+    assert snapshots == ([["m0", "m1"]] if is_task else [])
+
+
+@pytest.mark.anyio
+async def test_a_calls_progress_is_one_ag_ui_activity_and_no_part_of_the_history():
+    async def search(ctx: ToolContext) -> str:
+        await ctx.progress("1 of 2")
+        await ctx.progress("2 of 2")
+        return "Found"
+
+    agent = scripted("a", [ToolCall("search"), ToolCall("search")], "Done", "More", tools=[search])
+    client = await read(agent)
+    activities = {event["messageId"]: event for event in client.all("ACTIVITY_SNAPSHOT")}
+    assert len(client.all("ACTIVITY_SNAPSHOT")) == 4
+    assert {e["content"]["toolCallId"]: e["content"]["text"] for e in activities.values()} == {
+        event["toolCallId"]: "2 of 2" for event in client.all("TOOL_CALL_START")
+    }
+    kept = [{**event, "role": "activity"} for event in activities.values()]
+    await read(agent, body(user("Go"), *client.messages.values(), *kept, user("Again")))
+    assert "of 2" not in repr(agent.model.requests[2].messages)
+
+
+@pytest.mark.anyio
+async def test_a_failure_to_decode_a_file_does_not_put_it_in_the_servers_log(caplog):
+    agent = scripted("a", instructions=lambda ctx: ctx.files[0].data.decode("utf-32"))
+    await post(agent, {"files": [SENT]})
+    assert "UnicodeDecodeError" in caplog.text
+    assert "pixels" not in caplog.text
