@@ -137,3 +137,13 @@ async def test_a_file_at_a_url_is_refused_in_opaque_data_but_a_citation_is_not(p
 async def test_a_body_that_is_too_large_names_the_setting():
     response, *_ = await post(scripted("a"), {"files": [SENT]}, max_body_bytes=50)
     assert (response.status, b"max_body_bytes" in response.body) == (413, True)
+
+
+def test_the_default_limit_and_the_refusal_of_urls_hold_over_the_wire(serve, server):
+    agent = scripted("a", "Seen")
+    http = serve(App(agent), server)
+    large = File(bytes(3_000_000), "image/png")
+    assert http.post("/runs", json={"files": [TERMS.to_dict()]}).status_code == 422
+    assert http.post("/runs", json={"files": [large.to_dict()]}).status_code == 200
+    assert http.post("/runs", json={"files": [large.to_dict()] * 2}).status_code == 413
+    assert [request.messages[0].files for request in agent.model.requests] == [(large,)]
