@@ -6,8 +6,10 @@ import argparse
 import importlib.util
 from typing import NoReturn
 
+from meshflow._data.files import File
 from meshflow._util.extras import missing_extra
 from meshflow.cli import _demo
+from meshflow.cli._files import read_file
 from meshflow.cli._run import run
 from meshflow.cli._serve import serve
 from meshflow.cli._terminal import printable
@@ -36,7 +38,17 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         metavar="TASK",
         nargs="?",
         type=_task,
-        help="what the agents are asked to do; optional for a Crew, whose input `task` it is",
+        help="what the agents are asked to do; optional with --file, and for a Crew, "
+        "whose input `task` it is",
+    )
+    parser.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        type=_file,
+        dest="files",
+        metavar="PATH",
+        help="an image, a PDF or a text that goes with the task; give it once for each file",
     )
     parser.add_argument(
         "--input",
@@ -96,6 +108,13 @@ def _task(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("must not be blank")
     return text
+
+
+def _file(text: str) -> File:
+    try:
+        return read_file(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _input(text: str) -> tuple[str, str]:

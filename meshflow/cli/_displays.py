@@ -19,6 +19,9 @@ class Display(abc.ABC):
     def refresh(self) -> None:  # noqa: B027
         """Called several times a second, however many chunks arrive."""
 
+    def pause(self) -> None:  # noqa: B027
+        """Leave the terminal to somebody else until the next chunk or refresh."""
+
     def close(self) -> None:  # noqa: B027
         """Called last, however the run ends."""
 

@@ -83,7 +83,7 @@ class Panes(Display):
 
     def refresh(self) -> None:
         if is_loading():
-            self.close()  # leave the terminal to the progress bars
+            self.pause()  # leave the terminal to the progress bars
         elif self._live is None or self._changed:
             if self._live is None:
                 self._live = Live(console=self._console, auto_refresh=False, transient=True)
@@ -93,6 +93,9 @@ class Panes(Display):
             self._changed = False
 
     def close(self) -> None:
+        self.pause()
+
+    def pause(self) -> None:
         if self._live is not None:
             self._live.update(Group())
             self._live.stop()

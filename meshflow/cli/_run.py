@@ -19,8 +19,11 @@ from meshflow._data.errors import MeshflowError, describe
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.crew import Crew
 from meshflow._nodes.node import Node, agents_of
+from meshflow._nodes.options import RunOptions
 from meshflow.cli import _demo, _exits
+from meshflow.cli._approvals import Approvals, needs_approval
 from meshflow.cli._displays import Display, JsonLines, PlainText
+from meshflow.cli._question import can_ask
 from meshflow.cli._target import load_target
 from meshflow.cli._terminal import one_line, say
 from meshflow.models._base import Model
@@ -28,6 +31,10 @@ from meshflow.models._names import check_model, resolve_model
 
 REFRESH_SECONDS = 0.1
 CTRL_C = "interrupted"
+NO_TERMINAL = (
+    "a call needed approval, and there is no terminal to ask on: "
+    "run this with neither stdin nor stderr redirected"
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,14 +43,15 @@ def run(arguments: argparse.Namespace) -> int:
             node: Node[Any] = _demo.team(arguments.pattern or "sequential")
         else:
             node = load_target(arguments.target)
-        stream = _open_stream(arguments, node)
+        display, options = Approvals(_choose_display(arguments)), RunOptions(files=arguments.files)
+        if can_ask():
+            options["approve"] = display.approve
+        stream = _open_stream(arguments, node, options)
     except (ValueError, MeshflowError) as error:
         raise _exits.UsageError(describe(error)) from error
-    errors: list[StreamChunk] = []
     try:
         with _ctrl_c_cancels(stream) as presses:
-            display = _choose_display(arguments)
-            anyio.run(_show, stream, display, errors, backend=arguments.backend)
+            noted = anyio.run(_show, stream, display, presses, backend=arguments.backend)
     except OSError as error:
         # Python flushes stdout once more as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -51,28 +59,32 @@ def run(arguments: argparse.Namespace) -> int:
             return _exits.INTERRUPTED if presses else _exits.PIPE_CLOSED
         say(f"cannot write the output: {describe(error)}")
         return _exits.FAILED
-    for chunk in errors:
+    for chunk in (chunk for chunk in noted if chunk.is_error):
         if chunk.metadata["type"] != "Cancelled":
             say(f"{one_line(chunk.node_name)} failed: {chunk.metadata['type']}: {chunk.content}")
         else:
             say(chunk.content)
+    if "approve" not in options and any(map(needs_approval, noted)):
+        say(NO_TERMINAL)
     if presses:
         return _exits.INTERRUPTED
     assert stream.result is not None
     return _exits.OK if stream.result.status in ("completed", "partial") else _exits.FAILED
 
 
-def _open_stream(arguments: argparse.Namespace, node: Node[Any]) -> Stream[StreamChunk]:
+def _open_stream(
+    arguments: argparse.Namespace, node: Node[Any], options: RunOptions
+) -> Stream[StreamChunk]:
     if isinstance(node, Crew):
         inputs = {} if arguments.task is None else {"task": arguments.task}
-        return node.kickoff_stream(
-            inputs | dict(arguments.input), model=_choose_model(arguments, node)
-        )
+        options["model"] = _choose_model(arguments, node)
+        return node.kickoff_stream(inputs | dict(arguments.input), **options)
     if arguments.input:
         raise ValueError(f"--input is for a Crew, and {node.name} is not one")
-    if arguments.task is None:
+    if arguments.task is None and not arguments.files:
         raise ValueError("a TASK is required, such as: meshflow run 'Plan a weekend in Lisbon'")
-    return node.stream_chunks(arguments.task, model=_choose_model(arguments, node))
+    options["model"] = _choose_model(arguments, node)
+    return node.stream_chunks(arguments.task or "", **options)
 
 
 def _choose_model(arguments: argparse.Namespace, node: Node[Any]) -> Model | None:
@@ -126,7 +138,11 @@ def _ctrl_c_cancels(stream: Stream[Any]) -> Iterator[list[int]]:
         signal.signal(signal.SIGINT, previous)
 
 
-async def _show(stream: Stream[StreamChunk], display: Display, errors: list[StreamChunk]) -> None:
+async def _show(
+    stream: Stream[StreamChunk], display: Approvals, presses: list[int]
+) -> list[StreamChunk]:
+    """Returns the errors, and the calls that needed approval."""
+    noted = []
     with closing(display):
         async with stream:
             while True:
@@ -134,7 +150,9 @@ async def _show(stream: Stream[StreamChunk], display: Display, errors: list[Stre
                 with anyio.move_on_after(REFRESH_SECONDS):
                     async for chunk in stream:
                         display.show(chunk)
-                        if chunk.is_error:
-                            errors.append(chunk)
-                    return
+                        if chunk.is_error or needs_approval(chunk):
+                            noted.append(chunk)
+                    return noted
+                if presses:
+                    display.deny_waiting()
                 display.refresh()

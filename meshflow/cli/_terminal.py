@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from contextlib import suppress
 
@@ -13,6 +14,11 @@ _VISIBLE = _CONTROLS | str.maketrans({"\n": "\n", "\t": "\t", "\r": ""})
 
 def printable(text: str) -> str:
     return text.translate(_VISIBLE)
+
+
+def exact(text: str) -> str:
+    """One line that hides nothing: what is invisible, or would reorder the rest, is spelled out."""
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
 
 
 def one_line(text: str, limit: int = 200) -> str:

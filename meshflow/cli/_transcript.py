@@ -67,6 +67,8 @@ class Section:
                 yield from self._note(f"task: {metadata.get('description', '')}")
             case "tool_call":
                 yield from self._note(f"calls {metadata.get('tool', '')}: {content}")
+            case "progress":
+                yield from self._note(f"{metadata.get('tool', '')}: {content}")
             case "tool_result":
                 verb = "failed" if metadata.get("failed") else "returns"
                 yield from self._note(f"{metadata.get('tool', '')} {verb}: {content}")

@@ -61,6 +61,7 @@ EVERY_KIND = [
     chunk("reasoning", 1, "hm"),
     chunk("reasoning", 1, "m"),
     chunk("tool_call", 1, '{"a": 1}', tool="add"),
+    chunk("progress", 1, "half\r\nway", tool="add"),
     chunk("tool_result", 1, "no b", tool="add", failed=True),
     chunk("token", 1, "three"),
     chunk("reset", 1, "It is ", reason="not JSON"),
@@ -75,10 +76,11 @@ EVERY_KIND = [
 @pytest.mark.parametrize("make", [PlainText, panes])
 def test_every_kind_is_shown_and_unknown_ones_are_not(make):
     lines = [line.strip("│ ") for line in shown(make, *EVERY_KIND).splitlines()]
-    assert lines[1:9] == [
+    assert lines[1:10] == [
         "(task: Add)",
         "(thinking) hmm",
         '(calls add: {"a": 1})',
+        "(add: half way)",
         "(add failed: no b)",
         "three",
         "(starts again: not JSON)",
@@ -102,12 +104,12 @@ def test_control_characters_and_markup_stay_text(make):
         *(chunk("token", 1, character) for character in HOSTILE),
         *(
             chunk(kind, 1, HOSTILE, tool=HOSTILE, reason=HOSTILE)
-            for kind in ("reasoning", "tool_call", "tool_result", "reset", "error")
+            for kind in ("reasoning", "tool_call", "progress", "tool_result", "reset", "error")
         ),
         done(HOSTILE),
     )
     assert not CONTROL.search(text)
-    assert text.count("[/bold]") >= 10
+    assert text.count("[/bold]") >= 12
 
 
 def test_json_lines_read_back_as_the_same_chunks():
