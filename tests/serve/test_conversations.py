@@ -21,11 +21,6 @@ class OffTopic(Blocked):
         return f"{self.reason} The secret rule matched."
 
 
-class Bare(Blocked):
-    def __init__(self):
-        Exception.__init__(self, "secret")
-
-
 class Guard(Middleware):
     """Raises `error` for a task that mentions homework."""
 
@@ -51,18 +46,26 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def test_senders_come_back_as_they_were_served(serve, server):
-    seats = scripted("Seats & bags", "Which seat?", "12A it is", "Which seat?", "12A it is")
-    http = serve(App(seats), server)
-    run_id = http.post("/runs", json={"task": "Move me"}).headers["x-run-id"]
-    http.post(
-        "/runs", json={"task": "12A", "history": http.get(f"/runs/{run_id}").json()["messages"]}
-    )
+def airline():
+    """Its first member has only one reply, so a second turn works only if `Seats` starts it."""
+    seats = scripted("Seats", "Which seat?", "12A it is")
+    return Team([scripted("triage", ToolCall("transfer_to_Seats")), seats], "handoff")
+
+
+def test_a_handoff_team_goes_on_with_the_member_who_answered(serve, server):
+    http = serve(App(airline()), server)
+    history = []
+    for task in ("Move me", "12A"):
+        run_id = http.post("/runs", json={"task": task, "history": history}).headers["x-run-id"]
+        history += http.get(f"/runs/{run_id}").json()["messages"]
+    assert (history[-1]["sender"], history[-1]["content"]) == ("Seats", "12A it is")
+
+    http = serve(App(airline()), server)
     first = Client(http.post("/ag-ui", json=body(user("Move me"))).text)
-    http.post("/ag-ui", json=body(user("Move me"), *first.messages.values(), user("12A")))
-    for request in seats.model.requests[1::2]:
-        assert [message.sender for message in request.messages] == ["", "Seats & bags", ""]
-    assert len(seats.model.requests) == 4
+    thread = body(user("Move me"), *first.messages.values(), user("12A"))
+    second = Client(http.post("/ag-ui", json=thread).text)
+    assert [event["name"] for event in second.all("SUBAGENT_STARTED")] == ["Seats"]
+    assert second.last["result"] == "12A it is"
 
 
 def test_a_guards_reason_is_served_on_every_route(serve, server):
@@ -80,6 +83,7 @@ def test_a_guards_reason_is_served_on_every_route(serve, server):
         assert error["content"] == REASON
         assert error["metadata"].items() >= {"blocked": True, "is_task": True}.items()
         assert "secret" not in response.text
+    assert http.get(f"/runs/{live.headers['x-run-id']}").json()["messages"] == []
     response = http.post("/ag-ui", json=body(user("My homework")))
     client = Client(response.text)
     assert [event["message"] for event in (*client.all("SUBAGENT_ERROR"), client.last)] == [
@@ -92,7 +96,7 @@ def test_a_guards_reason_is_served_on_every_route(serve, server):
 @pytest.mark.anyio
 async def test_only_a_real_blocked_keeps_its_reason():
     namesake = type("Blocked", (Exception,), {})
-    errors = [Blocked("One"), namesake("secret"), Blocked("Two"), Bare()]
+    errors = [Blocked("One"), namesake("secret"), Blocked("Two"), Blocked(" ")]
     members = [scripted(f"a{number}", error) for number, error in enumerate(errors)]
     team = Team([*members, scripted("last", "Fine")], on_error="continue")
     response, *_ = await post(team, {"task": "Go"})

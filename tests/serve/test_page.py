@@ -13,7 +13,7 @@ from meshflow import Agent, Blocked, Crew, Task, Team, ToolCall, ToolContext, Us
 from meshflow.serve import App
 from tests.serve.servers import in_thread
 from tests.serve.test_ag_ui import Thinker, adder, agent, quiet_refund, restarter
-from tests.serve.test_conversations import REASON, guarded
+from tests.serve.test_conversations import REASON, airline, guarded
 from tests.support.fakes import scripted
 
 CHROMIUM = shutil.which("chromium")
@@ -210,6 +210,15 @@ def test_a_conversation_keeps_its_senders_and_no_blocked_task(visit):
     _, second, anew = ([(m.sender, m.content) for m in r.messages] for r in desk.model.requests)
     assert second == [("", "First"), ("team", "One"), ("", "Second")]
     assert anew == [("", "Anew")]
+
+
+def test_a_handoff_team_goes_on_with_the_member_who_answered(visit):
+    page = visit(App(airline()))
+    page.get_by_label("Continue the conversation").check()
+    expect(run(page, "Move me")).to_have_text("Completed")
+    expect(run(page, "12A")).to_have_text("Completed")
+    expect(page.get_by_role("article").get_by_role("heading")).to_have_text(["Seats"])
+    expect(page.locator("#output")).to_have_text("12A it is")
 
 
 def test_progress_is_shown_as_text_while_the_call_runs(visit):
