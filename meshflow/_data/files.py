@@ -15,6 +15,8 @@ from meshflow._util.surrogates import fix_surrogates
 
 MAX_FILE_BYTES = 50 * 2**20
 PDF = "application/pdf"
+COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+"""Those that every protocol carries."""
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9!#$&^_.+-]{0,126}/[a-z0-9][a-z0-9!#$&^_.+-]{0,126}")
 _TEXT_TYPE = re.compile(

@@ -40,6 +40,7 @@ class Profile:
         telemetry_name: What OpenTelemetry's conventions call it.
         cap_field: Chat's field for `max_tokens`.
         call_id: A pattern for the ids that it takes back over Chat.
+        pdf_as_document_url: Chat takes a PDF in a `document_url` part, and not in a `file` part.
         any_order: It takes roles in any order, and several system messages.
         strict_schemas: It enforces only OpenAI's strict subset of JSON Schema, and only if asked.
         schemas_with_tools: An output schema leaves its models free to call tools.
@@ -62,6 +63,7 @@ class Profile:
     telemetry_name: str = ""
     cap_field: str = "max_tokens"
     call_id: str = r".+"  # some gateways carry a signature in the id
+    pdf_as_document_url: bool = False
     any_order: bool = False
     strict_schemas: bool = False
     schemas_with_tools: bool = False
@@ -156,6 +158,7 @@ PROFILES = {
         key_variables=("MISTRAL_API_KEY",),
         telemetry_name="mistral_ai",
         call_id=r"[A-Za-z0-9]{9}",
+        pdf_as_document_url=True,
         quirks=(Quirk.NO_STREAM_OPTIONS,),
     ),
     "moonshot": Profile(

@@ -10,6 +10,7 @@ import attrs
 import httpx2
 
 from meshflow._data.errors import ModelError
+from meshflow._data.files import COMMON_IMAGES, PDF, File, as_base64
 from meshflow._data.messages import Message
 from meshflow._data.usage import Price
 from meshflow._util import checks
@@ -18,6 +19,7 @@ from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history, schemas
 from meshflow.models._wire.access import MESSAGES_PATH
+from meshflow.models._wire.files import Carrier, Part, as_parts
 from meshflow.models._wire.model import HTTPModel
 from meshflow.models._wire.parser import REASONING_RESTARTS
 from meshflow.models._wire.quirks import Quirks
@@ -46,6 +48,9 @@ class AnthropicMessages(HTTPModel):
 
     _protocol = "anthropic-messages"
     _path = MESSAGES_PATH
+    _carrier = Carrier(
+        name="Messages", as_data=(*COMMON_IMAGES, PDF), at_url=("image/*", PDF), in_results=True
+    )
     _default_provider = "anthropic"
 
     def __init__(
@@ -165,8 +170,18 @@ def _text_of(blocks: list[dict[str, Any]]) -> str:
     return "".join(block["text"] for block in blocks if block["type"] == "text")
 
 
-def _said(message: Message) -> str:
-    return message.content if message.content.strip() else history.NOTHING
+def _said(message: Message) -> str | list[Part]:
+    if not (message.files or message.content.strip()):
+        return history.NOTHING
+    return as_parts(message.content, message, "text", _file)
+
+
+def _file(file: File) -> Part:
+    if file.url:
+        source = {"type": "url", "url": file.url}
+    else:
+        source = {"type": "base64", "media_type": file.media_type, "data": as_base64(file)}
+    return {"type": "document" if file.media_type == PDF else "image", "source": source}
 
 
 def _result(message: Message) -> dict[str, Any]:

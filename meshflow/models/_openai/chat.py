@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
+from meshflow._data.files import PDF, File
 from meshflow._data.messages import Message, ToolCall
 from meshflow.models._base import Request
 from meshflow.models._openai.chat_parser import ChatParser
-from meshflow.models._openai.shared import OpenAIModel, function
-from meshflow.models._profiles import Quirk
+from meshflow.models._openai.shared import OpenAIModel, function, pdf_data
+from meshflow.models._profiles import Profile, Quirk
 from meshflow.models._wire import history
+from meshflow.models._wire.files import Carrier, Part, as_parts, as_url
 from meshflow.models._wire.quirks import Quirks
 
 _CAP_FIELDS = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
@@ -46,6 +49,9 @@ class OpenAIChat(OpenAIModel):
 
     _protocol = "openai-chat"
     _path = "/chat/completions"
+    _carrier = Carrier(
+        name="Chat Completions", as_data=("image/*", PDF), at_url=("image/*",), in_results=False
+    )
 
     def _parser(self, request: Request, quirks: Quirks) -> ChatParser:
         return ChatParser(self._provider, quirks)
@@ -59,7 +65,7 @@ class OpenAIChat(OpenAIModel):
             cap_field = _CAP_FIELDS[cap_field]
         return {
             "model": self.name,
-            "messages": [_message(message, self._provider, quirks) for message in messages],
+            "messages": [_message(m, self._provider, self._profile, quirks) for m in messages],
             "stream": True,
             "stream_options": None
             if Quirk.NO_STREAM_OPTIONS in quirks
@@ -78,11 +84,12 @@ def use_responses(name: str) -> str:
     return f" (use OpenAIResponses({name!r}) in place of OpenAIChat)"
 
 
-def _message(message: Message, provider: str, quirks: Quirks) -> dict[str, Any]:
+def _message(message: Message, provider: str, profile: Profile, quirks: Quirks) -> dict[str, Any]:
     if message.role == "tool":
         content = history.result_text(message)
         return {"role": "tool", "tool_call_id": message.call_id, "content": content}
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    said = as_parts(message.content, message, "text", partial(_file, profile))
+    fields: dict[str, Any] = {"role": message.role, "content": said}
     if message.tool_calls:
         calls = [_call(call, provider) for call in message.tool_calls]
         # Gemini signs only the first of its own calls, so one signature is enough for a reply.
@@ -93,6 +100,14 @@ def _message(message: Message, provider: str, quirks: Quirks) -> dict[str, Any]:
     if message.role == "assistant" and Quirk.NEEDS_REASONING_CONTENT in quirks:
         return _NO_REASONING | fields
     return fields
+
+
+def _file(profile: Profile, file: File) -> Part:
+    if file.media_type != PDF:
+        return {"type": "image_url", "image_url": {"url": as_url(file)}}
+    if profile.pdf_as_document_url:
+        return {"type": "document_url", "document_url": as_url(file)}
+    return {"type": "file", "file": pdf_data(file)}
 
 
 def _call(call: ToolCall, provider: str) -> dict[str, Any]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from meshflow._data.files import PDF, File
 from meshflow._data.messages import Message
 from meshflow.models._base import Request
 from meshflow.models._openai.responses_parser import ResponsesParser, text_of
-from meshflow.models._openai.shared import OpenAIModel, function
+from meshflow.models._openai.shared import OpenAIModel, function, pdf_data
 from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
 from meshflow.models._wire.access import RESPONSES_PATH
+from meshflow.models._wire.files import Carrier, Part, as_parts, as_url
 from meshflow.models._wire.quirks import Quirks
 
 
@@ -26,6 +28,9 @@ class OpenAIResponses(OpenAIModel):
 
     _protocol = "openai-responses"
     _path = RESPONSES_PATH
+    _carrier = Carrier(
+        name="Responses", as_data=("image/*", PDF), at_url=("image/*", PDF), in_results=True
+    )
 
     def _parser(self, request: Request, quirks: Quirks) -> ResponsesParser:
         cap = self._extra_body.get("max_output_tokens", self._max_tokens)
@@ -53,7 +58,7 @@ class OpenAIResponses(OpenAIModel):
 
 def _items(message: Message, provider: str) -> list[dict[str, Any]]:
     if message.role == "tool":
-        output = history.result_text(message)
+        output = as_parts(history.result_text(message), message, "input_text", _file)
         return [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
     calls = [
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
@@ -65,4 +70,11 @@ def _items(message: Message, provider: str) -> list[dict[str, Any]]:
         return items
     if calls and not message.content:
         return calls
-    return [{"type": "message", "role": message.role, "content": message.content}, *calls]
+    content = as_parts(message.content, message, "input_text", _file)
+    return [{"type": "message", "role": message.role, "content": content}, *calls]
+
+
+def _file(file: File) -> Part:
+    if file.media_type == PDF:
+        return {"type": "input_file", **({"file_url": file.url} if file.url else pdf_data(file))}
+    return {"type": "input_image", "image_url": as_url(file), "detail": "auto"}

@@ -1,11 +1,13 @@
-"""What OpenAI's two protocols share: the forms of schemas."""
+"""What OpenAI's two protocols share: the forms of schemas and of PDFs."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from meshflow._data.files import File
 from meshflow.models._base import Request, ToolSpec
 from meshflow.models._wire import schemas
+from meshflow.models._wire.files import as_url
 from meshflow.models._wire.model import HTTPModel
 from meshflow.models._wire.quirks import Quirks
 
@@ -26,3 +28,8 @@ class OpenAIModel(HTTPModel):
 def function(tool: ToolSpec) -> dict[str, Any]:
     parameters = schemas.explicit(tool.parameters)
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
+
+
+def pdf_data(file: File) -> dict[str, str]:
+    """OpenAI refuses a PDF without a name."""
+    return {"filename": file.name or "document.pdf", "file_data": as_url(file)}

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ import msgspec
 
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import paired
+from meshflow.models._wire.files import files_in, with_texts_inline
 from meshflow.models._wire.parser import REASONING_RESTARTS, count_values
 
 THINKING = ("thinking", "redacted_thinking")
@@ -27,15 +28,19 @@ THINKING = ("thinking", "redacted_thinking")
 NOTHING = "(empty)"
 _NO_REPLY = Message("assistant", "(interrupted)")
 _GO_ON = Message("user", "Continue.")
+_AWAITING_FILES = Message("assistant", "(waiting for the files)")
+
+_FILES_OF_RESULTS = "These are the files of the tool results above, in order."
 
 
 def for_server(
-    messages: Iterable[Message],
+    messages: Sequence[Message],
     provider: str,
     *,
     call_id: str = r".+",
     any_order: bool = False,
     drop_signed_reasoning: bool = False,
+    files_in_results: bool = False,
 ) -> list[Message]:
     """`messages` as a server will take them. Each keeps only the opaque data of `provider`.
 
@@ -43,11 +48,39 @@ def for_server(
         call_id: A pattern for the ids that it takes.
         any_order: It needs neither alternating roles nor a single system message.
         drop_signed_reasoning: It has refused that, as belonging to another conversation.
+        files_in_results: It takes images and PDFs in a tool's result.
     """
+    if has_files := any(message.files for message in messages):
+        messages = [with_texts_inline(message) for message in messages]
     mended = _with_own_opaque(paired(messages), provider, drop_signed_reasoning)
     mended = [m for m in mended if not _is_empty(m, provider, is_last=m is mended[-1])]
     mended = list(_with_valid_calls(mended, call_id))
-    return mended if any_order else list(_alternating(_with_one_system_message(mended)))
+    if not any_order:
+        mended = list(_alternating(_with_one_system_message(mended)))
+    if has_files and not files_in_results:
+        mended = list(_with_files_after_results(mended, any_order))
+    return mended
+
+
+def _with_files_after_results(messages: list[Message], any_order: bool) -> Iterator[Message]:
+    """Nothing may come between the results of one reply, so their files follow the last."""
+    for role, grouped in itertools.groupby(messages, lambda message: message.role):
+        group = list(grouped)
+        if role != "tool" or not (files := files_in(group)):
+            yield from group
+            continue
+        yield from map(_with_note_for_files, group)
+        if not any_order:
+            yield _AWAITING_FILES
+        yield Message("user", _FILES_OF_RESULTS, files=files)
+
+
+def _with_note_for_files(result: Message) -> Message:
+    if not (count := len(result.files)):
+        return result
+    note = "(1 file follows)" if count == 1 else f"({count} files follow)"
+    content = f"{result.content}\n{note}" if result.content.strip() else note
+    return attrs.evolve(result, content=content, files=())
 
 
 def _with_own_opaque(messages: list[Message], provider: str, drop_signed: bool) -> list[Message]:
@@ -134,7 +167,7 @@ def _merged(group: list[Message]) -> Message:
     if len(group) == 1:
         return group[0]
     texts = (message.content for message in group if message.content.strip())
-    return attrs.evolve(group[-1], content="\n\n".join(texts))
+    return attrs.evolve(group[-1], content="\n\n".join(texts), files=files_in(group))
 
 
 def _arguments(call: ToolCall) -> str:

@@ -27,6 +27,7 @@ from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
 from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
+from meshflow.models._wire.files import Carrier, files_in
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
@@ -48,6 +49,7 @@ class HTTPModel(RemoteModel):
 
     _protocol: ClassVar[str]
     _path: ClassVar[str]
+    _carrier: ClassVar[Carrier]
     _default_provider: ClassVar[str]
     """The one that defines the protocol."""
 
@@ -130,13 +132,16 @@ class HTTPModel(RemoteModel):
         return ""
 
     def _history(self, request: Request, quirks: Quirks, call_id: str) -> list[Message]:
-        return history.for_server(
+        mended = history.for_server(
             request.messages,
             self._provider,
             call_id=call_id,
             any_order=self._profile.any_order,
             drop_signed_reasoning=Quirk.DROP_SIGNED_REASONING in quirks,
+            files_in_results=self._carrier.in_results,
         )
+        self._carrier.check(files_in(mended), self.name)
+        return mended
 
     def _output_schema(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:
         """The schema for the server to enforce. The agent states it and checks it in any case."""

@@ -19,6 +19,7 @@ from meshflow.models._billing import Billing
 from meshflow.models._calling import open_meter
 from meshflow.models._profiles import Profile
 from meshflow.models._wire.concurrency import Limit, Place
+from meshflow.models._wire.files import files_in
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.quirks import Quirks, remember, shown_by
 from meshflow.models._wire.transfer import Transfer
@@ -48,6 +49,7 @@ class Sender:
                 exchange,
                 outgoing,
                 self.new_parser(request, quirks),
+                files=files_in(request.messages),
                 stall_timeout=self.stall_timeout,
                 require_end_marker=self.require_end_marker,
             )

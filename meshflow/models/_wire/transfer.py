@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import anyio
 import httpx2
 
 from meshflow._data.errors import ModelError, reworded
+from meshflow._data.files import File
 from meshflow._data.usage import Usage
 from meshflow._http.secrets import presentable
 from meshflow._http.sse import EventSplitter
@@ -20,6 +21,7 @@ from meshflow.models._base import Reply
 from meshflow.models._meter import Meter
 from meshflow.models._wire import refusals
 from meshflow.models._wire.concurrency import Place, Spool
+from meshflow.models._wire.files import hidden
 from meshflow.models._wire.parser import Parser, Piece
 from meshflow.models._wire.refusals import MAX_ERROR_BYTES
 
@@ -41,6 +43,7 @@ class Transfer:
         request: httpx2.Request,
         parser: Parser,
         *,
+        files: Sequence[File],
         stall_timeout: float | None,
         require_end_marker: bool,
     ) -> None:
@@ -51,6 +54,7 @@ class Transfer:
         self._exchange = exchange
         self._request = request
         self._parser = parser
+        self._files = files
         self._stall_timeout = math.inf if stall_timeout is None else stall_timeout
         self._require_end_marker = require_end_marker
         self._now = fast_clock()
@@ -74,7 +78,7 @@ class Transfer:
         except ModelError as error:
             if self._emit_failed:
                 raise
-            self.cause = str(error)
+            self.cause = hidden(str(error), self._files)
             self.wait = error.wait if isinstance(error, refusals.Refusal) else None
             failure = reworded(error, presentable(self.cause, self._request))
         # The request's span records this error, so it is redacted, and chained to nothing.

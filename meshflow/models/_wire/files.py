@@ -1,0 +1,129 @@
+"""What sending files takes, whatever the protocol. No I/O."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+from urllib.parse import urlsplit
+
+import attrs
+
+from meshflow._data.errors import ModelError
+from meshflow._data.files import File, as_base64, is_text, mention, text_of
+from meshflow._data.messages import Message
+from meshflow._util.redaction import redact
+
+Part = dict[str, Any]
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/\\]+=*")  # JSON may have escaped some of it
+_MARK_LENGTH = 8
+_LONGER_THAN_A_WORD = 48
+
+
+@attrs.frozen(kw_only=True)
+class Carrier:
+    """The files that a protocol has a form for, besides texts.
+
+    Args:
+        name: What errors call it.
+        as_data: The types whose bytes it takes, such as `image/*`.
+        at_url: The types whose URLs it takes.
+        in_results: Whether a tool's result can hold them.
+    """
+
+    name: str
+    as_data: tuple[str, ...]
+    at_url: tuple[str, ...]
+    in_results: bool
+
+    def check(self, files: Iterable[File], model: str) -> None:
+        for file in files:
+            if cause := self._objection(file):
+                raise ModelError(f"model {model!r} cannot be sent {mention(file)}: {cause}")
+
+    def _objection(self, file: File) -> str:
+        if file.url and _is_among(file, self.at_url):
+            return ""
+        if not (is_text(file) or _is_among(file, self.as_data)):
+            return f"{self.name} takes only these types: {', '.join(('text', *self.as_data))}"
+        if file.url:
+            return f"{self.name} takes that type only as bytes, and meshflow fetches no URL"
+        return ""
+
+
+def _is_among(file: File, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(file.media_type, pattern) for pattern in patterns)
+
+
+def files_in(messages: Iterable[Message]) -> list[File]:
+    return [file for message in messages for file in message.files]
+
+
+def with_texts_inline(message: Message) -> Message:
+    """`message`, with its text files as part of its content, which any model can read."""
+    texts = [_tagged(file) for file in message.files if _is_inline(file)]
+    if not texts:
+        return message
+    said = [message.content] if message.content.strip() else []
+    content = "\n\n".join(said + texts if message.role == "tool" else texts + said)
+    others = [file for file in message.files if not _is_inline(file)]
+    return attrs.evolve(message, content=content, files=others)
+
+
+def _is_inline(file: File) -> bool:
+    return is_text(file) and not file.url
+
+
+def _tagged(file: File) -> str:
+    name = f" name={_quoted(file.name)}" if file.name else ""
+    text = text_of(file).removesuffix("\n")
+    return f'<file{name} type="{file.media_type}">\n{text}\n</file>'
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def as_parts(
+    text: str, message: Message, text_type: str, part_for: Callable[[File], Part]
+) -> str | list[Part]:
+    """`text` with the files of `message`, each after its name. No part is blank.
+
+    Models answer best when a question follows what it is about, so a user's text comes last.
+    """
+    if not message.files:
+        return text
+    parts = []
+    for file in message.files:
+        if file.name:
+            parts.append({"type": text_type, "text": f"File {_quoted(file.name)}:"})
+        parts.append(part_for(file))
+    said = [{"type": text_type, "text": text}] if text.strip() else []
+    return said + parts if message.role == "tool" else parts + said
+
+
+def as_url(file: File) -> str:
+    return file.url or f"data:{file.media_type};base64,{as_base64(file)}"
+
+
+def hidden(cause: str, files: Sequence[File]) -> str:
+    """A server's words, without the base64 and the URLs of `files`.
+
+    Servers shorten what they quote, so base64 is known by its length, or by how it starts or ends.
+    """
+    if not files:
+        return cause
+    urls = [file.url for file in files if file.url]
+    queries = [f"?{query}" for url in urls if (query := urlsplit(url).query)]
+    encoded = (as_base64(file) for file in files if file.data and not is_text(file))
+    marks = {mark for each in encoded for mark in (each[:_MARK_LENGTH], each[-_MARK_LENGTH:])}
+
+    def hide(run: re.Match[str]) -> str:
+        plain = run[0].replace("\\", "")
+        is_data = len(plain) >= _LONGER_THAN_A_WORD or any(mark in plain for mark in marks)
+        return "***" if is_data else run[0]
+
+    return _BASE64.sub(hide, redact(cause, urls + queries))
