@@ -13,6 +13,7 @@ class Quirk(enum.StrEnum):
 
     NO_SCHEMA = enum.auto()
     NO_STREAM_OPTIONS = enum.auto()
+    NO_PARALLEL_FIELD = enum.auto()
     OTHER_CAP_FIELD = enum.auto()
     NO_ENCRYPTED_REASONING = enum.auto()
     NEEDS_REASONING_CONTENT = enum.auto()
@@ -40,6 +41,7 @@ class Profile:
         telemetry_name: What OpenTelemetry's conventions call it.
         cap_field: Chat's field for `max_tokens`.
         call_id: A pattern for the ids that it takes back over Chat.
+        required_choice: Chat's word for a `tool_choice` of any tool.
         pdf_as_document_url: Chat takes a PDF in a `document_url` part, and not in a `file` part.
         any_order: It takes roles in any order, and several system messages.
         strict_schemas: It enforces only OpenAI's strict subset of JSON Schema, and only if asked.
@@ -63,6 +65,7 @@ class Profile:
     telemetry_name: str = ""
     cap_field: str = "max_tokens"
     call_id: str = r".+"  # some gateways carry a signature in the id
+    required_choice: str = "required"
     pdf_as_document_url: bool = False
     any_order: bool = False
     strict_schemas: bool = False
@@ -158,6 +161,7 @@ PROFILES = {
         key_variables=("MISTRAL_API_KEY",),
         telemetry_name="mistral_ai",
         call_id=r"[A-Za-z0-9]{9}",
+        required_choice="any",
         pdf_as_document_url=True,
         quirks=(Quirk.NO_STREAM_OPTIONS,),
     ),

@@ -23,6 +23,7 @@ from meshflow.models._wire.files import Carrier, Part, as_parts
 from meshflow.models._wire.model import HTTPModel
 from meshflow.models._wire.parser import REASONING_RESTARTS
 from meshflow.models._wire.quirks import Quirks
+from meshflow.models._wire.tool_choice import REQUIRED, asks_for_one_call
 
 VERSION = "2026-10-21"
 VERSION_WITH_SAMPLING = "2023-06-01"
@@ -92,6 +93,7 @@ class AnthropicMessages(HTTPModel):
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
         """The server pauses a long use of its own tools, and goes on if it is sent its reply."""
+        self._check_thinking(request)
         reply, pauses = await super().generate(request, emit), 0
         while reply.finish_reason == "pause_turn" and not reply.tool_calls:
             if (pauses := pauses + 1) > MAX_PAUSES:
@@ -101,9 +103,20 @@ class AnthropicMessages(HTTPModel):
             paused, spent = Message("assistant", opaque=reply.opaque), reply.usage
             text = _text_of(history.parts_of(paused, self._provider, "content"))
             messages = (*request.messages, attrs.evolve(paused, content=text))
-            reply = await super().generate(attrs.evolve(request, messages=messages), emit)
+            # A turn pauses only after a use of a tool, so the choice has been met.
+            resumed = attrs.evolve(request, messages=messages, tool_choice=None)
+            reply = await super().generate(resumed, emit)
             reply = attrs.evolve(reply, usage=spent and reply.usage and spent + reply.usage)
         return reply
+
+    def _check_thinking(self, request: Request) -> None:
+        """Thinking cannot be off for just the forced call, since it cannot start within a turn."""
+        match self._extra_body:
+            case {"thinking": {"type": "enabled"}} if request.tool_choice is not None:
+                raise ModelError(
+                    f"model {self.name!r} cannot be made to call a tool while its thinking is "
+                    "'enabled': leave out tool_choice, or make the thinking 'adaptive'"
+                )
 
     def _protocol_headers(self) -> dict[str, str]:
         fields = {"temperature": self._temperature} | self._extra_body
@@ -150,9 +163,19 @@ class AnthropicMessages(HTTPModel):
             "max_tokens": self._max_tokens or DEFAULT_MAX_TOKENS,
             "temperature": self._temperature,
             "tools": tools or None,
+            "tool_choice": _tool_choice(request, quirks),
             "cache_control": cache,
             "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
         }
+
+
+def _tool_choice(request: Request, quirks: Quirks) -> dict[str, Any] | None:
+    one_call = {"disable_parallel_tool_use": True} if asks_for_one_call(request, quirks) else {}
+    if request.tool_choice is None:
+        return {"type": "auto", **one_call} if one_call else None
+    if request.tool_choice == REQUIRED:
+        return {"type": "any", **one_call}
+    return {"type": "tool", "name": request.tool_choice, **one_call}
 
 
 def _wire_messages(messages: Iterable[Message], provider: str) -> Iterator[dict[str, Any]]:

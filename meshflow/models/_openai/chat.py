@@ -15,6 +15,7 @@ from meshflow.models._profiles import Profile, Quirk
 from meshflow.models._wire import history
 from meshflow.models._wire.files import Carrier, Part, as_parts, as_url
 from meshflow.models._wire.quirks import Quirks
+from meshflow.models._wire.tool_choice import REQUIRED, asks_for_one_call
 
 _CAP_FIELDS = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 _POINTS_TO_RESPONSES = re.compile(r"(use|only supported in) /?v1/responses", re.IGNORECASE)
@@ -72,16 +73,26 @@ class OpenAIChat(OpenAIModel):
             else {"include_usage": True},
             "temperature": self._temperature,
             "tools": tools or None,
+            "tool_choice": _tool_choice(request.tool_choice, self._profile),
+            "parallel_tool_calls": False if asks_for_one_call(request, quirks) else None,
             "response_format": output and {"type": "json_schema", "json_schema": output},
             cap_field: self._max_tokens,
         }
 
     def _advice(self, cause: str) -> str:
-        return use_responses(self.name) if _POINTS_TO_RESPONSES.search(cause) else ""
+        if _POINTS_TO_RESPONSES.search(cause):
+            return use_responses(self.name)
+        return super()._advice(cause)
 
 
 def use_responses(name: str) -> str:
     return f" (use OpenAIResponses({name!r}) in place of OpenAIChat)"
+
+
+def _tool_choice(choice: str | None, profile: Profile) -> str | dict[str, Any] | None:
+    if choice == REQUIRED:
+        return profile.required_choice
+    return None if choice is None else {"type": "function", "function": {"name": choice}}
 
 
 def _message(message: Message, provider: str, profile: Profile, quirks: Quirks) -> dict[str, Any]:

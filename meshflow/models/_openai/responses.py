@@ -14,6 +14,7 @@ from meshflow.models._wire import history
 from meshflow.models._wire.access import RESPONSES_PATH
 from meshflow.models._wire.files import Carrier, Part, as_parts, as_url
 from meshflow.models._wire.quirks import Quirks
+from meshflow.models._wire.tool_choice import REQUIRED, asks_for_one_call
 
 
 class OpenAIResponses(OpenAIModel):
@@ -52,8 +53,14 @@ class OpenAIResponses(OpenAIModel):
             "max_output_tokens": self._max_tokens,
             "temperature": self._temperature,
             "tools": tools or None,
+            "tool_choice": _tool_choice(request.tool_choice),
+            "parallel_tool_calls": False if asks_for_one_call(request, quirks) else None,
             "text": output and {"format": {"type": "json_schema", **output}},
         }
+
+
+def _tool_choice(choice: str | None) -> str | dict[str, Any] | None:
+    return choice if choice in (None, REQUIRED) else {"type": "function", "name": choice}
 
 
 def _items(message: Message, provider: str) -> list[dict[str, Any]]:

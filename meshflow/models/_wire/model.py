@@ -32,6 +32,7 @@ from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
 from meshflow.models._wire.sender import Sender
+from meshflow.models._wire.tool_choice import advice_on_choice, check_choice
 
 # All other waiting is the stall timeout's business.
 TIMEOUT = httpx2.Timeout(None, connect=10)
@@ -129,7 +130,7 @@ class HTTPModel(RemoteModel):
 
     def _advice(self, cause: str) -> str:
         """What to add to an error that the user can cure with another setting."""
-        return ""
+        return advice_on_choice(cause)
 
     def _history(self, request: Request, quirks: Quirks, call_id: str) -> list[Message]:
         mended = history.for_server(
@@ -173,6 +174,7 @@ class HTTPModel(RemoteModel):
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
         withdraw_wrapper()
+        check_choice(request, self.name)
         if self._missing_key is not None and self._http_client is None:
             message = f"model {self.name!r} needs an API key: {self._missing_key}"
             raise ModelError(message, code="auth")

@@ -18,6 +18,7 @@ Quirks = frozenset[str]
 
 _SIGNS = {
     Quirk.NO_STREAM_OPTIONS: r"stream_options|include_usage",
+    Quirk.NO_PARALLEL_FIELD: r"parallel.tool.(calls|use)",
     Quirk.NO_ENCRYPTED_REASONING: r"encrypted.content.{0,40}not supported|include\[0\]",
     Quirk.NEEDS_REASONING_CONTENT: r"reasoning_content.{0,60}(passed back|missing)"
     r"|missing.{0,20}reasoning_content",
