@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from meshflow import Message, ModelError, StreamChunk, ToolCall
+from meshflow import File, Message, ModelError, StreamChunk, ToolCall
 from tests.support.fakes import scripted
 from tests.support.grammar import check_grammar, check_history
 from tests.support.stored import survives
@@ -47,6 +47,64 @@ async def test_messages_of_format_1_open_whole_and_continue_a_conversation():
     check_history(history)
 
 
+@pytest.mark.anyio
+async def test_messages_of_format_1_keep_their_files():
+    history = [Message.from_dict(data) for data in stored("messages-1-files.jsonl")]
+    assert survives(stored("messages-1-files.jsonl"), [message.to_dict() for message in history])
+    assert [file for message in history for file in message.files] == [
+        File(b"\x89PNG\xff\xfe", "image/png", name="reçu.png"),
+        File("a,é\n".encode(), "text/csv"),
+        File.from_url("https://example.test/a%20b.pdf?v=1", "application/pdf"),
+        File(b"%PDF", "application/pdf"),
+    ]
+    agent = scripted("a", "Hi")
+    await agent.run("go on", history=history)
+    assert agent.model.requests[0].messages[:-1] == tuple(history)
+
+
+DATA_URL, FAR = "data:image/gif;base64,R0lG", "https://example.test"
+
+
+@pytest.mark.parametrize(
+    ("part", "file"),
+    [
+        ({"type": "image_url", "image_url": {"url": DATA_URL}}, File(b"GIF", "image/gif")),
+        ({"type": "input_image", "image_url": DATA_URL}, File(b"GIF", "image/gif")),
+        (
+            {"type": "image_url", "image_url": {"url": f"{FAR}/a.png?b.gif", "detail": "low"}},
+            File.from_url(f"{FAR}/a.png?b.gif", "image/png"),
+        ),
+        (
+            {"type": "image_url", "image_url": f"{FAR}/view.html"},
+            File.from_url(f"{FAR}/view.html", "image/jpeg"),
+        ),
+        (
+            {"type": "file", "file": {"filename": "a", "file_data": "data:text/csv;base64,YSxi"}},
+            File(b"a,b", "text/csv", name="a"),
+        ),
+        (
+            {"type": "input_file", "filename": "a.csv", "file_data": "YSxi", "file_id": None},
+            File(b"a,b", "text/csv", name="a.csv"),
+        ),
+        ({"type": "file", "file": {"file_data": "JVBERg=="}}, File(b"%PDF", "application/pdf")),
+        (
+            {"type": "input_file", "file_url": f"{FAR}/report"},
+            File.from_url(f"{FAR}/report", "application/pdf"),
+        ),
+    ],
+)
+def test_openais_image_and_file_parts_become_files(part, file):
+    own = File(b"mine", "text/plain")
+    content = [{"type": "text", "text": "a"}, part, {"type": "text", "text": "b"}]
+    data = {"role": "user", "content": content, "files": [own.to_dict()]}
+    assert Message.from_dict(data) == Message("user", "a\nb", files=[file, own])
+    assert Message.from_dict({"role": "user", "content": [part]}) == Message("user", files=[file])
+
+
+def user(**part):
+    return {"role": "user", "content": [part]}
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -56,6 +114,20 @@ async def test_messages_of_format_1_open_whole_and_continue_a_conversation():
         ({"role": "assistant", "tool_calls": [{}]}, "'name'"),
         ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "'image_url'"),
         ({"role": "assistant", "content": [{"type": "tool_use", "id": "c"}]}, "'tool_use'"),
+        (user(type="input_audio", input_audio={"data": "AAAA"}), "'input_audio'"),
+        (user(type="file", file={"file_id": "file-1"}), "'file_id'"),
+        (user(type="file", file={"file_data": f"{FAR}/a.pdf"}), "must be base64"),
+        (user(type="file", file={"file_data": "AAAA", "filename": 1}), "filename must be"),
+        (user(type="image_url", image_url="photo.png"), "url must be like"),
+        (user(type="image_url", image_url=DATA_URL) | {"role": "assistant"}, "only user and tool"),
+        (
+            {
+                "role": "user",
+                "content": "",
+                "parts": [{"type": "image_url", "image_url": DATA_URL}],
+            },
+            "'parts'",
+        ),
         ({"role": "user", "content": ["Hi"]}, "content must be"),
         ({"role": "assistant", "function_call": {"name": "f"}}, "'function_call'"),
         ({"role": "user", "parts": [{"text": "Hi"}]}, "'parts'"),

@@ -64,11 +64,8 @@ class File:
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> File:
         """Read a file. Its suffix gives its type, and an unknown suffix means plain text."""
-        import mimetypes
-
         path = Path(path).expanduser()
-        # Python's own table, since that of the system differs from one machine to the next.
-        media_type, _ = mimetypes.MimeTypes().guess_type(f"file{path.suffix}", strict=False)
+        media_type = type_by_suffix(path.name)
         with path.open("rb") as file:
             return cls(file.read(MAX_FILE_BYTES + 1), media_type or "text/plain", name=path.name)
 
@@ -151,6 +148,17 @@ def _decoded(encoded: bytes) -> bytes:
         return base64.b64decode(b"".join(encoded.split()), validate=True)
     except ValueError as error:
         raise ValueError(f"a file's data must be base64: {error}") from None
+
+
+def is_data_url(url: str) -> bool:
+    return _DATA_URL.match(url.strip()) is not None
+
+
+def type_by_suffix(name: str) -> str | None:
+    """By Python's own table, since that of the system differs from one machine to the next."""
+    import mimetypes
+
+    return mimetypes.MimeTypes().guess_type(f"file{PurePosixPath(name).suffix}", strict=False)[0]
 
 
 def checked_files(files: Iterable[File]) -> tuple[File, ...]:

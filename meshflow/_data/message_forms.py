@@ -7,6 +7,10 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
+
+from meshflow._data.files import PDF, is_data_url, type_by_suffix
+from meshflow._util import checks
 
 # Where other libraries keep what a message says or does. To ignore one would be to lose that.
 _ELSEWHERE = (
@@ -27,8 +31,10 @@ def as_stored(data: Mapping[str, Any]) -> dict[str, Any]:
     for ours, theirs in (("call_id", "tool_call_id"), ("sender", "name"), ("content", "refusal")):
         if not data.get(ours) and data.get(theirs) is not None:
             stored[ours] = data[theirs]
-    if isinstance(stored.get("content"), list):
-        stored["content"] = _text_of(stored["content"])
+    if isinstance(parts := stored.get("content"), list):
+        stored["content"] = _text_of([part for part in parts if _file(part) is None])
+        if files := [file for part in parts if (file := _file(part))]:
+            stored["files"] = files + checks.instance("files", data.get("files") or [], list)
     if isinstance(calls := data.get("tool_calls"), list):
         stored["tool_calls"] = [_call(c) if isinstance(c, Mapping) else c for c in calls]
     for key in (*_ELSEWHERE, "refusal"):
@@ -52,6 +58,36 @@ def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     return call
 
 
+def _file(part: object) -> dict[str, Any] | None:
+    """The stored form of a part's file, if it has one in the form of Chat or of Responses."""
+    match part:
+        case {"type": "file", "file": {**fields}}:
+            return _file({**fields, "type": "input_file"})
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
+            return {"media_type": "" if is_data_url(url) else _image_type(url), "url": url}
+        case {"type": "input_file", "file_url": str(url), **fields} if url:
+            return _document("url", url, fields.get("filename"))
+        case {"type": "input_file", "file_data": str(data), **fields}:
+            return _document("data", data, fields.get("filename"))
+        case {"type": "input_file" | "input_image", "file_id": str()}:
+            raise ValueError("a 'file_id' means something only to its provider: give the data")
+    return None
+
+
+def _image_type(url: str) -> str:
+    """No protocol sends the type of an image at a URL, so any will do where the URL has none."""
+    guess = type_by_suffix(urlsplit(url).path) or ""
+    return guess if guess.startswith("image/") else "image/jpeg"
+
+
+def _document(key: str, source: str, filename: Any) -> dict[str, Any]:
+    name = checks.instance("filename", filename or "", str)
+    if is_data_url(source):
+        return {"media_type": "", "name": name, "url": source}  # the URL has the type
+    path = name or (urlsplit(source).path if key == "url" else "")
+    return {"media_type": type_by_suffix(path) or PDF, "name": name, key: source}
+
+
 def _text_of(parts: list[Any]) -> str:
     texts = []
     for part in parts:
@@ -62,7 +98,7 @@ def _text_of(parts: list[Any]) -> str:
             }:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"content must be text, but it has a part of type {kind!r}")
+                raise ValueError(f"content has a part of type {kind!r} that cannot be read")
             case _:
                 raise ValueError("content must be a string, or a list of parts with type and text")
     return "\n".join(texts)
@@ -83,5 +119,5 @@ def _repeats(value: object, content: object) -> bool:
 def _lost(what: str, key: str) -> ValueError:
     return ValueError(
         f"this {what}'s {key!r} would be lost: give it in the form of to_dict() or of OpenAI's "
-        "Chat API, with only text and function calls"
+        "Chat API, with only text, images, files and function calls"
     )
