@@ -14,7 +14,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from meshflow import Agent, MeshflowError, Team, ToolCall
+from meshflow import Agent, File, MeshflowError, Team, ToolCall
 from meshflow.testing import ScriptedModel
 
 pytest.importorskip("mcp")
@@ -193,11 +193,54 @@ async def test_only_prefix_and_approval_go_by_the_names_of_the_server(url):
         assert f"no tool 'pdi', which {setting}= names" in message
 
 
+def image(data="AAAA", media_type="image/png"):
+    return {"type": "image", "data": data, "mimeType": media_type}
+
+
+def blob(uri, data="AAAA", **fields):
+    return {"type": "resource", "resource": {"uri": uri, "blob": data, **fields}}
+
+
 @pytest.mark.anyio
-async def test_each_kind_of_result_becomes_text(url):
+async def test_images_and_embedded_bytes_reach_the_model_as_files(url):
+    blocks = [
+        image(),
+        {"type": "text", "text": "Here"},
+        blob("db://report/1", mimeType="application/pdf"),
+        blob("file:///t.csv", "YSxi"),
+    ]
+    calls = [ToolCall("reply", {"content": content}) for content in (blocks, [image()])]
+    agent = caller(MCPServer.http(url), *calls)
+    chunks = [chunk.to_dict() async for chunk in agent.stream_chunks("go")]
+    mixed, alone = agent.model.requests[1].messages[-2:]
+    assert (mixed.content, alone.content, alone.files) == ("Here", "", mixed.files[:1])
+    assert mixed.files == (
+        File(bytes(3), "image/png"),
+        File(bytes(3), "application/pdf", name="db://report/1"),
+        File(b"a,b", "text/csv", name="file:///t.csv"),
+    )
+    assert "AAAA" not in str([chunk for chunk in chunks if chunk["kind"] == "tool_result"])
+
+
+@pytest.mark.anyio
+async def test_bytes_that_cannot_be_sent_become_a_note(url):
+    blocks = [image(media_type="image/tiff"), blob("file:///a.zip"), image("?"), image("")]
+    calls = [ToolCall("reply", {"content": [block]}) for block in blocks]
+    calls.append(ToolCall("reply", {"content": [image()], "isError": True}))
+    result = await caller(MCPServer.http(url), *calls).run("go")
+    assert not any(message.files for message in result.messages)
+    tiff, archive, broken, empty, failed = (message.content for message in result.messages[2:-1])
+    assert tiff == "[image/tiff, not shown]"
+    assert archive == "[resource file:///a.zip: binary, not shown]"
+    assert "must be base64" in broken and "is empty" in empty
+    assert failed == "[image/png, not shown]"
+
+
+@pytest.mark.anyio
+async def test_each_other_kind_of_result_becomes_text(url):
     text = {"type": "text", "text": "hi"}
     blocks = [
-        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
         {"type": "resource_link", "uri": "file:///a", "name": "A"},
         {"type": "resource", "resource": {"uri": "file:///b", "text": "B"}},
         {"type": "resource", "resource": {"uri": "file:///c", "blob": "AAAA"}},
@@ -214,7 +257,7 @@ async def test_each_kind_of_result_becomes_text(url):
         ("hi\nhi", False),
         ('{"é": 1}', False),
         (
-            "[image/png, not shown]\n[resource file:///a: A]\n[resource file:///b]\nB\n"
+            "[audio/wav, not shown]\n[resource file:///a: A]\n[resource file:///b]\nB\n"
             "[resource file:///c: binary, not shown]",
             False,
         ),

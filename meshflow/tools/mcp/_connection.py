@@ -15,12 +15,13 @@ from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from meshflow._data.errors import MeshflowError, ToolError, describe, leaves
+from meshflow._data.files import File
 from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
 from meshflow._http.transport import network_failure
 from meshflow._util.host import NativeTimeout, current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow.tools.mcp._listing import list_tools, mend_listing
-from meshflow.tools.mcp._results import as_text
+from meshflow.tools.mcp._results import as_text, as_value
 from meshflow.tools.mcp._transports import Transport, statuses
 
 # For ending the session with an HTTP server. Ending a subprocess has limits of its own.
@@ -125,7 +126,7 @@ class Connection:
         if anyio.lowlevel.current_token().native_token is not self._loop:
             raise self._error("was connected in another event loop")
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> str | list[str | File]:
         self.check()
         assert self._client is not None
         seen: list[int] = []
@@ -140,7 +141,7 @@ class Connection:
         else:
             if result.is_error:
                 raise ToolError(self._transport.redact(as_text(result)) or "the tool failed")
-            return as_text(result)
+            return as_value(result)
         finally:
             statuses.reset(token)
         # Chained to nothing: the SDK's error may quote a secret.

@@ -1,4 +1,4 @@
-"""A tool's result, as the text that a model gets."""
+"""A tool's result, as the text and the files that a model gets."""
 
 from __future__ import annotations
 
@@ -6,13 +6,27 @@ import json
 
 from mcp import types
 
+from meshflow._data.files import COMMON_IMAGES, PDF, File, is_text, type_by_suffix
+
+
+def as_value(result: types.CallToolResult) -> str | list[str | File]:
+    """What a function would return for the same result."""
+    parts = [_read(block) for block in result.content]
+    text = _joined([part for part in parts if isinstance(part, str)], result)
+    files = [part for part in parts if isinstance(part, File)]
+    return [text, *files] if files else text
+
 
 def as_text(result: types.CallToolResult) -> str:
-    parts = [_block_as_text(block) for block in result.content]
+    """For a failure, which has no files."""
+    return _joined([_block_as_text(block) for block in result.content], result)
+
+
+def _joined(parts: list[str], result: types.CallToolResult) -> str:
     texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
     data = result.structured_content
     if data is not None and not _is_in(data, list(filter(None, texts))):
-        parts.append(json.dumps(data, ensure_ascii=False))
+        parts = [*parts, json.dumps(data, ensure_ascii=False)]
     return "\n".join(filter(None, parts))
 
 
@@ -32,6 +46,26 @@ def _parsed(text: str) -> object:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
+
+
+def _read(block: types.ContentBlock) -> str | File:
+    """Bytes that some protocol would refuse become a note, or they would fail the agent."""
+    match block:
+        case types.ImageContent():
+            stored = {"media_type": block.mime_type, "data": block.data}
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
+            media_type = resource.mime_type or type_by_suffix(resource.uri)
+            if media_type is None:
+                return _block_as_text(block)
+            stored = {"media_type": media_type, "name": resource.uri, "data": resource.blob}
+        case _:
+            return _block_as_text(block)
+    try:
+        file = File.from_dict(stored)
+    except ValueError as error:
+        return f"{_block_as_text(block)} ({error})"
+    is_carried = is_text(file) or file.media_type in (*COMMON_IMAGES, PDF)
+    return file if is_carried else _block_as_text(block)
 
 
 def _block_as_text(block: types.ContentBlock) -> str:
