@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from meshflow._data.errors import describe, leaves
+from meshflow._data.files import summary
 from meshflow._data.messages import Message
 from meshflow._data.usage import Usage
 from meshflow._engine.call import Call
@@ -159,6 +160,7 @@ def _message(message: Message) -> dict[str, Any]:
         )
     elif message.content:
         parts.append({"type": "text", "content": message.content})
+    parts += ({"type": "attachment", **summary(file)} for file in message.files)
     parts += (
         {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
         for call in message.tool_calls

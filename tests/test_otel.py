@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from meshflow import Agent, Team, ToolCall, otel, tool
+from meshflow import Agent, File, Team, ToolCall, otel, tool
 from meshflow.middleware import Middleware
 from meshflow.models import Fallback, OpenAIChat
 from tests.support.fakes import FOREVER, scripted
@@ -105,6 +105,27 @@ async def test_a_key_that_the_server_repeats_is_in_no_span(provider):
         await Agent("a", model=model).stream_chunks("go").wait()
     assert all("bad: ***" in span.to_json() for span in provider.spans())
     assert not any("SECRET" in span.to_json() for span in provider.spans())
+
+
+async def test_a_span_has_only_the_name_type_and_size_of_a_file(provider):
+    otel.instrument(provider, capture_content=True)
+    image = File(b"SECRET pixels", "image/png", name="a.png")
+    far = File.from_url("https://files.test/b.png?SECRET", "image/png")
+    call = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
+    asks = Response([delta("tool_calls", tool_calls=[call]), DONE])
+    with Server(asks, lambda sent: refusal(400, f"bad: {sent.json}")) as server:
+        model = OpenAIChat("m", base_url=server.url)
+        agent = Agent("a", model=model, tools=[tool(lambda: far, name="f")])
+        await agent.stream_chunks("go", files=[image]).wait()
+    last = [span for span in provider.spans() if span.name == "chat m"][-1]
+    task, _, result = json.loads(last.attributes["gen_ai.input.messages"])
+    assert [task["parts"][-1], result["parts"][-1]] == [
+        {"type": "attachment", "name": "a.png", "media_type": "image/png", "size": 13},
+        {"type": "attachment", "name": "b.png", "media_type": "image/png", "size": None},
+    ]
+    recorded = "".join(span.to_json() for span in provider.spans())
+    assert "base64,***" in recorded
+    assert "SECRET" not in recorded and image.to_dict()["data"] not in recorded
 
 
 async def test_only_real_requests_have_spans_and_they_hold_what_middleware_let_through(provider):
