@@ -10,10 +10,11 @@ import threading
 import anyio
 import pytest
 
-from meshflow import Agent, Message, ModelError, Team
+from meshflow import Agent, File, Message, ModelError, Team
 from meshflow.models import LocalModel, Request, ToolSpec
 from meshflow.models._local import loading
-from meshflow.models._local.generation import PROMPT_PIECE, Decoder
+from meshflow.models._local.generation import Decoder
+from meshflow.models._local.prompt import PROMPT_PIECE
 
 torch = pytest.importorskip("torch", reason="LocalModel needs the `local` extra")
 transformers = pytest.importorskip("transformers", reason="LocalModel needs the `local` extra")
@@ -266,7 +267,11 @@ async def test_a_missing_extra_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("wish", "message"),
-    [({"tools": (ToolSpec("t", "", {}),)}, "call tools"), ({"output_schema": {}}, "output schema")],
+    [
+        ({"tools": (ToolSpec("t", "", {}),)}, "call tools"),
+        ({"tool_choice": "required"}, "call tools"),
+        ({"output_schema": {}}, "output schema"),
+    ],
 )
 async def test_tools_and_schemas_are_refused_before_loading(wish, message):
     with pytest.raises(ModelError, match=message):
@@ -313,3 +318,32 @@ async def test_roles_alternate_in_the_prompt(folder, tokenizer):
     passes = await watch(folder)
     await agent(folder, max_tokens=1).run("Two", history=[Message("user", "One")])
     assert tokenizer.decode(passes[0]) == "user:One\n\nTwo<|end|>assistant:"
+
+
+async def test_a_text_file_is_part_of_the_prompt_and_of_its_size(folder, tokenizer):
+    passes = await watch(folder)
+    speaker = Agent("a", model=LocalModel(folder, max_tokens=1), parallel_tools=False)
+    await speaker.run("Sum", files=[File(b"1,2", "text/csv")])
+    expected = 'user:<file type="text/csv">\n1,2\n</file>\n\nSum<|end|>assistant:'
+    assert tokenizer.decode(passes[0]) == expected
+    with pytest.raises(ModelError, match=r"too long.*characters"):
+        await speaker.run("Sum", files=[File(b"1," * 10**5, "text/csv")])
+
+
+async def test_a_text_model_refuses_an_image(folder):
+    passes = await watch(folder)
+    with pytest.raises(ModelError, match=r"'a\.png'.*use a vision model"):
+        await agent(folder).run("Hi", files=[File(b"PNG", "image/png", name="a.png")])
+    assert passes == []
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (File(b"%PDF", "application/pdf"), "application/pdf.*only these types"),
+        (File.from_url("https://files.test/a.png", "image/png"), "fetches no URL"),
+    ],
+)
+async def test_pdfs_and_urls_are_refused_before_loading(file, cause):
+    with pytest.raises(ModelError, match=cause):
+        await agent("./absent").run("Hi", files=[file])

@@ -7,13 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from meshflow._data.errors import ModelError
 from meshflow._data.messages import Message
 from meshflow.models._local.loading import Loaded
-from meshflow.models._wire import history
-
-# A step cannot be interrupted, so a long prompt is read in pieces that cost a few tokens' time.
-PROMPT_PIECE = 64
+from meshflow.models._local.prompt import Prompt
 
 TOP_K = 40
 
@@ -27,6 +23,8 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Generation:
     """Call `begin`, then `step` until there is a `finish_reason`: from any thread, in turn."""
 
+    _prompt: Prompt
+
     def __init__(self, model: Loaded, max_tokens: int, temperature: float) -> None:
         self.input_tokens = 0
         self.output_tokens = 0
@@ -34,37 +32,29 @@ class Generation:
         self._model = model
         self._max_tokens = max_tokens
         self._temperature = temperature
-        self._prompt: list[int] = []
         self._recent: deque[int] = deque(maxlen=REPEAT_WINDOW)
         self._cache: Any = None
         self._decoder = Decoder(partial(model.tokenizer.decode, clean_up_tokenization_spaces=False))
 
     def begin(self, messages: Sequence[Message]) -> None:
-        model = self._model
-        characters = sum(len(message.content) for message in messages)
-        if model.context is not None and characters > model.context * model.longest_token:
-            raise self._too_long(f"{characters:,} characters")
-        mended = history.for_server(messages, "local")
-        chat = [{"role": m.role, "content": self._as_text(m.content)} for m in mended]
-        text = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        self._prompt = model.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if model.context is not None:
-            self._max_tokens = min(self._max_tokens, model.context - len(self._prompt))
-            if self._max_tokens < 1:
-                raise self._too_long(f"{len(self._prompt):,} tokens")
+        self._prompt = Prompt(self._model, messages)
 
     def step(self) -> str:
-        """One forward pass. Returns the text that it completes, if any."""
+        """Prepare one image, or make one forward pass. Returns the text that it completes."""
         import torch
 
-        piece = self._prompt[self.input_tokens : self.input_tokens + PROMPT_PIECE]
+        model, prompt = self._model, self._prompt
+        if prompt.images_left:
+            prompt.add_image()
+            return ""
+        piece, tensors = prompt.pieces.popleft() if prompt.pieces else ([], {})
         with torch.inference_mode():
             ids = torch.tensor([piece or [self._recent[-1]]])
-            cache_name = self._model.cache_name
-            output = self._model.network(ids, use_cache=True, **{cache_name: self._cache})
-            self._cache = output[cache_name]
+            cache = {model.cache_name: self._cache}
+            output = model.network(ids, use_cache=True, **cache, **tensors)
+            self._cache = output[model.cache_name]
             self.input_tokens += len(piece)
-            if self.input_tokens < len(self._prompt):
+            if prompt.pieces:
                 return ""
             token = self._choose(output.logits[0, -1].float())
         self._recent.append(token)
@@ -75,7 +65,8 @@ class Generation:
         else:
             if token not in self._model.special_tokens:
                 text = self._decoder.add(token)
-            if self.output_tokens >= self._max_tokens:
+            is_full = prompt.size + self.output_tokens == model.context
+            if is_full or self.output_tokens >= self._max_tokens:
                 self.finish_reason = "length"
         return text if self.finish_reason is None else text + self._decoder.finish()
 
@@ -88,19 +79,6 @@ class Generation:
         best, tokens = logits.topk(min(TOP_K, len(logits)))
         weights = ((best - best[0]).double() / self._temperature).softmax(0)
         return int(tokens[weights.multinomial(1)])
-
-    def _as_text(self, content: str) -> str:
-        """Break up whatever spells a special token, so that it cannot end a turn or begin one."""
-        for token in self._model.special_tokens.values():
-            content = content.replace(token, f"{token[:1]}\N{ZERO WIDTH SPACE}{token[1:]}")
-        return content.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
-
-    def _too_long(self, size: str) -> ModelError:
-        return ModelError(
-            f"the prompt is too long for the local model {self._model.name}: it has {size}, "
-            f"and must fit in {self._model.context:,} tokens together with the reply",
-            code="context_length",
-        )
 
 
 class Decoder:

@@ -15,6 +15,7 @@ import attrs
 
 from meshflow._data.errors import ModelError, describe
 from meshflow._util.extras import missing_extra
+from meshflow.models._local.vision import Vision, needs_vision
 
 POLL_SECONDS = 0.02
 
@@ -28,6 +29,7 @@ class Loaded:
     name: str
     network: Any
     tokenizer: Any
+    vision: Vision | None
     context: int | None
     """How many tokens the prompt and the reply may have together, if the model says."""
     cache_name: str
@@ -86,11 +88,7 @@ def _fulfil(future: Future[Loaded], source: str) -> None:
 
 
 def _fetch(source: str) -> Loaded:
-    try:
-        for module in ("torch", "transformers"):
-            importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModelError(missing_extra(error.name, "local")) from error
+    _require("torch", "transformers")
     from huggingface_hub import constants
 
     constants.HF_HUB_DISABLE_TELEMETRY = True  # its environment variable is read only at import
@@ -102,18 +100,33 @@ def _fetch(source: str) -> Loaded:
     return _read(source, offline=False)
 
 
+def _require(*modules: str) -> None:
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModelError(missing_extra(error.name, "local")) from error
+
+
 def _read(source: str, *, offline: bool) -> Loaded:
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    import transformers
 
     if os.path.isabs(source) and not os.path.isfile(os.path.join(source, "config.json")):
         raise ModelError("the folder has no config.json")
     options = {"local_files_only": offline, "trust_remote_code": False}
     # The small files come first, so that an unsuitable model is refused before its weights.
-    config = AutoConfig.from_pretrained(source, **options)
-    tokenizer = AutoTokenizer.from_pretrained(source, **options)
-    if not tokenizer.chat_template:
+    config = transformers.AutoConfig.from_pretrained(source, **options)
+    if needs_vision(config):
+        _require("PIL")
+        processor = transformers.AutoProcessor.from_pretrained(source, **options)
+        tokenizer, template = processor.tokenizer, processor.chat_template
+        vision, kind = Vision(processor), transformers.AutoModelForImageTextToText
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
+        vision, kind, template = None, transformers.AutoModelForCausalLM, tokenizer.chat_template
+    if not template:
         raise ModelError("it has no chat template; choose an instruct or chat model")
-    network = AutoModelForCausalLM.from_pretrained(source, use_safetensors=True, **options)
+    network = kind.from_pretrained(source, use_safetensors=True, **options)
     stop = network.generation_config.eos_token_id
     stop_ids = {tokenizer.eos_token_id, *(stop if isinstance(stop, list) else [stop])}
     parameters = inspect.signature(network.forward).parameters
@@ -122,6 +135,7 @@ def _read(source: str, *, offline: bool) -> Loaded:
         name=source,
         network=network,
         tokenizer=tokenizer,
+        vision=vision,
         context=getattr(config.get_text_config(), "max_position_embeddings", None),
         cache_name="cache" if "cache" in parameters else "past_key_values",
         longest_token=max(map(len, tokenizer.get_vocab())),

@@ -12,6 +12,7 @@ import anyio.to_thread
 from anyio.lowlevel import RunVar
 
 from meshflow._data.errors import MeshflowError, ModelError, describe
+from meshflow._data.files import COMMON_IMAGES
 from meshflow._data.usage import Price, Usage
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
@@ -19,16 +20,20 @@ from meshflow.models._calling import one_request
 from meshflow.models._local.generation import Generation
 from meshflow.models._local.loading import load
 from meshflow.models._think import ThinkSplitter
+from meshflow.models._wire import history
+from meshflow.models._wire.files import Carrier, files_in
 
 T = TypeVar("T")
 
 _limiter: RunVar[anyio.CapacityLimiter] = RunVar("meshflow local model")
+_CARRIER = Carrier(name="LocalModel", as_data=COMMON_IMAGES, at_url=(), in_results=False)
 
 
 class LocalModel(Model):
     """A chat model from the Hugging Face hub or a folder, run on the CPU by transformers.
 
     It is loaded at the first request, and once in a process however many instances name it.
+    It reads text files, and a vision model also sees images.
 
     Args:
         name: A model's id on the hub, or its folder.
@@ -57,16 +62,19 @@ class LocalModel(Model):
     @one_request
     async def generate(self, request: Request, emit: Emit) -> Reply:
         emit.count(input_tokens=0, output_tokens=0)
-        if request.tools or request.output_schema is not None:
-            feature = "call tools" if request.tools else "follow an output schema"
+        needs_tools = request.tools or request.tool_choice is not None
+        if needs_tools or request.output_schema is not None:
+            feature = "call tools" if needs_tools else "follow an output schema"
             raise ModelError(
                 f"the local model {self.name} cannot {feature}; "
                 "use a model behind a server, such as 'ollama:NAME'"
             )
+        messages = history.for_server(request.messages, "local")
+        _CARRIER.check(files_in(messages), self.name)
         reply = Generation(await load(self.name), self.max_tokens, self.temperature)
         worker, think = _Worker(self.name), ThinkSplitter()
         try:
-            await worker.run(lambda: reply.begin(request.messages))
+            await worker.run(lambda: reply.begin(messages))
             while reply.finish_reason is None:
                 text = await worker.run(reply.step)
                 pieces = think.feed(text) if text else []
