@@ -34,6 +34,7 @@ def instrument(
     """Trace all runs from now on, through `tracer_provider` or else the global one.
 
     With `capture_content`, spans hold prompts, replies, tool data and the messages of errors.
+    Those of the nodes and models that `Middleware.model` itself runs never do.
     """
     tracing.tracer = _Tracer(trace.get_tracer("meshflow", None, tracer_provider), capture_content)
 
@@ -46,7 +47,11 @@ def uninstrument() -> None:
 class _Tracer(tracing.Tracer):
     def __init__(self, tracer: trace.Tracer, capture_content: bool) -> None:
         self._tracer = tracer
-        self._capture = capture_content
+        self._capture_content = capture_content
+
+    @property
+    def _capture(self) -> bool:
+        return self._capture_content and not tracing.in_middleware.get()
 
     @contextmanager
     def run(self, run: Run, /) -> Iterator[None]:

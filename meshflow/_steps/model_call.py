@@ -12,7 +12,8 @@ from meshflow._steps.chain import chain
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import Layer, ProceedWithModel
 from meshflow._steps.step import Step
-from meshflow._util import checks
+from meshflow._util import checks, tracing
+from meshflow._util.variables import Setting
 from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._calling import ask, call
 
@@ -34,7 +35,9 @@ async def call_model(
             if middleware or isinstance(source, str):
                 write = partial(_say, source) if isinstance(source, str) else partial(ask, source)
                 link = partial(_link, agent_context)
-                reply = await chain(step, middleware, link, write)(request, writer)
+                innermost = partial(_past_middleware, tracing.in_middleware.get(), write)
+                with Setting(tracing.in_middleware, True):
+                    reply = await chain(step, middleware, link, innermost)(request, writer)
             elif step.ctx.has_on_chunk:  # which may start a task that asks a model
                 reply = await ask(source, request, writer)
             else:
@@ -44,6 +47,13 @@ async def call_model(
     if not reply.tool_calls:
         return reply
     return attrs.evolve(reply, tool_calls=with_ids(reply.tool_calls, step.ctx.settings.call_ids))
+
+
+async def _past_middleware(
+    in_outer_middleware: bool, write: ProceedWithModel, request: Request, emit: Emit
+) -> Reply:
+    with Setting(tracing.in_middleware, in_outer_middleware):
+        return await write(request, emit)
 
 
 async def _say(text: str, request: Request, emit: Emit) -> Reply:

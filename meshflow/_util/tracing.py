@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 _NOTHING = nullcontext()
+
+in_middleware: ContextVar[bool] = ContextVar("meshflow in middleware", default=False)
+"""Spans hold no content while this is set, since a guard shows its judge what it may refuse."""
 
 
 class Tracer:
