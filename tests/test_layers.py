@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.test_surface import PUBLIC
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -48,3 +50,17 @@ def test_no_module_uses_a_private_attribute_of_another():
         if (names := foreign_private_attributes(ast.parse(path.read_bytes())))
     }
     assert found == {}
+
+
+def test_the_built_in_middleware_uses_only_public_names():
+    paths = [path for path in ROOT.glob("meshflow/middleware/*.py") if path.stem != "__init__"]
+    allowed = {f"meshflow.middleware.{path.stem}" for path in paths}
+    used = set()
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))):
+        if isinstance(node, ast.Import):
+            used.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module not in allowed:
+            used.update(f"{node.module}.{alias.name}" for alias in node.names)
+    used = {name for name in used if name.startswith("meshflow")}
+    public = {f"{module}.{name}" for module, names in PUBLIC.items() for name in names.split()}
+    assert "meshflow.Blocked" in used and used - public == set()

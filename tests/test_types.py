@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import assert_type
 
 from meshflow import Agent, ChatMessage, Flow, FlowContext, GroupChat, GroupChatManager
-from meshflow import AgentContext, Result, Stream, Team, ToolContext, Usage, tool
-from meshflow.middleware import Middleware
+from meshflow import AgentContext, File, Result, Stream, Team, ToolContext, Usage, tool
+from meshflow.middleware import InputGuard, Middleware, OutputGuard, Redact, Trim
 from meshflow.models import Emit, Reply, Request, ask
 
 @dataclass
@@ -42,6 +42,19 @@ class Guard(Middleware):
     ) -> Reply:
         assert_type((ctx.deps, (await ctx.run(typed, ctx.task)).value), tuple[City, City])
         return await ask("ollama:m", request, emit)
+
+async def on_topic(ctx: AgentContext[City], text: str) -> bool | str:
+    return ctx.deps.name in text or "off topic"
+
+def rules(ctx: AgentContext[City]) -> str:
+    return ctx.deps.name
+
+def known(ctx: AgentContext[City], city: City) -> None: ...
+
+guards = [InputGuard(on_topic), OutputGuard(on_topic), Redact("a"), Trim(9, summarizer=plain)]
+guarded = Agent("e", instructions=rules, output_type=City, validate=known, middleware=guards)
+assert_type(guarded.run_sync("go", files=[File(b"", "text/csv")], model=lambda a: None).value, City)
+assert_type(Team([typed, plain], "handoff").stream_answer("go"), Stream[str])
 
 async def bill(result: Result) -> None: ...
 

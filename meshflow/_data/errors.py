@@ -57,6 +57,9 @@ class Blocked(MeshflowError):
         is_task: The task is what was refused, so it is left out of `Result.messages`.
     """
 
+    reason: str = ""
+    is_task: bool = False
+
     def __init__(self, reason: str, *, is_task: bool = False) -> None:
         super().__init__(reason)
         self.reason = reason

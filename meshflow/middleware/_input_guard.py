@@ -1,0 +1,102 @@
+"""Checking a task while the model is already at work on it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from meshflow import AgentContext
+from meshflow.middleware import Middleware
+from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
+from meshflow.middleware._shared import MAX_HELD, Proceed
+from meshflow.models import Emit, Reply, Request
+
+
+class InputGuard(Middleware):
+    """Checks an agent's task while its first request runs, and holds the reply until the verdict.
+
+    A refusal cancels the request, and fails the agent with `Blocked`.
+
+    Args:
+        check: `await check(ctx, task)` returns `True`, or else `False` or a reason for the user.
+    """
+
+    def __init__(self, check: Check) -> None:
+        self._check = checked(check)
+
+    async def model(
+        self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
+    ) -> Reply:
+        if self in ctx.state:  # the task has passed
+            return await proceed(request, emit)
+        held = _Held(emit)
+        outcome: Reply | Exception
+
+        async def ask() -> None:
+            nonlocal outcome
+            try:
+                outcome = await proceed(request, held)
+            except Exception as error:  # it waits too, since a refusal would be the real cause
+                outcome = error
+
+        async def check() -> None:
+            await require_pass(self._check, ctx, ctx.task, is_task=True)
+            ctx.state[self] = True
+            await held.release()
+
+        await side_by_side(ask, check)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+class _Held:
+    """An `Emit` that keeps its pieces until `release`, and makes the model wait if that is long."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._pieces: deque[tuple[Callable[[str], Awaitable[None]], str]] = deque()
+        self._size = 0
+        self._has_passed = False
+        self._released = anyio.Event()
+
+    async def release(self) -> None:
+        self._has_passed = True
+        while self._pieces:
+            send, text = self._pieces.popleft()
+            await send(text)
+        self._released.set()
+
+    async def __call__(self, text: str) -> None:
+        await self._send(self._emit, text)
+
+    async def reasoning(self, text: str) -> None:
+        await self._send(self._emit.reasoning, text)
+
+    async def _send(self, send: Callable[[str], Awaitable[None]], text: str) -> None:
+        if self._released.is_set():
+            return await send(text)
+        if text:
+            self._pieces.append((send, text))
+            self._size += len(text)
+        return await (
+            self._released.wait() if self._size > MAX_HELD else anyio.lowlevel.checkpoint()
+        )
+
+    def count(self, **totals: int | None) -> None:
+        self._emit.count(**totals)
+
+    @property
+    def started(self) -> bool:
+        return bool(self._pieces) or self._emit.started
+
+    async def reset(self, error: Exception) -> None:
+        self._pieces.clear()
+        self._size = 0
+        if self._has_passed:  # a piece may be on its way
+            await self._released.wait()
+        await self._emit.reset(error)

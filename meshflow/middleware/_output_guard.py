@@ -1,0 +1,142 @@
+"""Checking a reply as it is written, and showing only what has passed."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+import attrs
+
+from meshflow import AgentContext
+from meshflow.middleware import Middleware
+from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
+from meshflow.middleware._shared import MAX_HELD, Proceed, positive
+from meshflow.models import Emit, Reply, Request
+
+PIECES_PER_CHECKPOINT = 64
+
+
+class OutputGuard(Middleware):
+    """Checks the reply so far while the model goes on, and shows only text that has passed.
+
+    A refusal cancels the request, and fails the agent with `Blocked`. Reasoning is dropped, and
+    tool calls wait for the last verdict.
+
+    Args:
+        check: `await check(ctx, text)` returns `True`, or else `False` or a reason for the user.
+        every: How many new characters call for a check. Text is shown once a check has passed it
+            and this many more, so no part of a refused phrase up to this length is ever shown.
+    """
+
+    def __init__(self, check: Check, *, every: int = 200) -> None:
+        self._check = checked(check)
+        self._every = positive("every", every)
+
+    async def model(
+        self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
+    ) -> Reply:
+        gate = _Gate(emit, partial(require_pass, self._check, ctx, is_task=False), self._every)
+        reply: Reply
+
+        async def ask() -> None:
+            nonlocal reply
+            reply = await proceed(request, gate)
+            gate.end()
+
+        await side_by_side(ask, gate.check_and_release)
+        return attrs.evolve(reply, opaque={}) if gate.has_reasoned else reply
+
+
+class _Draft:
+    """The text since the last reset. `checked` and `shown` are lengths."""
+
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self.length = self.checked = self.shown = 0
+        self.scope = anyio.CancelScope()
+
+
+class _Gate:
+    """The model's `Emit`. Run `check_and_release` beside the model, and call `end` after it."""
+
+    def __init__(self, emit: Emit, check: Callable[[str], Awaitable[None]], every: int) -> None:
+        self.has_reasoned = False
+        self._emit = emit
+        self._check = check
+        self._every = every
+        self._draft = _Draft()
+        self._pieces = 0
+        self._has_ended = False
+        self._due, self._progress = anyio.Event(), anyio.Event()
+        self._sending = anyio.Lock(fast_acquire=True)
+
+    async def check_and_release(self) -> None:
+        while True:
+            draft = self._draft
+            with draft.scope:
+                while not (self._has_ended and draft.shown == draft.length):
+                    await self._advance(draft)
+            if draft is self._draft:
+                return
+
+    async def _advance(self, draft: _Draft) -> None:
+        while not self._has_ended and draft.length - draft.checked < self._every:
+            self._due = anyio.Event()
+            await self._due.wait()
+        draft.parts = [text := "".join(draft.parts)]
+        if draft.checked < len(text):
+            await self._check(text)
+            draft.checked = len(text)
+        is_whole = self._has_ended and draft.checked == draft.length
+        end = len(text) if is_whole else len(text) - self._every
+        if end > draft.shown:
+            async with self._sending:
+                await self._emit(text[draft.shown : end])
+            draft.shown = end
+            self._wake_the_model()
+
+    def _wake_the_model(self) -> None:
+        self._progress.set()
+        self._progress = anyio.Event()
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._due.set()
+
+    async def __call__(self, text: str) -> None:
+        draft = self._draft
+        if text:
+            draft.parts.append(text)
+            draft.length += len(text)
+        if draft.length - draft.checked >= self._every:
+            self._due.set()
+        while self._draft.length - self._draft.shown > 2 * self._every + MAX_HELD:
+            await self._progress.wait()
+        await self._pace()
+
+    async def reasoning(self, text: str) -> None:
+        self.has_reasoned |= bool(text)
+        await self._pace()
+
+    async def _pace(self) -> None:
+        """Let the check, or a cancel, get at a model that never waits for anything."""
+        self._pieces += 1
+        if self._pieces % PIECES_PER_CHECKPOINT == 0:
+            await anyio.lowlevel.checkpoint()
+
+    def count(self, **totals: int | None) -> None:
+        self._emit.count(**totals)
+
+    @property
+    def started(self) -> bool:
+        return self._draft.length > 0 or self._emit.started
+
+    async def reset(self, error: Exception) -> None:
+        self._draft.scope.cancel()
+        self._draft = _Draft()
+        self._wake_the_model()
+        async with self._sending:
+            await self._emit.reset(error)

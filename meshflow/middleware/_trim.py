@@ -1,0 +1,106 @@
+"""Fitting each request into a number of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from meshflow import AgentContext, MeshflowError, Message, ModelError, Node
+from meshflow.middleware import Middleware
+from meshflow.middleware._cutting import Conversation
+from meshflow.middleware._shared import Proceed, positive
+from meshflow.models import Emit, Reply, Request
+
+_SUMMARIZE = (
+    "Summarize the conversation below in at most {words} words, for an assistant who must carry it "
+    "on. Keep names, numbers, decisions and what is still to do. Reply with the summary only.\n\n"
+)
+_SUMMARY = "[A summary of earlier messages, which have been left out]\n"
+
+
+class Trim(Middleware):
+    """Leaves the oldest messages out of each request that is too large. No history is changed.
+
+    It keeps the system message and the task, and each call with its result. If the provider still
+    finds a request too long, it cuts harder and tries once more.
+
+    Args:
+        tokens: The most that a request may have, by `Request.estimate`.
+        summarizer: A node whose summary stands in for what is cut. It runs once for each cut.
+    """
+
+    def __init__(self, tokens: int, *, summarizer: Node[Any] | None = None) -> None:
+        if not isinstance(summarizer, Node | None):
+            raise TypeError(f"summarizer must be a node, not {type(summarizer).__name__}")
+        self._tokens = positive("tokens", tokens)
+        self._summarizer = summarizer
+
+    async def model(
+        self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
+    ) -> Reply:
+        if ctx.is_final_result:
+            return await proceed(request, emit)
+        memory = ctx.state.setdefault(self, _Memory(self._tokens))
+        trimmed = await self._fit(ctx, request, memory)
+        if (size := trimmed.estimate()) > self._tokens:
+            raise MeshflowError(
+                f"Trim cannot fit a request of {ctx.name} into {self._tokens} tokens: its system "
+                f"message, tools, task and latest calls need about {size}"
+            )
+        try:
+            return await proceed(trimmed, emit)
+        except ModelError as error:
+            if error.code != "context_length":
+                raise
+            memory.tokens = (size + Conversation(request, ctx.task).least_size) // 2
+            trimmed = await self._fit(ctx, request, memory)
+            if trimmed.estimate() >= size:
+                raise
+            if emit.started:
+                await emit.reset(error)
+        return await proceed(trimmed, emit)
+
+    async def _fit(self, ctx: AgentContext[Any], request: Request, memory: _Memory) -> Request:
+        if request.estimate() <= memory.tokens:
+            return request
+        conversation = Conversation(request, ctx.task)
+        if self._summarizer is None:
+            return conversation.fitted(memory.tokens, conversation.find_cut(memory.tokens, 0))
+        room = memory.tokens // 4
+        cut = conversation.find_cut(memory.tokens, room)
+        if not conversation.loses_any(cut):
+            return conversation.fitted(memory.tokens, cut)
+        summary = await memory.summary_of(conversation.before(cut), ctx, self._summarizer, room)
+        return conversation.fitted(memory.tokens, cut, summary, room)
+
+
+@attrs.define
+class _Memory:
+    """What a Trim knows of one task."""
+
+    tokens: int
+    summarized: Sequence[Message] = ()
+    summary: Message | None = None
+
+    async def summary_of(
+        self, cut: Sequence[Message], ctx: AgentContext[Any], summarizer: Node[Any], room: int
+    ) -> Message:
+        if self.summary is None or cut != self.summarized:
+            news, known = cut, len(self.summarized)
+            if self.summary is not None and cut[:known] == self.summarized:
+                news = [self.summary, *cut[known:]]
+            prompt = _SUMMARIZE.format(words=room // 2) + "\n".join(_lines(news))
+            result = await ctx.run(summarizer, prompt, history=())
+            self.summarized, self.summary = cut, Message("user", _SUMMARY + result.output)
+        return self.summary
+
+
+def _lines(messages: Sequence[Message]) -> Iterator[str]:
+    for message in messages:
+        who = f"{message.role} {message.sender}".strip() + " (failed)" * message.failed
+        if message.content:
+            yield f"{who}: {message.content}"
+        yield from (f"{who} sent a file: {f.name} ({f.media_type})" for f in message.files)
+        yield from (f"{who} called {c.name} with {c.arguments}" for c in message.tool_calls)
