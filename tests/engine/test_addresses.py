@@ -6,7 +6,17 @@ import anyio
 import pytest
 from hypothesis import given, settings
 
-from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall
+from meshflow import (
+    Agent,
+    Crew,
+    Flow,
+    GroupChat,
+    GroupChatManager,
+    Task,
+    Team,
+    ToolCall,
+    ToolContext,
+)
 from meshflow._steps.step import current_step
 from meshflow.middleware import Middleware
 from meshflow.models import Reply
@@ -108,6 +118,9 @@ class Replayable(Builder):
     def flow(self, name, quiet, members, concurrent, hushed, unchecked, fails):
         return super().flow(name, quiet, members, False, hushed, unchecked, fails)
 
+    def guarded(self, name, quiet, members, agent, order, refuses):
+        return super().guarded(name, quiet, members, agent, order, False)
+
 
 def by_address():
     return lambda: current_step().address
@@ -190,4 +203,30 @@ async def test_each_parent_takes_its_keys_from_its_structure():
         ("first", "task 2/run 1/run 1/reply 1"),
         ("guarded", "task 2/run 1/run 2/reply 1"),
         ("judge", "task 2/run 1/run 2/reply 1/run 1/reply 1"),
+    ]
+
+
+@pytest.mark.anyio
+async def test_turns_and_an_agents_functions_have_keys_of_their_own():
+    class Addresses(Middleware):
+        async def model(self, ctx, request, emit, proceed):
+            seen.append("/".join(current_step().address))
+            return await proceed(request, emit)
+
+    async def ask(ctx, *value):
+        return (await ctx.run(echo("helper", middleware=[Addresses()]), "x")).output
+
+    async def validate(ctx, value):
+        await ask(ctx)
+
+    async def look(ctx: ToolContext):
+        return await ask(ctx)
+
+    seen, settings = [], {"instructions": ask, "validate": validate, "tools": [look]}
+    second = scripted("b", ToolCall("look"), "Done", **settings)
+    await Team([scripted("a", ToolCall("transfer_to_b")), second], "handoff").run("go")
+    assert seen == [
+        "turn 1/instructions/run 1/reply 1",
+        "turn 1/reply 1/call 0/context/run 1/reply 1",
+        "turn 1/reply 2/validate/run 1/reply 1",
     ]

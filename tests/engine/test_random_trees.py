@@ -1,15 +1,18 @@
 """Random trees of every kind of node, with random failures, delays, buffers and ways of leaving."""
 
+from contextlib import suppress
+
 import anyio
 import attrs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshflow import MeshflowError
 from meshflow._data.errors import describe
 from tests.support import leaving
 from tests.support.fakes import Witness, live_tasks
-from tests.support.trees import Builder, trees
+from tests.support.trees import Builder, Fault, trees
 
 ENDS_A_NODE = ("node_end", "task_end", "node_cancelled", "error")
 CLOSING = (*ENDS_A_NODE, "tool_result", "done")
@@ -98,3 +101,23 @@ WAYS = [read_to_the_end] * 3 + [
 @given(trees, st.sampled_from(WAYS), st.integers(1, 25), st.booleans(), st.sampled_from([1, 2, 64]))
 def test_every_guarantee_holds(backend, tree, leave, count, scoped, buffer_size):
     anyio.run(check_run, tree, leave, count, scoped, buffer_size, backend=backend)
+
+
+async def check_answer(tree, leave, count, scoped):
+    builder, witness, before = Builder(), Witness(), live_tasks()
+    node, seen = builder.build(tree), None
+    with suppress(Fault, MeshflowError, ExceptionGroup):
+        seen, _ = await leave(lambda: node.stream_answer("go", **witness.hooks), count, scoped)
+    await witness.wait()
+    assert builder.at_work == 0 and live_tasks() <= before
+    status = witness.check()
+    if leave is read_to_the_end:
+        assert (seen is None) == (status == "failed")
+        assert seen is None or "".join(seen) == witness.results[0].output
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@settings(max_examples=100)
+@given(trees, st.sampled_from(WAYS), st.integers(1, 3), st.booleans())
+def test_the_answer_of_any_tree_is_its_output(backend, tree, leave, count, scoped):
+    anyio.run(check_answer, tree, leave, count, scoped, backend=backend)

@@ -3,11 +3,14 @@
 import asyncio
 import gc
 import signal
+from functools import partial
 
 import anyio
 import pytest
 
-from tests.support.fakes import Talker, Witness, live_tasks, no_cycle_collector
+from meshflow import Team, ToolCall
+from meshflow.middleware import Redact
+from tests.support.fakes import FOREVER, Talker, Witness, live_tasks, no_cycle_collector, scripted
 from tests.support.leaving import WAYS, read, stop
 from tests.support.scenarios import SCENARIOS
 
@@ -59,6 +62,33 @@ async def check_leaving(leave, build, count, scoped, buffer_size):
         assert seen == witness.chunks[:count]
     else:
         assert seen + [chunk async for chunk in stream] == witness.chunks
+
+
+def answers(talker, **options):
+    first = scripted("a", ["Hm", ToolCall("transfer_to_b")])
+    handoff = Team([first, talker.agent("b", then=FOREVER)], "handoff")
+    return Team([talker.agent("c"), handoff]).stream_answer("go", **options)
+
+
+def values(talker, **options):
+    redact = Redact("a0", '{"a": "', longest=2)
+    agent = talker.agent("a", 4, then=FOREVER, output_type=dict[str, str], middleware=[redact])
+    return agent.stream_values("go", **options)
+
+
+@pytest.mark.anyio
+@both_forms
+@pytest.mark.parametrize("open_stream", [answers, values])
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+async def test_leaving_an_answer_or_its_values_stops_everything(leave, open_stream, scoped):
+    for count in (1, 2, 3):
+        talker, witness, before = Talker(), Witness(), live_tasks()
+        with no_cycle_collector():
+            await leave(partial(open_stream, talker, **witness.hooks), count, scoped)
+            assert witness.is_done or not scoped
+            await witness.wait()
+        assert talker.at_work == 0 and live_tasks() <= before
+        assert witness.check() == "cancelled"
 
 
 @each_scenario

@@ -10,6 +10,8 @@ from contextlib import nullcontext
 import anyio
 import pytest
 
+from meshflow import StreamChunk
+
 
 class Mistake(Exception):
     pass
@@ -60,7 +62,8 @@ async def call_cancel(open_stream, count, scoped):
 
     seen, stream = [], open_stream()
     await read(stream, scoped, count, seen, cancel)
-    assert seen[-1].is_done
+    assert stream.result is not None
+    assert all(item.is_done for item in seen[-1:] if isinstance(item, StreamChunk))
     return seen, stream
 
 

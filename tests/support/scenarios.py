@@ -4,9 +4,21 @@ from functools import partial
 
 import anyio
 
-from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, tool
+from meshflow import (
+    Agent,
+    Crew,
+    Flow,
+    GroupChat,
+    GroupChatManager,
+    Message,
+    Task,
+    Team,
+    ToolCall,
+    ToolContext,
+    tool,
+)
 from meshflow._util.task_group import TaskGroup
-from meshflow.middleware import Middleware
+from meshflow.middleware import InputGuard, Middleware, OutputGuard, Redact, Trim
 from meshflow.models import Fallback
 from tests.support.fakes import FOREVER, scripted
 from tests.support.sinks import Collector
@@ -77,6 +89,42 @@ def middleware(talker):
     return Team([wrapped, stuck, talker.agent("never")])
 
 
+def handoff(talker):
+    @tool(final=True)
+    async def look(ctx: ToolContext):
+        await ctx.progress("looking")
+        await ctx.run(talker.agent("c", 1, then=FOREVER), "x", quiet=False)
+
+    calls = ["Hm", ToolCall("transfer_to_b"), ToolCall("d", {"task": "x"})]
+    first = scripted("a", calls, tools=[talker.agent("d", 1)])
+    second = scripted("b", ToolCall("look"), tools=[look])
+    return Team([first, second, talker.agent("never")], "handoff")
+
+
+def guards(talker):
+    def judged_by(judge):
+        async def check(ctx, text):
+            await ctx.run(judge, text, quiet=False)  # its chunks are places to leave at
+            return True
+
+        return check
+
+    passing = [InputGuard(judged_by(talker.agent("b", 1))), Redact("a0", longest=2)]
+    stuck = OutputGuard(judged_by(talker.agent("d", 1, then=FOREVER)), every=1)
+    trimmed = [
+        talker.agent(name, 1, middleware=[Trim(100, summarizer=talker.agent("s", then=then))])
+        for name, then in (("e", None), ("f", FOREVER))
+    ]
+    fan_out = Team([talker.agent("c", then=FOREVER, middleware=[stuck]), *trimmed], "parallel")
+    team = Team([talker.agent("a", middleware=passing), fan_out, talker.agent("never")])
+
+    @Flow
+    async def with_a_history(ctx, task):
+        return await ctx.run(team, task, history=[Message("user", "." * 400)])
+
+    return with_a_history
+
+
 # Each with the number of chunks that it sends before it falls silent.
 SCENARIOS = {
     "teams": (teams, 19),
@@ -84,4 +132,6 @@ SCENARIOS = {
     "chat": (chat, 16),
     "tools": (tools, 15),
     "middleware": (middleware, 11),
+    "handoff": (handoff, 15),
+    "guards": (guards, 14),
 }

@@ -3,14 +3,19 @@
 import itertools
 
 import anyio
+import attrs
 from hypothesis import strategies as st
 
-from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall
+from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Message, Task, Team, ToolCall
+from meshflow.middleware import InputGuard, OutputGuard, Redact, Trim
 from meshflow.models import Model, Reply
 
 rarely = st.sampled_from([False, False, False, True])
 policies = st.sampled_from(["cancel", "continue"])
 limits = st.sampled_from([None, 1, 2])
+agents = st.tuples(st.just("agent"), st.integers(0, 4), st.integers(0, 3), rarely, rarely)
+GUARDS = ("input", "output", "trim", "redact")
+UNNUMBERED = Redact("#", "-", longest=1)  # only tokens that are sure to be said begin with a #
 
 
 def composites(children):
@@ -22,10 +27,11 @@ def composites(children):
         st.tuples(st.just("crew"), members, processes, policies, limits, st.integers(0, 7)),
         st.tuples(st.just("chat"), members, st.integers(1, 3), st.booleans()),
         st.tuples(st.just("flow"), members, st.booleans(), rarely, rarely, rarely),
+        st.tuples(st.just("handoff"), members),
+        st.tuples(st.just("guarded"), members, agents, st.permutations(GUARDS), rarely),
     )
 
 
-agents = st.tuples(st.just("agent"), st.integers(0, 4), st.integers(0, 3), rarely, rarely)
 trees = composites(st.recursive(agents, composites, max_leaves=4))
 
 
@@ -97,6 +103,10 @@ class Builder:
             return Reply(tool_calls=[ToolCall(spec.name, {"task": "x"}) for spec in request.tools])
         return await emit("done")
 
+    async def say_done(self, request, emit):
+        self.requests += 1
+        await emit("done")
+
     def team(self, name, quiet, members, pattern, on_error, limit):
         nodes = [self.build(member, quiet) for member in members]
         if pattern == "route":
@@ -134,5 +144,47 @@ class Builder:
                     await delay(5)
                     raise self.fault()
             return name
+
+        return Flow(fn, name=name)
+
+    def handoff(self, name, quiet, members):
+        """Each agent calls a node of its own and, in the same reply, transfers to the next."""
+
+        def calling(*calls):
+            async def generate(request, emit):
+                self.requests += 1
+                return Reply(tool_calls=calls)
+
+            return Pushing(generate)
+
+        agents = [Agent(f"{name}-last", model=Pushing(self.say_done))]
+        for number, member in enumerate(members):
+            node = self.build(member, quiet)
+            calls = ToolCall(f"transfer_to_{agents[0].name}"), ToolCall(node.name, {"task": "x"})
+            agents.insert(0, Agent(f"{name}-{number}", model=calling(*calls), tools=[node]))
+        return Team(agents, "handoff", name=name)
+
+    def guarded(self, name, quiet, members, agent, order, refuses):
+        """Each member is the judge or the summarizer of one guard. Held text may never be said."""
+
+        def judged_by(node):
+            async def check(ctx, text):
+                await ctx.run(node, text)
+                return not refuses or str(self.fault())
+
+            return check
+
+        makers = {
+            "input": lambda node: InputGuard(judged_by(node)),
+            "output": lambda node: OutputGuard(judged_by(node), every=2),
+            "trim": lambda node: Trim(2000, summarizer=node),
+            "redact": lambda node: Redact("0", longest=1),
+        }
+        pairs = zip(order, members, strict=False)
+        guards = [makers[kind](self.build(member, quiet=True)) for kind, member in pairs]
+        inner = attrs.evolve(self.build(agent, quiet=True), middleware=[UNNUMBERED, *guards])
+
+        async def fn(ctx, task):
+            return await ctx.run(inner, task[:99], history=[Message("user", "." * 8000)])
 
         return Flow(fn, name=name)
