@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 import msgspec
 import pytest
 
-from meshflow import Agent, Message, ModelError, ToolCall
+from meshflow import Agent, File, Message, ModelError, ToolCall
 from tests.models.test_protocols import AWKWARD
 from tests.models.wire import MODELS
 
 pytestmark = pytest.mark.anyio
 
+DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 HONOUR_A_SCHEMA = [("llama", "chat"), ("ollama", "chat"), ("ollama", "responses")]
 everywhere = pytest.mark.parametrize(
     ("server", "protocol"), [(server, name) for server in ("llama", "ollama") for name in MODELS]
@@ -128,3 +129,23 @@ async def test_a_call_that_llama_cuts_at_the_token_limit_is_not_run(protocol):
     result = await agent.stream_chunks("What is the weather in Rome?", history=history).wait()
     assert asked == []
     assert "token limit" in result.messages[2].content
+
+
+@everywhere
+async def test_a_text_file_and_a_choice_of_tools_are_accepted(server, protocol):
+    def get_weather(city: str) -> str:
+        return "rainy"
+
+    settings = {"tools": [get_weather], "tool_choice": "get_weather", "parallel_tools": False}
+    agent = Agent("a", model=model(server, protocol, 1), **settings)
+    without = (await agent.run("Say hello.")).usage
+    usage = (await agent.run("Say hello.", files=[File(b"word " * 50, "text/plain")])).usage
+    assert usage.input_tokens > without.input_tokens + 50
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_llama_refuses_an_image_for_a_model_that_cannot_see(protocol):
+    dot = File.from_url(f"data:image/png;base64,{DOT}", "image/png")
+    with pytest.raises(ModelError, match=r"image|multimodal") as caught:
+        await Agent("a", model=model("llama", protocol, 1)).run("What is this?", files=[dot])
+    assert DOT[:20] not in str(caught.value)
