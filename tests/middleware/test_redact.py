@@ -1,3 +1,4 @@
+import random
 import re
 
 import anyio
@@ -68,6 +69,21 @@ async def test_a_match_that_outgrows_longest_is_still_replaced_whole():
     agent = Agent("a", model=Pieces("key ", *"7" * 50, "."))
     result = await agent.run("go", middleware=[Redact(r"\d+", longest=5)])
     assert result.output == "key [redacted]."
+
+
+@pytest.mark.parametrize("kind", [str, Thought])
+async def test_a_match_that_slips_past_a_small_longest_is_an_error(kind):
+    agent = Agent("a", model=Pieces(*map(kind, "It is 1234-5678.")))
+    with pytest.raises(MeshflowError, match="more than longest=4"):
+        await agent.run("go", middleware=[Redact(r"\d{4}-\d{4}", longest=4)])
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+async def test_a_long_reply_raises_no_false_alarm(pattern):
+    pieces = random.Random(0).choices(["a", "ab", "b\n", " ", "aab aab aab " * 9], k=600)
+    agent = Agent("a", model=Pieces(*pieces))
+    result = await agent.run("go", middleware=[Redact(pattern, "-", longest=PATTERNS[pattern])])
+    assert result.output == re.sub(pattern, "-", "".join(pieces)) and agent.model.sent > 3 * 4096
 
 
 async def test_a_match_without_end_fails_rather_than_be_held_or_shown():
