@@ -67,7 +67,13 @@ class File:
         path = Path(path).expanduser()
         media_type = type_by_suffix(path.name)
         with path.open("rb") as file:
-            return cls(file.read(MAX_FILE_BYTES + 1), media_type or "text/plain", name=path.name)
+            data = file.read(MAX_FILE_BYTES + 1)
+        try:
+            return cls(data, media_type or "text/plain", name=path.name)
+        except ValueError as error:
+            if media_type or len(data) > MAX_FILE_BYTES:
+                raise
+            raise ValueError(f"{error}, and its suffix names no other known type") from None
 
     @classmethod
     def from_url(cls, url: str, media_type: str) -> File:
