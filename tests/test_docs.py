@@ -11,13 +11,18 @@ import ast
 import inspect
 import re
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 
 import anyio
+import httpx2
 import pytest
+from werkzeug.serving import make_server
 
-from tests.support.server import Server, answer
+from meshflow import Agent
+from meshflow.models import OpenAIChat
+from tests.support.server import HANG, Response, Server, answer, token
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -54,6 +59,23 @@ def test_examples_run(page, backend, monkeypatch, capsys, tmp_path):
             printed = capsys.readouterr().out
             if example[2] is not None:
                 assert printed.strip() == example[2].strip()
+
+
+def test_the_flask_recipe_stops_a_silent_model_on_a_real_server():
+    recipe = next(
+        e[1] for e in EXAMPLE.finditer(read(ROOT / "docs/recipes.md")) if "Flask(" in e[1]
+    )
+    exec(recipe.replace("move_on_after(1)", "move_on_after(0.02)"), names := {"__name__": __name__})
+    with Server(Response([token("Once"), HANG])) as model:
+        names["agent"] = Agent("writer", model=OpenAIChat("m", base_url=model.url))
+        with make_server("127.0.0.1", 0, names["app"]) as server:
+            (thread := threading.Thread(target=server.handle_request, daemon=True)).start()
+            url = f"http://127.0.0.1:{server.port}/ask"
+            with httpx2.stream("POST", url, data={"task": "go"}) as response:
+                assert next(filter(None, response.iter_lines())) == '"Once"'
+            model.join()
+            thread.join(20)
+    assert not thread.is_alive() and [status for status, _ in names["bills"]] == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
