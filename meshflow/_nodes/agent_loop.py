@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -28,7 +26,7 @@ from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Reply, Request
 from meshflow.models._billing import takes_schemas
-from meshflow.tools._base import Tool, Toolset, by_name, checked_choice, tools_of
+from meshflow.tools._base import Tool, Toolset, ToolSource, by_name, checked_choice, tools_of
 
 if TYPE_CHECKING:
     from meshflow._nodes.agent import Agent
@@ -64,8 +62,8 @@ class AgentLoop:
         self._middleware = (*ctx.settings.middleware, *agent.middleware)
         self._state: dict[Any, Any] = {}
         self._reply_number = self._steps = 1
-        self._final_result: str | None = None
-        """A final tool's result, while that stands in for the model's reply."""
+        self._final_call: PendingCall | None = None
+        """A final tool's call, while its result stands in for the model's reply."""
 
     async def run(self, own_tools: Mapping[str, Tool]) -> Result[Any]:
         tools = await self._all_tools(own_tools)
@@ -78,7 +76,7 @@ class AgentLoop:
                 if last is not None and last.transfers_to:
                     self._node.finish_reason = "handoff"
                     return Result(status="completed", value=Transfer(last.transfers_to))
-                self._final_result = None if last is None else last.result.content
+                self._final_call = last
             else:
                 outcome = await self._as_answer(reply)
                 if isinstance(outcome, Result):
@@ -87,7 +85,7 @@ class AgentLoop:
                     raise outcome.error
                 await writer.take_back(outcome.error)
                 self._ctx.messages.append(Message("user", outcome.correction))
-                self._final_result = None
+                self._final_call = None
                 retries += 1
             if opening.tool_choice is not None:
                 opening = attrs.evolve(opening, tool_choice=None)
@@ -137,7 +135,7 @@ class AgentLoop:
         ctx, name = self._ctx, self._agent.name
         request = attrs.evolve(opening, messages=(*opening.messages, *ctx.messages[1:]))
         step = Step(ctx, self._reply_keys, self._node.parts)
-        source = self._model if self._final_result is None else self._final_result
+        source = self._model if self._final_call is None else self._final_call.result.content
         try:
             if self._middleware:
                 context, children = self._open_context(self._reply_keys)
@@ -164,7 +162,7 @@ class AgentLoop:
 
     async def _run_calls(self, reply: Reply, tools: Mapping[str, Tool]) -> PendingCall | None:
         """Returns the call that ends the agent's turn, if one does."""
-        agent, ctx, is_models = self._agent, self._ctx, self._final_result is None
+        agent, ctx, is_models = self._agent, self._ctx, self._final_call is None
         is_last_step = self._steps == agent.max_steps
         called = (tools[call.name] for call in reply.tool_calls if call.name in tools)
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
@@ -208,18 +206,17 @@ class AgentLoop:
         )
 
     def _read(self, shape: OutputShape, text: str) -> object:
-        try:
-            return shape.read(text)
-        except ValueError:
-            if self._final_result is not None:  # a tool's `str` has no quotes, as JSON would
-                with suppress(ValueError):
-                    return shape.read(json.dumps(text))
-            raise
+        call = self._final_call
+        if call is None or (call.tool is not None and isinstance(call.tool.source, ToolSource)):
+            return shape.read(text)  # a model wrote it, if only that of a node used as a tool
+        if text != call.result.content and not isinstance(call.value, str):
+            return shape.read_result(text, None)  # middleware has changed it, as Redact does
+        return shape.read_result(text, call.value)
 
     # The user's own code
 
     def _open_context(self, keys: Address) -> tuple[AgentContext[Any], ChildRuns]:
-        ctx, is_final = self._ctx, self._final_result is not None
+        ctx, is_final = self._ctx, self._final_call is not None
         owner = f"{keys[-1]} of {ctx.name}"
         children = ChildRuns(ctx, owner, keys, attrs.evolve(ctx.settings, middleware=()))
         return AgentContext(ctx, children, self._reply_number, self._state, is_final), children

@@ -42,6 +42,8 @@ class PendingCall:
         """Set by `check`: what runs it, or why it cannot run."""
         self.stage = "the call did not start, since checking it"
         """What to blame in the result if an exception is raised now."""
+        self.value: object = None
+        """What the tool returned, without its files. Kept only for a final tool."""
         self._tools = tools
         self.fail("cancelled before it started")
 
@@ -127,6 +129,8 @@ class _Execution:
         rest, files = _without_files(value)
         result = tool_message(self._call.request, self._as_text(rest), failed=False)
         self._call.result = attrs.evolve(result, files=files) if files else result
+        if self._tool.final:
+            self._call.value = rest
 
     def _link(self, layer: Layer, proceed: ProceedWithTool) -> ProceedWithTool:
         return partial(layer.tool, self._context, self._call.request, proceed)

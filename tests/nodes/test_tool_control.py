@@ -5,10 +5,11 @@ from functools import partial
 from typing import Literal
 
 import anyio
+import pydantic
 import pytest
 
 from meshflow import MeshflowError, OutputError, Team, ToolCall, ToolContext, ToolError, tool
-from meshflow.middleware import Middleware
+from meshflow.middleware import Middleware, Redact
 from tests.support.fakes import echo, scripted
 from tests.support.grammar import collect
 
@@ -69,13 +70,47 @@ class Seat:
     row: int
 
 
+@dataclass
+class Reading:
+    value: int
+
+
+class Guest(pydantic.BaseModel):
+    first_name: str = pydantic.Field(alias="firstName")
+
+
 @pytest.mark.parametrize(
-    ("kind", "value"), [(Seat, Seat(3)), (list[int], [1]), (int, 3), (Literal["yes", "no"], "no")]
+    ("kind", "value"),
+    [
+        (Seat, Seat(3)),
+        (list[int], [1]),
+        (int, 3),
+        (Literal["yes", "no"], "no"),
+        (int | str, "42"),
+        (str | None, 'use {"value": "x"} here'),
+        (Reading | None, Reading(1)),
+        (Guest, Guest(firstName="Ann")),
+    ],
 )
 async def test_a_final_result_is_read_as_the_output_type(kind, value):
     pick = tool(lambda: value, name="pick", final=True)
     agent = scripted("a", ToolCall("pick"), tools=[pick], output_type=kind)
     assert (await agent.run("go")).value == value
+
+
+async def test_a_final_result_is_not_searched_for_a_value_unless_a_model_wrote_it():
+    text = "Error: none of [1, 2] found"
+    for source, value in [(lambda task: text, [3]), (scripted("b", text), [1, 2])]:
+        tools, call = [tool(source, name="pick", final=True)], ToolCall("pick", {"task": "x"})
+        agent = scripted("a", call, "[3]", tools=tools, output_type=list[int])
+        assert (await agent.run("go")).value == value
+
+
+async def test_a_final_value_cannot_pass_by_middleware_that_changed_its_text():
+    pick = tool(lambda: Guest(firstName="Ann"), name="pick", final=True)
+    agent = scripted("a", ToolCall("pick"), tools=[pick], output_type=Guest, output_retries=0)
+    with pytest.raises(OutputError):
+        await agent.run("go", middleware=[Redact("Ann")])
 
 
 async def test_a_final_result_that_is_refused_goes_back_to_the_model():

@@ -26,6 +26,7 @@ class OutputShape:
     """Providers take only objects, so any other type goes under `value`."""
 
     def __init__(self, kind: Any) -> None:
+        self._kind = kind
         self._bare = JsonType("output_type", kind)
         self._wrapped = None
         if self._bare.schema.get("type") != "object":
@@ -66,6 +67,19 @@ class OutputShape:
         if by_chance:
             return by_chance[0]
         raise ValueError(problem)
+
+    def read_result(self, text: str, value: object) -> Any:
+        """A tool's `value`, written as `text`. Code means what it says, so all of it must fit."""
+        if isinstance(value, str):
+            with suppress(ValueError):
+                return self._bare.parse(json.dumps(text), strict=True)
+        try:
+            return self._bare.parse(text)
+        except ValueError:
+            # A pydantic model is valid already, though with aliases it cannot read its own dump.
+            if type(value) is self._kind and hasattr(value, "model_dump"):
+                return value
+            raise
 
     def _is_broken_answer(self, text: str) -> bool:
         return (first := _FIRST_KEY.match(text)) is not None and first[1] in self._keys
