@@ -91,10 +91,24 @@ class _Memory:
             news, known = cut, len(self.summarized)
             if self.summary is not None and cut[:known] == self.summarized:
                 news = [self.summary, *cut[known:]]
-            prompt = _SUMMARIZE.format(words=room // 2) + "\n".join(_lines(news))
-            result = await ctx.run(summarizer, prompt, history=())
-            self.summarized, self.summary = cut, Message("user", _SUMMARY + result.output)
+            text = await _summarize("\n".join(_lines(news)), ctx, summarizer, room)
+            self.summarized, self.summary = cut, Message("user", _SUMMARY + text)
         return self.summary
+
+
+async def _summarize(text: str, ctx: AgentContext[Any], summarizer: Node[Any], room: int) -> str:
+    """In halves, if the summarizer cannot read it all. `room` is the summary's size in tokens."""
+    longest, half = 4 * room, len(text) // 2
+    try:
+        prompt = _SUMMARIZE.format(words=room // 2) + text
+        return (await ctx.run(summarizer, prompt, history=())).output
+    except ModelError as error:
+        if error.code != "context_length" or half <= 2 * longest + len(
+            _SUMMARY
+        ):  # halving would not end
+            raise
+    first = await _summarize(text[:half], ctx, summarizer, room)
+    return await _summarize(f"{_SUMMARY}{first[:longest]}\n{text[half:]}", ctx, summarizer, room)
 
 
 def _lines(messages: Sequence[Message]) -> Iterator[str]:

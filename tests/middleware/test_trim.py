@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshflow import File, MeshflowError, Message, ModelError, Team, ToolCall
+from meshflow import Agent, File, MeshflowError, Message, ModelError, Team, ToolCall
 from meshflow.middleware import Trim
+from meshflow.testing import FunctionModel
 from tests.support.fakes import echo, prompt_of, scripted
 from tests.support.grammar import check_history
 
@@ -108,9 +109,25 @@ async def test_a_summary_replaces_what_is_cut_once_for_each_cut():
     assert (result.usage.requests, list(result.outputs)) == (41 + len(cut), ["a"])
 
 
-async def test_a_summarizers_failure_is_the_agents():
-    trim = Trim(200, summarizer=scripted("s", ModelError("down")))
-    with pytest.raises(ModelError, match="down"):
+async def test_a_summarizer_that_cannot_read_all_that_is_cut_gets_it_in_parts():
+    async def summarize(request):
+        if request.estimate() > 1200:
+            raise TOO_LONG
+        parts.append(request.messages[-1].content)
+        yield f"Summary {len(parts)}."
+
+    parts, summarizer = [], Agent("s", model=FunctionModel(summarize))
+    agent = scripted("a", "Hi", middleware=[Trim(1000, summarizer=summarizer)])
+    await agent.run("go", history=turns(200))
+    assert 10 < len(parts) < 20 and "".join(parts).count(".") > 185 * 2 * 85
+    assert all(f"Summary {number}." in part for number, part in enumerate(parts[1:], 1))
+    assert f"Summary {len(parts)}." in str(agent.model.requests[0])
+
+
+@pytest.mark.parametrize("error", [ModelError("down"), TOO_LONG])
+async def test_a_summarizers_failure_is_the_agents(error):
+    trim = Trim(200, summarizer=scripted("s", *[error] * 3))
+    with pytest.raises(ModelError, match=str(error)):
         await scripted("a", middleware=[trim]).run("go", history=turns(9))
 
 
