@@ -154,8 +154,8 @@ class Call:
         """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
         for call in self._listeners():
             call.errors.update({id(part): error for part in (error, *leaves(error))})
-            if _blocks_a_task(error) and call.task in self.task:
-                call._task_is_blocked = True
+        if _blocks_a_task(error):
+            self._mark_blocked()
         if self.quiet:
             return False
         run, kind, usage = self.run, type(error).__name__, usage or self.usage
@@ -165,6 +165,15 @@ class Call:
         )
         run.send_all(chunks)
         return bool(chunks)
+
+    def _mark_blocked(self) -> None:
+        """Mark this call's task, and each task above it from which this one was made."""
+        blocked, is_by_a_model = self.task.strip().casefold(), False
+        for call in self._listeners():
+            # Beneath a tool call, a model wrote the task. A user's "ok" is in it only by chance.
+            is_by_a_model |= call is not self and bool(call.messages[-1].tool_calls)
+            task = call.task.strip().casefold()
+            call._task_is_blocked |= task == blocked or (task in blocked and not is_by_a_model)
 
     # Totals
 

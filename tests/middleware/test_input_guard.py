@@ -112,8 +112,21 @@ async def test_a_blocked_task_is_left_out_of_the_messages(build):
 
 
 @pytest.mark.anyio
-async def test_a_task_that_a_model_made_up_does_not_take_the_users_with_it():
+@pytest.mark.parametrize("task", ["Make tea", "so", ""])
+async def test_a_task_that_a_model_made_up_does_not_take_the_users_with_it(task):
     helper = scripted("helper", FOREVER, middleware=[NO_POISON])
-    agent = scripted("a", ToolCall("helper", {"task": "poison"}), tools=[helper])
-    result = await agent.stream_chunks("Make tea").wait()
-    assert isinstance(result.fatal_error, Blocked) and result.messages[0].content == "Make tea"
+    leader = scripted("a", ToolCall("helper", {"task": "poison"}), "Sorry")
+    result = await Team([leader, helper], "hierarchical", on_error="continue").run(task)
+    assert isinstance(result.error, Blocked)
+    assert [message.content for message in result.messages] == [task, "Sorry"]
+
+
+@pytest.mark.anyio
+async def test_a_blocked_task_stays_out_when_a_flow_tidies_it_and_answers_the_refusal():
+    @Flow
+    async def polite(ctx, task):
+        result = await ctx.run(echo("a"), f"Do: {task.strip().lower()}", check=False)
+        return result.fatal_error.reason
+
+    result = await polite.run("Poison\r\n", middleware=[NO_POISON])
+    assert [message.content for message in result.messages] == ["not that"]
