@@ -11,12 +11,12 @@ import attrs
 
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import Message, ToolSpec
-from meshflow._data.pairing import paired
 from meshflow._data.results import Result
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, check_room_for, execute_agent
 from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.node import Node
+from meshflow._nodes.views import with_calls_as_text
 from meshflow._steps.settings import NodeContext
 from meshflow.tools._base import CallSite, Tool, wire_name
 
@@ -85,14 +85,8 @@ def _transfer_to(agent: Agent[Any]) -> Tool:
 
 
 def _as_seen_by(name: str, conversation: Iterable[Message]) -> Iterator[Message]:
-    """Other agents' calls become text, or the model would call tools that it does not have."""
-    messages = iter(paired(conversation))
-    for message in messages:
-        if message.role != "assistant" or message.sender in ("", name):
-            yield message
-        elif message.tool_calls:
-            results = list(itertools.islice(messages, len(message.tool_calls)))
-            files = [file for result in results for file in result.files]
-            yield Message("user", prompts.what_another_did(message, results), files=files)
-        else:
-            yield attrs.evolve(message, opaque={})
+    def is_anothers(message: Message) -> bool:
+        return message.role == "assistant" and message.sender not in ("", name)
+
+    for message in with_calls_as_text(conversation, is_anothers):
+        yield attrs.evolve(message, opaque={}) if is_anothers(message) else message

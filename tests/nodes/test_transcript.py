@@ -91,3 +91,12 @@ async def test_without_one_deciding_agent_it_is_the_messages():
 def test_a_result_made_by_hand_has_its_messages():
     messages = [Message("user", "Hi")]
     assert Result(status="completed", messages=messages).transcript == messages
+
+
+async def test_in_a_chats_next_run_one_members_calls_are_text_to_the_others():
+    a, b = scripted("a", "One", "Three"), scripted("b", ToolCall("look"), "Two", "Four")
+    chat = GroupChatManager(GroupChat([a, b], max_turns=2))
+    await chat.run("More", history=(await chat.run("go")).transcript)
+    to_a, to_b = a.model.requests[-1].messages, b.model.requests[-1].messages
+    assert [m.role for m in to_a] == ["user", "assistant", "user"]
+    assert "b called look" in to_a[-1].content and any(m.role == "tool" for m in to_b)

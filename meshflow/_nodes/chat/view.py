@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from meshflow._data.messages import Message
 from meshflow._nodes import prompts
+from meshflow._nodes.views import with_calls_as_text
 
 _GO_ON = Message("user", prompts.GO_ON)
 
 
-def as_seen_among(others: set[str], messages: Iterable[Message]) -> list[Message]:
+def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message]:
     """The turns of `others` become what the user says, under their names.
 
     Roles are made to alternate, since many chat templates insist on it.
@@ -21,6 +22,8 @@ def as_seen_among(others: set[str], messages: Iterable[Message]) -> list[Message
         is_turn = message.role == "assistant" and not message.tool_calls
         return message.role == "user" or (is_turn and message.sender in others)
 
+    if any(message.tool_calls and message.sender in others for message in messages):
+        messages = list(with_calls_as_text(messages, lambda message: message.sender in others))
     seen: list[Message] = []
     for heard, group in itertools.groupby(messages, is_heard):
         if heard:
