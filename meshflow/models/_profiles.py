@@ -14,6 +14,7 @@ class Quirk(enum.StrEnum):
     NO_SCHEMA = enum.auto()
     NO_STREAM_OPTIONS = enum.auto()
     NO_PARALLEL_FIELD = enum.auto()
+    NO_FILES_IN_RESULTS = enum.auto()
     OTHER_CAP_FIELD = enum.auto()
     NO_ENCRYPTED_REASONING = enum.auto()
     NEEDS_REASONING_CONTENT = enum.auto()

@@ -10,7 +10,7 @@ import pytest
 from meshflow import Agent, File, Message, ModelError, ToolCall, tool
 from meshflow.models import Fallback, OpenAIChat
 from tests.models import strict
-from tests.models.wire import MODELS, body
+from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, body
 from tests.support.server import Response, Server, event, refusal
 
 pytestmark = pytest.mark.anyio
@@ -234,3 +234,46 @@ async def test_an_error_keeps_its_code_and_words_when_the_request_has_files():
     with Server(refusal(400, said)) as server, pytest.raises(ModelError) as caught:
         await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("Go", files=[NOISE])
     assert (caught.value.code, said in str(caught.value)) == ("context_length", True)
+
+
+def blind(protocol, status, words):
+    def respond(sent):
+        if "aW1hZ2U=" in json.dumps(sent.json):
+            return refusal(status, words)
+        return Response([OPENING[protocol], TOKEN[protocol]("Ok"), ENDING[protocol]])
+
+    return respond
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (400, "unknown variant `image_url`, expected `text`"),
+        (400, "m is not a multimodal model"),
+        (404, "No endpoints found that support image input"),
+        (500, "image input is not supported"),
+    ],
+)
+async def test_a_model_that_cannot_see_gets_a_note_for_a_tools_image_only(protocol, status, words):
+    history = [
+        Message("user", "Look"),
+        Message("assistant", tool_calls=[ToolCall("look", id="a")]),
+        Message("tool", "Here", call_id="a", files=[IMAGE, TABLE]),
+    ]
+    with Server(blind(protocol, status, words)) as server:
+        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url, max_retries=0))
+        assert [(await agent.run("Go", history=history)).usage.requests for _ in "12"] == [2, 1]
+        sent = json.dumps(server.requests[-1].json)
+        assert "Here\\n[image/png, not shown]" in sent and "t.csv" in sent
+        with pytest.raises(ModelError, match=words):
+            await agent.run("Go", history=history, files=[IMAGE])
+
+
+async def test_one_bad_image_does_not_pass_for_a_model_that_cannot_see():
+    history = [
+        Message("assistant", tool_calls=[ToolCall("look", id="a")]),
+        Message("tool", call_id="a", files=[IMAGE]),
+    ]
+    with Server(blind("chat", 400, "unsupported image")) as server, pytest.raises(ModelError):
+        await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("Go", history=history)

@@ -149,3 +149,15 @@ async def test_llama_refuses_an_image_for_a_model_that_cannot_see(protocol):
     with pytest.raises(ModelError, match=r"image|multimodal") as caught:
         await Agent("a", model=model("llama", protocol, 1)).run("What is this?", files=[dot])
     assert DOT[:20] not in str(caught.value)
+
+
+@everywhere
+async def test_a_tools_image_does_not_fail_a_model_that_cannot_see(server, protocol):
+    dot = File.from_url(f"data:image/png;base64,{DOT}", "image/png")
+    history = [
+        Message("user", "Take a picture."),
+        Message("assistant", tool_calls=[ToolCall("snap", id="call_1")]),
+        Message("tool", call_id="call_1", files=[dot]),
+    ]
+    result = await Agent("a", model=model(server, protocol, 1)).run("Thanks.", history=history)
+    assert result.usage.output_tokens > 0

@@ -73,6 +73,16 @@ def with_texts_inline(message: Message) -> Message:
     return attrs.evolve(message, content=content, files=others)
 
 
+def with_notes_for_a_tools_files(message: Message) -> Message:
+    """For a model that cannot see. A user's files stay, since the task is about them."""
+    unseen = [file for file in message.files if not _is_inline(file)]
+    if message.role != "tool" or not unseen:
+        return message
+    lines = [message.content, *(f"[{file.media_type}, not shown]" for file in unseen)]
+    texts = list(filter(_is_inline, message.files))
+    return attrs.evolve(message, content="\n".join(filter(None, lines)), files=texts)
+
+
 def _is_inline(file: File) -> bool:
     return is_text(file) and not file.url
 

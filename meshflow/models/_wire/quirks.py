@@ -34,10 +34,21 @@ _THIS_SCHEMA = (
     r"|invalid schema for response_format"
 )
 _UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni|not permitted"
+_CANNOT_SEE = re.compile(
+    r"(not|that) support (image inputs?|images|vision|multi.?modal)|not a multi.?modal model"
+    r"|image (inputs?|content) (is|are) not supported|image_url is only supported"
+    r"|unknown variant .image_url|missing data required for image input",
+    re.IGNORECASE,
+)
 
 
-def shown_by(refusal: str, request: Request, profile: Profile) -> set[str]:
-    """What to do differently, to judge by the words of a 400 or 422."""
+def shown_by(refusal: str, status: int | None, request: Request, profile: Profile) -> set[str]:
+    """What to do differently, to judge by a server's words."""
+    # llama.cpp says this with a 500, and OpenRouter with a 404.
+    if _CANNOT_SEE.search(refusal):
+        return {Quirk.NO_FILES_IN_RESULTS}
+    if status not in (400, 422):
+        return set()
 
     def says(pattern: str) -> bool:
         return bool(re.search(pattern, refusal, re.IGNORECASE))

@@ -73,11 +73,10 @@ class Sender:
             if exchange.was_stale:  # no retry is used up, but the server may have read the request
                 reuse = False
                 continue
-            if failure.status_code in (400, 422):
-                changed = quirks | shown_by(cause, request, self.profile)
-                if changed != quirks and self.build(request, changed).content != outgoing.content:
-                    quirks = changed
-                    continue
+            changed = quirks | shown_by(cause, failure.status_code, request, self.profile)
+            if changed != quirks and self.build(request, changed).content != outgoing.content:
+                quirks = changed
+                continue
             if not failure.retryable or retries == self.max_retries:
                 break
             hint = exchange.response and retry.hinted_delay(exchange.response.headers)
