@@ -229,6 +229,20 @@ async def test_a_file_that_the_server_repeats_is_in_no_error_or_chunk(protocol, 
     assert not any(ENCODED[i : i + 12] in shown for i in range(len(ENCODED) - 12))
 
 
+SIGNED = "https://files.test/private/a.png?expires=3600&signature=0a1b2c3d4e5f60718293"
+
+
+@pytest.mark.parametrize("quoted", [SIGNED[:-9], SIGNED[-15:], SIGNED.replace("&", "&amp;")])
+async def test_a_url_that_the_server_shortens_or_escapes_is_hidden_too(quoted):
+    with (
+        Server(refusal(400, f"cannot get {quoted}")) as server,
+        pytest.raises(ModelError) as caught,
+    ):
+        agent = Agent("a", model=OpenAIChat("m", base_url=server.url))
+        await agent.run("Go", files=[File.from_url(SIGNED, "image/png")])
+    assert not any(part in str(caught.value) for part in ("private", "0a1b2c", "718293"))
+
+
 async def test_an_error_keeps_its_code_and_words_when_the_request_has_files():
     said = "This model's maximum context length is 8192 tokens (see docs.test/guides/vision)."
     with Server(refusal(400, said)) as server, pytest.raises(ModelError) as caught:

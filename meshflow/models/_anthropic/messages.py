@@ -50,7 +50,10 @@ class AnthropicMessages(HTTPModel):
     _protocol = "anthropic-messages"
     _path = MESSAGES_PATH
     _carrier = Carrier(
-        name="Messages", as_data=(*COMMON_IMAGES, PDF), at_url=("image/*", PDF), in_results=True
+        name="Messages",
+        as_data=(*COMMON_IMAGES, PDF),
+        at_url=(*COMMON_IMAGES, PDF),
+        in_results=True,
     )
     _default_provider = "anthropic"
 

@@ -122,18 +122,23 @@ def as_url(file: File) -> str:
 def hidden(cause: str, files: Sequence[File]) -> str:
     """A server's words, without the base64 and the URLs of `files`.
 
-    Servers shorten what they quote, so base64 is known by its length, or by how it starts or ends.
+    Servers shorten what they quote, so base64 and a URL's signature are known by their length, or
+    by how they start or end.
     """
     if not files:
         return cause
     urls = [file.url for file in files if file.url]
+    parts = [part for url in urls for part in re.split(r"[?&=]", url) if len(part) >= _MARK_LENGTH]
     queries = [f"?{query}" for url in urls if (query := urlsplit(url).query)]
+    values = (value for query in queries for value in re.findall(r"=([^&]{16,})", query))
     encoded = (as_base64(file) for file in files if file.data and not is_text(file))
-    marks = {mark for each in encoded for mark in (each[:_MARK_LENGTH], each[-_MARK_LENGTH:])}
+    marks = {
+        mark for each in (*encoded, *values) for mark in (each[:_MARK_LENGTH], each[-_MARK_LENGTH:])
+    }
 
     def hide(run: re.Match[str]) -> str:
         plain = run[0].replace("\\", "")
         is_data = len(plain) >= _LONGER_THAN_A_WORD or any(mark in plain for mark in marks)
         return "***" if is_data else run[0]
 
-    return _BASE64.sub(hide, redact(cause, urls + queries))
+    return _BASE64.sub(hide, redact(cause, urls + queries + parts))
