@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,16 @@ MAX_FILE_BYTES = 50 * 2**20
 PDF = "application/pdf"
 COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """Those that every protocol carries."""
+
+# Browsers on Windows call a CSV an Excel file.
+_VAGUE_TYPES = (None, "", "application/octet-stream", "application/vnd.ms-excel")
+_NEWER_TYPES = {
+    ".jfif": "image/jpeg",
+    ".md": "text/markdown",
+    ".toml": "application/toml",
+    ".yaml": "application/yaml",
+    ".yml": "application/yaml",
+}
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9!#$&^_.+-]{0,126}/[a-z0-9][a-z0-9!#$&^_.+-]{0,126}")
 _TEXT_TYPE = re.compile(
@@ -161,10 +172,22 @@ def is_data_url(url: str) -> bool:
 
 
 def type_by_suffix(name: str) -> str | None:
-    """By Python's own table, since that of the system differs from one machine to the next."""
+    return _types().get(PurePosixPath(name).suffix.lower())
+
+
+def likeliest_type(stated: str | None, name: str) -> str | None:
+    """The suffix of `name` counts for more than a type that is sent for want of a better one."""
+    plain = stated.partition(";")[0].strip().lower() if isinstance(stated, str) else stated
+    return (plain in _VAGUE_TYPES and type_by_suffix(name)) or stated
+
+
+@functools.cache
+def _types() -> dict[str, str]:
+    """Python's own table, since that of the system differs from one machine to the next."""
     import mimetypes
 
-    return mimetypes.MimeTypes().guess_type(f"file{PurePosixPath(name).suffix}", strict=False)[0]
+    common, standard = mimetypes.MimeTypes().types_map
+    return common | standard | _NEWER_TYPES
 
 
 def checked_files(files: Iterable[File]) -> tuple[File, ...]:

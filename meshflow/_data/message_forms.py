@@ -32,8 +32,9 @@ def as_stored(data: Mapping[str, Any]) -> dict[str, Any]:
         if not data.get(ours) and data.get(theirs) is not None:
             stored[ours] = data[theirs]
     if isinstance(parts := stored.get("content"), list):
-        stored["content"] = _text_of([part for part in parts if _file(part) is None])
-        if files := [file for part in parts if (file := _file(part))]:
+        read = [(part, _file(part)) for part in parts]
+        stored["content"] = _text_of([part for part, file in read if file is None])
+        if files := [file for _, file in read if file]:
             stored["files"] = files + checks.instance("files", data.get("files") or [], list)
     if isinstance(calls := data.get("tool_calls"), list):
         stored["tool_calls"] = [_call(c) if isinstance(c, Mapping) else c for c in calls]

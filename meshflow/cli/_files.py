@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import mimetypes
 import os
 from pathlib import Path
 
 from meshflow._data.files import File
-
-_UNKNOWN = "its suffix tells no known type"
 
 
 def read_file(text: str) -> File:
@@ -23,9 +20,9 @@ def read_file(text: str) -> File:
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from None
     except ValueError as error:
-        is_known = mimetypes.MimeTypes().guess_type(f"file{Path(path).suffix}", strict=False)[0]
-        note = "" if is_known else f"{_UNKNOWN}, so it was read as text, but "
-        raise ValueError(f"cannot send {path!r}: {note}{error}") from None
+        raise ValueError(f"cannot send {path!r}: {error}") from None
     if file.media_type == "application/octet-stream":
-        raise ValueError(f"cannot send {path!r}: {_UNKNOWN}; give an image, a PDF or a text")
+        raise ValueError(
+            f"cannot send {path!r}: its suffix tells no known type; give an image, a PDF or a text"
+        )
     return file

@@ -68,6 +68,8 @@ def test_types_and_base64_are_read_as_people_write_them():
         ("A.JPG", "image/jpeg"),
         ("a.webp", "image/webp"),
         ("a b.pdf", "application/pdf"),
+        ("a.jfif", "image/jpeg"),
+        ("README.md", "text/markdown"),
         ("Makefile", "text/plain"),
     ],
 )

@@ -42,6 +42,9 @@ async def post(node, body, **options):
         {"files": [SENT]},
         {"task": "", "files": [{"name": "photo.png", "url": f" DATA:{INLINE[5:]}"}]},
         {"files": [SENT | {"media_type": " Image/PNG", "data": INLINE}]},
+        {"files": [SENT | {"media_type": "application/octet-stream"}]},
+        {"files": [SENT | {"media_type": ""}]},
+        {"files": [{"name": "photo.png", "data": INLINE.replace("image/png", "")}]},
         {"files": [SENT | {"data": f"{SENT['data'][:8]}\r\n{SENT['data'][8:]}\r\n"}]},
     ],
 )

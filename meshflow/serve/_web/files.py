@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.files import File, summary
+from meshflow._data.files import File, likeliest_type, summary
 from meshflow._data.messages import Message
 
 _NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
@@ -27,11 +27,11 @@ def client_file(data: object) -> File:
             raise ValueError("a file needs its bytes, as base64 `data`")
         if _is_inline(data["data"]):
             data = {**data, "url": data["data"], "data": None}
-    if not data.get("media_type"):
-        if not data.get("url"):
-            raise ValueError("a file needs a `media_type`, such as 'image/png'")
-        data = {**data, "media_type": ""}  # the URL has one
-    return File.from_dict(data)
+    stated = data.get("media_type") or (data.get("url") or "").partition(",")[0].partition(":")[2]
+    media_type = likeliest_type(stated, str(data.get("name") or ""))
+    if not media_type:
+        raise ValueError("a file needs a `media_type`, such as 'image/png'")
+    return File.from_dict({**data, "media_type": media_type})
 
 
 def history_message(data: dict[str, Any]) -> Message:
