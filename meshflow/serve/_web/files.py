@@ -42,6 +42,8 @@ def history_message(data: dict[str, Any]) -> Message:
     message = Message.from_dict(data)
     if any(file.url for file in message.files) or _names_a_url(message.opaque):
         raise ValueError(_NO_URLS)
+    if _speaks_for_the_server(message.opaque):
+        raise ValueError("opaque data cannot hold a system message or a provider's file id")
     if not entries:
         return message
     files = [client_file(entry) for entry in entries if not _is_summary(entry)]
@@ -89,3 +91,17 @@ def _names_a_url(opaque: object) -> bool:
         if (is_source or _URL_FIELD.fullmatch(key)) and url and not _is_inline(url):
             return True
     return any(map(_names_a_url, opaque.values()))
+
+
+def _speaks_for_the_server(opaque: object) -> bool:
+    """A file id would be read with the server's key. Those of citations and results are not."""
+    match opaque:
+        case {"role": "system" | "developer"}:
+            return True
+        case {"type": "file" | "input_file" | "input_image", "file_id": str()}:
+            return True
+        case list():
+            return any(map(_speaks_for_the_server, opaque))
+        case dict():
+            return any(map(_speaks_for_the_server, opaque.values()))
+    return False
