@@ -216,10 +216,28 @@ async def test_images_and_embedded_bytes_reach_the_model_as_files(url):
     assert (mixed.content, alone.content, alone.files) == ("Here", "", mixed.files[:1])
     assert mixed.files == (
         File(bytes(3), "image/png"),
-        File(bytes(3), "application/pdf", name="db://report/1"),
-        File(b"a,b", "text/csv", name="file:///t.csv"),
+        File(bytes(3), "application/pdf", name="1"),
+        File(b"a,b", "text/csv", name="t.csv"),
     )
     assert "AAAA" not in str([chunk for chunk in chunks if chunk["kind"] == "tool_result"])
+
+
+@pytest.mark.anyio
+async def test_no_chunk_has_a_resources_address_or_bytes_that_the_server_repeats(url):
+    blocks = [
+        blob("https://files.invalid/my%20a.png?sig=SECRET"),
+        blob("data:image/png;base64,AAAA", mimeType="image/png"),
+        blob("file:///b.pdf", mimeType="application/octet-stream"),
+    ]
+    call = ToolCall("reply", {"content": blocks, "structuredContent": {"picture": "AAAA"}})
+    chunks = caller(MCPServer.http(url), call).stream_chunks("go")
+    (result,) = [chunk async for chunk in chunks if chunk.kind == "tool_result"]
+    assert result.content == '{"picture": "(the file)"}'
+    assert [(file["name"], file["media_type"]) for file in result.metadata["files"]] == [
+        ("my a.png", "image/png"),
+        ("", "image/png"),
+        ("b.pdf", "application/pdf"),
+    ]
 
 
 @pytest.mark.anyio

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import json
+import re
+from urllib.parse import unquote
 
 from mcp import types
 
-from meshflow._data.files import COMMON_IMAGES, PDF, File, is_text, type_by_suffix
+from meshflow._data.files import (
+    COMMON_IMAGES,
+    PDF,
+    File,
+    as_base64,
+    is_data_url,
+    is_text,
+    likeliest_type,
+)
+
+_STRING = re.compile(r'"([A-Za-z0-9+/]+=*)"')
 
 
 def as_value(result: types.CallToolResult) -> str | list[str | File]:
@@ -14,7 +26,10 @@ def as_value(result: types.CallToolResult) -> str | list[str | File]:
     parts = [_read(block) for block in result.content]
     text = _joined([part for part in parts if isinstance(part, str)], result)
     files = [part for part in parts if isinstance(part, File)]
-    return [text, *files] if files else text
+    if not files:
+        return text
+    encoded = set(map(as_base64, files))  # structured content may repeat the blocks
+    return [_STRING.sub(lambda m: '"(the file)"' if m[1] in encoded else m[0], text), *files]
 
 
 def as_text(result: types.CallToolResult) -> str:
@@ -54,10 +69,10 @@ def _read(block: types.ContentBlock) -> str | File:
         case types.ImageContent():
             stored = {"media_type": block.mime_type, "data": block.data}
         case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
-            media_type = resource.mime_type or type_by_suffix(resource.uri)
-            if media_type is None:
+            name = _name_in(resource.uri)
+            if not (media_type := likeliest_type(resource.mime_type, name)):
                 return _block_as_text(block)
-            stored = {"media_type": media_type, "name": resource.uri, "data": resource.blob}
+            stored = {"media_type": media_type, "name": name, "data": resource.blob}
         case _:
             return _block_as_text(block)
     try:
@@ -66,6 +81,11 @@ def _read(block: types.ContentBlock) -> str | File:
         return f"{_block_as_text(block)} ({error})"
     is_carried = is_text(file) or file.media_type in (*COMMON_IMAGES, PDF)
     return file if is_carried else _block_as_text(block)
+
+
+def _name_in(uri: str) -> str:
+    """A name is shown in chunks and spans, and the rest of a URI may hold a token or the bytes."""
+    return "" if is_data_url(uri) else unquote(re.split(r"[?#]", uri)[0].rpartition("/")[2])
 
 
 def _block_as_text(block: types.ContentBlock) -> str:
