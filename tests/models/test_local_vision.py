@@ -102,6 +102,11 @@ async def test_a_photo_is_turned_upright(folder):
     assert not torch.equal(await last_logits(folder, as_file(upright.rotate(180))), expected)
 
 
+async def test_a_scan_with_16_bits_of_grey_looks_as_it_does_with_8(folder):
+    deep, plain = Image.new("I;16", (64, 64), 100 * 257), Image.new("L", (64, 64), 100)
+    assert torch.equal(*[await last_logits(folder, as_file(image)) for image in (deep, plain)])
+
+
 async def test_only_real_images_take_a_place_in_the_prompt(folder):
     passes = await watch(folder)
     history = [

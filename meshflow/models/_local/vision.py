@@ -59,6 +59,8 @@ class Vision:
         try:
             with Image.open(io.BytesIO(file.data), formats=_FORMATS) as opened:
                 image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
+                image = image.point(lambda level: level / 257).convert("L")
         except Exception as error:
             raise ModelError(f"{mention(file)} is no readable image: {describe(error)}") from error
         inputs = self._processor(
