@@ -37,7 +37,8 @@ _UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni|not permitted"
 _CANNOT_SEE = re.compile(
     r"(not|that) support (image inputs?|images|vision|multi.?modal)|not a multi.?modal model"
     r"|image (inputs?|content) (is|are) not supported|image_url is only supported"
-    r"|unknown variant .image_url|missing data required for image input",
+    r"|unknown variant .image_url|missing data required for image input"
+    r"|output of tool call should be .input text",
     re.IGNORECASE,
 )
 
