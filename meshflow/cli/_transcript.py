@@ -71,7 +71,9 @@ class Section:
                 yield from self._note(f"{metadata.get('tool', '')}: {content}")
             case "tool_result":
                 verb = "failed" if metadata.get("failed") else "returns"
-                yield from self._note(f"{metadata.get('tool', '')} {verb}: {content}")
+                files = (f"[{f['name'] or f['media_type']}]" for f in metadata.get("files", ()))
+                result = " ".join([*files, content])
+                yield from self._note(f"{metadata.get('tool', '')} {verb}: {result}")
             case "reset":
                 yield from self._note(f"starts again: {metadata.get('reason', '')}")
                 yield from self._write("answer", content)

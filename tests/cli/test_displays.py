@@ -147,3 +147,11 @@ def test_a_refresh_draws_the_latest_text_within_the_screen(agents, monkeypatch):
     assert frame.count("latest") == min(agents, 6)
     assert ("and 44 more" in frame) == (agents == 50)
     assert "first" not in frame
+
+
+def test_a_tools_files_are_named():
+    files = [{"name": name, "media_type": "image/png", "size": 1} for name in ("a.png", "")]
+    text = shown(
+        PlainText, chunk("node_start", 1), chunk("tool_result", 1, "Two", tool="snap", files=files)
+    )
+    assert "(snap returns: [a.png] [image/png] Two)" in text
