@@ -21,7 +21,7 @@ from tests.support.server import Response, Server, delta
 
 pytestmark = pytest.mark.anyio
 
-SECRET = "QZXJ"
+SECRET = "~Q@Z"  # no random id can begin like it
 THOUGHT = f"I know {SECRET}."
 PLACES = {"chunks", "result", "messages", "served log", "served state", "spans"}
 
