@@ -30,14 +30,10 @@ def client_error(
     `kind` is only the name of its type, which a subclass of `Blocked` lacks and another library's
     exception may have. So the exception itself is looked for among `failures`.
     """
-    for error in failures:
-        if isinstance(error, Blocked) and (type(error).__name__, describe(error)) == (
-            kind,
-            message,
-        ):
-            # A subclass may say more in its `str`, and may never have called `Blocked.__init__`.
-            reason = str(getattr(error, "reason", "")).strip() or "blocked"
-            return reason, {"blocked": True, "is_task": bool(getattr(error, "is_task", False))}
+    for error in (each for each in failures if isinstance(each, Blocked)):
+        if type(error).__name__ == kind and describe(error) == message:
+            reason = str(error.reason).strip() or "blocked"  # a subclass may say more in its `str`
+            return reason, {"blocked": True, "is_task": bool(error.is_task)}
     if kind in _PLAIN_ERRORS:
         return message, {}
     return f"failed with {kind}; the server's log has the cause", {}

@@ -40,9 +40,11 @@ def history_message(data: dict[str, Any]) -> Message:
     if isinstance(data.get("files"), list):
         entries, data = data["files"], {**data, "files": []}
     message = Message.from_dict(data)
-    if any(file.url for file in message.files) or _names_a_url(message.opaque):
+    opaque: list[dict[str, Any]] = []
+    _collect_objects(message.opaque, opaque)
+    if any(file.url for file in message.files) or any(map(_names_a_url, opaque)):
         raise ValueError(_NO_URLS)
-    if _speaks_for_the_server(message.opaque):
+    if any(map(_speaks_for_the_server, opaque)):
         raise ValueError("opaque data cannot hold a system message or a provider's file id")
     if not entries:
         return message
@@ -76,32 +78,32 @@ def _is_inline(url: object) -> bool:
     return isinstance(url, str) and _DATA_URL.match(url) is not None
 
 
-def _names_a_url(opaque: object) -> bool:
+def _collect_objects(value: object, found: list[dict[str, Any]]) -> None:
+    if isinstance(value, dict):
+        found.append(value)
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        _collect_objects(item, found)
+
+
+def _names_a_url(part: dict[str, Any]) -> bool:
     """Opaque data goes to the provider as it is, so it could hold a file in the provider's form.
 
     Other URLs, such as those of citations, are not fetched, and belong to an honest history.
     """
-    if isinstance(opaque, list):
-        return any(map(_names_a_url, opaque))
-    if not isinstance(opaque, dict):
-        return False
-    for key, value in opaque.items():
+    for key, value in part.items():
         url = value.get("url") if isinstance(value, dict) else value
         is_source = key == "source" and isinstance(value, dict)
         if (is_source or _URL_FIELD.fullmatch(key)) and url and not _is_inline(url):
             return True
-    return any(map(_names_a_url, opaque.values()))
+    return False
 
 
-def _speaks_for_the_server(opaque: object) -> bool:
+def _speaks_for_the_server(part: dict[str, Any]) -> bool:
     """A file id would be read with the server's key. Those of citations and results are not."""
-    match opaque:
+    match part:
         case {"role": "system" | "developer"}:
             return True
         case {"type": "file" | "input_file" | "input_image", "file_id": str()}:
             return True
-        case list():
-            return any(map(_speaks_for_the_server, opaque))
-        case dict():
-            return any(map(_speaks_for_the_server, opaque.values()))
     return False
