@@ -152,6 +152,12 @@ async def test_opaque_data_cannot_carry_a_system_message_or_a_file_id(part, stat
     assert response.status == status
 
 
+async def test_an_address_that_only_begins_like_a_data_url_is_refused():
+    file = {"media_type": "image/png", "url": "data://files.invalid/a.png"}
+    response, *_ = await post(scripted("a", "Hi"), {"files": [file]})
+    assert (response.status, b"by URL" in response.body) == (422, True)
+
+
 async def test_a_body_that_is_too_large_names_the_setting():
     response, *_ = await post(scripted("a"), {"files": [SENT]}, max_body_bytes=50)
     assert (response.status, b"max_body_bytes" in response.body) == (413, True)

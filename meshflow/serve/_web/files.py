@@ -8,11 +8,10 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.files import File, likeliest_type, summary
+from meshflow._data.files import File, is_data_url, likeliest_type, summary
 from meshflow._data.messages import Message
 
 _NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
-_DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
 _URL_FIELD = re.compile(r"(image|file|document|audio|video)_url")
 
 
@@ -75,7 +74,7 @@ def _is_summary(entry: object) -> bool:
 
 
 def _is_inline(url: object) -> bool:
-    return isinstance(url, str) and _DATA_URL.match(url) is not None
+    return isinstance(url, str) and is_data_url(url)
 
 
 def _collect_objects(value: object, found: list[dict[str, Any]]) -> None:
