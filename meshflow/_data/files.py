@@ -210,6 +210,11 @@ def is_text(file: File) -> bool:
     return _TEXT_TYPE.fullmatch(file.media_type) is not None
 
 
+def has_text(file: File) -> bool:
+    """Whether `text_of` can read it, and so a prompt can hold it."""
+    return is_text(file) and not file.url
+
+
 def text_of(file: File) -> str:
     try:
         return file.data.decode("utf-8-sig")

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from meshflow._data.files import PDF, File, is_text
+from meshflow._data.files import PDF, File, has_text
 from meshflow._data.messages import Message, ToolCall, checked_calls
 from meshflow._data.messages import ToolSpec as ToolSpec
 from meshflow._data.usage import Price, Usage
@@ -55,7 +55,7 @@ class Request(Picklable):
 
 
 def _tokens_in(file: File) -> int:
-    if is_text(file) and not file.url:
+    if has_text(file):
         return (len(file.name) + len(file.data)) // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE
     pages = len(file.data) // BYTES_PER_PAGE if file.media_type == PDF else 0
     return TOKENS_PER_PICTURE * (1 + pages)

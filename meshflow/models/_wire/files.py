@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from meshflow._data.errors import ModelError
-from meshflow._data.files import File, as_base64, is_text, mention, text_of
+from meshflow._data.files import File, as_base64, has_text, is_text, mention, text_of
 from meshflow._data.messages import Message
 from meshflow._util.redaction import redact
 
@@ -64,27 +64,23 @@ def files_in(messages: Iterable[Message]) -> list[File]:
 
 def with_texts_inline(message: Message) -> Message:
     """`message`, with its text files as part of its content, which any model can read."""
-    texts = [_tagged(file) for file in message.files if _is_inline(file)]
+    texts = [_tagged(file) for file in message.files if has_text(file)]
     if not texts:
         return message
     said = [message.content] if message.content.strip() else []
     content = "\n\n".join(said + texts if message.role == "tool" else texts + said)
-    others = [file for file in message.files if not _is_inline(file)]
+    others = [file for file in message.files if not has_text(file)]
     return attrs.evolve(message, content=content, files=others)
 
 
 def with_notes_for_a_tools_files(message: Message) -> Message:
     """For a model that cannot see. A user's files stay, since the task is about them."""
-    unseen = [file for file in message.files if not _is_inline(file)]
+    unseen = [file for file in message.files if not has_text(file)]
     if message.role != "tool" or not unseen:
         return message
     lines = [message.content, *(f"[{file.media_type}, not shown]" for file in unseen)]
-    texts = list(filter(_is_inline, message.files))
+    texts = list(filter(has_text, message.files))
     return attrs.evolve(message, content="\n".join(filter(None, lines)), files=texts)
-
-
-def _is_inline(file: File) -> bool:
-    return is_text(file) and not file.url
 
 
 def _tagged(file: File) -> str:

@@ -19,7 +19,7 @@ import msgspec
 
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import paired
-from meshflow.models._wire.files import files_in, with_texts_inline
+from meshflow.models._wire.files import files_in, with_notes_for_a_tools_files, with_texts_inline
 from meshflow.models._wire.parser import REASONING_RESTARTS, count_values
 
 THINKING = ("thinking", "redacted_thinking")
@@ -40,6 +40,7 @@ def for_server(
     call_id: str = r".+",
     any_order: bool = False,
     drop_signed_reasoning: bool = False,
+    drop_tools_files: bool = False,
     files_in_results: bool = False,
 ) -> list[Message]:
     """`messages` as a server will take them. Each keeps only the opaque data of `provider`.
@@ -48,9 +49,12 @@ def for_server(
         call_id: A pattern for the ids that it takes.
         any_order: It needs neither alternating roles nor a single system message.
         drop_signed_reasoning: It has refused that, as belonging to another conversation.
+        drop_tools_files: Its model cannot see, so the images and PDFs of tools become notes.
         files_in_results: It takes images and PDFs in a tool's result.
     """
     if has_files := any(message.files for message in messages):
+        if drop_tools_files:
+            messages = [with_notes_for_a_tools_files(message) for message in messages]
         messages = [with_texts_inline(message) for message in messages]
     mended = _with_own_opaque(paired(messages), provider, drop_signed_reasoning)
     mended = [m for m in mended if not _is_empty(m, provider, is_last=m is mended[-1])]

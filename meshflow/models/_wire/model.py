@@ -27,7 +27,7 @@ from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
 from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
-from meshflow.models._wire.files import Carrier, files_in, with_notes_for_a_tools_files
+from meshflow.models._wire.files import Carrier, files_in
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
@@ -133,15 +133,13 @@ class HTTPModel(RemoteModel):
         return advice_on_choice(cause)
 
     def _history(self, request: Request, quirks: Quirks, call_id: str) -> list[Message]:
-        messages = request.messages
-        if Quirk.NO_FILES_IN_RESULTS in quirks:
-            messages = tuple(map(with_notes_for_a_tools_files, messages))
         mended = history.for_server(
-            messages,
+            request.messages,
             self._provider,
             call_id=call_id,
             any_order=self._profile.any_order,
             drop_signed_reasoning=Quirk.DROP_SIGNED_REASONING in quirks,
+            drop_tools_files=Quirk.NO_FILES_IN_RESULTS in quirks,
             files_in_results=self._carrier.in_results,
         )
         self._carrier.check(files_in(mended), self.name)
