@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -127,7 +128,7 @@ def hidden(cause: str, files: Sequence[File]) -> str:
     parts = [part for url in urls for part in re.split(r"[?&=]", url) if len(part) >= _MARK_LENGTH]
     queries = [f"?{query}" for url in urls if (query := urlsplit(url).query)]
     values = (value for query in queries for value in re.findall(r"=([^&]{16,})", query))
-    encoded = (as_base64(file) for file in files if file.data and not is_text(file))
+    encoded = (_base64_of_ends(file.data) for file in files if file.data and not is_text(file))
     marks = {
         mark for each in (*encoded, *values) for mark in (each[:_MARK_LENGTH], each[-_MARK_LENGTH:])
     }
@@ -138,3 +139,10 @@ def hidden(cause: str, files: Sequence[File]) -> str:
         return "***" if is_data else run[0]
 
     return _BASE64.sub(hide, redact(cause, urls + queries + parts))
+
+
+def _base64_of_ends(data: bytes) -> str:
+    """It begins and ends as the base64 of all of `data` does, since three bytes make one group."""
+    return base64.b64encode(
+        data if len(data) < 15 else data[:6] + data[-6 - len(data) % 3 :]
+    ).decode()
