@@ -19,13 +19,17 @@ class Substitution:
     """
 
     def __init__(self, pattern: re.Pattern[str], replacement: Replacement, longest: int) -> None:
-        self.has_begun = self.has_replaced = False
+        self.has_begun = False
         self._replacement = replacement
         self._longest = longest
         self._near = _Search(pattern, longest)
         self._far = _Search(pattern, longest + MAX_HELD)
         self._replaced: set[tuple[int, int]] = set()
         self._for_far = ""
+
+    @property
+    def has_replaced(self) -> bool:
+        return bool(self._replaced)
 
     def feed(self, piece: str, *, is_last: bool = False) -> str:
         self.has_begun |= bool(piece)
@@ -43,7 +47,7 @@ class Substitution:
 
     def _replace(self, match: re.Match[str], span: tuple[int, int]) -> str:
         self._replaced.add(span)
-        self.has_replaced, replacement = True, self._replacement
+        replacement = self._replacement
         return replacement(match) if callable(replacement) else match.expand(replacement)
 
     def _confirm(self, match: re.Match[str], span: tuple[int, int]) -> str:

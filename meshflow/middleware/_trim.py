@@ -103,9 +103,8 @@ async def _summarize(text: str, ctx: AgentContext[Any], summarizer: Node[Any], r
         prompt = _SUMMARIZE.format(words=room // 2) + text
         return (await ctx.run(summarizer, prompt, history=())).output
     except ModelError as error:
-        if error.code != "context_length" or half <= 2 * longest + len(
-            _SUMMARY
-        ):  # halving would not end
+        can_shrink = half > 2 * longest + len(_SUMMARY)  # the second half gets the first's summary
+        if not (error.code == "context_length" and can_shrink):
             raise
     first = await _summarize(text[:half], ctx, summarizer, room)
     return await _summarize(f"{_SUMMARY}{first[:longest]}\n{text[half:]}", ctx, summarizer, room)

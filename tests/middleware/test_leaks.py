@@ -13,7 +13,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, otel
 from meshflow.middleware import OutputGuard, Redact
 from meshflow.serve import App
-from meshflow.testing import FunctionModel
 from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, item, named
 from tests.serve.asgi import Call
 from tests.support.fakes import echo, scripted
@@ -46,13 +45,9 @@ def reply(protocol, text):
     return Response([*events, ENDING[protocol]])
 
 
-async def repeat(request):
-    yield request.messages[-1].content
-
-
 async def judged(ctx, text):
     """The judge repeats what it is shown, so its own spans could give the text away."""
-    return SECRET not in (await ctx.run(Agent("judge", model=FunctionModel(repeat)), text)).output
+    return SECRET not in (await ctx.run(echo("judge"), text)).output
 
 
 GUARDS = {"refused": [OutputGuard(judged, every=4)], "redacted": [Redact(SECRET, longest=4)]}
