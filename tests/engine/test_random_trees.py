@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshflow import MeshflowError
+from meshflow import MeshflowError, ToolCall
 from meshflow._data.errors import describe
 from tests.support import leaving
-from tests.support.fakes import Witness, live_tasks
+from tests.support.fakes import Witness, live_tasks, scripted
 from tests.support.trees import Builder, Fault, trees
 
 ENDS_A_NODE = ("node_end", "task_end", "node_cancelled", "error")
@@ -121,3 +121,24 @@ async def check_answer(tree, leave, count, scoped):
 @given(trees, st.sampled_from(WAYS), st.integers(1, 3), st.booleans())
 def test_the_answer_of_any_tree_is_its_output(backend, tree, leave, count, scoped):
     anyio.run(check_answer, tree, leave, count, scoped, backend=backend)
+
+
+async def check_values(tree, leave, count, scoped):
+    builder, witness, before = Builder(), Witness(), live_tasks()
+    node, seen = builder.build(tree), None
+    replies = ToolCall(node.name, {"task": "x"}), ["[1", ", 2", "]"]
+    agent = scripted("typed", *replies, tools=[node], output_type=list[int])
+    with suppress(Fault, MeshflowError, ExceptionGroup):
+        seen, _ = await leave(lambda: agent.stream_values("go", **witness.hooks), count, scoped)
+    await witness.wait()
+    assert builder.at_work == 0 and live_tasks() <= before
+    status = witness.check()
+    if leave is read_to_the_end:
+        assert seen == (None if status == "failed" else [[1], [1, 2], [1, 2]])
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@settings(max_examples=50)
+@given(trees, st.sampled_from(WAYS), st.integers(1, 3), st.booleans())
+def test_values_are_the_agents_own_above_any_tree(backend, tree, leave, count, scoped):
+    anyio.run(check_values, tree, leave, count, scoped, backend=backend)

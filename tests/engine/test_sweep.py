@@ -91,6 +91,21 @@ async def test_leaving_an_answer_or_its_values_stops_everything(leave, open_stre
         assert witness.check() == "cancelled"
 
 
+@pytest.mark.anyio
+@both_forms
+@pytest.mark.parametrize("open_stream", [answers, values])
+async def test_an_outer_timeout_stops_an_answer_or_its_values(open_stream, scoped):
+    async def expire():
+        scope.deadline = anyio.current_time() + 0.001  # the model never finishes
+
+    talker, witness, before = Talker(), Witness(), live_tasks()
+    with pytest.raises(TimeoutError), anyio.fail_after(None) as scope:
+        await read(open_stream(talker, **witness.hooks), scoped, 3, [], expire)
+    await witness.wait()
+    assert talker.at_work == 0 and live_tasks() <= before
+    assert witness.check() == "cancelled"
+
+
 @each_scenario
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("leaves_first", [True, False])
