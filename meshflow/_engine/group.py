@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
+from meshflow._engine.activity import Places, current_activity, within
 from meshflow._engine.call import Call
 from meshflow._engine.failures import find_interrupt, scope_is_cancelled, stray_cancellation
 from meshflow._util.host import protected
@@ -19,27 +21,39 @@ class Group:
         self._call = call
         self._tasks = tasks
         self.failure: Exception | None = None
+        self._activity = current_activity()
+        self._unfinished = 1  # the parent's own block, and then each task
 
     def start(self, fn: Callable[[T], Awaitable[object]], argument: T) -> None:
+        self._unfinished += 1
+        if self._activity is not None:
+            self._activity.add(1)
         self._tasks.start_soon(self._guard, fn, argument, name=f"meshflow {self._call.name}")
 
     def start_each(
         self, fn: Callable[[T], Awaitable[object]], items: Iterable[T], limit: int | None = None
     ) -> None:
         """Call `fn` on every item, in order, with at most `limit` calls under way."""
-        queue = list(items)
+        queue = deque(items)
         if limit is None or limit >= len(queue):
             for item in queue:
                 self.start(fn, item)
             return
 
-        async def work_through(shared: Iterable[T]) -> None:
-            for item in shared:
+        async def take_next(places: Places) -> None:
+            async with places.hold():
+                item = queue.popleft()
+                if queue:
+                    self.start(take_next, places)
                 await fn(item)
 
-        remaining = iter(queue)
-        for _ in range(limit):
-            self.start(work_through, remaining)
+        self.start(take_next, Places(limit))
+
+    def finish_part(self) -> None:
+        """The last part to finish stays counted as working, for the parent that it wakes."""
+        self._unfinished -= 1
+        if self._unfinished and self._activity is not None:
+            self._activity.add(-1)
 
     def cancel(self) -> None:
         self._tasks.cancel_scope.cancel()
@@ -53,7 +67,8 @@ class Group:
     async def _guard(self, fn: Callable[[T], Awaitable[object]], argument: T) -> None:
         run = self._call.run
         try:
-            await fn(argument)
+            with nullcontext() if self._activity is None else within(self._activity):
+                await fn(argument)
         except Exception as error:
             self.fail(error)
         except GeneratorExit:
@@ -65,6 +80,8 @@ class Group:
                 raise
             else:  # anyio would cancel the siblings and say nothing
                 self.fail(stray_cancellation(f"a task of {self._call.name}", error))
+        finally:
+            self.finish_part()
 
 
 @asynccontextmanager
@@ -73,7 +90,10 @@ async def open_group(call: Call) -> AsyncIterator[Group]:
     try:
         async with TaskGroup() as tasks:
             group = Group(call, tasks)
-            yield group
+            try:
+                yield group
+            finally:
+                group.finish_part()
     except BaseException as error:
         # A cancellation that came while the siblings were stopping does not undo the failure.
         if group.failure is None or find_interrupt(error) is not None:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, Unpack
 
-import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import OutputError, ToolError
 from meshflow._data.results import Result
+from meshflow._engine.activity import Places
 from meshflow._engine.stream import Stream
 from meshflow._nodes import handoff, prompts
 from meshflow._nodes.agent import Agent, check_room_for, execute_agent
@@ -172,10 +171,10 @@ async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
 
 def _members_as_tools(team: Team) -> tuple[Tool, ...]:
     """All but the first. The tools share one limit, so each task needs a set of its own."""
-    places = anyio.Semaphore(team.max_concurrency) if team.max_concurrency else nullcontext()
+    places = Places(team.max_concurrency)
 
     async def delegate(member: Node[Any], call: CallNode) -> str:
-        async with places:
+        async with places.hold():
             result = await call(check=team.on_error == "cancel")
         if result.status == "failed":
             raise ToolError(f"{member.name} failed with {type(result.fatal_error).__name__}")

@@ -6,6 +6,7 @@ import graphlib
 import heapq
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
+from meshflow._engine.activity import Places
 from meshflow._steps.settings import NodeContext
 
 
@@ -19,22 +20,19 @@ async def perform_as_ready(
     graph = graphlib.TopologicalSorter(dict(enumerate(needs)))
     graph.prepare()
     ready: list[int] = []
-    free = limit or len(needs)
+    places = Places(None if limit is None or limit >= len(needs) else limit)
 
     def start_ready() -> None:
-        nonlocal free
         for index in graph.get_ready():
             heapq.heappush(ready, index)
-        while ready and free:
-            free -= 1
-            group.start(perform_and_go_on, heapq.heappop(ready))
+            group.start(perform_lowest, places)
 
-    async def perform_and_go_on(index: int) -> None:
-        nonlocal free
-        await perform(index)
-        free += 1
-        graph.done(index)
-        start_ready()
+    async def perform_lowest(places: Places) -> None:
+        async with places.hold():
+            index = heapq.heappop(ready)
+            await perform(index)
+            graph.done(index)
+            start_ready()
 
     async with ctx.open_group() as group:
         start_ready()

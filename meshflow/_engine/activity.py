@@ -1,0 +1,121 @@
+"""Which parts of a run are at work, and the limits on how many may be.
+
+A durable run pauses when none of its tasks is at work, and a member gives up its place under
+`max_concurrency` when none of its own is. So such a run counts its tasks: each is `working`, or
+`waiting` for a verdict or a resume, or neither, as a parent is while it waits for its children.
+Without a journal there is no `Activity`, and nothing is counted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextvars import ContextVar
+
+import anyio
+
+from meshflow._util.variables import Setting
+
+_current: ContextVar[Activity | None] = ContextVar("meshflow activity", default=None)
+
+
+def current_activity() -> Activity | None:
+    return _current.get()
+
+
+def within(activity: Activity | None) -> Setting[Activity | None]:
+    return Setting(_current, activity)
+
+
+class Activity:
+    """The counts for a whole run. The task that makes one is its first worker."""
+
+    def __init__(self, on_idle: Callable[[], None], parent: Activity | None = None) -> None:
+        self.working, self.waiting = 1, 0
+        self.parent = parent
+        self.places: set[Place] = set() if parent is None else parent.places
+        """All of the run's."""
+        self._on_idle = on_idle
+
+    def add(self, working: int, waiting: int = 0) -> None:
+        activity: Activity | None = self
+        while activity is not None:
+            activity.working += working
+            activity.waiting += waiting
+            if not activity.working:
+                activity._on_idle()
+            activity = activity.parent
+
+    def suspend(self) -> None:
+        """From now on, whatever is not at work is waiting for a resume."""
+        self.add(0, 1)
+        for place in self.places:
+            place.add(0, 1)
+
+    async def take_places(self) -> None:
+        """Before a step: wait for any place that was given up while this part was waiting."""
+        while (place := self._outermost_given_up()) is not None:
+            await place.take_again()
+
+    def _outermost_given_up(self) -> Place | None:
+        found = None
+        activity: Activity | None = self
+        while isinstance(activity, Place):
+            found = found if activity.is_held else activity
+            activity = activity.parent
+        return found
+
+
+class Place(Activity):
+    """The counts for one member under a limit."""
+
+    def __init__(self, semaphore: anyio.Semaphore, parent: Activity) -> None:
+        super().__init__(self._give_up_if_waiting, parent)
+        self.is_held = True
+        self._semaphore = semaphore
+        self._taking = anyio.Lock(fast_acquire=True)
+
+    def _give_up_if_waiting(self) -> None:
+        if self.waiting:
+            self.give_up()
+
+    def give_up(self) -> None:
+        if self.is_held:
+            self.is_held = False
+            self._semaphore.release()
+
+    async def take_again(self) -> None:
+        async with self._taking:
+            if not self.is_held:
+                await self._semaphore.acquire()
+                self.is_held = True
+
+
+class Places:
+    """A `max_concurrency`: first come, first served. `None` sets no limit.
+
+    A task that waits for a place counts as working, since whoever has the place is.
+    """
+
+    def __init__(self, count: int | None) -> None:
+        self._semaphore = None if count is None else anyio.Semaphore(count, fast_acquire=True)
+
+    def hold(self) -> AbstractAsyncContextManager[object]:
+        if self._semaphore is None:
+            return nullcontext()
+        if (activity := current_activity()) is None:
+            return self._semaphore
+        return _hold(self._semaphore, activity)
+
+
+@asynccontextmanager
+async def _hold(semaphore: anyio.Semaphore, parent: Activity) -> AsyncIterator[None]:
+    await semaphore.acquire()
+    place = Place(semaphore, parent)
+    parent.places.add(place)
+    try:
+        with within(place):
+            yield
+    finally:
+        parent.places.discard(place)
+        place.give_up()
