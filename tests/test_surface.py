@@ -21,6 +21,7 @@ PUBLIC = {
         AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply
         Request ToolSpec ask
     """,
+    "meshflow.durable": "Journal RunChanged RunInfo RunPaused RunTaken",
     "meshflow.middleware": "InputGuard Middleware OutputGuard Redact Trim",
     "meshflow.otel": "instrument uninstrument",
     "meshflow.serve": "App MemoryStore RunSettings StreamResponse",

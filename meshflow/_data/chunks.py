@@ -97,5 +97,6 @@ def error_chunk(
 
 
 def done_chunk(name: str, result: Result[Any]) -> StreamChunk:
-    metadata = {"status": result.status, "outputs": dict(result.outputs), **result.usage.to_dict()}
+    usage = result.total_usage.to_dict()
+    metadata = {"status": result.status, "outputs": dict(result.outputs), **usage}
     return StreamChunk("done", result.output, name, 0, metadata)

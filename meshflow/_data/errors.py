@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
+
+from meshflow._data.results import Result
 
 
 class MeshflowError(Exception):
@@ -68,6 +71,30 @@ class Blocked(MeshflowError):
 
 class ToolError(MeshflowError):
     """Raise this in a tool to tell the model what went wrong instead of failing the agent."""
+
+
+class RunChanged(MeshflowError):
+    """A run is being resumed with other inputs or other nodes than those in its journal."""
+
+
+class RunTaken(MeshflowError):
+    """Another attempt owns the run."""
+
+
+class RunPaused(MeshflowError):
+    """Raised by a stream that is not of chunks, and so has no other way to say that it has paused.
+
+    Args:
+        result: The paused run's, with what it waits for in `pending`.
+    """
+
+    def __init__(self, result: Result[Any]) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        tools = ", ".join(call.name for call in self.result.pending)
+        return "the run is paused" + (f", and waits for a verdict on {tools}" if tools else "")
 
 
 def reworded(error: ModelError, message: str) -> ModelError:

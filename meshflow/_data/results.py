@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal
 
 import attrs
 
-from meshflow._data.messages import Message
+from meshflow._data.messages import Message, ToolCall
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._util.pickling import Picklable
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 else:
     T_co = typing.TypeVar("T_co", covariant=True)
 
-Status = Literal["completed", "partial", "failed", "cancelled"]
+Status = Literal["completed", "partial", "failed", "cancelled", "paused"]
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)
@@ -26,21 +26,24 @@ class Result(Picklable, Generic[T_co]):
     """The outcome of a run, or of one node within it, whatever its status.
 
     Args:
-        status: `completed`, `partial`, `failed` or `cancelled`. A `partial` run has an answer,
-            although something failed on the way.
-        output: The deciding agent's last reply. Empty if the run failed or was cancelled.
+        status: `completed`, `partial`, `failed`, `cancelled` or, with a journal, `paused`. A
+            `partial` run has an answer, although something failed on the way.
+        output: The deciding agent's last reply. Empty unless it is `completed` or `partial`.
         value: `output` as the agent's `output_type`. `None` without one, or without an answer.
         finish_reason: Why that reply ended: `stop`, `length`, `content_filter` or a provider's own
             word. For a parallel team, the first that is not `stop`. Empty without an answer.
         outputs: Each agent's latest text by name, partial text included.
-        usage: The total, failed and interrupted requests included.
+        usage: What was used, failed and interrupted requests included. With a journal, it is
+            what no earlier result of this run has reported.
         usage_by_model: Each model's share of it.
+        total_usage: What all of the run's attempts have used. Without a journal, it is `usage`.
         error: The first failure, even one that the run recovered from. A cancel is not a failure.
         fatal_error: The failure that ended the run. `None` unless the status is `failed`.
         messages: What the run adds to a conversation: pass `history=[*history, *result.messages]`.
         transcript: `messages`, with the deciding agent's tool calls and results kept. It is valid
             history too.
         task_outputs: For a Crew, each task's result, or `None` if it never started.
+        pending: For a paused run, the calls that wait for a verdict.
     """
 
     status: Status
@@ -50,6 +53,9 @@ class Result(Picklable, Generic[T_co]):
     outputs: dict[str, str] = attrs.field(factory=dict)
     usage: Usage = NO_USAGE
     usage_by_model: dict[str, Usage] = attrs.field(factory=dict)
+    total_usage: Usage = attrs.field(
+        default=attrs.Factory(lambda self: self.usage, takes_self=True), repr=False, eq=False
+    )
     error: Exception | None = None
     fatal_error: Exception | None = None
     messages: list[Message] = attrs.field(factory=list)
@@ -57,6 +63,7 @@ class Result(Picklable, Generic[T_co]):
         default=attrs.Factory(lambda self: list(self.messages), takes_self=True), repr=False
     )
     task_outputs: list[Result[Any] | None] = attrs.field(factory=list)
+    pending: list[ToolCall] = attrs.field(factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["status"] == "failed":  # the first release had no `fatal_error`

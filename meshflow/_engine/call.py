@@ -13,11 +13,17 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.failures import find_interrupt, scope_is_cancelled, stray_cancellation
+from meshflow._engine.failures import (
+    find_interrupt,
+    real_failures,
+    scope_is_cancelled,
+    stray_cancellation,
+)
 from meshflow._util import tracing
 from meshflow._util.host import protected
 
 if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
     from meshflow._engine.run import Run
 
 T = TypeVar("T")
@@ -53,15 +59,17 @@ class Call:
 
     messages: list[Message] = attrs.field(init=False)
     amend: Callable[[Result[Any]], Result[Any]] | None = attrs.field(default=None, init=False)
+    record: Record | None = attrs.field(default=None, init=False)
+    """Set in a run with a journal."""
     outputs: dict[str, str] = attrs.field(factory=dict, init=False)
     own_usage: Usage = attrs.field(default=NO_USAGE, init=False)
     errors: dict[int, Exception] = attrs.field(factory=dict, init=False)
     """The failures reported at or beneath this call, in order and by identity."""
+    task_is_blocked: bool = attrs.field(default=False, init=False)
     _usage_by_model: dict[str, Usage] = attrs.field(factory=dict, init=False)
     _answer: Result[Any] | None = attrs.field(default=None, init=False)
     _failure: Exception | None = attrs.field(default=None, init=False)
     _deciders_transcript: Sequence[Message] = attrs.field(default=(), init=False)
-    _task_is_blocked: bool = attrs.field(default=False, init=False)
 
     def __attrs_post_init__(self) -> None:
         self.messages = [Message("user", self.task, files=self.files)]
@@ -86,7 +94,8 @@ class Call:
                 raise MeshflowError(f"{self.name} is nested more than {MAX_DEPTH} levels deep")
             began = True
             with tracing.tracer.node(self):
-                self._accept(await body(ctx))
+                work = body(ctx) if self.record is None else self.record.execute(body, ctx)
+                self._accept(await work)
         except BaseException as error:
             self._failure = self.failure_in(error)
             if self._failure is None:
@@ -98,16 +107,18 @@ class Call:
             if self.decides and self.parent is not None:  # so that a stop loses no tool's result
                 self.parent._deciders_transcript = self._transcript()
             if began and on_result is not None:
-                on_result(self._outcome())
+                on_result(self.outcome())
 
         if self._failure is not None:
             # Raised outside the `except`, so that the group it came in is not its `__context__`.
             if check:
                 raise self._failure
             await run.raise_if_stopped()
+            if self.record is not None:
+                self.record.went_on_from(self._failure)
             run.send_all(run.ending.went_on())
             await self.pace()
-        return self._outcome()
+        return self.outcome()
 
     def _accept(self, answer: str | Result[Any]) -> None:
         if isinstance(answer, str):
@@ -127,8 +138,7 @@ class Call:
         """The failure that `error` amounts to; `None` if it is a cancellation or an interrupt."""
         if find_interrupt(error) is not None:
             return None
-        failures = [leaf for leaf in leaves(error) if isinstance(leaf, Exception)]
-        if not failures:
+        if not (failures := real_failures(error)):
             return None if self._is_cancelled() else stray_cancellation(self.name, error)
         # The user's own task groups wrap failures that their nodes have already reported.
         new = [failure for failure in failures if not self.knows(failure)]
@@ -152,10 +162,7 @@ class Call:
 
     def report(self, error: Exception, node_id: int = 0, usage: Usage | None = None) -> bool:
         """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
-        for call in self._listeners():
-            call.errors.update({id(part): error for part in (error, *leaves(error))})
-        if _blocks_a_task(error):
-            self._mark_blocked()
+        self.adopt({}, [error], is_blocked=_blocks_a_task(error))
         if self.quiet:
             return False
         run, kind, usage = self.run, type(error).__name__, usage or self.usage
@@ -163,8 +170,18 @@ class Call:
         chunks = run.ending.node_failed(
             error, chunk, stopping=run.is_stopping(), scope_cancelled=scope_is_cancelled()
         )
+        if self.record is not None:
+            self.record.note(chunk if chunks else attrs.evolve(chunk, node_id=0), error)
         run.send_all(chunks)
         return bool(chunks)
+
+    def adopt(self, outputs: dict[str, str], errors: list[Exception], *, is_blocked: bool) -> None:
+        """Count these as this call's own, without sending anything."""
+        for call in self._listeners():
+            call.outputs.update(outputs)
+            call.errors.update({id(part): e for e in errors for part in (e, *leaves(e))})
+        if is_blocked:
+            self._mark_blocked()
 
     def _mark_blocked(self) -> None:
         """Mark this call's task, and each task above it from which this one was made."""
@@ -173,13 +190,17 @@ class Call:
             # Beneath a tool call, a model wrote the task. A user's "ok" is in it only by chance.
             is_by_a_model |= call is not self and bool(call.messages[-1].tool_calls)
             task = call.task.strip().casefold()
-            call._task_is_blocked |= task == blocked or (task in blocked and not is_by_a_model)
+            call.task_is_blocked |= task == blocked or (task in blocked and not is_by_a_model)
 
     # Totals
 
     def record_text(self, text: str) -> None:
         for call in self._listeners():
             call.outputs[self.name] = text
+
+    def start_from(self, usage_by_model: dict[str, Usage], own_usage: Usage) -> None:
+        """What earlier attempts used at and beneath this call. Its parent has that already."""
+        self._usage_by_model, self.own_usage = dict(usage_by_model), own_usage
 
     def charge(self, model: str, usage: Usage) -> None:
         self.own_usage += usage
@@ -201,7 +222,7 @@ class Call:
         first, *others = self._usage_by_model.values() or [NO_USAGE]
         return sum(others, first)
 
-    def _outcome(self) -> Result[Any]:
+    def outcome(self) -> Result[Any]:
         error = next(iter(self.errors.values()), self._failure)
         if self._answer is not None:
             return self.result("completed" if error is None else "partial", error, None)
@@ -213,7 +234,7 @@ class Call:
         answer = self._answer if status in ("completed", "partial") else None
         # With nothing else to show, the task is what led to the refusal, however it was reworded.
         only_blocked = len(self.messages) == 1 and _blocks_a_task(fatal_error)
-        first = 1 if self._task_is_blocked or only_blocked else 0
+        first = 1 if self.task_is_blocked or only_blocked else 0
         result = Result(
             status=status,
             output=answer.output if answer else "",

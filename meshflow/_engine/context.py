@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
@@ -16,6 +16,9 @@ from meshflow._engine.call import Call
 from meshflow._engine.group import Group, open_group
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.resources import Pool
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
 
 T = TypeVar("T")
 Settings = TypeVar("Settings")
@@ -86,6 +89,9 @@ class Context(Generic[Settings]):
         *,
         history: Iterable[Message] | None = None,
         files: tuple[File, ...] | None = None,
+        kind: str = "",
+        inputs: object = None,
+        record: Record | None = None,
         quiet: bool = False,
         check: bool = True,
         decides: bool = False,
@@ -99,6 +105,9 @@ class Context(Generic[Settings]):
             keys: Added to this node's address to make the child's. Take them from structure, such
                 as a member's index, and never from the order in which tasks happen to run.
             history, files, settings, task_index: By default, this node's own.
+            kind, inputs: With `name`, its fingerprint in a journal. `inputs` are what `task` is
+                made of beside this node's own task, without any of meshflow's wording.
+            record: Its part of the journal, if the caller has made that itself.
             quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
             check: Raise its failure. Otherwise that is returned, as a `failed` result.
             decides: Its answer will be this node's, and that is known before it starts.
@@ -121,6 +130,8 @@ class Context(Generic[Settings]):
             task_index=parent.task_index if task_index is None else task_index,
             node_id=parent.node_id,
         )
+        if parent.record is not None:
+            (record or parent.record.child_node(keys, kind, name, inputs)).attach(child)
         ctx = Context(child, self.settings if settings is None else settings)
         return child.execute(body, ctx, check=check, on_result=on_result)
 
@@ -147,7 +158,10 @@ class Context(Generic[Settings]):
         """Send a chunk that belongs to no open node, even from a quiet call."""
         call, run = self._call, self._call.run
         run.send_all(run.ending.went_on())
-        run.send(StreamChunk(kind, content, call.name, call.task_index, metadata))
+        chunk = StreamChunk(kind, content, call.name, call.task_index, metadata)
+        if call.record is not None:
+            call.record.note(chunk)
+        run.send(chunk)
 
     def send_to_reader(self, chunk: StreamChunk) -> None:
         """Queue a chunk that `on_chunk` does not see, for a stream that turns it into an item."""
@@ -187,6 +201,30 @@ class Context(Generic[Settings]):
     def amend_result(self, amend: Callable[[Result[Any]], Result[Any]]) -> None:
         """Have `amend` add to this node's result, however the node ends."""
         self._call.amend = amend
+
+    # The journal
+
+    @property
+    def record(self) -> Record | None:
+        """This call's part of the journal, if the run has one."""
+        return self._call.record
+
+    @property
+    def is_paused(self) -> bool:
+        return self._call.run.ending.is_paused
+
+    def has_saved(self, key: str) -> bool:
+        """Whether an earlier attempt has made the choice `key`."""
+        return self._call.record is not None and self._call.record.get(key) is not None
+
+    def decide(self, key: str, choose: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """`choose()`, unless an earlier attempt made this choice. It must come back from JSON."""
+        return choose() if self._call.record is None else self._call.record.decide(key, choose)
+
+    def changed(self, how: str) -> Exception:
+        """Stop the run because a saved choice cannot be followed. Raise what this returns."""
+        assert self._call.record is not None
+        return self._call.record.attempt.changed(how)
 
     # Stopping
 

@@ -6,7 +6,8 @@ The status is that of the first row that fits:
 |------------------------------------------------------------|-----------|----------------|
 | The root node failed, and not while cleaning up for a stop | failed    | its failure    |
 | The run was stopped by a failure, such as its timeout      | failed    | that failure   |
-| `on_chunk` or `on_end` raised                              | failed    | that exception |
+| `on_chunk` or `on_end` raised, or the last write failed    | failed    | that exception |
+| The run was stopped by a pause                             | paused    |                |
 | The root node had no answer before the run was stopped     | cancelled |                |
 | Something failed on the way to the answer                  | partial   |                |
 | Nothing failed                                             | completed |                |
@@ -38,6 +39,7 @@ class Ending:
         """Why the run is stopping: a failure of the whole run, or the reason for a cancel."""
         self.first_error: Exception | None = None
         self.fatal_error: Exception | None = None
+        self.is_paused = False
         self._name = name
         self._answered = False
         self._concluded = False
@@ -55,6 +57,10 @@ class Ending:
         """Somebody asked the run to stop. The first cause stands."""
         if self.cause is None:
             self.cause = cause
+
+    def paused(self) -> None:
+        if self.cause is None:
+            self.cause, self.is_paused = "paused", True
 
     def timed_out(self, error: Exception) -> None:
         """The deadline has passed. It is noticed late, so it replaces a cause given meanwhile."""
@@ -107,6 +113,8 @@ class Ending:
     def status(self) -> Status:
         if self.fatal_error is not None:
             return "failed"
+        if self.is_paused:
+            return "paused"
         if self._cancelled:
             return "cancelled"
         return "completed" if self.first_error is None else "partial"
@@ -123,7 +131,7 @@ class Ending:
             self.fatal_error = failure  # a reader who left on seeing it changes nothing
         elif isinstance(cause, Exception):
             self._fail_run(cause, usage)
-        elif not self._answered:
+        elif not (self._answered or self.is_paused):
             self._cancelled = True
             message = f"cancelled: {cause}" if cause else "cancelled"
             self._held.append(error_chunk(message, "Cancelled", self._name, usage))

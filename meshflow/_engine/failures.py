@@ -11,8 +11,20 @@ import anyio
 from meshflow._data.errors import MeshflowError, RunTimeout, leaves
 
 
+class Unwinding(MeshflowError):
+    """Stands in for a cancellation, in a shielded task that cannot go on in a stopped run."""
+
+    def __str__(self) -> str:
+        return "the run is stopping, so this call cannot go on"
+
+
 def scope_is_cancelled() -> bool:
     return anyio.current_effective_deadline() == -math.inf
+
+
+def real_failures(error: BaseException) -> list[Exception]:
+    """The exceptions within `error`, without cancellations and what stands in for them."""
+    return [e for e in leaves(error) if isinstance(e, Exception) and not isinstance(e, Unwinding)]
 
 
 def find_interrupt(error: BaseException) -> BaseException | None:

@@ -70,9 +70,24 @@ class OpenNode:
     def send(self, kind: str, content: str, metadata: dict[str, Any]) -> None:
         call = self._call
         if not call.quiet:
-            self._run.send(
-                StreamChunk(kind, content, call.name, call.task_index, metadata, node_id=self._id)
+            chunk = StreamChunk(
+                kind, content, call.name, call.task_index, metadata, node_id=self._id
             )
+            if call.record is not None:
+                call.record.note(chunk)
+            self._run.send(chunk)
+
+    def replay(self, text: str) -> None:
+        """Write a saved reply."""
+        if text:
+            self.parts.append(text)
+            self.send("token", text, {"replayed": True})
+
+    def note_reply(self, text: str) -> None:
+        """Tell the journal of the tokens that `write` has sent, which it keeps as one."""
+        call = self._call
+        if text and call.record is not None and not call.quiet:
+            call.record.note(token_chunk(text, call.name, call.task_index, self._id))
 
     def _close(self, error: BaseException | None) -> None:
         call, text = self._call, "".join(self.parts)

@@ -5,22 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from meshflow._data.chunks import StreamChunk, done_chunk
 from meshflow._data.errors import leaves
 from meshflow._data.results import Result
-from meshflow._data.usage import Usage
+from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine import nesting
+from meshflow._engine.activity import current_activity, within
 from meshflow._engine.buffer import Buffer
 from meshflow._engine.call import Call
 from meshflow._engine.context import Body, Context, Settings
 from meshflow._engine.ending import Ending
 from meshflow._engine.failures import (
     find_interrupt,
+    real_failures,
     scope_is_cancelled,
     stray_cancellation,
     timed_out,
@@ -32,9 +35,18 @@ from meshflow._util import tracing
 from meshflow._util.host import Event, Loop, current_loop, protected
 from meshflow._util.task_group import TaskGroup
 
+if TYPE_CHECKING:
+    from meshflow._engine.durable.attempt import Attempt
+
 
 def _never() -> int:
     return 0
+
+
+async def _outside_activity(work: Callable[[], Awaitable[object]]) -> None:
+    """For a run that a durable one has started, and whose tasks that one must not count."""
+    with within(None):
+        await work()
 
 
 class Run:
@@ -50,7 +62,13 @@ class Run:
     _ended: Event
 
     def __init__(
-        self, name: str, body: Body[Settings], task: str, options: Options, settings: Settings
+        self,
+        name: str,
+        body: Body[Settings],
+        task: str,
+        options: Options,
+        settings: Settings,
+        attempt: Attempt | None = None,
     ) -> None:
         self.name = name
         self.buffer = Buffer(options.buffer_size)
@@ -65,6 +83,8 @@ class Run:
         self.interrupt: BaseException | None = None
         self.result: Result[Any] | None = None
         self.options = options
+        self.attempt = attempt
+        """Set if the run has a journal."""
         self._root = Call(self, name, task, options.history, options.files)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
         self._scope: anyio.CancelScope | None = None
@@ -82,7 +102,16 @@ class Run:
     @property
     def usage(self) -> Usage:
         """Of the requests that have ended so far."""
-        return self._root.usage if self.result is None else self.result.usage
+        if self.result is not None:
+            return self.result.usage
+        if self.attempt is None:
+            return self._root.usage
+        return sum(self.attempt.usage_by_model.values(), NO_USAGE)
+
+    @property
+    def total_usage(self) -> Usage:
+        """With that of earlier attempts."""
+        return self._root.usage if self.result is None else self.result.total_usage
 
     # Sending
 
@@ -141,6 +170,19 @@ class Run:
         if self._scope is not None:
             self._scope.cancel()
         self.buffer.release_senders()
+        if self.attempt is not None:
+            self.attempt.wake_waiters()
+
+    def pause(self) -> None:
+        """Like `stop`, for a run that will be resumed."""
+        if not self.is_stopping():
+            self.ending.paused()
+        self.stop("")
+
+    def suspend(self) -> None:
+        if self.attempt is None:
+            raise RuntimeError("only a run with a journal= can be suspended; use cancel()")
+        self.attempt.suspend(self)
 
     def crash(self, error: BaseException) -> None:
         """Stop because of an exception at the top of one of our tasks, which nobody catches."""
@@ -224,14 +266,15 @@ class Run:
         try:
             with anyio.CancelScope(deadline=self._deadline) as self._scope:
                 try:
-                    await self._root.execute(*self._work)
+                    await self._execute_root()
                     if not scope_is_cancelled():
                         self.ending.root_answered()
                 finally:
                     if self._timed_out() or scope_is_cancelled():
                         self.stop("")  # by its deadline, or by a scope around the reader's block
         except Exception as error:
-            self.ending.root_failed(error)
+            if real_failures(error):
+                self.ending.root_failed(error)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -241,10 +284,25 @@ class Run:
             self.resources.close()
         await self.resources.close_pools()
 
+    def _execute_root(self) -> Awaitable[object]:
+        work = partial(self._root.execute, *self._work)
+        if self.attempt is not None:
+            return self.attempt.execute(self._root, work)
+        return work() if current_activity() is None else _outside_activity(work)
+
     async def _finish(self, caller: nesting.Caller) -> None:
         self._is_working = False
         del self.resources
         result = self._conclude()
+
+        async def save_outcome(*, is_reported: bool) -> None:
+            nonlocal result
+            if self.attempt and (
+                error := await self.attempt.save_outcome(result, is_reported=is_reported)
+            ):
+                self.ending.hook_failed(error)
+            if self.attempt:
+                result = self._conclude()
 
         async def wind_up() -> None:
             nonlocal result
@@ -253,6 +311,7 @@ class Run:
                 await run.join()
             try:
                 if self.options.on_end is not None:
+                    await save_outcome(is_reported=False)
                     await call_on_end(self.options.on_end, result)
             except Exception as error:
                 self.ending.hook_failed(error)
@@ -261,8 +320,9 @@ class Run:
                 raise
             except BaseException as error:
                 self.crash(error)
+            await save_outcome(is_reported=True)
 
-        if self._inner or self.options.on_end is not None:
+        if self._inner or self.options.on_end is not None or self.attempt is not None:
             await self.loop.undisturbed(wind_up)
         caller.run = None
         self._close(result)
@@ -278,16 +338,23 @@ class Run:
         ending = self.ending
         while owed := ending.conclude(self._root.usage):  # `on_chunk` may fail on one of them
             self.send_all(owed)
-        return self._root.result(ending.status, ending.first_error, ending.fatal_error)
+        result = self._root.result(ending.status, ending.first_error, ending.fatal_error)
+        return result if self.attempt is None else self.attempt.amend(result)
+
+    def _done_chunk(self, result: Result[Any]) -> StreamChunk:
+        chunk = done_chunk(self.name, result)
+        if self.attempt is not None and result.status == "paused":
+            chunk.metadata["pending"] = [question.to_dict() for question in self.attempt.pending]
+        return chunk
 
     def _close(self, result: Result[Any]) -> None:
-        self.result, done = result, done_chunk(self.name, result)
+        self.result, done = result, self._done_chunk(result)
         self.send = self.buffer.send  # `on_chunk` sees nothing after its `done`
         if self.options.on_chunk is not None:
             self._observe(done)
             if self._on_chunk_failed:  # perhaps just now
                 self.result = self._conclude()
-                done = done_chunk(self.name, self.result)
+                done = self._done_chunk(self.result)
         self.send(done)
         self.buffer.close()
         if self._outer is not None:

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import RunPaused
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine.reader import NONE_ITEM, Reader
@@ -51,6 +52,13 @@ class Stream(AsyncGenerator[T_co, None]):
         Reading on yields what was buffered and the closing chunks.
         """
         self._reader.run.cancel(str(reason))
+
+    def suspend(self) -> None:
+        """Have a run with a journal end as `paused`, once the steps that are at work have finished.
+
+        It does not wait, so read on. Safe from any thread, at any time, repeatedly.
+        """
+        self._reader.run.suspend()
 
     async def aclose(self) -> None:
         """Stop the run and wait until nothing of it is at work, even if cancelled meanwhile."""
@@ -134,7 +142,7 @@ async def drain(stream: Stream[Any]) -> Result[Any]:
 
 
 def raising(stream: Stream[StreamChunk], pick: Callable[[StreamChunk], U | None]) -> Stream[U]:
-    """A stream of what `pick` returns. It has no `error` chunks, so a failed run raises."""
+    """A stream of what `pick` returns. It has no `done`, so a failed or paused run raises."""
     run = stream._reader.run
 
     def convert(chunk: StreamChunk) -> U | None:
@@ -142,6 +150,9 @@ def raising(stream: Stream[StreamChunk], pick: Callable[[StreamChunk], U | None]
             if isinstance(fatal, StopAsyncIteration):  # it would pass for the stream's end
                 raise RuntimeError("the run failed with StopAsyncIteration") from fatal
             raise fatal
+        if chunk.kind == "done" and run.ending.is_paused:
+            assert run.result is not None
+            raise RunPaused(run.result)
         return pick(chunk)
 
     return Stream(stream._reader, convert)

@@ -132,6 +132,9 @@ class Agent(Node[T_co]):
         chunks = self.stream_chunks(task, **options)
         return raising(chunks, Snapshots(shape.is_wrapped, lambda: chunks.result).pick)
 
+    def _kind(self) -> str:
+        return "agent"
+
     def _agents(self) -> AgentMap:
         return {self.name: self, **self._helpers}
 
@@ -156,7 +159,7 @@ async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeCont
         ctx.record_text("")
         try:
             with time_limit(f"the agent {agent.name}", agent.timeout):
-                return await AgentLoop(agent, assignment, ctx, node).run(agent._own_tools)
+                return await AgentLoop(agent, agent._own_tools, assignment, ctx, node).run()
         finally:
             ctx.record_text("".join(node.parts))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -16,17 +17,17 @@ from meshflow._nodes import prompts
 from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
-from meshflow._steps.model_call import call_model
+from meshflow._steps.model_call import call_model, through_journal
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
 from meshflow._steps.step import Step
 from meshflow._steps.tool_call import PendingCall
-from meshflow._steps.tool_round import ToolRound, refuse_calls
+from meshflow._steps.tool_round import ToolRound, has_saved_results, refuse_calls
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Reply, Request
 from meshflow.models._billing import takes_schemas
-from meshflow.tools._base import Tool, Toolset, ToolSource, by_name, checked_choice, tools_of
+from meshflow.tools._base import Tool, Toolset, by_name, checked_choice, tools_of
 
 if TYPE_CHECKING:
     from meshflow._nodes.agent import Agent
@@ -51,7 +52,12 @@ class _Refusal:
 
 class AgentLoop:
     def __init__(
-        self, agent: Agent[Any], assignment: Assignment, ctx: NodeContext, node: OpenNode
+        self,
+        agent: Agent[Any],
+        own_tools: Mapping[str, Tool],
+        assignment: Assignment,
+        ctx: NodeContext,
+        node: OpenNode,
     ) -> None:
         self._agent = agent
         self._assignment = assignment
@@ -60,52 +66,53 @@ class AgentLoop:
         self._model = model_of(agent, ctx.settings)
         self._shape = shape_of(assignment.output_type)
         self._middleware = (*ctx.settings.middleware, *agent.middleware)
+        self._tools = by_name([*own_tools.values(), *assignment.tools])
+        self._toolsets = [each for each in agent.tools if isinstance(each, Toolset)]
+        """Those whose tools are not in `_tools` yet."""
+        self._opening: Request | None = None
         self._state: dict[Any, Any] = {}
         self._reply_number = self._steps = 1
         self._final_call: PendingCall | None = None
         """A final tool's call, while its result stands in for the model's reply."""
 
-    async def run(self, own_tools: Mapping[str, Tool]) -> Result[Any]:
-        tools = await self._all_tools(own_tools)
-        opening, retries = await self._opening(tools), 0
+    async def run(self) -> Result[Any]:
+        retries = 0
         while True:
             writer = ReplyWriter(self._ctx, self._node, can_reset=self._assignment.can_reset)
-            reply = await self._next_reply(opening, writer)
+            reply = await self._next_reply(writer)
             if reply.tool_calls:
-                last = await self._run_calls(reply, tools)
+                last = await self._run_calls(reply)
                 if last is not None and last.transfers_to:
                     self._node.finish_reason = "handoff"
                     return Result(status="completed", value=Transfer(last.transfers_to))
                 self._final_call = last
             else:
-                outcome = await self._as_answer(reply)
+                outcome = await self._as_answer(
+                    reply, is_last_try=retries == self._agent.output_retries
+                )
                 if isinstance(outcome, Result):
                     return outcome
-                if retries == self._agent.output_retries:
-                    raise outcome.error
                 await writer.take_back(outcome.error)
                 self._ctx.messages.append(Message("user", outcome.correction))
                 self._final_call = None
                 retries += 1
-            if opening.tool_choice is not None:
-                opening = attrs.evolve(opening, tool_choice=None)
             self._reply_number += 1
 
     @property
     def _reply_keys(self) -> Address:
         return (f"reply {self._reply_number}",)
 
-    # Before the first reply
+    # Before the first step that is not in a journal
 
-    async def _all_tools(self, own_tools: Mapping[str, Tool]) -> dict[str, Tool]:
-        tools = [*own_tools.values(), *self._assignment.tools]
-        for each in self._agent.tools:
-            if isinstance(each, Toolset):
-                tools += await tools_of(each, self._ctx.resource)
-        return by_name(tools)
+    async def _list_tools(self) -> None:
+        while self._toolsets:
+            listed = await tools_of(self._toolsets.pop(0), self._ctx.resource)
+            self._tools = by_name([*self._tools.values(), *listed])
 
-    async def _opening(self, tools: Mapping[str, Tool]) -> Request:
+    async def _make_opening(self) -> Request:
         """What every request begins with."""
+        await self._list_tools()
+        tools = self._tools
         agent, ctx, schema = self._agent, self._ctx, self._assignment.schema_hint
         choice = agent.tool_choice and checked_choice(agent.name, agent.tool_choice, tools)
         if callable(instructions := agent.instructions):
@@ -130,23 +137,28 @@ class AgentLoop:
 
     # A reply
 
-    async def _next_reply(self, opening: Request, writer: ReplyWriter) -> Reply:
-        """Add the reply to the messages, or as much of it as there is."""
-        ctx, name = self._ctx, self._agent.name
-        request = attrs.evolve(opening, messages=(*opening.messages, *ctx.messages[1:]))
+    async def _ask(self, writer: ReplyWriter) -> Reply:
+        ctx = self._ctx
+        opening = self._opening = self._opening or await self._make_opening()
+        request = attrs.evolve(
+            opening,
+            messages=(*opening.messages, *ctx.messages[1:]),
+            tool_choice=opening.tool_choice if self._reply_number == 1 else None,
+        )
         step = Step(ctx, self._reply_keys, self._node.parts)
         source = self._model if self._final_call is None else self._final_call.result.content
+        if not self._middleware:
+            return await call_model(step, source, request, writer)
+        context, children = self._open_context(self._reply_keys)
+        return await children.during(
+            partial(call_model, step, source, request, writer, self._middleware, context)
+        )
+
+    async def _next_reply(self, writer: ReplyWriter) -> Reply:
+        """Add the reply to the messages, or as much of it as there is."""
+        ctx, name = self._ctx, self._agent.name
         try:
-            if self._middleware:
-                context, children = self._open_context(self._reply_keys)
-                try:
-                    reply = await call_model(
-                        step, source, request, writer, self._middleware, context
-                    )
-                finally:
-                    await children.close()
-            else:
-                reply = await call_model(step, source, request, writer)
+            reply = await through_journal(ctx, self._reply_keys, writer, partial(self._ask, writer))
         except BaseException:
             if text := writer.text:
                 ctx.messages.append(Message("assistant", text, name, interrupted=True))
@@ -160,9 +172,12 @@ class AgentLoop:
             raise
         return reply
 
-    async def _run_calls(self, reply: Reply, tools: Mapping[str, Tool]) -> PendingCall | None:
+    async def _run_calls(self, reply: Reply) -> PendingCall | None:
         """Returns the call that ends the agent's turn, if one does."""
         agent, ctx, is_models = self._agent, self._ctx, self._final_call is None
+        if self._toolsets and not has_saved_results(ctx, self._reply_keys, reply):
+            await self._list_tools()
+        tools = self._tools
         is_last_step = self._steps == agent.max_steps
         called = (tools[call.name] for call in reply.tool_calls if call.name in tools)
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
@@ -178,36 +193,56 @@ class AgentLoop:
 
     # The answer
 
-    async def _as_answer(self, reply: Reply) -> Result[Any] | _Refusal:
-        agent, shape, text = self._agent, self._shape, self._ctx.messages[-1].content
+    async def _as_answer(self, reply: Reply, *, is_last_try: bool) -> Result[Any] | _Refusal:
+        ctx, shape, text = self._ctx, self._shape, self._ctx.messages[-1].content
         value: object = text
+        refusal = None
         if shape is not None:
             try:
                 value = self._read(shape, text)
             except ValueError as problem:
                 cut = ", cut off at the token limit," * (reply.finish_reason == "length")
-                misfit = f"the reply of {agent.name}{cut} does not fit its output_type: {problem}"
-                return _Refusal(OutputError(misfit), shape.correction(problem))
-        if agent.validate is not None:
-            try:
-                returned = await self._call_function(
-                    (*self._reply_keys, "validate"), agent.validate, value
+                misfit = (
+                    f"the reply of {self._agent.name}{cut} does not fit its output_type: {problem}"
                 )
-            except OutputError as error:
-                return _Refusal(error, prompts.answer_again(error))
-            if not (returned is None or returned is True or returned is value):
-                raise TypeError(
-                    f"the validate of {agent.name} returned a {type(returned).__name__}; "
-                    "to refuse a reply, raise OutputError, and to accept it, return nothing"
-                )
+                refusal = _Refusal(OutputError(misfit), shape.correction(problem))
+
+        async def judge() -> tuple[str, str] | None:
+            nonlocal refusal
+            if (refusal := refusal or await self._validate(value)) is None:
+                return None
+            if is_last_try:
+                raise refusal.error
+            return str(refusal.error), refusal.correction
+
+        key = f"reply {self._reply_number} / verdict"
+        if shape is not None or self._agent.validate is not None or ctx.has_saved(key):
+            if (verdict := await ctx.decide(key, judge)) is not None:
+                return _Refusal(refusal.error if refusal else OutputError(verdict[0]), verdict[1])
+            if refusal is not None:
+                raise ctx.changed(f"{refusal.error}, although it was accepted before")
         value = None if self._assignment.output_type is None else value
         return Result(
             status="completed", output=text, value=value, finish_reason=reply.finish_reason
         )
 
+    async def _validate(self, value: object) -> _Refusal | None:
+        if (validate := self._agent.validate) is None:
+            return None
+        try:
+            returned = await self._call_function((*self._reply_keys, "validate"), validate, value)
+        except OutputError as error:
+            return _Refusal(error, prompts.answer_again(error))
+        if not (returned is None or returned is True or returned is value):
+            raise TypeError(
+                f"the validate of {self._agent.name} returned a {type(returned).__name__}; "
+                "to refuse a reply, raise OutputError, and to accept it, return nothing"
+            )
+        return None
+
     def _read(self, shape: OutputShape, text: str) -> object:
         call = self._final_call
-        if call is None or (call.tool is not None and isinstance(call.tool.source, ToolSource)):
+        if call is None or call.is_node:
             return shape.read(text)  # a model wrote it, if only that of a node used as a tool
         if text != call.result.content and not isinstance(call.value, str):
             return shape.read_result(text, None)  # middleware has changed it, as Redact does

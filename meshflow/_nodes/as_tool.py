@@ -25,6 +25,7 @@ async def _output_of(call: CallNode) -> str:
 
 def node_tool(
     node: Node[Any],
+    kind: str,
     body: Body[Settings],
     delegate: Callable[[CallNode], Awaitable[str]] = _output_of,
 ) -> Tool:
@@ -35,7 +36,9 @@ def node_tool(
             raise ValueError("`task` must be given, as a string")
 
         async def act(site: CallSite) -> str:
-            return await delegate(partial(site.call_child, node.name, body, task, files=()))
+            return await delegate(
+                partial(site.call_child, node.name, body, task, files=(), kind=kind)
+            )
 
         return act
 

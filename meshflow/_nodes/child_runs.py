@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import functools
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
+from meshflow._data.errors import MeshflowError
 from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.options import checked_history
-from meshflow._nodes.node import Node, work_of
+from meshflow._nodes.node import Node, kind_of, work_of
 from meshflow._steps.settings import NodeContext, Settings
 from meshflow._steps.tool_call import PendingCall
 from meshflow._util import checks
+from meshflow._util.awaitables import settled
 from meshflow._util.host import current_loop
 from meshflow._util.surrogates import fix_surrogates
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.fingerprints import Fingerprint
+    from meshflow._engine.durable.record import Record
+    from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
+
+T = TypeVar("T")
 
 
 class ChildRuns:
@@ -26,7 +38,8 @@ class ChildRuns:
 
     Args:
         owner: Whose they are, for errors.
-        keys: The calls are numbered beneath these, in the order in which they are made.
+        keys: The calls are numbered beneath these, in the order in which they are made. A flow's
+            have none.
         settings: For the children, if not the caller's own.
     """
 
@@ -40,6 +53,25 @@ class ChildRuns:
         self._count = 0
         self._calls: dict[anyio.CancelScope, anyio.Event] = {}
         self._closed = False
+        self._saved = None if ctx.record is None else self._saving(ctx.record)
+
+    def _saving(self, record: Record) -> CallsInStep | RepeatedCalls:
+        from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
+
+        if self._keys or record.number is None:
+            return CallsInStep(record, self._owner, self._keys)
+        return RepeatedCalls(record, self._owner)
+
+    def during(self, code: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Await `code`, which is all that may make calls, and then close."""
+
+        async def then_close() -> T:
+            try:
+                return await code()
+            finally:
+                await self.close()
+
+        return then_close() if self._saved is None else self._saved.during(then_close)
 
     async def run(
         self,
@@ -50,32 +82,103 @@ class ChildRuns:
         files: Iterable[File],
         quiet: bool,
         check: bool,
+        key: str | int | None,
     ) -> Result[Any]:
         self.require_open()
         checks.instance("node", node, Node)  # type: ignore[type-abstract]
         text, body = work_of(node, task)
-        files = checked_files(files)
-        if history is not None:
-            history = checked_history(history)
-            self._ctx.settings.call_ids.update(call_ids(history))
+        given = checked_files(files)
+        seen = None if history is None else checked_history(history)
+        if seen is not None:
+            self._ctx.settings.call_ids.update(call_ids(seen))
         self._count += 1
+        keys = (*self._keys, f"run {self._count}" if key is None else f"key {key}")
+
+        def call(record: Record | None) -> Awaitable[Result[Any]]:
+            return self._ctx.call(
+                keys,
+                node.name,
+                body,
+                text,
+                history=seen,
+                files=given,
+                record=record,
+                quiet=quiet,
+                check=check,
+                settings=self._settings,
+            )
+
+        identity = partial(self._fingerprint, node, text, seen, given)
+        return await self._call(f"running {node.name}", key, identity, call)
+
+    def _fingerprint(
+        self,
+        node: Node[Any],
+        task: str,
+        history: tuple[Message, ...] | None,
+        files: tuple[File, ...],
+    ) -> Fingerprint:
+        """The caller's own task and history are left out, since meshflow may have worded them."""
+        from meshflow._engine.durable.fingerprints import fingerprint
+
+        ctx, known = self._ctx, len(self._ctx.history)
+        extends = history is not None and history[:known] == ctx.history
+        return fingerprint(
+            kind_of(node),
+            node.name,
+            task=task.split(ctx.task) if ctx.task else [task],
+            history=None if history is None else [extends, history[known * extends :]],
+            files=None if files == ctx.files else files,
+        )
+
+    async def step(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], key: str | int | None
+    ) -> Any:
+        self.require_open()
+        if not callable(fn):
+            raise TypeError(f"a step must be a function, not {type(fn).__name__}")
+        if self._saved is None:
+            _checked_key(key)
+            return await settled(fn(*args))
+        from meshflow._engine.durable import user_steps
+        from meshflow._engine.durable.fingerprints import fingerprint
+
+        name = name_of_function(fn)
+        work = partial(user_steps.step, name, partial(fn, *args))
+        return await self._call(
+            f"in the step {name}", key, partial(fingerprint, "step", name), work
+        )
+
+    async def ask(self, question: object, key: str | int | None) -> Any:
+        self.require_open()
+        if self._saved is None:
+            raise MeshflowError(f"{self._owner} cannot ask, since the run has no journal=")
+        from meshflow._engine.durable import user_steps
+        from meshflow._engine.durable.fingerprints import fingerprint
+        from meshflow._util.json_values import snapshot
+
+        question = snapshot("a question", question)
+        identity = partial(fingerprint, "ask", "ask", question=question)
+        return await self._call(
+            "asking", key, identity, partial(user_steps.ask, self._ctx, question)
+        )
+
+    async def _call(
+        self,
+        doing: str,
+        key: str | int | None,
+        identity: Callable[[], Fingerprint],
+        work: Callable[[Any], Awaitable[T]],
+    ) -> T:
+        name = _checked_key(key)
         with anyio.CancelScope() as scope:
             self._calls[scope] = anyio.Event()
             try:
-                return await self._ctx.call(
-                    (*self._keys, f"run {self._count}"),
-                    node.name,
-                    body,
-                    text,
-                    history=history,
-                    files=files,
-                    quiet=quiet,
-                    check=check,
-                    settings=self._settings,
-                )
+                saved = self._saved
+                return await (work(None) if saved is None else saved.call(name, identity, work))
             finally:
                 self._calls.pop(scope).set()
-        raise RuntimeError(f"{self._owner} ended while it was running {node.name}")
+        raise RuntimeError(f"{self._owner} ended while it was {doing}")
 
     async def send(
         self, sender: NodeContext | OpenNode, kind: str, content: str, metadata: dict[str, Any]
@@ -108,15 +211,42 @@ class ChildRuns:
             await current_loop().undisturbed(join)
 
 
+def _checked_key(key: str | int | None) -> str | None:
+    """Any other object's text may hold its address in memory, which differs in each attempt."""
+    if not isinstance(key, str | int | None):
+        raise TypeError(f"key must be a str or an int, not {type(key).__name__}")
+    return None if key is None else str(key)
+
+
+def name_of_function(fn: object) -> str:
+    fn = getattr(fn, "func", fn)  # a partial has no name of its own
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
 class ToolCallHost(ChildRuns):
     """Implements `CallHost`."""
 
     def __init__(self, ctx: NodeContext, node: OpenNode, call: PendingCall) -> None:
-        super().__init__(ctx, f"the call of {call.request.name}", (*call.keys, "context"))
         self._node = node
-        self._request = call.request
+        self._pending = call
+        super().__init__(ctx, f"the call of {call.request.name}", (*call.keys, "context"))
+
+    def _saving(self, record: Record) -> CallsInStep | RepeatedCalls:
+        from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
+
+        tool, is_saved = self._pending.tool, self._pending.saved is not None
+        if tool is None or not (tool.idempotent and is_saved):
+            return CallsInStep(record.child(self._keys, None), self._owner, ())
+        own = record.child(self._keys, {})
+        return RepeatedCalls(own, self._owner, is_step=True, in_thread=tool.needs_thread)
+
+    @functools.cached_property
+    def idempotency_key(self) -> str:
+        saved = self._pending.saved
+        return os.urandom(16).hex() if saved is None else saved.idempotency_key
 
     async def progress(self, text: str) -> None:
         self.require_open()
-        metadata = {"tool": self._request.name, "call_id": self._request.id}
+        request = self._pending.request
+        metadata = {"tool": request.name, "call_id": request.id}
         await self.send(self._node, "progress", fix_surrogates(text), metadata)

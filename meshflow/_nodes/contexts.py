@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
 from meshflow._data.files import File
@@ -50,16 +50,35 @@ class FlowContext(Generic[Deps]):
         files: Iterable[File] | None = None,
         quiet: bool = False,
         check: bool = True,
+        key: str | int | None = None,
     ) -> Result[T]:
         """Run `node` as a part of this run. Cancelling the call stops just that node.
 
         With `quiet`, its usage counts but it sends no chunks. Without `check`, a failure is
         returned instead of raised. For a Crew, `task` may be a dict of its inputs.
+
+        With a journal, a call from any task but the flow's own needs a `key`, which is unique in
+        this flow and the same in every attempt. So do `step` and `ask`.
         """
         files = self.files if files is None else files
         return await self._children.run(
-            node, task, history=history, files=files, quiet=quiet, check=check
+            node, task, history=history, files=files, quiet=quiet, check=check, key=key
         )
+
+    async def step(self, fn: Callable[..., Any], *args: Any, key: str | int | None = None) -> Any:
+        """Call `fn(*args)`, plain or async, unless the journal has what it returned before.
+
+        With a journal, that comes back as JSON data, in the first attempt too. A step that was
+        interrupted runs again.
+        """
+        return await self._children.step(fn, args, key)
+
+    async def ask(self, question: object, key: str | int | None = None) -> Any:
+        """Wait, and let the run pause, until `Journal.answer` gives the JSON that this returns.
+
+        It is pending as a call of `ask`, whose one argument is `question`. It needs a journal.
+        """
+        return await self._children.ask(question, key)
 
     async def publish(self, state: object) -> None:
         """Send a `state` chunk that holds a JSON snapshot of `state`."""
@@ -108,12 +127,23 @@ class AgentContext(Generic[Deps]):
         files: Iterable[File] = (),
         quiet: bool = True,
         check: bool = True,
+        key: str | int | None = None,
     ) -> Result[T]:
         """Run `node` as a part of this run, so within its usage, budget and cancellation.
 
         It is like `FlowContext.run`, but quiet and without files by default. It also skips the
         run's middleware, which would otherwise be applied to the nodes that it runs, without end.
+
+        In a journal it is a part of the reply, and only its usage is saved. With a `key`, its
+        steps are saved under this task, for any later call with that key.
         """
         return await self._children.run(
-            node, task, history=history, files=files, quiet=quiet, check=check
+            node, task, history=history, files=files, quiet=quiet, check=check, key=key
         )
+
+    async def step(self, fn: Callable[..., Any], *args: Any, key: str | int) -> Any:
+        """Like `FlowContext.step`. What `fn` returns is saved under `key`, for this task.
+
+        A resume skips the middleware of saved replies and so loses `state`, but not this.
+        """
+        return await self._children.step(fn, args, key)

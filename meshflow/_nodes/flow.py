@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Unpack
 
 import attrs
@@ -12,18 +13,18 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
 from meshflow._data.results import Result
 from meshflow._engine.stream import Stream
-from meshflow._nodes.child_runs import ChildRuns
+from meshflow._nodes.child_runs import ChildRuns, name_of_function
 from meshflow._nodes.contexts import FlowContext
 from meshflow._nodes.members import check_identity
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
+from meshflow._util.awaitables import settled
 
 
 def _name_of(flow: Flow) -> str:
-    fn = getattr(flow.fn, "func", flow.fn)  # a partial has no name of its own
-    return getattr(fn, "__name__", type(fn).__name__)
+    return name_of_function(flow.fn)
 
 
 def _summary_of(flow: Flow) -> str:
@@ -55,15 +56,22 @@ class Flow(Node[Any]):
         """The same as `stream_chunks`."""
         return self.stream_chunks(task, **options)
 
+    def _kind(self) -> str:
+        return "flow"
+
     async def _execute(self, ctx: NodeContext) -> str | Result[Any]:
         children = ChildRuns(ctx, f"the flow {self.name}")
-        try:
-            with Step(ctx):
-                if not inspect.isawaitable(work := self.fn(FlowContext(ctx, children), ctx.task)):
-                    raise TypeError(f"the flow {self.name} must be an `async def`")
-                answer: object = await work
-        finally:
-            await children.close()
+        answer = await children.during(partial(self._call, ctx, FlowContext(ctx, children)))
+        if isinstance(answer, Result) or ctx.record is None or ctx.record.was_cut_short:
+            return answer
+        await ctx.raise_if_stopped()
+        return await ctx.decide("answer", partial(settled, answer))
+
+    async def _call(self, ctx: NodeContext, context: FlowContext[Any]) -> str | Result[Any]:
+        with Step(ctx):
+            if not inspect.isawaitable(work := self.fn(context, ctx.task)):
+                raise TypeError(f"the flow {self.name} must be an `async def`")
+            answer: object = await work
         if isinstance(answer, Result):
             failure = answer.error if answer.fatal_error is None else answer.fatal_error
             if answer.status == "failed" and failure is not None:

@@ -19,6 +19,7 @@ from meshflow._engine.run import Run
 from meshflow._engine.stream import Stream, drain, raising
 from meshflow._nodes.answer import AnswerText
 from meshflow._nodes.as_tool import node_tool
+from meshflow._nodes.durability import after_earlier_attempts, attempt_for
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._steps.account import require_prices
 from meshflow._steps.settings import NodeContext, Settings, model_of
@@ -75,6 +76,10 @@ class Node(ToolSource, Generic[T_co]):
     def _execute(self, ctx: NodeContext) -> Awaitable[str | Result[Any]]:
         """Do `ctx.task`, calling other nodes through `ctx`."""
 
+    def _kind(self) -> str:
+        """For its fingerprint. Journals hold this, so it must not change between releases."""
+        return ""
+
     def _agents(self) -> AgentMap:
         return {}
 
@@ -86,10 +91,16 @@ class Node(ToolSource, Generic[T_co]):
         raise TypeError(f"the task of {self.name} must be a str; only a Crew takes a dict")
 
     def _as_tool(self) -> Tool:
-        return node_tool(self, self._execute)
+        return node_tool(self, self._kind(), self._execute)
 
     def _open(
-        self, task: str, keywords: RunOptions, body: Body[Settings], *, answer_is_text: bool = False
+        self,
+        task: str,
+        keywords: RunOptions,
+        body: Body[Settings],
+        *,
+        answer_is_text: bool = False,
+        inputs: Mapping[str, str] | None = None,
     ) -> Stream[StreamChunk]:
         checks.instance("task", task, str)
         options, settings = read_keywords(keywords)
@@ -102,8 +113,10 @@ class Node(ToolSource, Generic[T_co]):
             return await body(ctx)
 
         in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
-        root = check_prices_first if in_dollars else body
-        return Stream(Reader(Run(self.name, root, task, options, settings)))
+        root: Body[Settings] = check_prices_first if in_dollars else body
+        if (attempt := attempt_for(keywords, self._kind(), inputs)) is not None:
+            root = partial(after_earlier_attempts, attempt, root)
+        return Stream(Reader(Run(self.name, root, task, options, settings, attempt)))
 
 
 # A public class hides these members from users, so other modules get at them through here.
@@ -111,6 +124,10 @@ class Node(ToolSource, Generic[T_co]):
 
 def body_of(node: Node[Any]) -> Body[Settings]:
     return node._execute
+
+
+def kind_of(node: Node[Any]) -> str:
+    return node._kind()
 
 
 def work_of(node: Node[Any], task: str | Mapping[str, object]) -> tuple[str, Body[Settings]]:

@@ -12,6 +12,7 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
 from meshflow._engine.options import Options
+from meshflow._journal.journal import Journal
 from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._steps.budget import Budget
 from meshflow._steps.settings import Approver, Settings
@@ -34,6 +35,8 @@ class RunOptions(TypedDict, total=False):
         on_chunk: A plain function that sees every chunk in order, even once the reader has gone.
         on_end: Awaited once before `done`, however the run ends, and shielded from cancellation.
         buffer_size: How many chunks may be unread before the agents wait. 64 by default.
+        journal: Saves the run as it goes. It needs a `run_id`.
+        run_id: The run's name in the journal. If the journal has it, it is resumed.
     """
 
     history: Iterable[Message]
@@ -47,6 +50,8 @@ class RunOptions(TypedDict, total=False):
     on_chunk: Callable[[StreamChunk], object] | None
     on_end: Callable[[Result[Any]], Awaitable[object]] | None
     buffer_size: int
+    journal: Journal | None
+    run_id: str | None
 
 
 def read_keywords(keywords: RunOptions) -> tuple[Options, Settings]:
@@ -54,7 +59,7 @@ def read_keywords(keywords: RunOptions) -> tuple[Options, Settings]:
     if unknown := keywords.keys() - RunOptions.__annotations__.keys():
         known = ", ".join(RunOptions.__annotations__)
         raise TypeError(f"a run has no keyword {min(unknown)!r}; it takes {known}")
-    rest: dict[str, Any] = dict(keywords)
+    rest: dict[str, Any] = {k: v for k, v in keywords.items() if k not in ("journal", "run_id")}
     options = Options(**{key: rest.pop(key) for key in attrs.fields_dict(Options) if key in rest})
     rest["middleware"] = checked_middleware(rest.get("middleware", ()))
     return options, Settings(**rest, call_ids=call_ids(options.history))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import attrs
 
@@ -19,12 +19,15 @@ from meshflow._nodes.as_tool import CallNode, node_tool
 from meshflow._nodes.assignment import Assignment
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.members import agents_in, by_name, check_identity, checked_members, name_after
-from meshflow._nodes.node import AgentMap, Node, body_of
+from meshflow._nodes.node import AgentMap, Node, body_of, kind_of
 from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 from meshflow.tools._base import Tool
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.race import Race
 
 
 def _pattern(value: str) -> str:
@@ -83,6 +86,9 @@ class Team(Node[Any]):
         """The same as `stream_chunks`."""
         return self.stream_chunks(task, **options)
 
+    def _kind(self) -> str:
+        return f"{self.pattern} team"
+
     def _agents(self) -> AgentMap:
         return self._agent_map
 
@@ -98,9 +104,12 @@ def _call_member(
     *,
     check: bool = True,
     decides: bool = False,
+    inputs: object = None,
 ) -> Awaitable[Result[Any]]:
-    keys = (f"member {index}",)
-    return ctx.call(keys, member.name, body_of(member), task, check=check, decides=decides)
+    keys, body, kind = (f"member {index}",), body_of(member), kind_of(member)
+    return ctx.call(
+        keys, member.name, body, task, kind=kind, inputs=inputs, check=check, decides=decides
+    )
 
 
 async def _sequential(team: Team, ctx: NodeContext) -> Result[Any]:
@@ -110,7 +119,9 @@ async def _sequential(team: Team, ctx: NodeContext) -> Result[Any]:
     for index, member in enumerate(team.agents):
         prompt = prompts.with_earlier_work(ctx.task, outputs)
         decides = check and index == len(team.agents) - 1
-        result = await _call_member(ctx, index, member, prompt, check=check, decides=decides)
+        result = await _call_member(
+            ctx, index, member, prompt, check=check, decides=decides, inputs=outputs[-1:]
+        )
         results.append(result)
         if result.status != "failed":
             outputs.append((member.name, result.output))
@@ -137,29 +148,57 @@ async def _parallel(team: Team, ctx: NodeContext) -> Result[Any]:
 
 
 async def _race(team: Team, ctx: NodeContext) -> Result[Any]:
-    results = []
+    results, race = [], _saved_race(ctx)
+    if race is not None and (won := await race.replay_losers()) is not None:
+        return await _call_member(ctx, won[0], _chosen(team, ctx, *won), ctx.task)
 
     async def compete(index: int) -> None:
         result = await _call_member(ctx, index, team.agents[index], ctx.task, check=False)
         results.append(result)
         if result.status != "failed":
             group.cancel()
+            if race is not None:
+                race.finished(index, team.agents[index].name)
 
     async with ctx.open_group() as group:
         group.start_each(compete, range(len(team.agents)), team.max_concurrency)
-    return answers_among(ctx, results)[0]
+    answer = answers_among(ctx, results)[0]
+    if race is not None:
+        await race.save_losers()
+    return answer
+
+
+def _saved_race(ctx: NodeContext) -> Race | None:
+    if ctx.record is None or ctx.record.number is None:
+        return None
+    from meshflow._engine.durable.race import Race
+
+    return Race(ctx.record)
+
+
+def _chosen(team: Team, ctx: NodeContext, index: int, name: str) -> Node[Any]:
+    """The member of a choice, which an earlier attempt may have made."""
+    if index >= len(team.agents) or team.agents[index].name != name:
+        raise ctx.changed(f"{ctx.name} chose {name}, who is no longer its member {index}")
+    return team.agents[index]
 
 
 async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
     router, *others = team.agents
     assert isinstance(router, Agent)
-    chosen, answer = await choose(ctx, (), router, ctx.task, prompts.WHO_HANDLES, others, ctx.files)
-    if chosen is None:
-        raise OutputError(
-            f"{router.name} was asked twice to pick one of {', '.join(by_name(others))}, "
-            f"but answered {answer[:200]!r}"
-        )
-    return await _call_member(ctx, 1 + others.index(chosen), chosen, ctx.task, decides=True)
+
+    async def pick() -> tuple[int, str]:
+        question = prompts.WHO_HANDLES
+        chosen, answer = await choose(ctx, (), router, ctx.task, question, others, ctx.files)
+        if chosen is None:
+            raise OutputError(
+                f"{router.name} was asked twice to pick one of {', '.join(by_name(others))}, "
+                f"but answered {answer[:200]!r}"
+            )
+        return 1 + others.index(chosen), chosen.name
+
+    index, name = await ctx.decide("route", pick)
+    return await _call_member(ctx, index, _chosen(team, ctx, index, name), ctx.task, decides=True)
 
 
 async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
@@ -181,7 +220,9 @@ def _members_as_tools(team: Team) -> tuple[Tool, ...]:
         return result.output
 
     members = by_name(team.agents[1:]).values()
-    return tuple(node_tool(each, body_of(each), partial(delegate, each)) for each in members)
+    return tuple(
+        node_tool(each, kind_of(each), body_of(each), partial(delegate, each)) for each in members
+    )
 
 
 _PATTERNS: dict[str, Callable[[Team, NodeContext], Awaitable[Result[Any]]]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 
 import attrs
 
@@ -14,7 +15,8 @@ from meshflow._util import checks
 class Budget:
     """Fails a run with `BudgetExceeded` once it would pass any of the given limits.
 
-    One budget may cap many runs at once, in any threads and event loops.
+    One budget may cap many runs at once, in any threads and event loops. It counts the earlier
+    attempts of a run that is resumed too, once.
 
     Args:
         tokens: Input and output tokens together.
@@ -39,6 +41,8 @@ class Budget:
         self._spent = NO_USAGE
         # Estimates for the requests in flight. Their real usage replaces them as they end.
         self._reserved = _Amount()
+        self._last_attempts: dict[int, int] = {}
+        """For each durable run, the last attempt that has been counted."""
 
     @property
     def spent(self) -> Usage:
@@ -59,6 +63,13 @@ class Budget:
         if self.cost_usd is not None and dollars > self.cost_usd:
             return BudgetExceeded(f"the budget of ${self.cost_usd:g} is used up")
         return None
+
+
+def count_earlier(budget: Budget, run: int, attempt: int, spent: Mapping[int, Usage]) -> None:
+    """Before `attempt` of a durable run: add what its earlier ones spent, unless that is known."""
+    with budget._lock:
+        last, budget._last_attempts[run] = budget._last_attempts.get(run, 0), attempt
+        budget._spent = sum((usage for n, usage in spent.items() if n > last), budget._spent)
 
 
 @attrs.define

@@ -1,6 +1,8 @@
 """The one chain that every step passes through.
 
-the run's middleware → the agent's middleware → budget and retries → provider or function
+journal → the run's middleware → the agent's middleware → budget and retries → provider or function
+
+The journal's links are in `saved_reply` and `saved_call`. For a saved step they skip all the rest.
 """
 
 from __future__ import annotations

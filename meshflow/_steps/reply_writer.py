@@ -62,5 +62,14 @@ class ReplyWriter:
         self._reasoned = False
         await self._ctx.pace()
 
+    async def replay(self, text: str) -> None:
+        self.close()
+        await self._ctx.raise_if_stopped()
+        self._node.replay(text)
+        await self._ctx.pace()
+
+    def note_text(self) -> None:
+        self._node.note_reply(self.text)
+
     def close(self) -> None:
         self._is_open = False

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 import attrs
@@ -21,9 +22,12 @@ from meshflow._steps.step import Step
 from meshflow._util import tracing
 from meshflow._util.awaitables import settled
 from meshflow._util.surrogates import fix_surrogates
-from meshflow.tools._base import Action, CallSite, Tool
+from meshflow.tools._base import Action, CallSite, Tool, ToolSource
 from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
+
+if TYPE_CHECKING:
+    from meshflow._steps.saved_call import SavedCall
 
 
 def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
@@ -44,6 +48,10 @@ class PendingCall:
         """What to blame in the result if an exception is raised now."""
         self.value: object = None
         """What the tool returned, without its files. Kept only for a final tool."""
+        self.is_final = self.tool is not None and self.tool.final
+        self.may_have_acted = False
+        self.saved: SavedCall | None = None
+        """Set if the call is saved in a journal."""
         self._tools = tools
         self.fail("cancelled before it started")
 
@@ -53,7 +61,25 @@ class PendingCall:
 
     @property
     def ends_turn(self) -> bool:
-        return self.tool is not None and self.tool.ends_turn and not self.result.failed
+        return (self.is_final or bool(self.transfers_to)) and not self.result.failed
+
+    @property
+    def is_node(self) -> bool:
+        return self.tool is not None and isinstance(self.tool.source, ToolSource)
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a resume may run it again. A node repeats none of its own steps."""
+        is_idempotent = self.tool is not None and self.tool.idempotent
+        return is_idempotent or self.is_node or bool(self.transfers_to)
+
+    @property
+    def needs_verdict(self) -> bool:
+        return self.needs_approval if self.saved is None else self.saved.needs_verdict
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.saved is not None and self.saved.has_result
 
     def check(self) -> None:
         """This comes before approval, so that nobody is asked about a call that cannot run."""
@@ -78,27 +104,36 @@ async def call_tool(
     """Set `call.result`. What the model can put right goes there, and anything else is raised."""
     try:
         with tracing.tracer.tool(call), ctx.tool_call(), Step(ctx, call.keys) as step:
+            if call.saved is not None and call.is_replayed:
+                return await call.saved.replay()
             if isinstance(call.action, Exception):
                 raise call.action
             assert call.tool is not None
             await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
             await _get_approval(ctx, call)
-            try:
-                await _Execution(step, call, call.tool, call.action, host).through(middleware)
-            finally:
-                await host.close()
+            execution = _Execution(step, call, call.tool, call.action, host)
+            run = partial(host.during, partial(execution.through, middleware))
+            await (run() if call.saved is None else call.saved.around(run))
     except Exception as error:
         if not all(isinstance(leaf, ToolError) for leaf in leaves(error)):
             # Its text may hold anything, and this goes into the history.
             call.fail(f"{call.stage} raised {type(next(leaves(error))).__name__}")
             raise
         call.fail(describe(error))
+    if call.saved is not None:
+        await call.saved.save_result()
+    return None
 
 
 async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
     if call.needs_approval:
-        assert ctx.settings.approve is not None
-        verdict: object = await settled(ctx.settings.approve(call.request))
+        approve = ctx.settings.approve
+
+        async def ask() -> object:
+            assert approve is not None
+            return await settled(approve(call.request))
+
+        verdict = await (ask() if call.saved is None else call.saved.verdict(approve and ask))
         if verdict is not True:
             reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
             raise ToolError(f"the call was denied{reason}")
@@ -120,6 +155,7 @@ class _Execution:
 
     async def through(self, middleware: Sequence[Layer]) -> None:
         innermost = _Once(self._run) if self._call.needs_approval else self._run
+        self._call.may_have_acted = bool(middleware)
         with self._around_middleware:
             value = await chain(self._step, middleware, self._link, innermost)()
         if self._around_middleware.cancelled_caught:
@@ -146,7 +182,7 @@ class _Execution:
         # Waiting for a thread is no part of the call, so it is neither timed nor shielded.
         async with WorkerThread(seconds) if tool.needs_thread else nullcontext() as thread:
             await ctx.raise_if_stopped()
-            call.stage = "the tool"
+            call.stage, call.may_have_acted = "the tool", True
             call.fail("cancelled before it finished; it may have had some effect")
             with anyio.move_on_after(seconds, shield=tool.shield) as scope:
                 value = await action(CallSite(self._context, call_child, thread))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from meshflow._data.errors import MeshflowError, ToolError
 from meshflow._data.files import summary
@@ -14,6 +15,14 @@ from meshflow._steps.tool_call import PendingCall, call_tool, tool_message
 from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
 from meshflow.tools._context import CallHost
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
+
+_CANNOT_PAUSE = (
+    ", and cannot pause here: beneath a tool that is not idempotent, middleware or a step, "
+    "or while it is stopping"
+)
 
 # The arguments of a reply that did not end by itself may be valid, and still lack what was to come.
 _CUT_SHORT = {
@@ -37,6 +46,8 @@ class ToolRound:
         self._new_host = new_host
         self._announced: set[PendingCall] = set()
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
+        self._is_replayed = False
+        """The reply came from the journal."""
 
     async def answer(
         self, reply_keys: Address, reply: Reply, tools: Mapping[str, Tool], parallel: bool
@@ -56,12 +67,11 @@ class ToolRound:
                     call.action = ToolError(f"not run: the reply that made this call {cause}")
                 else:
                     call.check()
+            if ctx.record is not None:
+                await self._consult_journal(ctx.record, pending)
+            for call in pending:
                 await self._announce(call)
-            if ctx.settings.approve is None:
-                for name in (call.request.name for call in pending if call.needs_approval):
-                    raise MeshflowError(
-                        f"the tool {name} needs approval, but the run has no approve="
-                    )
+            self._require_approver(pending)
             work = [call for call in pending if not call.transfers_to]
             for batch in [work] if parallel else [[call] for call in work]:
                 await self._perform_together(batch)
@@ -76,9 +86,31 @@ class ToolRound:
                     last = call
             return last
         finally:
-            for call in pending:
+            for call in () if ctx.is_paused else pending:
                 self._report(call)
             ctx.messages.extend(call.result for call in pending)
+
+    async def _consult_journal(self, record: Record, pending: list[PendingCall]) -> None:
+        """Questions are saved before they are announced, so that a reader can answer at once."""
+        from meshflow._steps.saved_call import SavedCall
+
+        self._is_replayed = record.is_replaying
+        if record.number is None:
+            return
+        has_news, can_ask = False, record.can_pause or self._ctx.settings.approve is not None
+        for call in pending:
+            call.saved = SavedCall(record, call)
+            has_news |= can_ask and call.saved.ask(self._ctx.name)
+        if has_news:
+            await record.attempt.commit()
+
+    def _require_approver(self, pending: list[PendingCall]) -> None:
+        record = self._ctx.record
+        if self._ctx.settings.approve is not None or (record is not None and record.can_pause):
+            return
+        for name in (call.request.name for call in pending if call.needs_verdict):
+            why = "" if record is None else _CANNOT_PAUSE
+            raise MeshflowError(f"the tool {name} needs approval, but the run has no approve={why}")
 
     async def _announce(self, call: PendingCall) -> None:
         if self._ctx.is_quiet and call.needs_approval:
@@ -86,9 +118,8 @@ class ToolRound:
         # Even a quiet agent shows a call that needs approval, or nobody would know to give it.
         if call.needs_approval or not self._ctx.is_quiet:
             self._announced.add(call)
-            self._send(
-                call, "tool_call", call.request.arguments, needs_approval=call.needs_approval
-            )
+            arguments, needs = call.request.arguments, call.needs_approval
+            self._send(call, "tool_call", arguments, self._is_replayed, needs_approval=needs)
         await self._ctx.pace()
 
     async def _perform_together(self, calls: list[PendingCall]) -> None:
@@ -108,9 +139,15 @@ class ToolRound:
             self._announced.remove(call)
             result = call.result
             files = {"files": list(map(summary, result.files))} if result.files else {}
-            self._send(call, "tool_result", result.content, failed=result.failed, **files)
+            self._send(
+                call, "tool_result", result.content, call.is_replayed, failed=result.failed, **files
+            )
 
-    def _send(self, call: PendingCall, kind: str, content: str, **metadata: object) -> None:
+    def _send(
+        self, call: PendingCall, kind: str, content: str, replayed: bool, **metadata: object
+    ) -> None:
+        if replayed:
+            metadata["replayed"] = True
         sender = self._ctx if self._ctx.is_quiet else self._node
         sender.send(
             kind, content, {"tool": call.request.name, "call_id": call.request.id, **metadata}
@@ -119,3 +156,11 @@ class ToolRound:
 
 def refuse_calls(ctx: NodeContext, calls: Iterable[ToolCall], reason: str) -> None:
     ctx.messages.extend(tool_message(call, reason, failed=True) for call in calls)
+
+
+def has_saved_results(ctx: NodeContext, reply_keys: Address, reply: Reply) -> bool:
+    """Whether the calls of `reply` can all be replayed, and so need no tools."""
+    if (record := ctx.record) is None:
+        return False
+    keys = (" / ".join((*reply_keys, f"call {n}")) for n in range(len(reply.tool_calls)))
+    return all("message" in (record.get(key) or ()) for key in keys)

@@ -33,7 +33,7 @@ class InputGuard(Middleware):
     ) -> Reply:
         if self in ctx.state:  # the task has passed
             return await proceed(request, emit)
-        held = _Held(emit)
+        held, key = _Held(emit), self._key(ctx)
         outcome: Reply | Exception
 
         async def ask() -> None:
@@ -43,8 +43,11 @@ class InputGuard(Middleware):
             except Exception as error:  # it waits too, since a refusal would be the real cause
                 outcome = error
 
-        async def check() -> None:
+        async def require_passed_task() -> None:
             await require_pass(self._check, ctx, ctx.task, is_task=True)
+
+        async def check() -> None:
+            await ctx.step(require_passed_task, key=key)
             ctx.state[self] = True
             await held.release()
 
@@ -52,6 +55,13 @@ class InputGuard(Middleware):
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def _key(self, ctx: AgentContext[Any]) -> str:
+        """For a journal, so that a resume does not pay for the check again."""
+        guards = ctx.state.setdefault(InputGuard, [])
+        if self not in guards:
+            guards.append(self)
+        return f"InputGuard {guards.index(self)} {getattr(self._check, '__name__', '')}"
 
 
 class _Held:

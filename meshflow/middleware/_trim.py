@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,7 +43,10 @@ class Trim(Middleware):
     ) -> Reply:
         if ctx.is_final_result:
             return await proceed(request, emit)
-        memory = ctx.state.setdefault(self, _Memory(self._tokens))
+        if (memory := ctx.state.get(self)) is None:
+            memory = ctx.state[self] = _Memory(self._tokens)
+            if ctx.reply_number > 1:  # as in a resume, whose journal has the latest summary
+                await self._fit(ctx, _as_it_was_before(request), memory)
         trimmed = await self._fit(ctx, request, memory)
         if (size := trimmed.estimate()) > self._tokens:
             raise MeshflowError(
@@ -91,7 +95,10 @@ class _Memory:
             news, known = cut, len(self.summarized)
             if self.summary is not None and cut[:known] == self.summarized:
                 news = [self.summary, *cut[known:]]
-            text = await _summarize("\n".join(_lines(news)), ctx, summarizer, room)
+            key = _key(summarizer, room, "\n".join(_lines(cut)))
+            text = await ctx.step(
+                _summarize, "\n".join(_lines(news)), ctx, summarizer, room, key=key
+            )
             self.summarized, self.summary = cut, Message("user", _SUMMARY + text)
         return self.summary
 
@@ -101,13 +108,27 @@ async def _summarize(text: str, ctx: AgentContext[Any], summarizer: Node[Any], r
     longest, half = 4 * room, len(text) // 2
     try:
         prompt = _SUMMARIZE.format(words=room // 2) + text
-        return (await ctx.run(summarizer, prompt, history=())).output
+        return (
+            await ctx.run(summarizer, prompt, history=(), key=_key(summarizer, 0, prompt))
+        ).output
     except ModelError as error:
         can_shrink = half > 2 * longest + len(_SUMMARY)  # the second half gets the first's summary
         if not (error.code == "context_length" and can_shrink):
             raise
     first = await _summarize(text[:half], ctx, summarizer, room)
     return await _summarize(f"{_SUMMARY}{first[:longest]}\n{text[half:]}", ctx, summarizer, room)
+
+
+def _key(summarizer: Node[Any], room: int, text: str) -> str:
+    """For a journal. Another text has another key, so no new setting or wording stops a resume."""
+    about = ascii((type(summarizer).__name__, summarizer.name, room)) + text
+    return f"Trim {hashlib.sha256(about.encode(errors='replace')).hexdigest()[:32]}"
+
+
+def _as_it_was_before(request: Request) -> Request:
+    """The request to which the agent's latest reply was the answer."""
+    replies = (i for i, message in enumerate(request.messages) if message.role == "assistant")
+    return attrs.evolve(request, messages=request.messages[: max(replies, default=None)])
 
 
 def _lines(messages: Sequence[Message]) -> Iterator[str]:

@@ -49,6 +49,7 @@ class Tool:
     """The function or node that it was made from."""
     timeout: float | None = attrs.field(default=None, kw_only=True)
     needs_approval: bool = attrs.field(default=False, kw_only=True)
+    idempotent: bool = attrs.field(default=False, kw_only=True)
     shield: bool = attrs.field(default=False, kw_only=True)
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
     final: bool = attrs.field(default=False, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import attrs
@@ -33,6 +33,9 @@ class Runnable(Protocol[T_co]):
 class CallHost(Protocol):
     """The part of a run that serves one tool call."""
 
+    @property
+    def idempotency_key(self) -> str: ...
+
     async def progress(self, text: str) -> None: ...
 
     async def run(
@@ -44,9 +47,11 @@ class CallHost(Protocol):
         files: Iterable[File],
         quiet: bool,
         check: bool,
+        key: str | int | None,
     ) -> Result[Any]: ...
 
-    async def close(self) -> None: ...
+    def during(self, code: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Await `code`, which is all that may use this host."""
 
 
 class _Hosted:
@@ -70,6 +75,11 @@ class ToolContext(_Hosted, Generic[Deps]):
     deps: Deps = attrs.field(repr=False)
     call_id: str = ""
 
+    @property
+    def idempotency_key(self) -> str:
+        """Unique to this call, and the same in every attempt. Outside a run it is `call_id`."""
+        return self._host.idempotency_key if hasattr(self, "_host") else self.call_id
+
     async def progress(self, text: str) -> None:
         """Send a `progress` chunk, which the model does not see. Outside a run it does nothing."""
         checks.instance("text", text, str)
@@ -85,15 +95,17 @@ class ToolContext(_Hosted, Generic[Deps]):
         files: Iterable[File] = (),
         quiet: bool = False,
         check: bool = True,
+        key: str | int | None = None,
     ) -> Result[T]:
         """Run `node` as a part of this run, so within its usage, budget and cancellation.
 
-        It is like `FlowContext.run`, but without files by default.
+        It is like `FlowContext.run`, but without files by default. In a journal, its steps are
+        saved only if the tool is `idempotent`, since no other is run again.
         """
         if not hasattr(self, "_host"):
             raise RuntimeError("this ToolContext belongs to no run; have an agent call the tool")
         return await self._host.run(
-            node, task, history=history, files=files, quiet=quiet, check=check
+            node, task, history=history, files=files, quiet=quiet, check=check, key=key
         )
 
 

@@ -21,6 +21,7 @@ class _Settings(TypedDict, total=False):
     final: bool
     timeout: float | None
     needs_approval: bool
+    idempotent: bool
     shield: bool
     abandon_on_cancel: bool
 
@@ -38,6 +39,7 @@ def tool(
     final: bool = False,
     timeout: float | None = None,
     needs_approval: bool = False,
+    idempotent: bool = False,
     shield: bool = False,
     abandon_on_cancel: bool = False,
 ) -> Tool | Callable[[object], Tool]:
@@ -51,7 +53,8 @@ def tool(
             it, and they arrive as keywords.
         final: A successful result is the agent's answer, and the model is not asked again.
         timeout: Seconds after which the model is told that the call failed.
-        needs_approval: Each call waits for the run's `approve`.
+        needs_approval: Each call waits for the run's `approve` or, with a journal, for a verdict.
+        idempotent: A call that was interrupted may run again when the run is resumed.
         shield: A call that has started finishes despite a cancel.
         abandon_on_cancel: A cancel or timeout does not wait for a plain function's thread.
     """
@@ -79,6 +82,7 @@ def tool(
             final=final,
             timeout=timeout,
             needs_approval=needs_approval,
+            idempotent=checks.instance("idempotent", idempotent, bool),
             shield=shield,
         )
 

@@ -11,8 +11,9 @@ def check_grammar(chunks, result=None):
     assert done.is_done
     assert not any(chunk.is_done for chunk in body)
     status = done.metadata["status"]
-    assert status in ("completed", "partial", "failed", "cancelled")
-    assert (status == "completed") == (not any(chunk.is_error for chunk in body))
+    assert status in ("completed", "partial", "failed", "cancelled", "paused")
+    is_paused = status == "paused"
+    assert is_paused or (status == "completed") == (not any(chunk.is_error for chunk in body))
 
     opened, text, calls, parents = {}, {}, set(), set()
     for chunk in chunks:
@@ -42,24 +43,29 @@ def check_grammar(chunks, result=None):
             start = opened.pop(node)
             assert CLOSES.get(kind, start.kind) == start.kind
             assert not any(other.metadata["parent_id"] == node for other in opened.values())
-            assert not any(owner == node for owner, _ in calls)
+            may_wait = is_paused and kind == "node_cancelled"
+            assert may_wait or not any(owner == node for owner, _ in calls)
             # A task run by something other than an agent has an output but no tokens.
             if kind != "error" and (start.kind == "node_start" or text[node]):
                 assert chunk.content == text[node]
-    assert not opened and not calls
+    assert not opened and (is_paused or not calls)
+    assert is_paused == ("pending" in done.metadata)
 
     cancels = [c for c in body if c.is_error and c.metadata["type"] == "Cancelled"]
-    assert len(cancels) <= 1
+    assert len(cancels) <= (not is_paused)
     if status == "cancelled":
         assert cancels[0].node_id == 0
         assert all(chunk.is_error for chunk in body[body.index(cancels[0]) :])
-    if status in ("failed", "cancelled"):
+    if status in ("failed", "cancelled", "paused"):
         assert done.content == ""
     if result is not None:
         assert (result.status, result.output) == (status, done.content)
         assert result.outputs == done.metadata["outputs"]
-        assert result.usage.to_dict().items() <= done.metadata.items()
+        assert result.total_usage.to_dict().items() <= done.metadata.items()
         check_history(result.messages)
+        pending = [call["call_id"] for call in done.metadata.get("pending", ())]
+        assert [call.id for call in result.pending] == pending
+        assert not (is_paused and (result.messages or result.transcript))
     return status
 
 

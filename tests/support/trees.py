@@ -134,7 +134,8 @@ class Builder:
 
         async def fn(ctx, task):
             async def call(node):
-                await ctx.run(node, task, quiet=hushed, check=not unchecked)
+                key = node.name if concurrent else None
+                await ctx.run(node, task, quiet=hushed, check=not unchecked, key=key)
                 await ctx.publish(node.name)
 
             async with anyio.create_task_group() as tasks:

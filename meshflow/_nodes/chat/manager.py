@@ -24,7 +24,7 @@ from meshflow._nodes.chat.rules import (
 from meshflow._nodes.chat.view import as_seen_among, attributed
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node, body_of
+from meshflow._nodes.node import AgentMap, Node, body_of, kind_of
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
@@ -71,6 +71,9 @@ class GroupChatManager(Node[Any]):
         """A message as each member finishes. If the run fails, what ended it is raised."""
         return raising(self._open(task, options, partial(self._execute, announce=True)), _announced)
 
+    def _kind(self) -> str:
+        return "chat"
+
     def _agents(self) -> AgentMap:
         agents = agents_in(self.chat.agents)
         if self.chat.speaker_selection == "auto":
@@ -82,16 +85,30 @@ class GroupChatManager(Node[Any]):
         speaker = None
         with Step(ctx):  # for the user's own functions
             while True:
-                speaker, selected_by = await self._select(ctx, turns, speaker)
+                speaker, selected_by = await self._next_speaker(ctx, turns, speaker)
                 member = self.chat.agents[speaker]
-                result = await self._give_turn(ctx, member, len(turns))
+                result = await self._give_turn(ctx, member, turns)
                 metadata = {**result.usage.to_dict(), "selected_by": selected_by}
                 turns.append(ChatMessage(member.name, result.output, len(turns), metadata))
                 if announce:
                     ctx.send_to_reader(StreamChunk(_TURN, metadata={_TURN: turns[-1]}))
-                if await self._is_over(turns, speaker):
+                if await self._is_over(ctx, turns, speaker):
                     return result
                 await ctx.pace()
+
+    async def _next_speaker(
+        self, ctx: NodeContext, turns: list[ChatMessage], last: int | None
+    ) -> tuple[int, str]:
+        names = [member.name for member in self.chat.agents]
+
+        async def select() -> tuple[int, str, str]:
+            position, how = await self._select(ctx, turns, last)
+            return position, names[position], how
+
+        position, name, how = await ctx.decide(f"speaker {len(turns)}", select)
+        if name not in names:
+            raise ctx.changed(f"{name} had turn {len(turns)} of {ctx.name}, and is no member now")
+        return position if names[position : position + 1] == [name] else names.index(name), how
 
     async def _select(
         self, ctx: NodeContext, turns: list[ChatMessage], last: int | None
@@ -118,7 +135,9 @@ class GroupChatManager(Node[Any]):
             return in_order, "fallback"
         return allowed[members.index(chosen)], "auto"
 
-    async def _give_turn(self, ctx: NodeContext, member: Node[Any], turn: int) -> Result[Any]:
+    async def _give_turn(
+        self, ctx: NodeContext, member: Node[Any], turns: list[ChatMessage]
+    ) -> Result[Any]:
         # In a chat that is itself a member of one, its earlier turns are under its own name.
         others = {self.name, *(other.name for other in self.chat.agents)} - {member.name}
         *history, latest = as_seen_among(others, [*ctx.history, *ctx.messages])
@@ -129,7 +148,7 @@ class GroupChatManager(Node[Any]):
             elif result.messages and result.messages[-1].interrupted:
                 ctx.messages.append(result.messages[-1])
 
-        keys, body = (f"turn {turn}",), body_of(member)
+        keys, body = (f"turn {len(turns)}",), body_of(member)
         return await ctx.call(
             keys,
             member.name,
@@ -137,16 +156,22 @@ class GroupChatManager(Node[Any]):
             latest.content,
             history=history,
             files=latest.files,
+            kind=kind_of(member),
+            inputs=[turn.content for turn in turns[-1:]],
             on_result=record,
         )
 
-    async def _is_over(self, turns: list[ChatMessage], speaker: int) -> bool:
+    async def _is_over(self, ctx: NodeContext, turns: list[ChatMessage], speaker: int) -> bool:
         chat, rule = self.chat, self.chat.termination
         if len(turns) == chat.max_turns or not allowed_after(chat, speaker):
             return True
         if isinstance(rule, str):
             return ends_with_word(turns[-1].content, rule)
-        return rule is not None and bool(await settled(rule(list(turns))))
+
+        async def ask_rule() -> bool:
+            return rule is not None and bool(await settled(rule(list(turns))))
+
+        return rule is not None and await ctx.decide(f"over {len(turns)}", ask_rule)
 
 
 def _announced(chunk: StreamChunk) -> ChatMessage | None:

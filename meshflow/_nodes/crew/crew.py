@@ -16,7 +16,7 @@ from meshflow._nodes import prompts
 from meshflow._nodes.crew.schedule import perform_as_ready
 from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node
+from meshflow._nodes.node import AgentMap, Node, kind_of
 from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext, Settings
@@ -108,13 +108,17 @@ class Crew(Node[Any]):
         """Every event of a run. Failures arrive as `error` chunks, and are not raised."""
         if not isinstance(inputs, Mapping | None):
             raise TypeError(f"inputs must be a dict, not {type(inputs).__name__}")
-        asked, body = self._with_inputs(inputs or {})
-        return self._open(asked, options, body)
+        texts = {key: str(value) for key, value in (inputs or {}).items()}
+        asked, body = self._with_inputs(texts)
+        return self._open(asked, options, body, inputs=texts)
 
     def _with_inputs(self, inputs: Mapping[str, object]) -> tuple[str, Body[Settings]]:
         texts = {key: str(value) for key, value in inputs.items()}
         asked = "\n\n".join(fill(task.description, texts) for task in self.tasks)
         return asked, partial(self._work, texts)
+
+    def _kind(self) -> str:
+        return f"{self.process} crew"
 
     def _agents(self) -> AgentMap:
         return self._agent_map
@@ -167,11 +171,22 @@ class Crew(Node[Any]):
             task.agent.name,
             partial(execute_task, task, description),
             prompts.with_earlier_work(prompt, outputs),
+            kind=kind_of(task.agent),
+            inputs=None if ctx.record is None else _made_of(task, inputs, ctx.task, outputs),
             check=self.on_error == "cancel",
             decides=self.on_error == "cancel" and index == len(self.tasks) - 1,
             task_index=index if ctx.is_root else None,
             on_result=partial(results.__setitem__, index),
         )
+
+
+def _made_of(
+    task: Task, inputs: Mapping[str, str], own_task: str, outputs: list[tuple[str, str]]
+) -> list[str]:
+    """For its fingerprint. The crew's own task is left out, since meshflow may have worded it."""
+    others = {key: text for key, text in inputs.items() if text != own_task}
+    texts = [fill(text, others) for text in (task.description, task.expected_output)]
+    return [*texts, *(output for _, output in outputs)]
 
 
 def missing_inputs(crew: Crew, inputs: Mapping[str, object]) -> str:

@@ -14,6 +14,7 @@ import msgspec
 
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.replies import values_in
+from meshflow._util.schemas.saved_model import SAVED_MODEL
 from meshflow._util.schemas.scopes import is_type
 
 MAX_VALUES = 1000
@@ -79,6 +80,9 @@ class OutputShape:
             # A pydantic model is valid already, though with aliases it cannot read its own dump.
             if type(value) is self._kind and hasattr(value, "model_dump"):
                 return value
+            if value is SAVED_MODEL and hasattr(self._kind, "model_validate_json"):
+                with suppress(TypeError):  # before pydantic 2.11
+                    return self._kind.model_validate_json(text, by_name=True)
             raise
 
     def _is_broken_answer(self, text: str) -> bool:

@@ -1,0 +1,118 @@
+"""A run's entries: what its earlier attempts saved, and what this one adds.
+
+Each call of a node has a number, and entries under that number. docs/journal.md lists them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from meshflow._data.files import File
+from meshflow._data.messages import Message, ToolCall
+from meshflow._engine.durable.fingerprints import Fingerprint, digest
+from meshflow._journal.encoding import compact
+from meshflow._journal.lease import Lease
+from meshflow._journal.rows import RUN_NODE
+
+Keys = tuple[str, ...]
+
+_BOOKKEEPING = ("node", "usage", "ending", "returned")
+
+
+class Contents:
+    def __init__(self, lease: Lease) -> None:
+        self.added: list[int] = []
+        """The nodes that this attempt was the first to save."""
+        self._lease = lease
+        self._entries = lease.claimed.entries
+        self._children = defaultdict[int, dict[Keys, list[int]]](dict)
+        self._with_progress: set[int] = set()
+        nodes = sorted(node for node, key in self._entries if key == "node")
+        self._numbers = itertools.count(max(nodes, default=RUN_NODE) + 1)
+        for node in nodes:
+            self._link(node)
+        for node, key in self._entries:
+            self._note_progress(node, key)
+
+    def get(self, node: int, key: str) -> Any:
+        return self._entries.get((node, key))
+
+    def put(self, node: int, key: str, value: dict[str, Any]) -> None:
+        self._lease.put((node, key), value)
+        self._entries[node, key] = value
+        self._note_progress(node, key)
+
+    def delete(self, node: int, key: str) -> None:
+        if self._entries.pop((node, key), None) is not None:
+            self._lease.delete((node, key))
+
+    def call_ids(self) -> Iterator[str]:
+        for value in self._entries.values():
+            yield from (call["id"] for call in value.get("message", {}).get("tool_calls", ()))
+
+    # The tree of nodes
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def add(self, node: int, parent: int, keys: Keys, fingerprint: Fingerprint) -> None:
+        self.put(node, "node", {"parent": parent, "keys": keys, "fingerprint": fingerprint})
+        self._link(node)
+        self.added.append(node)
+
+    def _link(self, node: int) -> None:
+        entry = self._entries[node, "node"]
+        self._children[entry["parent"]].setdefault(tuple(entry["keys"]), []).append(node)
+
+    def at(self, parent: int, keys: Keys) -> list[int]:
+        """The nodes that were saved at one address. There are several if one was replaced."""
+        return self._children[parent].get(keys, [])
+
+    def children(self, parent: int) -> list[int]:
+        return sorted(itertools.chain(*self._children[parent].values()))
+
+    def lineage(self, node: int) -> Iterator[int]:
+        """`node` and those above it."""
+        while node != RUN_NODE:
+            yield node
+            node = self._entries[node, "node"]["parent"]
+
+    def allow_replacing(self, node: int) -> None:
+        """If a later attempt makes another call at this address, that is no `RunChanged`."""
+        if (entry := self.get(node, "node")) is not None:
+            self.put(node, "node", {**entry, "replaceable": True})
+            self.delete(node, "returned")
+
+    def has_progress(self, node: int) -> bool:
+        """Whether a step or a choice has been saved at or beneath `node`."""
+        return node in self._with_progress
+
+    def _note_progress(self, node: int, key: str) -> None:
+        if not key.startswith(_BOOKKEEPING) and node not in self._with_progress:
+            self._with_progress.update(self.lineage(node))
+
+    # Values that hold files, each of which is stored once
+
+    def save_files(self, files: Iterable[File]) -> list[str]:
+        keys = []
+        for file in files:
+            keys.append(key := f"file {digest(file)}")
+            if self.get(RUN_NODE, key) is None:
+                self.put(RUN_NODE, key, file.to_dict())
+        return keys
+
+    def save_message(self, message: Message) -> dict[str, Any]:
+        saved = compact(message)
+        if message.tool_calls:
+            saved["tool_calls"] = [compact(call) for call in message.tool_calls]
+        if message.files:
+            saved["files"] = self.save_files(message.files)
+        return saved
+
+    def load_message(self, saved: dict[str, Any]) -> Message:
+        calls = [ToolCall(**call) for call in saved.get("tool_calls", ())]
+        files = [File.from_dict(self.get(RUN_NODE, key)) for key in saved.get("files", ())]
+        return Message(**{**saved, "tool_calls": calls, "files": files})

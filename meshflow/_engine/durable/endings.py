@@ -1,0 +1,149 @@
+"""Calls that the run went on without: those that failed, and those that it cancelled.
+
+What followed may depend on that, so the next attempt must not try such a call again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from meshflow._data.errors import leaves
+from meshflow._data.results import Result
+from meshflow._data.usage import Usage
+from meshflow._engine.durable import playback
+from meshflow._engine.durable.contents import Contents
+from meshflow._engine.durable.exceptions import load_exception, save_exception
+from meshflow._journal.encoding import compact
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
+
+
+# Failures
+
+
+def save_failed(record: Record) -> None:
+    assert record.failure is not None
+    if record.number is None or record.get("ending") is not None:
+        return
+    ending: dict[str, Any] = {"status": "failed", "error": save_exception(record.failure)}
+    if (call := record.call) is not None:
+        failures = [id(error) for error in playback.failures_in(call)]
+        if id(record.failure) in failures:
+            ending["error"] = failures.index(id(record.failure))
+        ending["branch"] = playback.branch_of(record, call, is_for_parent=False)
+        ending["result"] = _save_result(record.attempt.contents, call.outcome())
+    _save(record, ending)
+
+
+async def fail_again(record: Record) -> None:
+    """Raise the failure that the run went on from, if this call had one."""
+    if (ending := record.get("ending")) is None or ending["status"] != "failed":
+        return
+    errors = []
+    if record.call is not None:
+        saved = _load_result(record.attempt.contents, ending["result"])
+        parts = {name: getattr(saved, name) for name in ("messages", "transcript", "task_outputs")}
+        record.call.amend = lambda result: attrs.evolve(result, **parts)
+        errors = await playback.play(record, ending["branch"])
+    error = ending["error"]
+    raise errors[error] if isinstance(error, int) else load_exception(error)
+
+
+def retract(record: Record, error: Exception) -> None:
+    """`record` is failing. If it only put off a child's failure, let a resume try that child again.
+
+    A failure stays saved if a later call has made progress, which may have had effects. But not for
+    a call that merely cleaned up, in an `except` or a `finally` clause.
+    """
+    children, contents = record.children, record.attempt.contents
+    causes = {id(each) for each in (error, *leaves(error))}
+    if not any(id(child.failure) in causes for child in children):
+        causes.update(map(id, _chain(error)))
+
+    def cleans_up(child: Record) -> bool:
+        if child.handling is None:
+            return False
+        if not isinstance(child.handling, Exception):  # the cancellation of a `fail_after`
+            return isinstance(error, TimeoutError)
+        return any(id(leaf) in causes for leaf in leaves(child.handling))
+
+    ended = [child for child in children if child.get("ending") is not None]
+    if not (any(id(child.failure) in causes for child in ended) or any(map(cleans_up, children))):
+        return
+    binding = [c for c in children if c.number and contents.has_progress(c.number)]
+    since = max((child.began_at for child in binding if not cleans_up(child)), default=0)
+    if retracted := [child for child in ended if child.ended_at > since]:
+        first = min(child.ended_at for child in retracted)
+        for child in children:
+            if child.number and child.began_at > first:
+                contents.allow_replacing(child.number)
+        for child in retracted:
+            child.delete("returned")
+            child.delete("ending")
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield from (error, *leaves(error))
+        error = error.__cause__ or error.__context__
+
+
+# Cancellations
+
+
+def save_cancelled(record: Record, seconds: float) -> None:
+    """`seconds` is how long the code that made the call had been running."""
+    if record.get("ending") is None:
+        record.delete("returned")
+        branches = playback.branches_of([record])
+        _save(record, {"status": "cancelled", "seconds": seconds, "branches": branches})
+
+
+def _save(record: Record, ending: dict[str, Any]) -> None:
+    record.put("ending", ending)
+    record.withdraw_questions()
+
+
+# Results
+
+
+def _save_result(contents: Contents, result: Result[Any]) -> dict[str, Any]:
+    """All but `value`, which is an object of the user's."""
+    saved = compact(attrs.evolve(result, value=None))
+    saved.pop("total_usage")
+    if result.transcript == result.messages:
+        saved.pop("transcript", None)
+    for name, value in saved.items():
+        if name in ("messages", "transcript"):
+            saved[name] = list(map(contents.save_message, value))
+        elif name == "task_outputs":
+            saved[name] = [each and _save_result(contents, each) for each in value]
+        elif name == "usage_by_model":
+            saved[name] = {model: compact(usage) for model, usage in value.items()}
+        elif name == "usage":
+            saved[name] = compact(value)
+        elif isinstance(value, Exception):
+            saved[name] = save_exception(value)
+    return saved
+
+
+def _load_result(contents: Contents, saved: dict[str, Any]) -> Result[Any]:
+    fields = dict(saved)
+    for name, value in saved.items():
+        if name in ("messages", "transcript"):
+            fields[name] = list(map(contents.load_message, value))
+        elif name == "task_outputs":
+            fields[name] = [each and _load_result(contents, each) for each in value]
+        elif name == "usage_by_model":
+            fields[name] = {model: Usage(**usage) for model, usage in value.items()}
+        elif name == "usage":
+            fields[name] = Usage(**value)
+        elif name in ("error", "fatal_error"):
+            fields[name] = load_exception(value)
+    return Result(**fields)

@@ -1,0 +1,106 @@
+"""Showing again what a call sent, without running it.
+
+A call that will be resumed is run again, and takes its steps from the journal. That cannot be done
+with one that failed or was cancelled, or that a finished tool made. Such a call is saved as a
+*branch*: its chunks, its outputs and its failures.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._engine.durable.exceptions import load_exception, save_exception
+
+if TYPE_CHECKING:
+    from meshflow._engine.call import Call
+    from meshflow._engine.durable.record import Record
+
+Branch = dict[str, Any]
+
+
+def failures_in(call: Call) -> list[Exception]:
+    return list({id(error): error for error in call.errors.values()}.values())
+
+
+def branch_of(record: Record, call: Call, *, is_for_parent: bool) -> Branch:
+    """The parent of a quiet call gets nothing of it but the chunks of calls that need approval."""
+    is_told = call.reports_to_parent or not is_for_parent
+    errors = failures_in(call) if is_told else []
+    positions = {id(error): position for position, error in enumerate(errors)}
+    texts: dict[str, int] = {}  # a reply comes again in its closing chunk, and in the outputs
+
+    def numbered(text: str) -> int:
+        return texts.setdefault(text, len(texts))
+
+    chunks = [
+        {**chunk.to_dict(), "content": numbered(chunk.content), "error": positions.get(id(error))}
+        for chunk, error in record.chunks
+    ]
+    outputs = {name: numbered(text) for name, text in call.outputs.items() if is_told}
+    return {
+        "chunks": chunks,
+        "outputs": outputs,
+        "texts": list(texts),
+        "errors": list(map(save_exception, errors)),
+        "is_blocked": is_told and call.task_is_blocked,
+    }
+
+
+def branches_of(records: Iterable[Record]) -> list[Branch]:
+    """For their parent to play back. Those that would show nothing are left out."""
+    branches = []
+    for record in records:
+        if record.call is None:
+            branches += branches_of(record.children)
+        elif record.chunks or record.call.reports_to_parent:
+            branches.append(branch_of(record, record.call, is_for_parent=True))
+    return branches
+
+
+async def play_all(record: Record, branches: Sequence[Branch]) -> None:
+    for branch in branches:
+        await play(record, branch)
+
+
+async def play(record: Record, branch: Branch) -> list[Exception]:
+    """Send the branch's chunks from `record`, and return its failures."""
+    call = next(each.call for each in record.lineage() if each.call is not None)
+    run, texts = call.run, branch["texts"]
+    errors = list(map(load_exception, branch["errors"]))
+    outputs = {name: texts[number] for name, number in branch["outputs"].items()}
+    call.adopt(outputs, errors, is_blocked=branch["is_blocked"] and call is record.call)
+    node_ids: dict[int, int] = {}
+
+    def send(saved: dict[str, Any]) -> None:
+        chunk = StreamChunk.from_dict({**saved, "content": texts[saved["content"]]})
+        metadata = {**chunk.metadata, "replayed": True}
+        if chunk.kind in ("node_start", "task_start"):
+            metadata["parent_id"] = node_ids.get(metadata["parent_id"], call.node_id)
+            node_ids[chunk.node_id] = next(run.node_ids)
+            run.send_all(run.ending.went_on())
+        chunk = attrs.evolve(chunk, metadata=metadata, node_id=node_ids.get(chunk.node_id, 0))
+        error = None if saved["error"] is None else errors[saved["error"]]
+        record.note(chunk, error)
+        if error is None:
+            run.send(chunk)
+        else:
+            run.send_all(
+                run.ending.node_failed(error, chunk, stopping=False, scope_cancelled=False)
+            )
+
+    remaining = iter(branch["chunks"])
+    try:
+        for saved in remaining:
+            send(saved)
+            await call.pace()
+    except GeneratorExit:
+        raise
+    except BaseException:
+        for saved in remaining:  # so that every start is closed
+            send(saved)
+        raise
+    return errors

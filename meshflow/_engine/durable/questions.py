@@ -1,0 +1,59 @@
+"""The calls of a run that need a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from meshflow._data.messages import ToolCall
+from meshflow._journal.lease import Lease
+from meshflow._journal.rows import Key, Question
+
+
+class Questions:
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self._asked = {key: question for key, (question, _) in lease.claimed.questions.items()}
+        self._open = {key for key, (_, is_open) in lease.claimed.questions.items() if is_open}
+        self.review()
+
+    def get(self, key: Key) -> Question | None:
+        return self._asked.get(key)
+
+    def ask(self, key: Key, call: ToolCall, node_name: str, *, is_ask: bool = False) -> bool:
+        """Returns whether that is news to the journal, which must then be committed."""
+        if key in self._open or self.has_verdict(key):
+            return False
+        question = Question(
+            call_id=call.id,
+            tool=call.name,
+            arguments=call.arguments,
+            node_name=node_name,
+            is_ask=is_ask,
+            number=len(self._asked),
+        )
+        self._open.add(key)
+        self._lease.reads_verdicts = True
+        self._lease.put_question(key, self._asked.setdefault(key, question), is_open=True)
+        return True
+
+    def has_verdict(self, key: Key) -> bool:
+        return key in self._lease.verdicts
+
+    def verdict(self, key: Key) -> Any:
+        return self._lease.verdicts[key]
+
+    def withdraw(self, is_moot: Callable[[Key], bool]) -> None:
+        for key in [key for key in self._open if is_moot(key)]:
+            self._open.remove(key)
+            self._lease.put_question(key, self._asked[key], is_open=False)
+
+    def review(self) -> None:
+        """After new verdicts have been read."""
+        self._open.difference_update(self._lease.verdicts)
+        self._lease.reads_verdicts = bool(self._open)
+
+    @property
+    def pending(self) -> list[Question]:
+        questions = (self._asked[key] for key in self._open if not self.has_verdict(key))
+        return sorted(questions, key=lambda question: question.number)

@@ -1,0 +1,224 @@
+"""One call's part of the journal. In a durable run every `Call` has one, and so does each step."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.usage import Usage
+from meshflow._engine.activity import current_activity
+from meshflow._engine.durable import endings
+from meshflow._engine.durable.contents import Keys
+from meshflow._engine.durable.fingerprints import Fingerprint, fingerprint
+from meshflow._journal.queries import differences
+from meshflow._journal.rows import RUN_NODE, Key
+
+if TYPE_CHECKING:
+    from meshflow._engine.call import Call
+    from meshflow._engine.durable.attempt import Attempt
+
+T = TypeVar("T")
+
+_FRAMING = ("node_start", "task_start", "node_end", "task_end", "reset")
+_FLEETING = ("reasoning", "progress")
+
+next_moment = itertools.count(1).__next__
+
+
+@attrs.define(eq=False)
+class Record:
+    attempt: Attempt
+    parent: Record | None
+    keys: Keys
+    fingerprint: Fingerprint
+    number: int | None
+    """`None` for a call that is a part of some step, so that only its usage is saved."""
+    can_pause: bool
+    is_replaying: bool
+    """An earlier attempt began this call, and nothing new has happened in it yet."""
+
+    call: Call | None = attrs.field(default=None, init=False)
+    children: list[Record] = attrs.field(factory=list, init=False)
+    chunks: list[tuple[StreamChunk, Exception | None]] = attrs.field(factory=list, init=False)
+    """What was sent at or beneath it, with one token for each reply, and each error's exception."""
+    is_users: bool = attrs.field(default=False, init=False)
+    """The user's own code made the call, so only that code's next call shows that it went on."""
+    handling: BaseException | None = attrs.field(default=None, init=False)
+    """The exception that such code was handling as it made the call."""
+    failure: Exception | None = attrs.field(default=None, init=False)
+    was_cut_short: bool = attrs.field(default=False, init=False)
+    """A stop of the run has ended it, or a call beneath it."""
+    began_at: int = attrs.field(factory=next_moment, init=False)
+    ended_at: float = attrs.field(default=math.inf, init=False)
+    keys_in_use: set[Keys] = attrs.field(factory=set, init=False)
+    _by_step: dict[Keys, list[Record]] = attrs.field(factory=dict, init=False)
+
+    @classmethod
+    def root(cls, attempt: Attempt) -> Record:
+        known = attempt.contents.at(RUN_NODE, ())
+        number = known[0] if known else attempt.contents.new_number()
+        return cls(attempt, None, (), {}, number, can_pause=True, is_replaying=bool(known))
+
+    def child(self, keys: Keys, identity: Fingerprint | None, *, can_pause: bool = True) -> Record:
+        """Without `identity`, the child is not saved. Raises `RunChanged` if it is not the same."""
+        number, known = None, None
+        if identity is not None and self.number is not None:
+            known = self._find(self.number, keys, identity)
+            number = known or self.attempt.contents.new_number()
+        can_pause = can_pause and self.can_pause and number is not None
+        child = Record(self.attempt, self, keys, identity or {}, number, can_pause, bool(known))
+        self.children.append(child)
+        self._by_step.setdefault(keys[:-1], []).append(child)
+        return child
+
+    def child_node(self, keys: Keys, kind: str, name: str, task: object) -> Record:
+        return self.child(keys, fingerprint(kind, name, task=task))
+
+    def _find(self, number: int, keys: Keys, identity: Fingerprint) -> int | None:
+        contents = self.attempt.contents
+        for known in reversed(contents.at(number, keys)):
+            entry = contents.get(known, "node")
+            if not (changed := differences(entry["fingerprint"], identity)):
+                return known
+            if not entry.get("replaceable"):
+                raise self.attempt.changed(f"{self.place_of(keys)} was saved with {changed}")
+        return None
+
+    def place_of(self, keys: Keys) -> str:
+        above = [key for record in reversed(list(self.lineage())) for key in record.keys]
+        return repr(" / ".join((*above, *keys)))
+
+    def lineage(self) -> Iterator[Record]:
+        record: Record | None = self
+        while record is not None:
+            yield record
+            record = record.parent
+
+    def children_of_step(self, keys: Keys) -> list[Record]:
+        return self._by_step.get(keys, [])
+
+    # Its call
+
+    def attach(self, call: Call) -> None:
+        self.call, call.record = call, self
+        if self.is_replaying and self.number is not None:
+            spending = self.attempt.spending
+            call.start_from(spending.beneath[self.number], spending.own[self.number])
+
+    async def execute(self, body: Callable[[T], Awaitable[Any]], ctx: T) -> Any:
+        run = self.attempt.run
+        try:
+            await endings.fail_again(self)
+            if not self.is_replaying:
+                await self._wait_if_suspended()
+            return await body(ctx)
+        except BaseException as error:
+            if run.is_stopping():
+                for record in self.lineage():
+                    record.was_cut_short = True
+            elif isinstance(error, Exception):
+                endings.retract(self, error)
+            raise
+
+    def went_on_from(self, failure: Exception) -> None:
+        """This call has failed, and its parent tolerates that."""
+        if not (self.is_users or self.attempt.run.is_stopping()):
+            self.end(failure)
+            endings.save_failed(self)
+
+    def end(self, failure: Exception | None) -> None:
+        self.failure, self.ended_at = failure, next_moment()
+
+    def note(self, chunk: StreamChunk, error: Exception | None = None) -> None:
+        """Before `chunk` is sent. The root is never played back, so it keeps none."""
+        if self.is_replaying and chunk.kind in _FRAMING:
+            chunk.metadata["replayed"] = True
+        if chunk.kind not in _FLEETING:
+            for record in self.lineage():
+                if record.parent is not None:
+                    record.chunks.append((chunk, error))
+
+    # Its entries
+
+    def get(self, key: str) -> Any:
+        return None if self.number is None else self.attempt.contents.get(self.number, key)
+
+    def put(self, key: str, value: dict[str, Any]) -> None:
+        """Queue a write. It is safe before anything that is put later is."""
+        if self.number is not None:
+            self.attempt.contents.put(self.key(key)[0], key, value)
+
+    def delete(self, key: str) -> None:
+        if self.number is not None:
+            self.attempt.contents.delete(self.number, key)
+
+    def key(self, key: str) -> Key:
+        """For a write. A call enters the journal only when it has something to save."""
+        assert self.number is not None
+        if self.get("node") is None:
+            parent = RUN_NODE if self.parent is None else self.parent.key("node")[0]
+            self.attempt.contents.add(self.number, parent, self.keys, self.fingerprint)
+        return self.number, key
+
+    async def save(self, key: str, value: dict[str, Any]) -> None:
+        """Put what has been paid for, and wait for the write whatever is cancelled meanwhile."""
+        if self.number is not None:
+            self.put(key, value)
+            with anyio.CancelScope(shield=True):
+                await self.attempt.try_commit()
+
+    async def decide(self, key: str, choose: Callable[[], Awaitable[T]]) -> T:
+        if (saved := self.get(key)) is None:
+            saved = {"value": await choose()}
+            if self.number is not None:
+                self.put(key, saved)
+                await self.attempt.commit()
+        return saved["value"]  # type: ignore[no-any-return]
+
+    def withdraw_questions(self) -> None:
+        """Those at and beneath this call, which will not go on."""
+        if (number := self.number) is not None:
+            lineage = self.attempt.contents.lineage
+            self.attempt.questions.withdraw(lambda key: number in lineage(key[0]))
+
+    # New steps
+
+    def require_unfinished(self, keys: Keys) -> None:
+        if self.number is not None and self.attempt.is_finished:
+            raise self.attempt.changed(f"it has finished, and did so without {self.place_of(keys)}")
+
+    async def begin_step(self, keys: Keys = ()) -> None:
+        """Before a step that is not in the journal."""
+        self.require_unfinished(keys)
+        for record in self.lineage():
+            record.is_replaying = False
+        await self._wait_if_suspended()
+        if self.can_pause and (activity := current_activity()) is not None:
+            await activity.take_places()
+            await self._wait_if_suspended()
+
+    async def _wait_if_suspended(self) -> None:
+        if self.attempt.is_suspended and self.can_pause and not self.attempt.is_finished:
+            await self.attempt.wait_until(lambda: False)
+
+    # Requests
+
+    def estimate(self, model: str, usage: Usage) -> Key:
+        """It stands if the process dies before the request has ended."""
+        return self._put_usage(None, model, usage, is_final=False)
+
+    def charge(self, estimate: Key | None, model: str, usage: Usage) -> None:
+        self._put_usage(estimate, model, usage, is_final=True)
+        self.attempt.set_state(usage=self.attempt.run.total_usage)
+
+    def _put_usage(self, key: Key | None, model: str, usage: Usage, *, is_final: bool) -> Key:
+        payer = next(record for record in self.lineage() if record.number is not None)
+        key = key or self.attempt.spending.new_key(payer.key("usage")[0])
+        self.attempt.spending.put(key, model, usage, nested=payer is not self, is_final=is_final)
+        return key

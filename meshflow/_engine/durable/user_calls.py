@@ -1,0 +1,245 @@
+"""The calls that the user's own code makes through its context."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import anyio
+
+from meshflow._data.errors import MeshflowError
+from meshflow._data.results import Result
+from meshflow._engine.activity import Activity, current_activity, within
+from meshflow._engine.durable import endings, playback
+from meshflow._engine.durable.background import beside
+from meshflow._engine.durable.contents import Keys
+from meshflow._engine.durable.fingerprints import Fingerprint
+from meshflow._engine.durable.record import Record
+from meshflow._engine.durable.return_order import ReturnOrder
+from meshflow._engine.durable.user_steps import is_in_step_of
+
+T = TypeVar("T")
+Work = Callable[[Record], Awaitable[T]]
+
+QUIET_SECONDS = 1.0
+"""Code that has made no call for this long no longer keeps the run from pausing."""
+
+
+class CallsInStep:
+    """For code that is a part of a step, and so is skipped once that is saved.
+
+    Only a call with a key is saved, under `record`, where a later step may find it too.
+    """
+
+    def __init__(self, record: Record, owner: str, keys: Keys) -> None:
+        self._record = record
+        self._owner = owner
+        self._keys = keys
+
+    async def during(self, code: Callable[[], Awaitable[T]]) -> T:
+        return await code()
+
+    async def call(self, key: str | None, identity: Callable[[], Fingerprint], work: Work[T]) -> T:
+        parent, keys = self._record, (f"key {key}",)
+        if key is None or parent.number is None:
+            return await work(parent.child((*self._keys, "run"), None))
+        if keys in parent.keys_in_use:
+            raise MeshflowError(f"{self._owner} has two calls at once with the key {key!r}")
+        record = parent.child(keys, identity(), can_pause=False)
+        record.is_users = True
+        parent.keys_in_use.add(keys)
+        try:
+            return await work(record)
+        finally:
+            parent.keys_in_use.remove(keys)
+
+
+class RepeatedCalls:
+    """For code that runs again in each attempt: a Flow, or an idempotent tool.
+
+    Args:
+        is_step: The code is a tool's, which is at work whenever it has no call open.
+        in_thread: It makes each call from a new task, but one at a time.
+    """
+
+    # These exist once the code is running.
+    _activity: Activity
+    _order: ReturnOrder
+
+    def __init__(
+        self, record: Record, owner: str, *, is_step: bool = False, in_thread: bool = False
+    ) -> None:
+        self._record = record
+        self._owner = owner
+        self._is_step = is_step
+        self._in_thread = in_thread
+        self._own_task = self._ordinal = self._open_calls = 0
+        self._is_concurrent = False
+        self._outer_deadline = math.inf
+        self._unsaved: list[tuple[Record, Callable[[], None]]] = []
+        """The calls that have failed or were cancelled, until the code is seen to go on."""
+        self._is_counted = True
+        """Whether the code itself counts as working."""
+        self._quiet_at = 0.0
+        self._stirred = anyio.Event()
+        self._watcher: anyio.TaskInfo | None = None
+        self._watcher_ended = self._was_interrupted = False
+
+    async def during(self, code: Callable[[], Awaitable[T]]) -> T:
+        activity = current_activity()
+        assert activity is not None
+        self._activity, self._order = activity, ReturnOrder(self._record)
+        self._own_task = anyio.get_current_task().id
+        self._outer_deadline = anyio.current_effective_deadline()
+        self._stir()
+        try:
+            value = await beside(self._watch, code)
+        except Exception as error:
+            if self._is_step and not self._record.attempt.run.is_stopping():
+                endings.retract(self._record, error)
+            raise
+        except anyio.get_cancelled_exc_class():
+            self._save_endings(only_failures=True)
+            raise
+        finally:
+            self._stir()
+        self._save_endings()
+        return value
+
+    # Whether the code is at work, and whether it is being stopped
+
+    async def _watch(self) -> None:
+        self._watcher = anyio.get_current_task()
+        try:
+            while True:
+                await self._stirred.wait()
+                await anyio.sleep_until(quiet_at := self._quiet_at)
+                if self._quiet_at == quiet_at:
+                    self._stirred = anyio.Event()
+                    self._save_endings()
+                    self._rest()
+        finally:
+            self._watcher_ended = True
+
+    def _stir(self) -> None:
+        self._quiet_at = anyio.current_time() + QUIET_SECONDS
+        self._stirred.set()
+        if not self._is_counted:
+            self._is_counted = True
+            self._activity.add(1)
+
+    def _rest(self) -> None:
+        if self._is_counted and self._record.can_pause and (self._open_calls or not self._is_step):
+            self._is_counted = False
+            self._activity.add(-1)
+
+    def _is_cancelled(self) -> bool:
+        """From outside the code. The watcher is outside all its scopes, and so its shields too."""
+        if self._watcher is None:
+            return self._record.attempt.run.is_stopping()
+        return self._watcher_ended or self._watcher.has_pending_cancellation()
+
+    def _is_cleaning_up(self) -> bool:
+        """As opposed to going on as usual beneath a shield."""
+        is_unwinding = not isinstance(sys.exception(), Exception | None)
+        return self._was_interrupted or (is_unwinding and self._is_cancelled())
+
+    # A call
+
+    async def call(self, key: str | None, identity: Callable[[], Fingerprint], work: Work[T]) -> T:
+        if is_in_step_of(self._record) or self._is_cleaning_up():
+            return await work(self._record.child(("run",), None))
+        is_own = self._in_thread or anyio.get_current_task().id == self._own_task
+        keys = self._keys_for(key, is_own)
+        self._save_endings()
+        record = self._record.child(keys, identity())
+        record.is_users, record.handling = True, sys.exception()
+        self._is_concurrent |= not is_own
+        self._open_calls += 1
+        self._activity.add(1)
+        self._stir()
+        if not self._is_concurrent:
+            self._rest()
+        try:
+            with within(self._activity):
+                return await self._perform(record, work)
+        except BaseException as error:
+            if self._is_cancelled() or self._record.attempt.run.is_stopping():
+                self._was_interrupted |= error is not record.failure
+            elif isinstance(error, anyio.get_cancelled_exc_class()):
+                record.end(None)
+                save = partial(endings.save_cancelled, record, self._order.elapsed)
+                self._unsaved.append((record, save))
+            raise
+        finally:
+            self._order.leave(record)
+            self._open_calls -= 1
+            self._stir()
+            self._activity.add(-1)
+
+    def _keys_for(self, key: str | None, is_own: bool) -> Keys:
+        if key is None and is_own:
+            self._ordinal += 1
+            return (f"run {self._ordinal}",)
+        if key is None:
+            raise MeshflowError(
+                f"{self._owner} has made a call from a task of its own, so in a run with a journal "
+                "that call needs a key=, such as the index or the id of what it works on"
+            )
+        if (keys := (f"key {key}",)) in self._record.keys_in_use:
+            raise MeshflowError(f"{self._owner} has made two calls with the key {key!r}")
+        self._record.keys_in_use.add(keys)
+        return keys
+
+    async def _perform(self, record: Record, work: Work[T]) -> T:
+        if (ending := record.get("ending")) is not None and ending["status"] == "cancelled":
+            await self._be_cancelled_again(record, ending)
+        self._order.begin(record)
+        try:
+            value = await work(record)
+        except Exception as error:
+            if not (self._is_cancelled() or record.attempt.run.is_stopping()):
+                await self._take_turn(record, error)
+            raise
+        await self._take_turn(record, value.fatal_error if isinstance(value, Result) else None)
+        return value
+
+    async def _take_turn(self, record: Record, failure: Exception | None) -> None:
+        record.end(failure)
+        place = self._order.join(record)
+
+        def save() -> None:
+            if failure is not None:
+                endings.save_failed(record)
+            if place is not None:
+                record.put("returned", place)
+
+        if failure is None:
+            save()
+            if place is not None and self._is_concurrent:
+                await record.attempt.commit()
+        await self._order.wait_for_turn(record)
+        if failure is not None and record.attempt.run.is_stopping():
+            self._was_interrupted = True  # the stop may be what made it fail
+        elif failure is not None:
+            self._unsaved.append((record, save))
+
+    async def _be_cancelled_again(self, record: Record, ending: dict[str, Any]) -> NoReturn:
+        """Only the code's own scope can end a call this way, so there is a wait for that."""
+        await playback.play_all(self._record, ending["branches"])
+        deadline = anyio.current_effective_deadline()
+        left = deadline - anyio.current_time() if deadline < self._outer_deadline else 0
+        await anyio.sleep(max(left, 2 * ending["seconds"]) + QUIET_SECONDS)
+        raise record.attempt.changed(
+            f"{self._owner} cancelled its call {record.place_of(())} and went on, "
+            "but has not cancelled it this time"
+        )
+
+    def _save_endings(self, *, only_failures: bool = False) -> None:
+        unsaved, self._unsaved = self._unsaved, []
+        for record, save in unsaved:
+            if record.failure is not None or not only_failures:
+                save()

@@ -1,0 +1,1 @@
+"""Where durable runs are stored. It knows nothing of nodes or steps."""

@@ -1,0 +1,202 @@
+"""Transactions, in threads of the journal's own. A subclass has all that one database needs."""
+
+from __future__ import annotations
+
+import abc
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, ClassVar, TypeVar
+
+import anyio
+
+from meshflow._data.errors import MeshflowError
+from meshflow._util.host import current_loop
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.05
+
+
+class StorageError(MeshflowError):
+    """The database has failed. If it `is_transient`, as a lock or a restart is, try again."""
+
+    def __init__(self, message: str, is_transient: bool = False) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient
+
+
+class Transaction:
+    """Takes SQL that both databases understand, with `?` for each parameter."""
+
+    def __init__(self, database: Database, connection: Any) -> None:
+        self.database = database
+        self._cursor = connection.cursor()
+
+    def execute(self, sql: str, *parameters: object) -> Any:
+        return self._cursor.execute(self.database.translate(sql), parameters)
+
+    def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self._cursor.executemany(self.database.translate(sql), rows)
+
+
+class Database(abc.ABC):
+    """A pool of threads, each with a connection that is opened again after a failure.
+
+    Args:
+        name: For errors. It holds no password.
+        threads: With none, each transaction runs at once, in the thread that asks for it.
+        patience: Seconds for which a transient failure is retried.
+    """
+
+    begin_writing: ClassVar[str]
+    list_tables: ClassVar[str]
+    lock_schema: ClassVar[str | None]
+    """What keeps two processes from creating the tables at once, if `begin_writing` does not."""
+    is_shared: ClassVar[bool]
+    """Whether it may have tables that are not ours."""
+
+    def __init__(self, name: str, threads: int, patience: float) -> None:
+        self.name = name
+        self.patience = patience
+        self._pool = ThreadPoolExecutor(threads, "meshflow journal") if threads else None
+        self._inline = threading.RLock()
+        self._idle: list[Any] = []
+        self._is_closed = False
+        self._close_idle = weakref.finalize(self, _close_all, self._idle)
+
+    @abc.abstractmethod
+    def translate(self, sql: str) -> str:
+        """`sql` in this database's dialect. It may use `{now}`, `{for_update}` and `{blob}`."""
+
+    @abc.abstractmethod
+    def _connect(self) -> Any:
+        """A DB-API connection in autocommit mode, to a journal whose format has been checked."""
+
+    @abc.abstractmethod
+    def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
+        """For a failure of the database, its cause and whether that is transient."""
+
+    # In one of the threads
+
+    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
+        """One try."""
+        connection = None
+        try:
+            with suppress(IndexError):
+                connection = self._idle.pop()
+            connection = connection or self._connect()
+            result = self._in_transaction(connection, work, writes=writes)
+        except BaseException as error:
+            if not isinstance(error, Exception) or (found := self._diagnose(error)) is None:
+                if connection is not None:
+                    self._idle.append(connection)
+                raise
+            if connection is not None:
+                self._discard(connection)
+            cause, is_transient = found
+        else:
+            self._idle.append(connection)
+            return result
+        # Chained to nothing, since the driver's error may lead to a password.
+        raise StorageError(f"the journal {self.name} cannot be used: {cause}", is_transient)
+
+    def _in_transaction(
+        self, connection: Any, work: Callable[[Transaction], T], *, writes: bool
+    ) -> T:
+        connection.execute(self.begin_writing if writes else "BEGIN")
+        try:
+            result = work(Transaction(self, connection))
+            connection.commit()
+        except BaseException:
+            with suppress(Exception):  # the first failure is the cause
+                connection.rollback()
+            raise
+        return result
+
+    def _discard(self, connection: Any) -> None:
+        connection.close()
+
+    def _retrying(self, attempt: Callable[[], T], deadline: float, stop: threading.Event) -> T:
+        while True:
+            try:
+                return attempt()
+            except StorageError as error:
+                is_over = self._is_closed or time.monotonic() > deadline
+                if not error.is_transient or is_over or stop.wait(RETRY_SECONDS):
+                    raise
+
+    # From anywhere
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future = Future[T]()
+        try:
+            if self._is_closed:
+                raise self.closed_error()
+            if self._pool is not None:
+                try:
+                    return self._pool.submit(job)
+                except RuntimeError:  # by another thread just now, or as the interpreter exits
+                    raise self.closed_error() from None
+            with self._inline:
+                future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    async def run(
+        self,
+        work: Callable[[Transaction], T],
+        *,
+        writes: bool = True,
+        then: Callable[[T], object] = lambda result: None,
+    ) -> T:
+        """Do `work` in a transaction, with retries.
+
+        A cancellation waits for the try at hand. If that is committed, `then` gets its result.
+        """
+        deadline, stop = time.monotonic() + self.patience, threading.Event()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        future = self.submit(
+            lambda: self._retrying(lambda: self.transact(work, writes=writes), deadline, stop)
+        )
+        try:
+            await finished(future)
+        finally:
+            stop.set()
+            if not (future.cancel() or future.done()):
+                with anyio.CancelScope(shield=True):
+                    await finished(future)
+            if not future.cancelled() and future.exception() is None:
+                then(future.result())
+        return future.result()
+
+    def closed_error(self) -> StorageError:
+        return StorageError(f"the journal {self.name} is closed")
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._pool is not None:
+            self._pool.shutdown()
+        with self._inline:
+            self._close_idle()
+
+
+async def finished(future: Future[Any]) -> None:
+    """Wait until another thread is done with `future`."""
+    loop = current_loop()
+    if future.done():
+        return await loop.checkpoint()
+    done = loop.new_event()
+    future.add_done_callback(lambda _: loop.call_soon(done.set))
+    await done.wait()
+    return None
+
+
+def _close_all(connections: list[Any]) -> None:
+    while connections:
+        connections.pop().close()

@@ -1,0 +1,159 @@
+"""The public face of a journal. Whatever is slow to import waits until one is made."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from meshflow._journal.rows import STATUSES, Question, RunInfo
+from meshflow._util import checks
+
+if TYPE_CHECKING:
+    from meshflow._journal.database import Database
+    from meshflow._journal.lease import Lease
+
+MAX_RUN_ID = 200
+LEAST_PATIENCE = 5
+"""Seconds for which a locked or absent database is waited for, however short the lease."""
+
+_URL = re.compile(r"([A-Za-z][\w+.-]+)://")
+
+
+class Journal:
+    """Where runs are saved step by step, so that they can be resumed. Give it as `journal=`.
+
+    One journal serves any number of runs, threads and event loops. It is also a context manager.
+
+    Args:
+        location: A SQLite file's path, `":memory:"`, or `"postgresql://..."`. The file or the
+            tables are created if need be.
+        lease: Seconds after an owner's death until another may resume its run.
+        ttl: Seconds for which a run is kept once it has ended, or `None` for ever. A paused run
+            has not ended.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        lease: float = 10,
+        ttl: float | None = 30 * 86400,
+    ) -> None:
+        from meshflow._journal.lease import Writer
+
+        checks.amount("lease", lease)
+        checks.amount("ttl", ttl)
+        if lease is None or not 0 < lease <= 86400:
+            raise ValueError(f"lease must be more than 0 seconds and at most a day, not {lease}")
+        self._database = _open(location, lease)
+        self._writer = Writer(self._database, lease, None if ttl == math.inf else ttl)
+
+    def __repr__(self) -> str:
+        return f"Journal({self._database.name!r})"
+
+    async def answer(self, run_id: str, call_id: str, verdict: object) -> bool:
+        """Give a pending call its verdict, from any process. A paused run must then be resumed.
+
+        Returns `False`, and changes nothing, if the call has a verdict or has been withdrawn.
+        Raises `LookupError` if there is no such run or call.
+
+        Args:
+            verdict: For a tool, `True` to run it, or else `False` or a reason for the model. For
+                `FlowContext.ask`, any JSON.
+        """
+        from meshflow._journal import queries
+        from meshflow._util.json_values import snapshot
+
+        run_id = checked_run_id(run_id)
+        work = partial(
+            queries.answer,
+            run_id=run_id,
+            call_id=checks.instance("call_id", call_id, str),
+            verdict=snapshot("the verdict", verdict),
+            verdict_id=os.urandom(8).hex(),
+        )
+        return await self._database.run(work, then=lambda _: self._writer.poll(run_id))
+
+    async def runs(self, status: str | None = None) -> list[RunInfo]:
+        """All the runs, or those with `status`. The most recently updated is last."""
+        from meshflow._journal import queries
+
+        status = None if status is None else checks.choice("status", status, STATUSES)
+        found = await self._database.run(partial(queries.list_runs, status=status), writes=False)
+        return [info for info, _ in found]
+
+    async def forget(self, run_id: str) -> bool:
+        """Delete a run, and return whether there was one. An attempt that is at work fails."""
+        from meshflow._journal import queries
+
+        run_id = checked_run_id(run_id)
+        work = partial(queries.forget, run_id=run_id)
+        return await self._database.run(work, then=lambda _: self._writer.poll(run_id))
+
+    def close(self) -> None:
+        """End its threads and connections. Runs that are at work fail, and can be resumed."""
+        self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _open(location: str | os.PathLike[str], lease: float) -> Database:
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(
+            f"a journal's location must be a path or a URL, not {type(location).__name__}"
+        )
+    text, patience = os.fspath(location).strip(), max(lease, LEAST_PATIENCE)
+    url = _URL.match(text)
+    if url and url[1].lower() in ("postgresql", "postgres"):
+        from meshflow._journal.postgres import Postgres
+
+        return Postgres(f"postgresql://{text[url.end() :].rstrip('/')}", patience, lease)
+    if url or not text:
+        raise ValueError(
+            "a journal's location must be a path, ':memory:' or 'postgresql://...', "
+            f"not {url[0] + '...' if url else text!r}"
+        )
+    from meshflow._journal.sqlite import MEMORY, SQLite
+
+    return SQLite(None if text.lower() == MEMORY else Path(text).expanduser().absolute(), patience)
+
+
+def checked_run_id(run_id: object) -> str:
+    text = checks.instance("run_id", run_id, str).strip()
+    if not (0 < len(text) <= MAX_RUN_ID and text.isprintable()):
+        raise ValueError(
+            f"run_id must be 1 to {MAX_RUN_ID} printable characters, not {text[:MAX_RUN_ID]!r}"
+        )
+    return text
+
+
+# A public class hides these members from users, so other modules get at them through here.
+
+
+def lease_on(journal: Journal, run_id: str) -> Lease:
+    """Nothing happens until it is claimed."""
+    from meshflow._journal.lease import Lease
+
+    return Lease(journal._writer, run_id)
+
+
+async def details_of(journal: Journal, run_id: str) -> tuple[RunInfo, list[Question]] | None:
+    from meshflow._journal import queries
+
+    work = partial(queries.list_runs, run_id=checked_run_id(run_id))
+    return next(iter(await journal._database.run(work, writes=False)), None)
+
+
+async def entries_of(journal: Journal, run_id: str, node: int) -> dict[str, Any]:
+    from meshflow._journal import queries
+
+    work = partial(queries.entries_of, run_id=checked_run_id(run_id), node=node)
+    return await journal._database.run(work, writes=False)

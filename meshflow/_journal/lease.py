@@ -1,0 +1,273 @@
+"""One attempt's hold on its run, and the thread-side work of writing for all attempts at once.
+
+A change is first only queued. Queued changes are written in order, so whoever awaits `commit` knows
+that all earlier ones are on the disk too. Whatever every run has queued while one commit was under
+way shares the next.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import anyio
+
+from meshflow._data.errors import RunTaken
+from meshflow._journal import queries
+from meshflow._journal.database import RETRY_SECONDS, Database, StorageError, Transaction, finished
+from meshflow._journal.encoding import dumps
+from meshflow._journal.rows import FINISHED, Changes, Claim, Holder, Key, Question, RunState, Write
+
+CLAIM_POLL_SECONDS = 0.05
+VERDICT_POLL_SECONDS = 0.25
+RENEWALS_PER_LEASE = 4
+RUNS_PER_COMMIT = 500
+
+
+class Lease:
+    """Its methods are for the run's event loop. The `Writer` reads it from other threads."""
+
+    # These exist once the run is claimed.
+    claimed: Claim
+    state: RunState
+
+    def __init__(self, writer: Writer, run_id: str) -> None:
+        self.run_id = run_id
+        self.verdicts: dict[Key, Any] = {}
+        """As last read from the database."""
+        self.reads_verdicts = False
+        self.lost: Exception | None = None
+        """Set once the run has another owner, or none."""
+        self.on_news: Callable[[], object] = lambda: None
+        """Called, from any thread, when `verdicts` or `lost` has changed."""
+        self.written_at = time.monotonic()
+        self.changes = Changes()
+        self.waiters: list[tuple[float, Future[None]]] = []
+        """The commits that are awaited, each with its deadline."""
+        self._writer = writer
+
+    @property
+    def is_claimed(self) -> bool:
+        return hasattr(self, "claimed")
+
+    async def claim(self, owner: str, fingerprint: Mapping[str, str]) -> None:
+        """Wait until nobody else has the lease. After a cancellation, `is_claimed` may be true."""
+        writer, first = self._writer, None
+
+        def attempt(tx: Transaction) -> Claim | Holder:
+            return queries.claim(tx, self.run_id, owner, fingerprint, writer.lease)
+
+        give_up = time.monotonic() + writer.lease
+        while isinstance(found := await writer.database.run(attempt, then=self._accept), Holder):
+            first = first or found
+            # An attempt that has its result is about to let go, so that one is waited for.
+            if found != first and (found.status == "running" or time.monotonic() > give_up):
+                raise RunTaken(f"the run {self.run_id!r} is at work elsewhere")
+            await anyio.sleep(CLAIM_POLL_SECONDS)
+
+    def _accept(self, found: Claim | Holder) -> None:
+        if isinstance(found, Claim):
+            status = found.status if found.status in FINISHED else "running"
+            self.state = RunState(status=status, usage=found.usage, reported=found.reported)
+            self.claimed, self.verdicts = found, found.verdicts
+            self._writer.keep_renewing(self)
+
+    def put(self, key: Key, value: object) -> None:
+        data = dumps(value)
+        with self._writer.lock:
+            self.changes.entries[key] = data
+
+    def delete(self, key: Key) -> None:
+        with self._writer.lock:
+            self.changes.entries[key] = None
+
+    def put_question(self, key: Key, question: Question, *, is_open: bool) -> None:
+        with self._writer.lock:
+            self.changes.questions[key] = question, is_open
+
+    def put_verdict(self, key: Key, verdict: object) -> None:
+        with self._writer.lock:
+            self.changes.verdicts[key] = dumps(verdict)
+
+    async def commit(self, *, retry: bool = True) -> None:
+        """Wait until all that is queued has been written. After a failure it is still queued."""
+        future = Future[None]()
+        deadline = time.monotonic() + self._writer.database.patience * retry
+        self._writer.schedule(self, (deadline, future))
+        await finished(future)
+        future.result()
+
+    def abandon(self) -> None:
+        """Write nothing more, so that the lease lapses if it has not been given back."""
+        self._writer.stop_renewing(self)
+
+
+class Writer:
+    """Writes for a journal's leases, one transaction at a time, and renews them."""
+
+    def __init__(self, database: Database, lease: float, ttl: float | None) -> None:
+        self.database = database
+        self.lease = lease
+        self.lock = threading.Lock()
+        self._ttl = ttl
+        self._due: dict[Lease, None] = {}
+        self._is_writing = False
+        # Weak, so that a run whose event loop was dropped does not stay taken for ever.
+        self._leases = weakref.WeakSet[Lease]()
+        self._renewer: tuple[threading.Thread, threading.Event] | None = None
+
+    # Writing
+
+    def schedule(self, lease: Lease, waiter: tuple[float, Future[None]] | None = None) -> None:
+        with self.lock:
+            if waiter is not None:
+                lease.waiters.append(waiter)
+            elif lease not in self._leases:
+                return
+            self._due[lease] = None
+            was_writing, self._is_writing = self._is_writing, True
+        if not was_writing:
+            self._submit()
+
+    def _submit(self) -> None:
+        job = self.database.submit(self._write_due)
+        if job.done() and (closed := job.exception()) is not None:
+            with self.lock:
+                due, self._due, self._is_writing = self._due, {}, False
+                waiters = [future for lease in due for _, future in self._take(lease)[1]]
+            for future in waiters:
+                future.set_exception(closed)
+
+    def _take(self, lease: Lease) -> tuple[Write, list[tuple[float, Future[None]]]]:
+        write = Write(
+            serial=lease.claimed.serial,
+            attempt=lease.claimed.attempt,
+            state=lease.state,
+            changes=lease.changes,
+            reads_verdicts=lease.reads_verdicts,
+        )
+        waiters, lease.waiters, lease.changes = lease.waiters, [], Changes()
+        return write, waiters
+
+    def _write_due(self) -> None:
+        with self.lock:
+            leases = list(self._due)[:RUNS_PER_COMMIT]
+            for lease in leases:
+                del self._due[lease]
+            batch = [(lease, *self._take(lease)) for lease in leases]
+        if batch:
+            self._write(batch)
+        with self.lock:
+            self._is_writing = more = bool(self._due)
+        if more:  # as a new job, so that one thread serves reads and claims too
+            self._submit()
+
+    def _write(self, batch: list[tuple[Lease, Write, list[tuple[float, Future[None]]]]]) -> None:
+        writes = [write for _, write, _ in batch]
+        try:
+            outcomes = self.database.transact(
+                partial(queries.write, writes=writes, lease=self.lease, ttl=self._ttl)
+            )
+        except Exception as error:
+            is_transient = isinstance(error, StorageError) and error.is_transient
+            if len(batch) > 1 and not is_transient:  # one run's entry may be to blame
+                for each in batch:
+                    self._write([each])
+                return
+            if is_transient:
+                time.sleep(RETRY_SECONDS)
+            for each in batch:
+                self._failed(*each, error, is_transient)
+        else:
+            for (lease, _, waiters), verdicts in zip(batch, outcomes, strict=True):
+                self._written(lease, verdicts, [future for _, future in waiters])
+
+    def _failed(
+        self,
+        lease: Lease,
+        write: Write,
+        waiters: list[tuple[float, Future[None]]],
+        error: Exception,
+        is_transient: bool,
+    ) -> None:
+        now = time.monotonic()
+        patient = [waiter for waiter in waiters if is_transient and waiter[0] > now]
+        with self.lock:
+            lease.changes = write.changes.followed_by(lease.changes)
+            lease.waiters += patient
+            if patient:
+                self._due[lease] = None
+        for deadline, future in waiters:
+            if not is_transient or deadline <= now:
+                future.set_exception(StorageError(str(error)))  # each run has its own to raise
+
+    def _written(
+        self, lease: Lease, verdicts: dict[Key, Any] | None, waiters: list[Future[None]]
+    ) -> None:
+        lease.written_at = time.monotonic()
+        if verdicts is None:
+            lease.lost = lease.lost or RunTaken(
+                f"the run {lease.run_id!r} has been taken over, since this attempt's lease "
+                "lapsed, or else it has been forgotten"
+            )
+            lease.on_news()
+        elif verdicts.keys() - lease.verdicts.keys():
+            lease.verdicts = verdicts
+            lease.on_news()
+        for future in waiters:
+            future.set_exception(lease.lost) if lease.lost else future.set_result(None)
+
+    # Renewing. It has a thread, so that a busy event loop does not lose its runs.
+
+    def keep_renewing(self, lease: Lease) -> None:
+        with self.lock:
+            self._leases.add(lease)
+            if self._renewer is None:
+                stop = threading.Event()
+                thread = threading.Thread(None, self._renew, "meshflow leases", [stop], daemon=True)
+                self._renewer = thread, stop
+                thread.start()
+
+    def stop_renewing(self, lease: Lease) -> None:
+        with self.lock:
+            self._leases.discard(lease)
+            if not lease.waiters:
+                self._due.pop(lease, None)
+
+    def poll(self, run_id: str) -> None:
+        """Have the attempt of `run_id`, if it is one of ours, look for news now."""
+        with self.lock:
+            leases = [lease for lease in self._leases if lease.run_id == run_id]
+        for lease in leases:
+            self.schedule(lease)
+
+    def _renew(self, stop: threading.Event) -> None:
+        interval = self.lease / RENEWALS_PER_LEASE
+        while not stop.wait(min(interval / 2, VERDICT_POLL_SECONDS)) and self._tick(interval):
+            pass
+
+    def _tick(self, interval: float) -> bool:
+        stale = time.monotonic() - interval
+        with self.lock:
+            if not (leases := list(self._leases)):
+                self._renewer = None
+        for lease in leases:
+            if lease.written_at < stale or lease.reads_verdicts or lease.changes:
+                self.schedule(lease)
+        return bool(leases)
+
+    def close(self) -> None:
+        self.database.close()
+        with self.lock:
+            renewer, leases = self._renewer, list(self._leases)
+        if renewer is not None:
+            renewer[1].set()
+            renewer[0].join()
+        for lease in leases:
+            lease.lost = self.database.closed_error()
+            lease.on_news()

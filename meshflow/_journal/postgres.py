@@ -1,0 +1,88 @@
+"""A journal in PostgreSQL. This needs the `postgres` extra."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from meshflow._journal.database import Database
+from meshflow._journal.schema import create_tables, has_tables
+from meshflow._util.extras import needing_extra
+from meshflow._util.redaction import redact
+
+with needing_extra("postgres"):
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+
+CONNECTIONS = 4
+
+# A refused connection has no SQLSTATE, so those that no wait will mend are known by their words.
+_REFUSED = re.compile(r"authentication failed|does not exist|no password|pg_hba|permission denied")
+_DISK_FULL = "53100"
+
+
+class Postgres(Database):
+    begin_writing = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    list_tables = (
+        "SELECT tablename::text FROM pg_tables WHERE schemaname = ANY(current_schemas(false))"
+    )
+    lock_schema = "SELECT pg_advisory_xact_lock(hashtext('meshflow_format'))"
+    is_shared = True
+
+    def __init__(self, url: str, patience: float, lease: float) -> None:
+        try:
+            given: dict[str, Any] | None = conninfo_to_dict(url)
+        except (psycopg.Error, ValueError):
+            given = None  # the error quotes the URL, and so its password
+        if given is None or "@" in f"{given.get('host')}{given.get('dbname')}":
+            raise ValueError(
+                "the journal's URL must be like postgresql://user:password@host:5432/database, "
+                "with any @, / or % in the password percent-encoded"
+            )
+        port = f":{given['port']}" if "port" in given else ""
+        name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
+        super().__init__(name, CONNECTIONS, patience)
+        self._lease = lease
+        self._secrets = [given[key] for key in ("password", "sslpassword") if given.get(key)]
+        # These notice a server that has vanished without closing the connection.
+        self._parameters = {
+            "application_name": "meshflow",
+            "connect_timeout": round(patience),
+            "keepalives_idle": round(patience),
+            "tcp_user_timeout": round(patience * 1000),
+            **given,
+        }
+
+    def translate(self, sql: str) -> str:
+        return _translate(sql)
+
+    def _connect(self) -> Any:
+        connection = psycopg.connect(autocommit=True, **self._parameters)
+        try:
+            # The first frees the rows of an owner that froze in the middle of a transaction.
+            connection.execute(
+                "SELECT set_config('idle_in_transaction_session_timeout', %s, false),"
+                " set_config('lock_timeout', '500', false)",
+                [str(round(max(self._lease, 2) * 1000))],
+            )
+            if not self._in_transaction(connection, has_tables, writes=False):
+                self._in_transaction(connection, create_tables, writes=True)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
+        if not isinstance(error, psycopg.Error):
+            return None
+        cause = redact(" ".join(str(error.diag.message_primary or error).split()), self._secrets)
+        kinds = psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout
+        is_lasting = error.sqlstate == _DISK_FULL or _REFUSED.search(cause) is not None
+        return cause, isinstance(error, kinds) and not is_lasting
+
+
+@functools.lru_cache
+def _translate(sql: str) -> str:
+    now = "extract(epoch FROM clock_timestamp())::float8"
+    return sql.format(now=now, for_update="FOR UPDATE", blob="BYTEA").replace("?", "%s")

@@ -1,0 +1,231 @@
+"""Everything that is done to the tables, for both databases.
+
+Each function may be repeated, since a connection can break before it tells of a commit.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from meshflow._data.errors import RunChanged
+from meshflow._journal.database import Transaction
+from meshflow._journal.encoding import compact, dumps, load_usage, loads
+from meshflow._journal.rows import ENDED, FINISHED, Claim, Holder, Key, Question, RunInfo, Write
+
+EXPIRED_AT_ONCE = 20
+
+_EXPIRED = "expires < {now} AND leased_until < {now}"
+_KEPT = "(expires IS NULL OR expires >= {now})"
+_PENDING = "is_open = 1 AND verdict IS NULL"
+
+
+# For a run's owner
+
+
+def claim(
+    tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str], lease: float
+) -> Claim | Holder:
+    """Begin the run's next attempt, unless another has its lease."""
+    _delete(tx, f"id = ? AND {_EXPIRED}", run_id)
+    created = tx.execute(
+        "INSERT INTO meshflow_runs VALUES (?, ?, ?, 'running', 0, '', 0, 0, ?, {now}, NULL)"
+        " ON CONFLICT (id) DO NOTHING",
+        *(run_id, secrets.randbits(63), dumps(fingerprint), dumps({})),
+    ).rowcount
+    if created:  # so old runs go at least as fast as new ones come
+        _delete(tx, f"{_EXPIRED} ORDER BY expires LIMIT {EXPIRED_AT_ONCE}")
+    row = tx.execute(
+        "SELECT serial, fingerprint, status, attempt, owner, leased_until, reported, usage, {now}"
+        " FROM meshflow_runs WHERE id = ? {for_update}",
+        run_id,
+    ).fetchone()
+    if row is None:  # it has been forgotten just now
+        return claim(tx, run_id, owner, fingerprint, lease)
+    serial, saved, status, attempt, last_owner, leased_until, reported, usage, now = row
+    if changed := differences(loads(saved), fingerprint):
+        raise RunChanged(
+            f"the run {run_id!r} was started with {changed}; "
+            "resume it as it was started, or give this one a run_id of its own"
+        )
+    if last_owner != owner:
+        if leased_until > now:
+            return Holder(attempt=attempt, status=status, leased_until=leased_until)
+        attempt += 1
+    tx.execute(
+        "UPDATE meshflow_runs SET attempt = ?, owner = ?, leased_until = ? WHERE serial = ?",
+        *(attempt, owner, now + lease, serial),
+    )
+    if status not in FINISHED:
+        sql = "UPDATE meshflow_runs SET status = 'running', expires = NULL WHERE serial = ?"
+        tx.execute(sql, serial)
+    entries = tx.execute("SELECT node, key, value FROM meshflow_entries WHERE run = ?", serial)
+    return Claim(
+        serial=serial,
+        attempt=attempt,
+        status=status,
+        reported=reported,
+        usage=load_usage(usage),
+        entries={(node, key): loads(value) for node, key, value in entries.fetchall()},
+        questions=_questions(tx, serial),
+        verdicts=_verdicts(tx, [serial])[serial],
+    )
+
+
+def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str:
+    """Words such as `a different task`. Empty if two fingerprints agree."""
+    parts = [part for part in {**saved, **fingerprint} if saved.get(part) != fingerprint.get(part)]
+    if plain := [part for part in parts if part in ("kind", "name")]:
+        return " and ".join(f"the {p} {saved.get(p)!r}, not {fingerprint.get(p)!r}" for p in plain)
+    return " and ".join(f"different {p}" if p[-1] == "s" else f"a different {p}" for p in parts)
+
+
+def write(
+    tx: Transaction, writes: Sequence[Write], lease: float, ttl: float | None
+) -> list[dict[Key, Any] | None]:
+    """Returns each write's verdicts, or `None` if its attempt no longer owns the run."""
+    serials = [each.serial for each in writes]
+    owners = tx.execute(
+        f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({_marks(serials)})"
+        " ORDER BY serial {for_update}",
+        *serials,
+    )
+    attempts = dict(owners.fetchall())
+    owned = [each for each in writes if attempts.get(each.serial) == each.attempt]
+    tx.execute_many(
+        "UPDATE meshflow_runs SET status = ?, usage = ?, reported = ?, leased_until = {now} + ?,"
+        " updated = CASE WHEN expires IS NULL THEN {now} ELSE updated END,"
+        " expires = coalesce(expires, {now} + CAST(? AS DOUBLE PRECISION)) WHERE serial = ?",
+        [
+            (
+                each.state.status,
+                dumps(compact(each.state.usage)),
+                each.state.reported,
+                lease if each.state.is_leased else -lease,
+                ttl if each.state.status in ENDED and not each.state.is_leased else None,
+                each.serial,
+            )
+            for each in owned
+        ],
+    )
+    entries = [(w.serial, *key, value) for w in owned for key, value in w.changes.entries.items()]
+    tx.execute_many(
+        "INSERT INTO meshflow_entries VALUES (?, ?, ?, ?)"
+        " ON CONFLICT (run, node, key) DO UPDATE SET value = excluded.value",
+        [entry for entry in entries if entry[-1] is not None],
+    )
+    tx.execute_many(
+        "DELETE FROM meshflow_entries WHERE run = ? AND node = ? AND key = ?",
+        [entry[:-1] for entry in entries if entry[-1] is None],
+    )
+    tx.execute_many(
+        "INSERT INTO meshflow_questions VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
+        " ON CONFLICT (run, node, key) DO UPDATE SET is_open = excluded.is_open",
+        [
+            (w.serial, *key, dumps(question.call_id), dumps(attrs.asdict(question)), int(is_open))
+            for w in owned
+            for key, (question, is_open) in w.changes.questions.items()
+        ],
+    )
+    tx.execute_many(
+        "UPDATE meshflow_questions SET verdict = ?"
+        " WHERE run = ? AND node = ? AND key = ? AND verdict IS NULL",
+        [(value, w.serial, *key) for w in owned for key, value in w.changes.verdicts.items()],
+    )
+    verdicts = _verdicts(tx, [each.serial for each in owned if each.reads_verdicts])
+    return [verdicts[w.serial] if attempts.get(w.serial) == w.attempt else None for w in writes]
+
+
+def _questions(tx: Transaction, serial: int) -> dict[Key, tuple[Question, bool]]:
+    sql = "SELECT node, key, question, is_open FROM meshflow_questions WHERE run = ?"
+    return {
+        (node, key): (Question(**loads(question)), bool(is_open))
+        for node, key, question, is_open in tx.execute(sql, serial).fetchall()
+    }
+
+
+def _verdicts(tx: Transaction, serials: Sequence[int]) -> dict[int, dict[Key, Any]]:
+    found = defaultdict[int, dict[Key, Any]](dict)
+    if serials:
+        sql = "SELECT run, node, key, verdict FROM meshflow_questions WHERE verdict IS NOT NULL"
+        rows = tx.execute(f"{sql} AND run IN ({_marks(serials)})", *serials)
+        for serial, node, key, verdict in rows.fetchall():
+            found[serial][node, key] = loads(verdict)
+    return found
+
+
+def _marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
+# For anybody
+
+
+def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_id: str) -> bool:
+    # The lock puts this before or after the write with which an owner pauses, never within it.
+    sql = f"SELECT serial FROM meshflow_runs WHERE id = ? AND {_KEPT} {{for_update}}"
+    if (run := tx.execute(sql, run_id).fetchone()) is None:
+        raise LookupError(f"the journal has no run {run_id!r}")
+    which, call = "run = ? AND call_id = ?", (*run, dumps(call_id))
+    sql = f"SELECT question, verdict_id FROM meshflow_questions WHERE {which}"
+    if (row := tx.execute(sql, *call).fetchone()) is None:
+        raise LookupError(f"the run {run_id!r} has not asked about a call {call_id!r}")
+    question = Question(**loads(row[0]))
+    if not (question.is_ask or isinstance(verdict, bool | str)):
+        raise TypeError(
+            f"the verdict on a call of {question.tool} must be True, False or a reason, "
+            f"not {type(verdict).__name__}"
+        )
+    sql = f"UPDATE meshflow_questions SET verdict = ?, verdict_id = ? WHERE {which} AND {_PENDING}"
+    return bool(row[1] == verdict_id or tx.execute(sql, dumps(verdict), verdict_id, *call).rowcount)
+
+
+def list_runs(
+    tx: Transaction, *, status: str | None = None, run_id: str | None = None
+) -> list[tuple[RunInfo, list[Question]]]:
+    filters = {name: value for name, value in (("status", status), ("id", run_id)) if value}
+    rows = tx.execute(
+        "SELECT id, status, usage, updated, question FROM meshflow_runs"
+        f" LEFT JOIN meshflow_questions ON run = serial AND {_PENDING} WHERE {_KEPT}"
+        f"{''.join(f' AND {name} = ?' for name in filters)} ORDER BY updated, id",
+        *filters.values(),
+    )
+    runs: dict[str, tuple[RunInfo, list[Question]]] = {}
+    for id, state, usage, updated, question in rows.fetchall():
+        if id not in runs:
+            info = RunInfo(
+                id=id, status=state, pending=[], usage=load_usage(usage), updated=updated
+            )
+            runs[id] = info, []
+        if question is not None:
+            runs[id][1].append(Question(**loads(question)))
+    for info, questions in runs.values():
+        questions.sort(key=lambda question: question.number)
+        info.pending.extend(question.call for question in questions)
+    return list(runs.values())
+
+
+def entries_of(tx: Transaction, run_id: str, node: int) -> dict[str, Any]:
+    rows = tx.execute(
+        "SELECT key, value FROM meshflow_entries JOIN meshflow_runs ON run = serial"
+        f" WHERE id = ? AND node = ? AND {_KEPT}",
+        *(run_id, node),
+    )
+    return {key: loads(value) for key, value in rows.fetchall()}
+
+
+def forget(tx: Transaction, run_id: str) -> bool:
+    return _delete(tx, "id = ?", run_id)
+
+
+def _delete(tx: Transaction, condition: str, *parameters: object) -> bool:
+    sql = f"SELECT serial FROM meshflow_runs WHERE {condition} {{for_update}}"
+    serials = tx.execute(sql, *parameters).fetchall()
+    tx.execute_many("DELETE FROM meshflow_entries WHERE run = ?", serials)
+    tx.execute_many("DELETE FROM meshflow_questions WHERE run = ?", serials)
+    tx.execute_many("DELETE FROM meshflow_runs WHERE serial = ?", serials)
+    return bool(serials)

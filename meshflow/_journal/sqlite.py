@@ -1,0 +1,97 @@
+"""A journal in a SQLite file, or in memory."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sqlite3
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from meshflow._journal.database import Database, StorageError
+from meshflow._journal.schema import create_tables, has_tables
+
+MEMORY = ":memory:"
+BUSY_SECONDS = 0.2
+SMALLEST_DATABASE = 512
+
+
+class SQLite(Database):
+    """It has one thread, since SQLite has one writer. In memory nothing blocks, so it has none."""
+
+    begin_writing = "BEGIN IMMEDIATE"
+    list_tables = "SELECT name FROM sqlite_master"
+    lock_schema = None
+    is_shared = False
+
+    def __init__(self, path: Path | None, patience: float) -> None:
+        super().__init__(MEMORY if path is None else str(path), 0 if path is None else 1, patience)
+        self._path = path
+        if path is not None:
+            _create_privately(path)
+        # A file that is no journal is refused now. No connection is kept, so a fork may follow.
+        deadline = time.monotonic() + patience
+        self._retrying(lambda: self.transact(has_tables, writes=False), deadline, threading.Event())
+        if path is not None:
+            self._idle.pop().close()
+
+    def translate(self, sql: str) -> str:
+        return _translate(sql)
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            # Unlike a plain path, this does not create a file that was deleted meanwhile.
+            MEMORY if self._path is None else f"{self._path.as_uri()}?mode=rw",
+            uri=True,
+            timeout=BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        try:
+            # Each commit reaches the disk, which on macOS takes the second of these.
+            connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA fullfsync = ON")
+            if not self._in_transaction(connection, has_tables, writes=False):
+                self._in_transaction(connection, create_tables, writes=True)
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("PRAGMA secure_delete = ON")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _discard(self, connection: Any) -> None:
+        self._idle.append(connection)  # it is still good, and in memory it is the journal itself
+
+    def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
+        if not isinstance(error, sqlite3.Error):
+            return None
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            return f"another process has kept it locked for {self.patience:g} s", True
+        if code == sqlite3.SQLITE_NOTADB:
+            return "the file is not a meshflow journal", False
+        if code == sqlite3.SQLITE_IOERR:
+            return f"{error}; the disk may be full", False
+        return str(error), False
+
+
+@functools.lru_cache
+def _translate(sql: str) -> str:
+    return sql.format(now="((julianday('now') - 2440587.5) * 86400)", for_update="", blob="BLOB")
+
+
+def _create_privately(path: Path) -> None:
+    """SQLite gives its `-wal` and `-shm` files the permissions of this one."""
+    try:
+        with suppress(FileExistsError):
+            os.close(os.open(path.resolve(), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        # SQLite itself would take a file of one byte for an empty one, and overwrite it.
+        is_foreign = not path.is_file() or 0 < path.stat().st_size < SMALLEST_DATABASE
+    except OSError as error:
+        raise StorageError(f"the journal {path} cannot be created: {error.strerror}") from None
+    if is_foreign:
+        raise StorageError(f"{path} is not a meshflow journal")

@@ -1,0 +1,114 @@
+"""The journal's link in the chain of a tool call."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from meshflow._data.errors import ToolError
+from meshflow._engine.durable import playback
+from meshflow._engine.durable.fingerprints import digest
+from meshflow._util.schemas.saved_model import SAVED_MODEL
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
+    from meshflow._steps.tool_call import PendingCall
+
+INTERRUPTED = (
+    "the call was interrupted before it had a result, and was not run again; "
+    "it may have had some effect"
+)
+
+
+class SavedCall:
+    """Making one adds what the journal knows to a `call` that has been checked."""
+
+    def __init__(self, record: Record, call: PendingCall) -> None:
+        assert record.number is not None
+        self._record = record
+        self._attempt = record.attempt
+        self._call = call
+        self._name = " / ".join(call.keys)
+        self._key = record.number, self._name
+        self._saved: dict[str, Any] | None = record.get(self._name)
+        self.has_result = self._saved is not None and "message" in self._saved
+        was_asked = self._attempt.questions.get(self._key) is not None
+        if not self.has_result and self._saved is not None and not call.may_repeat:
+            call.action = ToolError(INTERRUPTED)
+        self._may_run = not (self.has_result or isinstance(call.action, Exception))
+        call.needs_approval = was_asked or (call.needs_approval and self._may_run)
+
+    @property
+    def idempotency_key(self) -> str:
+        return digest([self._attempt.lease.claimed.serial, *self._key])
+
+    # Approval
+
+    @property
+    def needs_verdict(self) -> bool:
+        has_verdict = self._attempt.questions.has_verdict(self._key)
+        return self._call.needs_approval and self._may_run and not has_verdict
+
+    def ask(self, node_name: str) -> bool:
+        """Returns whether there is a new question to commit."""
+        if not self.needs_verdict:
+            return False
+        self._record.require_unfinished(self._call.keys)
+        return self._attempt.questions.ask(self._key, self._call.request, node_name)
+
+    async def verdict(self, approve: Callable[[], Awaitable[object]] | None) -> object:
+        attempt, key, can_pause = self._attempt, self._key, self._record.can_pause
+        if approve is not None and self.needs_verdict and not (can_pause and attempt.is_suspended):
+            with attempt.until_suspended() if can_pause else nullcontext():
+                given = await approve()
+                attempt.lease.put_verdict(key, given if isinstance(given, str) else given is True)
+                await attempt.commit()
+        await attempt.wait_until(lambda: attempt.questions.has_verdict(key))
+        return attempt.questions.verdict(key)
+
+    # Running it
+
+    async def replay(self) -> None:
+        call, saved = self._call, self._saved
+        assert saved is not None
+        if saved.get("transfers_to", "") not in ("", call.transfers_to):
+            raise self._attempt.changed(f"the conversation was handed to {saved['transfers_to']}")
+        await playback.play_all(self._record, saved.get("branches", ()))
+        call.result = self._attempt.contents.load_message(saved["message"])
+        call.is_final = "final" in saved
+        call.value = {"text": call.result.content, "model": SAVED_MODEL}.get(saved.get("final", ""))
+
+    async def around(self, run: Callable[[], Awaitable[None]]) -> None:
+        record, call = self._record, self._call
+        await record.begin_step(call.keys)
+        if call.is_node or self._saved is not None:
+            return await run()
+        try:
+            record.put(self._name, {"began": True})
+            await self._attempt.commit()
+            return await run()
+        except BaseException:
+            if not call.may_have_acted:
+                record.delete(self._name)
+            raise
+
+    async def save_result(self) -> None:
+        record, call, attempt = self._record, self._call, self._attempt
+        children = record.children_of_step(call.keys)
+        if call.may_repeat and any(child.was_cut_short for child in children):
+            return  # the tool has made a result out of the stop, and will do better next time
+        saved: dict[str, Any] = {"message": attempt.contents.save_message(call.result)}
+        if branches := playback.branches_of(children):
+            saved["branches"] = branches
+        if call.ends_turn and call.transfers_to:
+            saved["transfers_to"] = call.transfers_to
+        elif call.ends_turn:
+            is_model = hasattr(call.value, "model_dump")
+            saved["final"] = (
+                "text" if isinstance(call.value, str) else "model" if is_model else "json"
+            )
+        attempt.questions.withdraw(lambda key: key == self._key)
+        for child in children:
+            child.withdraw_questions()
+        await record.save(self._name, saved)
