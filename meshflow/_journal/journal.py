@@ -7,9 +7,9 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from meshflow._journal.rows import STATUSES, Question, RunInfo
+from meshflow._journal.rows import STATUSES, Question, RunInfo, Start
 from meshflow._util import checks
 
 if TYPE_CHECKING:
@@ -80,11 +80,7 @@ class Journal:
 
     async def runs(self, status: str | None = None) -> list[RunInfo]:
         """All the runs, or those with `status`. The most recently updated is last."""
-        from meshflow._journal import queries
-
-        status = None if status is None else checks.choice("status", status, STATUSES)
-        found = await self._database.run(partial(queries.list_runs, status=status), writes=False)
-        return [info for info, _ in found]
+        return [info for info, _ in await details_of(self, status=status)]
 
     async def forget(self, run_id: str) -> bool:
         """Delete a run, and return whether there was one. An attempt that is at work fails."""
@@ -145,15 +141,17 @@ def lease_on(journal: Journal, run_id: str) -> Lease:
     return Lease(journal._writer, run_id)
 
 
-async def details_of(journal: Journal, run_id: str) -> tuple[RunInfo, list[Question]] | None:
+async def details_of(
+    journal: Journal, *, status: str | None = None, run_id: str | None = None
+) -> list[tuple[RunInfo, list[Question]]]:
     from meshflow._journal import queries
 
-    work = partial(queries.list_runs, run_id=checked_run_id(run_id))
-    return next(iter(await journal._database.run(work, writes=False)), None)
-
-
-async def entries_of(journal: Journal, run_id: str, node: int) -> dict[str, Any]:
-    from meshflow._journal import queries
-
-    work = partial(queries.entries_of, run_id=checked_run_id(run_id), node=node)
+    status = None if status is None else checks.choice("status", status, STATUSES)
+    work = partial(queries.list_runs, status=status, run_id=run_id)
     return await journal._database.run(work, writes=False)
+
+
+async def start_of(journal: Journal, run_id: str) -> Start | None:
+    from meshflow._journal import queries
+
+    return await journal._database.run(partial(queries.start_of, run_id=run_id), writes=False)

@@ -13,9 +13,21 @@ from typing import Any
 import attrs
 
 from meshflow._data.errors import RunChanged
+from meshflow._data.files import File
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import compact, dumps, load_usage, loads
-from meshflow._journal.rows import ENDED, FINISHED, Claim, Holder, Key, Question, RunInfo, Write
+from meshflow._journal.rows import (
+    ENDED,
+    FINISHED,
+    RUN_NODE,
+    Claim,
+    Holder,
+    Key,
+    Question,
+    RunInfo,
+    Start,
+    Write,
+)
 
 EXPIRED_AT_ONCE = 20
 
@@ -209,13 +221,18 @@ def list_runs(
     return list(runs.values())
 
 
-def entries_of(tx: Transaction, run_id: str, node: int) -> dict[str, Any]:
-    rows = tx.execute(
-        "SELECT key, value FROM meshflow_entries JOIN meshflow_runs ON run = serial"
-        f" WHERE id = ? AND node = ? AND {_KEPT}",
-        *(run_id, node),
-    )
-    return {key: loads(value) for key, value in rows.fetchall()}
+def start_of(tx: Transaction, run_id: str) -> Start | None:
+    def entry(key: str) -> Any:
+        row = tx.execute(
+            "SELECT value FROM meshflow_entries JOIN meshflow_runs ON run = serial"
+            f" WHERE id = ? AND node = ? AND key = ? AND {_KEPT}",
+            *(run_id, RUN_NODE, key),
+        ).fetchone()
+        return row and loads(row[0])
+
+    if (start := entry("start")) is None:
+        return None
+    return Start(start["task"], start["inputs"], [File.from_dict(entry(k)) for k in start["files"]])
 
 
 def forget(tx: Transaction, run_id: str) -> bool:

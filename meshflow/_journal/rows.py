@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from meshflow._data.files import File
 from meshflow._data.messages import ToolCall
 from meshflow._data.usage import NO_USAGE, Usage
 
@@ -105,6 +106,15 @@ class Holder:
     attempt: int
     status: str
     leased_until: float
+
+
+@attrs.frozen
+class Start:
+    """What a run was started with. `inputs` are those of a Crew's `kickoff`."""
+
+    task: str
+    inputs: dict[str, str] | None
+    files: list[File]
 
 
 @attrs.frozen(kw_only=True)

@@ -7,9 +7,11 @@ import importlib.util
 from typing import NoReturn
 
 from meshflow._data.files import File
+from meshflow._journal.journal import checked_run_id
 from meshflow._util.extras import missing_extra
-from meshflow.cli import _demo
+from meshflow.cli import _demo, _runs
 from meshflow.cli._files import read_file
+from meshflow.cli._journal import VARIABLE
 from meshflow.cli._run import run
 from meshflow.cli._serve import serve
 from meshflow.cli._terminal import printable
@@ -26,6 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "give a task to a team and stream its work"
     _add_run(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
+    summary = "list, show, answer and forget the runs in a journal"
+    _add_runs(commands.add_parser("runs", help=summary, description=summary, allow_abbrev=False))
     summary = "serve a node over HTTP, with a page to try it"
     _add_serve(commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False))
     return parser
@@ -76,7 +80,57 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         help="run your own node, from a module in the current folder",
     )
     parser.add_argument("--json", action="store_true", help="print one chunk a line, as JSON")
+    parser.add_argument(
+        "--journal",
+        metavar="FILE",
+        help="save the run in this SQLite file, or at a postgresql:// URL, and pause for approval "
+        f"(default with --run-id: ${VARIABLE})",
+    )
+    parser.add_argument(
+        "--run-id",
+        metavar="ID",
+        type=_run_id,
+        help="the run's name in the journal; one that is there is resumed, and needs no TASK",
+    )
     _add_backend(parser)
+
+
+def _add_runs(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_runs.runs, action=_runs.list_runs)
+    actions = parser.add_subparsers(metavar="ACTION")
+
+    def add(name: str, action: _runs.Action, summary: str) -> argparse.ArgumentParser:
+        # With no defaults of its own, it keeps the flags that came before its name.
+        added = actions.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        added.set_defaults(action=action)
+        if name != "list":
+            added.add_argument("run_id", metavar="RUN", type=_run_id)
+        return added
+
+    listing = add("list", _runs.list_runs, "one line for each run (the default)")
+    show = add("show", _runs.show, "one run, and the calls that it waits for")
+    answer = add("answer", _runs.answer, "give a call its verdict; `meshflow run` then resumes")
+    forget = add("forget", _runs.forget, "delete a run")
+    answer.add_argument("call_id", metavar="CALL")
+    verdict = answer.add_mutually_exclusive_group(required=True)
+    verdict.add_argument("--approve", action="store_true", default=False, help="let the call run")
+    verdict.add_argument("--deny", action="store_true", default=False, help="do not let it run")
+    verdict.add_argument("--value", metavar="JSON", default=None, help="answer a Flow's question")
+    answer.add_argument("--reason", default=None, help="with --deny: what the model is told")
+    for each in (parser, listing, show, answer, forget):
+        each.add_argument(
+            "--journal", metavar="FILE", help=f"or a postgresql:// URL (default: ${VARIABLE})"
+        )
+    for each in (parser, listing, show):
+        each.add_argument("--json", action="store_true", help="print one run a line, as JSON")
+    for each in (parser, listing):
+        each.add_argument("--status", help="only the runs with this status, such as paused")
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
@@ -108,6 +162,13 @@ def _task(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("must not be blank")
     return text
+
+
+def _run_id(text: str) -> str:
+    try:
+        return checked_run_id(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _file(text: str) -> File:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -17,10 +17,11 @@ import anyio
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._engine.stream import Stream
+from meshflow._journal.journal import Journal
 from meshflow._nodes.crew.crew import Crew
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
-from meshflow.cli import _demo, _exits
+from meshflow.cli import _demo, _durable, _exits
 from meshflow.cli._approvals import Approvals, needs_approval
 from meshflow.cli._displays import Display, JsonLines, PlainText
 from meshflow.cli._question import can_ask
@@ -33,28 +34,39 @@ REFRESH_SECONDS = 0.1
 CTRL_C = "interrupted"
 NO_TERMINAL = (
     "a call needed approval, and there is no terminal to ask on: "
-    "run this with neither stdin nor stderr redirected"
+    "run this with neither stdin nor stderr redirected, or with --journal"
 )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    with _durable.journal_for(arguments) as journal:
+        try:
+            return _run(arguments, journal)
+        except MeshflowError as error:  # the journal's, since a run's failures come as chunks
+            say(describe(error))
+            return _exits.FAILED
+
+
+def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
     try:
         if arguments.target is None:
             node: Node[Any] = _demo.team(arguments.pattern or "sequential")
         else:
             node = load_target(arguments.target)
         display, options = Approvals(_choose_display(arguments)), RunOptions(files=arguments.files)
-        if can_ask():
+        if journal is not None:
+            options.update({"journal": journal, "run_id": arguments.run_id})
+        elif can_ask():
             options["approve"] = display.approve
         stream = _open_stream(arguments, node, options)
     except (ValueError, MeshflowError) as error:
         raise _exits.UsageError(describe(error)) from error
     try:
-        with _ctrl_c_cancels(stream) as presses:
+        on_sigterm = nullcontext() if journal is None else _durable.sigterm_suspends(stream)
+        with _ctrl_c_cancels(stream) as presses, on_sigterm:
             noted = anyio.run(_show, stream, display, presses, backend=arguments.backend)
     except OSError as error:
-        # Python flushes stdout once more as it exits, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _exits.discard_output()
         if isinstance(error, BrokenPipeError):
             return _exits.INTERRUPTED if presses else _exits.PIPE_CLOSED
         say(f"cannot write the output: {describe(error)}")
@@ -64,17 +76,25 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"{one_line(chunk.node_name)} failed: {chunk.metadata['type']}: {chunk.content}")
         else:
             say(chunk.content)
-    if "approve" not in options and any(map(needs_approval, noted)):
+    if not options.keys() & {"approve", "journal"} and any(map(needs_approval, noted)):
         say(NO_TERMINAL)
     if presses:
         return _exits.INTERRUPTED
     assert stream.result is not None
+    if journal is not None and stream.result.status == "paused":
+        _durable.explain_pause(journal, arguments)
+        return _exits.PAUSED
     return _exits.OK if stream.result.status in ("completed", "partial") else _exits.FAILED
 
 
 def _open_stream(
     arguments: argparse.Namespace, node: Node[Any], options: RunOptions
 ) -> Stream[StreamChunk]:
+    if (start := _durable.saved_start(options.get("journal"), arguments)) is not None:
+        options.update({"files": start.files, "model": _choose_model(arguments, node)})
+        if isinstance(node, Crew) and start.inputs is not None:
+            return node.kickoff_stream(start.inputs, **options)
+        return node.stream_chunks(start.task, **options)
     if isinstance(node, Crew):
         inputs = {} if arguments.task is None else {"task": arguments.task}
         options["model"] = _choose_model(arguments, node)
@@ -82,6 +102,10 @@ def _open_stream(
     if arguments.input:
         raise ValueError(f"--input is for a Crew, and {node.name} is not one")
     if arguments.task is None and not arguments.files:
+        if "journal" in options:
+            raise ValueError(
+                f"the journal has no run {arguments.run_id!r}; give a TASK to start it"
+            )
         raise ValueError("a TASK is required, such as: meshflow run 'Plan a weekend in Lisbon'")
     options["model"] = _choose_model(arguments, node)
     return node.stream_chunks(arguments.task or "", **options)

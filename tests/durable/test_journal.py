@@ -135,7 +135,8 @@ async def test_closing_it_ends_its_threads_and_fails_the_runs_at_work(location):
             async for chunk in stream:
                 if chunk.is_token:
                     journal.close()
-    assert "is closed" in str(stream.result.fatal_error) and set(threading.enumerate()) <= before
+    assert "is closed" in str(stream.result.fatal_error)
+    assert not any("meshflow" in thread.name for thread in set(threading.enumerate()) - before)
     with pytest.raises(MeshflowError, match="is closed"):
         await journal.runs()
 

@@ -1,0 +1,51 @@
+"""What `run` and `runs` share: opening the journal, and saying what a run waits for."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from meshflow._data.errors import MeshflowError, describe
+from meshflow._journal.journal import Journal
+from meshflow.cli._exits import UsageError
+from meshflow.cli._terminal import exact
+
+VARIABLE = "MESHFLOW_JOURNAL"
+
+
+def open_journal(given: str | None, *, must_exist: bool) -> Journal:
+    location = (os.environ.get(VARIABLE, "") if given is None else given).strip()
+    if not location:
+        raise UsageError(f"give the journal as --journal FILE, or in ${VARIABLE}")
+    if must_exist and not _is_url(location) and not Path(location).expanduser().exists():
+        raise UsageError(f"there is no journal {location}")
+    try:
+        return Journal(location)
+    except (ValueError, ModuleNotFoundError, MeshflowError) as error:
+        raise UsageError(describe(error)) from error
+
+
+def _is_url(location: str) -> bool:
+    return "://" in location
+
+
+def command_line(journal: str | None, words: Iterable[str], last: Iterable[str] = ()) -> str:
+    """A command to paste. `journal` is the flag as it was given; a URL may hold a password."""
+    flag = [] if journal is None else ["--journal", "URL" if _is_url(journal) else journal]
+    operands = list(last)
+    fence = ["--"] if any(operand.startswith("-") for operand in operands) else []
+    return exact(shlex.join(["meshflow", *words, *flag, *fence, *operands]))
+
+
+def how_to_answer(
+    journal: str | None, run_id: str, call: Mapping[str, str], *, is_ask: bool
+) -> Iterator[str]:
+    caller, arguments = exact(call["node_name"]), exact(call["arguments"])
+    if is_ask:
+        yield f"{caller} asks {arguments}"
+    else:
+        yield f"{caller} wants to call {exact(call['tool'])} with {arguments}"
+    for verdict in [["--value", "JSON"]] if is_ask else [["--approve"], ["--deny"]]:
+        yield "  " + command_line(journal, ["runs", "answer", *verdict], [run_id, call["call_id"]])

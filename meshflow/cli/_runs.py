@@ -1,0 +1,120 @@
+"""`meshflow runs`: list the runs in a journal, show one, answer its calls, or forget it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Any
+
+import anyio
+
+from meshflow._data.errors import MeshflowError, describe
+from meshflow._journal.journal import Journal, details_of, start_of
+from meshflow._journal.rows import Question, RunInfo
+from meshflow.cli import _exits
+from meshflow.cli._journal import how_to_answer, open_journal
+from meshflow.cli._terminal import exact, one_line, say
+
+Action = Callable[[Journal, argparse.Namespace], Awaitable[int]]
+
+
+def runs(arguments: argparse.Namespace) -> int:
+    action: Action = arguments.action
+    with open_journal(arguments.journal, must_exist=True) as journal:
+        try:
+            status = anyio.run(action, journal, arguments)
+            sys.stdout.flush()
+        except (ValueError, TypeError) as error:
+            raise _exits.UsageError(describe(error)) from error
+        except (LookupError, MeshflowError) as error:
+            say(describe(error))
+            return _exits.FAILED
+        except BrokenPipeError:
+            _exits.discard_output()
+            return _exits.PIPE_CLOSED
+    return status
+
+
+async def list_runs(journal: Journal, arguments: argparse.Namespace) -> int:
+    found = await details_of(journal, status=arguments.status)
+    if arguments.json:
+        for info, questions in found:
+            print(json.dumps(_as_dict(info, questions)))
+        return _exits.OK
+    rows = [("RUN", "STATUS", "PENDING", "TOKENS", "UPDATED")]
+    for info, questions in found:
+        numbers = str(len(questions)), str(info.usage.tokens)
+        rows.append((exact(info.id), info.status, *numbers, _when(info)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return _exits.OK
+
+
+async def show(journal: Journal, arguments: argparse.Namespace) -> int:
+    if not (found := await details_of(journal, run_id=arguments.run_id)):
+        raise _unknown(arguments.run_id)
+    ((info, questions),) = found
+    start = await start_of(journal, info.id)
+    task = "" if start is None else start.task
+    if arguments.json:
+        print(json.dumps({**_as_dict(info, questions), "task": task}))
+        return _exits.OK
+    usage = info.usage
+    cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.4f}"
+    print(f"run      {exact(info.id)}")
+    print(f"task     {one_line(task)}")
+    print(f"status   {info.status}")
+    print(f"updated  {_when(info)}")
+    print(f"usage    {usage.tokens} tokens in {usage.requests} requests{cost}")
+    for each in questions:
+        lines = how_to_answer(arguments.journal, info.id, each.to_dict(), is_ask=each.is_ask)
+        print("", *lines, sep="\n")
+    return _exits.OK
+
+
+async def answer(journal: Journal, arguments: argparse.Namespace) -> int:
+    if await journal.answer(arguments.run_id, arguments.call_id.strip(), _verdict(arguments)):
+        return _exits.OK
+    say("nothing has changed: that call has a verdict already, or has been withdrawn")
+    return _exits.FAILED
+
+
+async def forget(journal: Journal, arguments: argparse.Namespace) -> int:
+    if not await journal.forget(arguments.run_id):
+        raise _unknown(arguments.run_id)
+    return _exits.OK
+
+
+def _verdict(arguments: argparse.Namespace) -> object:
+    if arguments.reason is not None and not arguments.deny:
+        raise ValueError("--reason goes with --deny")
+    if arguments.value is None:
+        return arguments.approve or arguments.reason or False
+    try:
+        return json.loads(arguments.value)
+    except (ValueError, RecursionError):
+        raise ValueError(
+            f"--value must be JSON, such as 3, true or '\"a text\"'; not {arguments.value[:100]!r}"
+        ) from None
+
+
+def _unknown(run_id: str) -> LookupError:
+    return LookupError(f"the journal has no run {run_id!r}")
+
+
+def _when(info: RunInfo) -> str:
+    return datetime.fromtimestamp(info.updated).astimezone().isoformat(" ", "seconds")
+
+
+def _as_dict(info: RunInfo, questions: list[Question]) -> dict[str, Any]:
+    return {
+        "id": info.id,
+        "status": info.status,
+        "pending": [question.to_dict() for question in questions],
+        "usage": info.usage.to_dict(),
+        "updated": info.updated,
+    }
