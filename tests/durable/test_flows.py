@@ -155,6 +155,8 @@ async def test_an_order_that_the_flows_semaphore_rules_out_is_given_up(runs, aut
 @virtual
 async def test_a_flow_that_awaits_its_context_pauses_at_once(runs, outbox, autojump_clock):
     async def flow(ctx, task):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(lambda: ctx.step(str, key=1))
         return await ctx.run(outbox.clerk(), task, check=False)
 
     assert (await runs.attempt(Flow(flow))).status == "paused" and anyio.current_time() == 0

@@ -77,7 +77,8 @@ class RepeatedCalls:
         self._is_step = is_step
         self._in_thread = in_thread
         self._own_task = self._ordinal = self._open_calls = 0
-        self._is_concurrent = False
+        self._other_tasks: set[anyio.TaskInfo] = set()
+        """The tasks beside its own that have made calls, and may make more."""
         self._outer_deadline = math.inf
         self._unsaved: list[tuple[Record, Callable[[], None]]] = []
         """The calls that have failed or were cancelled, until the code is seen to go on."""
@@ -157,11 +158,14 @@ class RepeatedCalls:
         self._save_endings()
         record = self._record.child(keys, identity())
         record.is_users, record.handling = True, sys.exception()
-        self._is_concurrent |= not is_own
+        if is_own:
+            self._other_tasks = {task for task in self._other_tasks if _is_alive(task)}
+        else:
+            self._other_tasks.add(anyio.get_current_task())
         self._open_calls += 1
         self._activity.add(1)
         self._stir()
-        if not self._is_concurrent:
+        if not self._other_tasks:
             self._rest()
         try:
             with within(self._activity):
@@ -219,7 +223,7 @@ class RepeatedCalls:
 
         if failure is None:
             save()
-            if place is not None and self._is_concurrent:
+            if place is not None and self._other_tasks:
                 await record.attempt.commit()
         await self._order.wait_for_turn(record)
         if failure is not None and record.attempt.run.is_stopping():
@@ -243,3 +247,7 @@ class RepeatedCalls:
         for record, save in unsaved:
             if record.failure is not None or not only_failures:
                 save()
+
+
+def _is_alive(task: anyio.TaskInfo) -> bool:
+    return getattr(task.coro, "cr_frame", None) is not None
