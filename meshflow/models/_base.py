@@ -44,13 +44,15 @@ class Request(Picklable):
 
         A text file counts by its length, an image as 1,000, and a PDF as 1,000 for each 100 kB.
         """
-        characters = sum(
-            len(message.content) + sum(len(c.name) + len(c.arguments) for c in message.tool_calls)
-            for message in self.messages
-        )
+        characters = files = 0
+        for message in self.messages:
+            characters += len(message.content)
+            for call in message.tool_calls:
+                characters += len(call.name) + len(call.arguments)
+            for file in message.files:
+                files += _tokens_in(file)
         for tool in self.tools:
             characters += len(tool.name) + len(tool.description) + len(json.dumps(tool.parameters))
-        files = sum(_tokens_in(file) for message in self.messages for file in message.files)
         return characters // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE * len(self.messages) + files
 
 
