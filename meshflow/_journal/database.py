@@ -41,7 +41,7 @@ class Transaction:
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         if rows:
-            self._cursor.executemany(self.database.translate(sql), rows)
+            self.database.execute_many(self._cursor, self.database.translate(sql), rows)
 
 
 class Database(abc.ABC):
@@ -72,6 +72,9 @@ class Database(abc.ABC):
     @abc.abstractmethod
     def translate(self, sql: str) -> str:
         """`sql` in this database's dialect. It may use `{now}`, `{for_update}` and `{blob}`."""
+
+    def execute_many(self, cursor: Any, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        cursor.executemany(sql, rows)
 
     @abc.abstractmethod
     def _connect(self) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from meshflow._journal.database import Database
@@ -16,6 +17,8 @@ with needing_extra("postgres"):
     from psycopg.conninfo import conninfo_to_dict
 
 CONNECTIONS = 4
+LONGEST_SILENCE = 60
+"""Seconds after which a connection is given up, however long the lease."""
 
 # A refused connection has no SQLSTATE, so those that no wait will mend are known by their words.
 _REFUSED = re.compile(r"authentication failed|does not exist|no password|pg_hba|permission denied")
@@ -46,25 +49,33 @@ class Postgres(Database):
         self._lease = lease
         self._secrets = [given[key] for key in ("password", "sslpassword") if given.get(key)]
         # These notice a server that has vanished without closing the connection.
+        silence = round(min(patience, LONGEST_SILENCE))
         self._parameters = {
             "application_name": "meshflow",
-            "connect_timeout": round(patience),
-            "keepalives_idle": round(patience),
-            "tcp_user_timeout": round(patience * 1000),
+            "connect_timeout": silence,
+            "keepalives_idle": silence,
+            "tcp_user_timeout": silence * 1000,
             **given,
         }
 
     def translate(self, sql: str) -> str:
         return _translate(sql)
 
+    def execute_many(self, cursor: Any, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        # psycopg's `executemany` sends a Flush after its Sync, which turns the server's
+        # `idle_in_transaction_session_timeout` off. Use it once psycopg (3.3 now) does not.
+        binder = psycopg.ClientCursor(cursor.connection)
+        binder.execute(";".join(binder.mogrify(sql, row) for row in rows))
+
     def _connect(self) -> Any:
         connection = psycopg.connect(autocommit=True, **self._parameters)
         try:
-            # The first frees the rows of an owner that froze in the middle of a transaction.
+            # The first two free the rows of an owner that froze in the middle of a transaction.
             connection.execute(
-                "SELECT set_config('idle_in_transaction_session_timeout', %s, false),"
+                "SELECT set_config('idle_in_transaction_session_timeout', %(wait)s, false),"
+                " set_config('tcp_user_timeout', %(wait)s, false),"
                 " set_config('lock_timeout', '500', false)",
-                [str(round(max(self._lease, 2) * 1000))],
+                {"wait": str(round(max(self._lease, 2) * 1000))},
             )
             if not self._in_transaction(connection, has_tables, writes=False):
                 self._in_transaction(connection, create_tables, writes=True)
