@@ -1,0 +1,93 @@
+"""What only a database server can do to a journal."""
+
+import traceback
+
+import anyio
+import pytest
+
+from meshflow import MeshflowError, ToolCall
+from meshflow._journal import journal as journal_module
+from meshflow.durable import Journal
+from tests.support.durable import Runs, asked
+from tests.support.fakes import echo, scripted
+from tests.support.postgres import PASSWORD
+
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+
+
+def sql(location, statement):
+    import psycopg
+
+    with psycopg.connect(location, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.description and cursor.fetchall()
+
+
+def crashing(postgres, outbox):
+    def crash() -> str:
+        postgres.stop()
+        return "crashed"
+
+    replies = ToolCall("send"), ToolCall("crash"), "Over."
+    return scripted("a", *replies, tools=[outbox.tool(), crash])
+
+
+async def test_a_run_waits_out_a_restart(postgres, outbox):
+    agent = crashing(postgres, outbox)
+    with Journal(postgres.new_location(), lease=30) as journal:
+        has_failed, diagnose = anyio.Event(), journal._database._diagnose
+        token = anyio.lowlevel.current_token()
+
+        def noting(error):
+            anyio.from_thread.run_sync(has_failed.set, token=token)
+            return diagnose(error)
+
+        journal._database._diagnose = noting
+        async with agent.stream_chunks("go", journal=journal, run_id="r") as stream:
+            await has_failed.wait()
+            await anyio.to_thread.run_sync(postgres.start)
+            assert (await stream.wait()).status == "completed"
+        again = await Runs(journal).attempt(agent)
+    assert again.messages == stream.result.messages and again.messages[-2].content == "crashed"
+    assert outbox.sent == ["ann"] and asked(agent) == [3]
+
+
+async def test_a_server_that_stays_away_stops_the_run_with_its_cause(postgres, outbox, monkeypatch):
+    monkeypatch.setattr(journal_module, "LEAST_PATIENCE", 0)
+    agent = crashing(postgres, outbox)
+    with Journal(postgres.new_location(), lease=1) as journal:
+        try:
+            first = await Runs(journal).attempt(agent)
+        finally:
+            postgres.start()
+        last = await Runs(journal).attempt(agent)
+    said = str(first.fatal_error)
+    assert f"postgresql://127.0.0.1:{postgres.port}/postgres cannot be used" in said
+    assert "Connection refused" in said and PASSWORD not in said
+    assert last.output == "Over." and "interrupted" in last.messages[-2].content
+    assert outbox.sent == ["ann"] and asked(agent) == [3]
+    assert first.usage + last.usage == last.total_usage and last.total_usage.requests == 3
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [(PASSWORD, "hunter2", "authentication failed"), ("/postgres", "/absent", "does not exist")],
+)
+async def test_a_refusal_is_not_waited_out_and_shows_no_password(postgres, right, wrong, words):
+    scheme, _, rest = postgres.url().partition("://")
+    with Journal(f"{scheme}://{rest.replace(right, wrong)}", lease=86400) as journal:
+        with pytest.raises(MeshflowError, match=words) as raised:
+            await echo("a").run("go", journal=journal, run_id="r")
+        shown = repr(journal) + "".join(traceback.format_exception(raised.value))
+    assert PASSWORD not in shown and "hunter2" not in shown
+
+
+async def test_other_tables_and_those_of_a_later_format_are_left_alone(postgres):
+    sql(location := postgres.new_location(), "CREATE TABLE customers AS SELECT 'Ann' AS name")
+    with Journal(location) as journal:
+        await Runs(journal).attempt(echo("a"))
+    sql(location, "UPDATE meshflow_format SET version = 2")
+    before = sql(location, "SELECT * FROM meshflow_runs, customers")
+    with Journal(location) as journal, pytest.raises(MeshflowError, match="has format 2"):
+        await journal.forget("r")
+    assert sql(location, "SELECT * FROM meshflow_runs, customers") == before != []
