@@ -32,7 +32,7 @@ def anyio_backend(request):
 def _no_ambient_providers(monkeypatch):
     """The developer's own keys, servers and proxies play no part in a test."""
     for name in list(os.environ):
-        if name.startswith(PROVIDER_VARIABLES) or name == "MESHFLOW_MODEL":
+        if name.startswith(PROVIDER_VARIABLES) or name in ("MESHFLOW_MODEL", "MESHFLOW_JOURNAL"):
             monkeypatch.delenv(name)
     learnt_by_string.cache_clear()  # an earlier test's server may have had the same port
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")

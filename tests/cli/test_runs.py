@@ -48,7 +48,6 @@ def meshflow(tmp_path, monkeypatch, capsys):
     (tmp_path / "note.txt").write_text("A note.")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.delenv("MESHFLOW_JOURNAL", raising=False)
 
     def call(line):
         try:

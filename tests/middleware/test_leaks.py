@@ -11,10 +11,12 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team, ToolCall, otel
+from meshflow.durable import Journal
 from meshflow.middleware import OutputGuard, Redact
 from meshflow.serve import App
 from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, item, named
 from tests.serve.asgi import Call
+from tests.support.durable import Runs
 from tests.support.fakes import echo, scripted
 from tests.support.server import Response, Server, delta
 
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.anyio
 
 SECRET = "~Q@Z"  # no random id can begin like it
 THOUGHT = f"I know {SECRET}."
-PLACES = {"chunks", "result", "messages", "served log", "served state", "spans"}
+PLACES = {"chunks", "result", "messages", "served log", "served state", "spans", "journal"}
 
 
 def thinking(protocol):
@@ -71,6 +73,15 @@ NODES = {
 }
 
 
+async def saved(node, agent, leave_at):
+    """All that a run of `node` leaves in a journal."""
+    with Journal(":memory:") as journal:
+        runs = Runs(journal)
+        await runs.attempt(node, deps=agent, stop_at=lambda _: len(runs.chunks) == leave_at)
+        read = "SELECT value FROM meshflow_entries"
+        return journal._database.transact(lambda tx: tx.execute(read).fetchall())
+
+
 @pytest.fixture
 def leaks(caplog):
     """Runs a node directly and then served, and returns the places that hold any of the secret."""
@@ -100,6 +111,8 @@ def leaks(caplog):
                 path = f"/runs/{started.headers[b'x-run-id'].decode()}"
                 places["served log"] = (await Call(app, "GET", f"{path}/events").run()).body
                 places["served state"] = (await Call(app, "GET", path).run()).body
+        if leave_at in (None, 4):
+            places["journal"] = await saved(build(agent), agent, leave_at)
         places["spans"] = [json.loads(s.to_json()) for s in exporter.get_finished_spans()]
         places["logging"] = caplog.text
         tokens = "".join(chunk.content for chunk in chunks if chunk.is_token)
