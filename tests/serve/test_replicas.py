@@ -67,7 +67,7 @@ def check_both_serve(pair, go_on):
         assert other.log(one.start()).status == "completed"
 
 
-def test_a_reader_resumes_on_another_replica_with_no_gap_or_repeat(pair, go_on):
+def test_a_reader_reconnects_on_another_replica_with_no_gap_or_repeat(pair, go_on):
     one, other = pair
     run_id = one.start()
     with one.follow(run_id) as response:
