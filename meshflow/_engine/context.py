@@ -214,7 +214,7 @@ class Context(Generic[Settings]):
         return self._call.run.ending.is_paused
 
     def has_saved(self, key: str) -> bool:
-        """Whether an earlier attempt has made the choice `key`."""
+        """Whether the choice `key` is in the journal."""
         return self._call.record is not None and self._call.record.get(key) is not None
 
     def decide(self, key: str, choose: Callable[[], Awaitable[T]]) -> Awaitable[T]:

@@ -47,7 +47,7 @@ class Record:
     children: list[Record] = attrs.field(factory=list, init=False)
     chunks: list[tuple[StreamChunk, Exception | None]] = attrs.field(factory=list, init=False)
     """What was sent at or beneath it, with one token for each reply, and each error's exception."""
-    is_users: bool = attrs.field(default=False, init=False)
+    is_from_user_code: bool = attrs.field(default=False, init=False)
     """The user's own code made the call, so only that code's next call shows that it went on."""
     handling: BaseException | None = attrs.field(default=None, init=False)
     """The exception that such code was handling as it made the call."""
@@ -128,7 +128,7 @@ class Record:
 
     def went_on_from(self, failure: Exception) -> None:
         """This call has failed, and its parent tolerates that."""
-        if not (self.is_users or self.attempt.run.is_stopping()):
+        if not (self.is_from_user_code or self.attempt.run.is_stopping()):
             self.end(failure)
             endings.save_failed(self)
 
@@ -152,17 +152,17 @@ class Record:
     def put(self, key: str, value: dict[str, Any]) -> None:
         """Queue a write. It is safe before anything that is put later is."""
         if self.number is not None:
-            self.attempt.contents.put(self.key(key)[0], key, value)
+            self.attempt.contents.put(self.key_for_writing(key)[0], key, value)
 
     def delete(self, key: str) -> None:
         if self.number is not None:
             self.attempt.contents.delete(self.number, key)
 
-    def key(self, key: str) -> Key:
-        """For a write. A call enters the journal only when it has something to save."""
+    def key_for_writing(self, key: str) -> Key:
+        """A call enters the journal only when it has something to save."""
         assert self.number is not None
         if self.get("node") is None:
-            parent = RUN_NODE if self.parent is None else self.parent.key("node")[0]
+            parent = RUN_NODE if self.parent is None else self.parent.key_for_writing("node")[0]
             self.attempt.contents.add(self.number, parent, self.keys, self.fingerprint)
         return self.number, key
 
@@ -219,6 +219,6 @@ class Record:
 
     def _put_usage(self, key: Key | None, model: str, usage: Usage, *, is_final: bool) -> Key:
         payer = next(record for record in self.lineage() if record.number is not None)
-        key = key or self.attempt.spending.new_key(payer.key("usage")[0])
+        key = key or self.attempt.spending.new_key(payer.key_for_writing("usage")[0])
         self.attempt.spending.put(key, model, usage, nested=payer is not self, is_final=is_final)
         return key

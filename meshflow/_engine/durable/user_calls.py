@@ -49,7 +49,7 @@ class CallsInStep:
         if keys in parent.keys_in_use:
             raise MeshflowError(f"{self._owner} has two calls at once with the key {key!r}")
         record = parent.child(keys, identity(), can_pause=False)
-        record.is_users = True
+        record.is_from_user_code = True
         parent.keys_in_use.add(keys)
         try:
             return await work(record)
@@ -157,7 +157,7 @@ class RepeatedCalls:
         keys = self._keys_for(key, is_own)
         self._save_endings()
         record = self._record.child(keys, identity())
-        record.is_users, record.handling = True, sys.exception()
+        record.is_from_user_code, record.handling = True, sys.exception()
         if is_own:
             self._other_tasks = {task for task in self._other_tasks if _is_alive(task)}
         else:

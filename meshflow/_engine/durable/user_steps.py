@@ -47,7 +47,7 @@ async def ask(ctx: Context[Any], question: object, record: Record) -> Any:
             "idempotent, middleware or a step, or while it is stopping"
         )
     await ctx.wait_for_room()
-    key = record.key("question")
+    key = record.key_for_writing("question")
     if (asked := questions.get(key)) is None:
         record.require_unfinished(())
     new = ToolCall("ask", {"question": question}, id=f"call_{os.urandom(12).hex()}")
