@@ -320,6 +320,21 @@ async def test_a_failure_that_the_flow_caught_is_raised_in_it_again(runs):
     assert (result.output, asked(primary), tries) == ("try later: True", [1], [1])
 
 
+@virtual
+async def test_a_failure_at_the_very_end_of_a_quiet_second_is_no_stop(runs, autojump_clock):
+    async def fail():
+        await anyio.sleep(1)
+        raise OSError("no seats")
+
+    async def flow(ctx, task):
+        for _ in range(30):  # trio runs the tasks that wake together in a random order
+            with suppress(OSError):
+                await ctx.step(fail)
+        return str(await ctx.ask("What now?"))
+
+    assert (await pause_and_finish(runs, flow)).output == "True"
+
+
 async def plain(ctx, agent, log):
     return await ctx.run(agent, "x")
 

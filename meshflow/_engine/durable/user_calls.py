@@ -97,7 +97,7 @@ class RepeatedCalls:
         self._outer_deadline = anyio.current_effective_deadline()
         self._stir()
         try:
-            value = await beside(self._watch, code)
+            value = await beside(self._watch, partial(beside, self._rest_when_quiet, code))
         except Exception as error:
             if self._is_step and not self._record.attempt.run.is_stopping():
                 endings.retract(self._record, error)
@@ -113,17 +113,21 @@ class RepeatedCalls:
     # Whether the code is at work, and whether it is being stopped
 
     async def _watch(self) -> None:
+        """This task must not sleep for a set time: on trio, waking is a cancellation too."""
         self._watcher = anyio.get_current_task()
         try:
-            while True:
-                await self._stirred.wait()
-                await anyio.sleep_until(quiet_at := self._quiet_at)
-                if self._quiet_at == quiet_at:
-                    self._stirred = anyio.Event()
-                    self._save_endings()
-                    self._rest()
+            await anyio.sleep_forever()
         finally:
             self._watcher_ended = True
+
+    async def _rest_when_quiet(self) -> None:
+        while True:
+            await self._stirred.wait()
+            await anyio.sleep_until(quiet_at := self._quiet_at)
+            if self._quiet_at == quiet_at:
+                self._stirred = anyio.Event()
+                self._save_endings()
+                self._rest()
 
     def _stir(self) -> None:
         self._quiet_at = anyio.current_time() + QUIET_SECONDS
