@@ -379,6 +379,45 @@ async def with_a_deadline(ctx, agent, log):
         await ctx.step(log.append, "clean")
 
 
+async def with_a_slow_back_off(ctx, agent, log):
+    with suppress(ModelError):
+        return await ctx.run(agent, "x")
+    await anyio.sleep(30)
+    raise RuntimeError("gave up")
+
+
+async def with_a_deadline_and_a_slow_cleanup(ctx, agent, log):
+    try:
+        with anyio.fail_after(5):
+            return await ctx.run(scripted("slow", "Back." if log else FOREVER), "x")
+    finally:
+        log.append("clean")
+        await anyio.sleep(30)
+
+
+async def with_a_cleanup_in_each_task(ctx, agent, log):
+    async def one(node):
+        try:
+            log.append((await ctx.run(node, "x", key=node.name)).output)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await ctx.step(str, key=f"release {node.name}")
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(one, agent)
+        tasks.start_soon(one, scripted("b", [5, "Late."]))
+    return log[0]
+
+
+async def with_a_status_for_each_outcome(ctx, agent, log):
+    status = "Down."
+    try:
+        status = (await ctx.run(agent, "x")).output
+    finally:
+        status = await ctx.step(lambda: status)
+    return status
+
+
 @virtual
 @pytest.mark.parametrize(
     "code",
@@ -389,6 +428,10 @@ async def with_a_deadline(ctx, agent, log):
         unchecked,
         after_a_fallback,
         with_a_deadline,
+        with_a_slow_back_off,
+        with_a_deadline_and_a_slow_cleanup,
+        with_a_cleanup_in_each_task,
+        with_a_status_for_each_outcome,
     ],
 )
 async def test_the_failure_that_ended_a_flow_is_tried_again(runs, code, autojump_clock):
@@ -411,3 +454,11 @@ async def test_a_failure_stays_if_the_flow_went_on_to_act(runs, outbox):
     for _ in range(2):
         assert (await runs.attempt(Flow(flow))).status == "failed"
     assert outbox.sent == ["ann"] and prompt_of(sender, 0) == "failed"
+
+
+@both
+async def test_a_step_that_cleans_up_runs_once_however_often_the_flow_fails(runs):
+    agent, log = scripted("a", ModelError("down"), ModelError("down"), "Back."), []
+    flow = Flow(lambda ctx, task: with_an_alert_and_its_own_error(ctx, agent, log), name="flow")
+    assert [(await runs.attempt(flow)).output for _ in range(3)] == ["", "", "Back."]
+    assert log == ["alert"]

@@ -80,10 +80,16 @@ class Contents:
             yield node
             node = self._entries[node, "node"]["parent"]
 
-    def allow_replacing(self, node: int) -> None:
-        """If a later attempt makes another call at this address, that is no `RunChanged`."""
+    def allow_replacing(self, node: int, *, only_on_failure: bool = False) -> None:
+        """If a later attempt makes another call at this address, that is no `RunChanged`.
+
+        Args:
+            only_on_failure: It cleaned up, and is the same only as another call that does. A
+                step's fingerprint is too little to tell "mark as failed" from "mark as done".
+        """
         if (entry := self.get(node, "node")) is not None:
-            self.put(node, "node", {**entry, "replaceable": True})
+            flags = {"replaceable": True, "only_on_failure": only_on_failure}
+            self.put(node, "node", {**entry, **flags})
             self.delete(node, "returned")
 
     def has_progress(self, node: int) -> bool:

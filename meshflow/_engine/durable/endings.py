@@ -65,22 +65,23 @@ def retract(record: Record, error: Exception) -> None:
         causes.update(map(id, _chain(error)))
 
     def cleans_up(child: Record) -> bool:
-        if child.handling is None:
-            return False
-        if not isinstance(child.handling, Exception):  # the cancellation of a `fail_after`
-            return isinstance(error, TimeoutError)
-        return any(id(leaf) in causes for leaf in leaves(child.handling))
+        if isinstance(child.handling, Exception):
+            return any(id(leaf) in causes for leaf in leaves(child.handling))
+        return child.handling is not None  # a cancellation
 
     ended = [child for child in children if child.get("ending") is not None]
-    if not (any(id(child.failure) in causes for child in ended) or any(map(cleans_up, children))):
-        return
-    binding = [c for c in children if c.number and contents.has_progress(c.number)]
-    since = max((child.began_at for child in binding if not cleans_up(child)), default=0)
+    binding = [child for child in children if child.number and not cleans_up(child)]
+    if any(id(child.failure) in causes for child in ended) or any(map(cleans_up, children)):
+        binding = [c for c in binding if c.number and contents.has_progress(c.number)]
+    else:  # nothing links it to a child, so only what no call has followed may be its cause
+        ended = [child for child in ended if child.is_from_user_code]
+    since = max((child.began_at for child in binding), default=0)
     if retracted := [child for child in ended if child.ended_at > since]:
         first = min(child.ended_at for child in retracted)
         for child in children:
             if child.number and child.began_at > first:
-                contents.allow_replacing(child.number)
+                is_step = child.fingerprint.get("kind") == "step"
+                contents.allow_replacing(child.number, only_on_failure=is_step)
         for child in retracted:
             child.delete("returned")
             child.delete("ending")

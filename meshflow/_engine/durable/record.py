@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -84,6 +85,8 @@ class Record:
         contents = self.attempt.contents
         for known in reversed(contents.at(number, keys)):
             entry = contents.get(known, "node")
+            if entry.get("only_on_failure") and sys.exception() is None:
+                continue
             if not (changed := differences(entry["fingerprint"], identity)):
                 return known
             if not entry.get("replaceable"):
