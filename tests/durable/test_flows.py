@@ -261,6 +261,60 @@ async def test_the_flows_own_timeout_happens_again_without_a_request(runs, outbo
 
 
 @virtual
+@pytest.mark.parametrize("failure", [None, ModelError("down")])
+async def test_a_timeout_between_two_calls_comes_at_the_same_place(runs, failure, autojump_clock):
+    writer, rounds = scripted("writer", *[[20, failure or "Draft."]] * 9), []
+
+    async def flow(ctx, task):
+        rounds.append(0)
+        with anyio.move_on_after(90):
+            while True:
+                await ctx.run(writer, task, check=False)
+                rounds[-1] += 1
+                await anyio.sleep(30)
+        return str(await ctx.ask("Publish?"))
+
+    assert (await pause_and_finish(runs, flow)).output == "True"
+    assert rounds == [2, 2] and asked(writer) == [2]
+
+
+@virtual
+async def test_one_that_ended_the_flow_starts_again(runs, autojump_clock):
+    replies, log = iter(["no", "no", "ready"]), []
+
+    async def poll():
+        await anyio.sleep(20)
+        return next(replies)
+
+    async def flow(ctx, task):
+        try:
+            with anyio.fail_after(90):
+                while await ctx.step(poll) != "ready":  # noqa: ASYNC110
+                    await anyio.sleep(30)
+        except TimeoutError:
+            await ctx.step(log.append, "alert")
+            raise
+        return "over"
+
+    assert [(await runs.attempt(Flow(flow))).output for _ in range(2)] == ["", "over"]
+
+
+@virtual
+async def test_suspend_does_not_wait_for_a_timeout_to_come_again(runs, autojump_clock):
+    async def flow(ctx, task):
+        with anyio.move_on_after(600):
+            await ctx.run(scripted("slow", FOREVER), task)
+        return str(await ctx.ask("Go on?"))
+
+    await runs.answer((await runs.attempt(Flow(flow))).pending[0])
+    async with Flow(flow).stream("go", **runs.keywords) as stream:
+        await anyio.sleep(5)
+        stream.suspend()
+        assert (await stream.wait()).status == "paused" and anyio.current_time() == 605
+    assert (await runs.attempt(Flow(flow))).output == "True"
+
+
+@virtual
 async def test_a_cancellation_that_does_not_come_again_is_a_change(runs, autojump_clock):
     limits = [5, None]
 

@@ -69,7 +69,7 @@ def retract(record: Record, error: Exception) -> None:
             return any(id(leaf) in causes for leaf in leaves(child.handling))
         return child.handling is not None  # a cancellation
 
-    ended = [child for child in children if child.get("ending") is not None]
+    ended = [child for child in children if child.get("ending") or child.get("time left")]
     binding = [child for child in children if child.number and not cleans_up(child)]
     if any(id(child.failure) in causes for child in ended) or any(map(cleans_up, children)):
         binding = [c for c in binding if c.number and contents.has_progress(c.number)]
@@ -83,8 +83,10 @@ def retract(record: Record, error: Exception) -> None:
                 is_step = child.fingerprint.get("kind") == "step"
                 contents.allow_replacing(child.number, only_on_failure=is_step)
         for child in retracted:
-            child.delete("returned")
+            if child.get("ending"):
+                child.delete("returned")
             child.delete("ending")
+            child.delete("time left")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

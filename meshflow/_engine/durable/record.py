@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -206,8 +207,19 @@ class Record:
             await activity.take_places()
             await self._wait_if_suspended()
 
+    async def sleep(self, seconds: float) -> None:
+        """For a wait that is no work, so that `suspend` does not wait for it."""
+        await self._wait_if_suspended()
+        with self.attempt.until_suspended() if self._can_be_suspended else nullcontext():
+            await anyio.sleep(seconds)
+        await self._wait_if_suspended()
+
+    @property
+    def _can_be_suspended(self) -> bool:
+        return self.can_pause and not self.attempt.is_finished
+
     async def _wait_if_suspended(self) -> None:
-        if self.attempt.is_suspended and self.can_pause and not self.attempt.is_finished:
+        if self.attempt.is_suspended and self._can_be_suspended:
             await self.attempt.wait_until(lambda: False)
 
     # Requests

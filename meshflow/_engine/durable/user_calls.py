@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import TypeVar
 
 import anyio
 
@@ -19,6 +18,7 @@ from meshflow._engine.durable.contents import Keys
 from meshflow._engine.durable.fingerprints import Fingerprint
 from meshflow._engine.durable.record import Record
 from meshflow._engine.durable.return_order import ReturnOrder
+from meshflow._engine.durable.timeouts import Timeouts
 from meshflow._engine.durable.user_steps import is_in_step_of
 
 T = TypeVar("T")
@@ -68,6 +68,7 @@ class RepeatedCalls:
     # These exist once the code is running.
     _activity: Activity
     _order: ReturnOrder
+    _timeouts: Timeouts
 
     def __init__(
         self, record: Record, owner: str, *, is_step: bool = False, in_thread: bool = False
@@ -79,7 +80,6 @@ class RepeatedCalls:
         self._own_task = self._ordinal = self._open_calls = 0
         self._other_tasks: set[anyio.TaskInfo] = set()
         """The tasks beside its own that have made calls, and may make more."""
-        self._outer_deadline = math.inf
         self._unsaved: list[tuple[Record, Callable[[], None]]] = []
         """The calls that have failed or were cancelled, until the code is seen to go on."""
         self._is_counted = True
@@ -94,7 +94,7 @@ class RepeatedCalls:
         assert activity is not None
         self._activity, self._order = activity, ReturnOrder(self._record)
         self._own_task = anyio.get_current_task().id
-        self._outer_deadline = anyio.current_effective_deadline()
+        self._timeouts = Timeouts()
         self._stir()
         try:
             value = await beside(self._watch, partial(beside, self._rest_when_quiet, code))
@@ -108,6 +108,7 @@ class RepeatedCalls:
         finally:
             self._stir()
         self._save_endings()
+        self._timeouts.went_on()
         return value
 
     # Whether the code is at work, and whether it is being stopped
@@ -160,6 +161,7 @@ class RepeatedCalls:
         is_own = self._in_thread or anyio.get_current_task().id == self._own_task
         keys = self._keys_for(key, is_own)
         self._save_endings()
+        self._timeouts.went_on()
         record = self._record.child(keys, identity())
         record.is_from_user_code, record.handling = True, sys.exception()
         if is_own:
@@ -204,7 +206,8 @@ class RepeatedCalls:
 
     async def _perform(self, record: Record, work: Work[T]) -> T:
         if (ending := record.get("ending")) is not None and ending["status"] == "cancelled":
-            await self._be_cancelled_again(record, ending)
+            await playback.play_all(self._record, ending["branches"])
+            await self._timeouts.wait_to_be_cancelled(record, ending["seconds"], self._owner)
         self._order.begin(record)
         try:
             value = await work(record)
@@ -230,21 +233,11 @@ class RepeatedCalls:
             if place is not None and self._other_tasks:
                 await record.attempt.commit()
         await self._order.wait_for_turn(record)
+        await self._timeouts.before_return(record)
         if failure is not None and record.attempt.run.is_stopping():
             self._was_interrupted = True  # the stop may be what made it fail
         elif failure is not None:
             self._unsaved.append((record, save))
-
-    async def _be_cancelled_again(self, record: Record, ending: dict[str, Any]) -> NoReturn:
-        """Only the code's own scope can end a call this way, so there is a wait for that."""
-        await playback.play_all(self._record, ending["branches"])
-        deadline = anyio.current_effective_deadline()
-        left = deadline - anyio.current_time() if deadline < self._outer_deadline else 0
-        await anyio.sleep(max(left, 2 * ending["seconds"]) + QUIET_SECONDS)
-        raise record.attempt.changed(
-            f"{self._owner} cancelled its call {record.place_of(())} and went on, "
-            "but has not cancelled it this time"
-        )
 
     def _save_endings(self, *, only_failures: bool = False) -> None:
         unsaved, self._unsaved = self._unsaved, []
