@@ -19,6 +19,7 @@ from meshflow._engine.open_node import OpenNode
 from meshflow._engine.options import checked_history
 from meshflow._nodes.node import Node, kind_of, work_of
 from meshflow._steps.settings import NodeContext, Settings
+from meshflow._steps.step import current_step
 from meshflow._steps.tool_call import PendingCall
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
@@ -60,7 +61,12 @@ class ChildRuns:
 
         if self._keys or record.number is None:
             return CallsInStep(record, self._owner, self._keys)
-        return RepeatedCalls(record, self._owner)
+        return RepeatedCalls(record, self._owner, self._is_beneath)
+
+    def _is_beneath(self) -> bool:
+        """As in a tool that is defined inside a flow, and uses that flow's context."""
+        step = current_step()
+        return step is not None and step.ctx is not self._ctx and step.address != step.ctx.address
 
     def during(self, code: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         """Await `code`, which is all that may make calls, and then close."""
@@ -238,7 +244,9 @@ class ToolCallHost(ChildRuns):
         if tool is None or not (tool.idempotent and is_saved):
             return CallsInStep(record.child(self._keys, None), self._owner, ())
         own = record.child(self._keys, {})
-        return RepeatedCalls(own, self._owner, is_step=True, in_thread=tool.needs_thread)
+        return RepeatedCalls(
+            own, self._owner, self._is_beneath, is_step=True, in_thread=tool.needs_thread
+        )
 
     @functools.cached_property
     def idempotency_key(self) -> str:

@@ -149,7 +149,46 @@ async def test_an_order_that_the_flows_semaphore_rules_out_is_given_up(runs, aut
     assert orders[0] != orders[1] and sorted(orders[1]) == list("012")
 
 
+@virtual
+async def test_it_is_given_up_once_and_not_for_each_call(runs, autojump_clock):
+    orders = []
+    flow = gathering(
+        [9] * 20, orders, anyio.Semaphore(1), lambda n: n / 99 * (-1) ** len(orders) % 1
+    )
+    paused, start = await runs.attempt(Flow(flow)), anyio.current_time()
+    await runs.approve_and_resume(Flow(flow), paused)
+    assert orders[0] == orders[1][:1] + orders[1][:0:-1] and anyio.current_time() - start < 15
+
+
+@virtual
+@pytest.mark.parametrize("pattern", ["parallel", "race"])
+async def test_a_results_outputs_keep_their_order(runs, pattern, autojump_clock):
+    members = [
+        Team([scripted(n, ["Well", delay]), echo(f"{n}2")]) for n, delay in (("a", 9), ("b", 1))
+    ]
+    orders = []
+
+    async def flow(ctx, task):
+        orders.append(list((await ctx.run(Team(members, pattern), task)).outputs))
+        return "over"
+
+    for _ in range(10):
+        await runs.attempt(Flow(flow))
+    assert orders == orders[:1] * 10 and len(orders[0]) >= 3
+
+
 # Pausing
+
+
+@both
+async def test_a_tool_that_uses_the_flows_context_cannot_pause(runs):
+    async def flow(ctx, task):
+        async def ask_user() -> str:
+            return await ctx.ask("Which?", key=1)
+
+        return await ctx.run(scripted("a", ToolCall("ask_user"), tools=[ask_user]), task)
+
+    assert "cannot pause here" in str((await runs.attempt(Flow(flow))).fatal_error)
 
 
 @virtual

@@ -19,7 +19,7 @@ from meshflow._journal.rows import RUN_NODE
 
 Keys = tuple[str, ...]
 
-_BOOKKEEPING = ("node", "usage", "ending", "returned", "time left")
+_BOOKKEEPING = ("node", "usage", "ending", "returned", "outputs", "time left")
 
 
 class Contents:

@@ -17,7 +17,8 @@ class ReturnOrder:
     """A line of calls: first those that have returned before, in that order, and then new ones.
 
     The saved order may be out of reach, as when the Flow's own semaphore admits other tasks first.
-    So a call that has not even begun, long after it began last time, loses its place in the line.
+    So a call that has not even begun, long after it began last time, loses its place in the line,
+    and with it all the others that have not begun.
     """
 
     def __init__(self, record: Record) -> None:
@@ -54,6 +55,12 @@ class ReturnOrder:
                 await self._turns[number].wait()
             while scope.cancelled_caught and self._is_lost(first := next(iter(self._line))):
                 self._remove(first)
+                if first not in self._open:
+                    self._remove_unbegun()
+
+    def _remove_unbegun(self) -> None:
+        for number in [number for number in self._line if number not in self._open]:
+            self._remove(number)
 
     def _is_lost(self, number: int | None) -> bool:
         if number is None or number in self._turns:

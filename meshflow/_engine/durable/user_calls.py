@@ -62,6 +62,7 @@ class RepeatedCalls:
 
     Args:
         is_step: The code is a tool's, which is at work whenever it has no call open.
+        is_beneath: Whether the current task is in another node's step, and so counts as working.
         in_thread: It makes each call from a new task, but one at a time.
     """
 
@@ -71,10 +72,17 @@ class RepeatedCalls:
     _timeouts: Timeouts
 
     def __init__(
-        self, record: Record, owner: str, *, is_step: bool = False, in_thread: bool = False
+        self,
+        record: Record,
+        owner: str,
+        is_beneath: Callable[[], bool],
+        *,
+        is_step: bool = False,
+        in_thread: bool = False,
     ) -> None:
         self._record = record
         self._owner = owner
+        self._is_beneath = is_beneath
         self._is_step = is_step
         self._in_thread = in_thread
         self._own_task = self._ordinal = self._open_calls = 0
@@ -162,7 +170,7 @@ class RepeatedCalls:
         keys = self._keys_for(key, is_own)
         self._save_endings()
         self._timeouts.went_on()
-        record = self._record.child(keys, identity())
+        record = self._record.child(keys, identity(), can_pause=not self._is_beneath())
         record.is_from_user_code, record.handling = True, sys.exception()
         if is_own:
             self._other_tasks = {task for task in self._other_tasks if _is_alive(task)}
@@ -215,6 +223,8 @@ class RepeatedCalls:
             if not (self._is_cancelled() or record.attempt.run.is_stopping()):
                 await self._take_turn(record, error)
             raise
+        if isinstance(value, Result):
+            _keep_order_of_outputs(record, value.outputs)
         await self._take_turn(record, value.fatal_error if isinstance(value, Result) else None)
         return value
 
@@ -244,6 +254,14 @@ class RepeatedCalls:
         for record, save in unsaved:
             if record.failure is not None or not only_failures:
                 save()
+
+
+def _keep_order_of_outputs(record: Record, outputs: dict[str, str]) -> None:
+    """It depends on timing, and the code may join them into its next task."""
+    if (saved := record.get("outputs")) is not None:
+        outputs.update({name: outputs.pop(name) for name in saved["names"] if name in outputs})
+    elif len(outputs) > 1:
+        record.put("outputs", {"names": list(outputs)})
 
 
 def _is_alive(task: anyio.TaskInfo) -> bool:

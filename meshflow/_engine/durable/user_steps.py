@@ -43,8 +43,8 @@ async def ask(ctx: Context[Any], question: object, record: Record) -> Any:
     attempt, questions = record.attempt, record.attempt.questions
     if not record.can_pause:
         raise MeshflowError(
-            f"{ctx.name} cannot ask, since the run cannot pause here: beneath a tool that is not "
-            "idempotent, middleware or a step, or while it is stopping"
+            f"{ctx.name} cannot ask, since the run cannot pause here: in a tool, middleware or a "
+            "step, or while it is stopping"
         )
     await ctx.wait_for_room()
     key = record.key_for_writing("question")
