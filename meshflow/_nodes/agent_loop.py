@@ -88,7 +88,7 @@ class AgentLoop:
                 self._final_call = last
             else:
                 outcome = await self._as_answer(
-                    reply, is_last_try=retries == self._agent.output_retries
+                    reply, is_last_try=retries >= self._agent.output_retries
                 )
                 if isinstance(outcome, Result):
                     return outcome

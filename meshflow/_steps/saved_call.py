@@ -33,6 +33,7 @@ class SavedCall:
         self._key = record.number, self._name
         self._saved: dict[str, Any] | None = record.get(self._name)
         self.has_result = self._saved is not None and "message" in self._saved
+        self._skipped: list[playback.Branch] = []
         was_asked = self._attempt.questions.get(self._key) is not None
         if not self.has_result and self._saved is not None and not call.may_repeat:
             call.action = ToolError(INTERRUPTED)
@@ -93,13 +94,29 @@ class SavedCall:
                 record.delete(self._name)
             raise
 
+    async def skip_if_given_up(self, number: int) -> bool:
+        """Before each run of the tool. Middleware may follow a node's failed run with another.
+
+        A resume must go on with that other one, whose tools may have acted.
+        """
+        record = self._record
+        for child in record.children_of_step(self._call.keys):
+            key = " / ".join(child.keys)
+            if child.has_raised and not child.was_cut_short and record.get(key) is None:
+                record.put(key, {"branches": playback.branches_of([child])})
+                child.withdraw_questions()
+        if (saved := record.get(f"{self._name} / run {number}")) is not None:
+            self._skipped += saved["branches"]
+            await playback.play_all(record, saved["branches"])
+        return saved is not None
+
     async def save_result(self) -> None:
         record, call, attempt = self._record, self._call, self._attempt
         children = record.children_of_step(call.keys)
         if call.may_repeat and any(child.was_cut_short for child in children):
             return  # the tool has made a result out of the stop, and will do better next time
         saved: dict[str, Any] = {"message": attempt.contents.save_message(call.result)}
-        if branches := playback.branches_of(children):
+        if branches := self._skipped + playback.branches_of(children):
             saved["branches"] = branches
         if call.ends_turn and call.transfers_to:
             saved["transfers_to"] = call.transfers_to

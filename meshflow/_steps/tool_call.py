@@ -175,6 +175,8 @@ class _Execution:
         ctx, call, tool = self._step.ctx, self._call, self._tool
         self._around_middleware.shield, self._around_middleware.deadline = False, math.inf
         number = next(self._runs)
+        while call.is_node and call.saved and await call.saved.skip_if_given_up(number):
+            number = next(self._runs)
         # An earlier run may have changed the lists and objects among its arguments.
         action = self._action if number == 1 else tool.prepare(call.request)
         call_child = partial(ctx.call, (*call.keys, f"run {number}"))

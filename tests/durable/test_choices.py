@@ -2,7 +2,9 @@
 
 import itertools
 
+import anyio
 import attrs
+import pydantic
 import pytest
 
 from meshflow import (
@@ -36,6 +38,20 @@ async def test_a_races_winner_stays_the_winner_and_the_losers_are_shown_but_not_
     assert result.status == "partial" and asked(slow, broken, quick) == [1, 1, 1]
     assert result.outputs["slow"] == "Well" and "Won." in prompt_of(clerk, 0)
     assert [chunk.node_name for chunk in runs.of_kind("node_cancelled")] == ["slow"]
+
+
+@pytest.mark.trio
+async def test_a_stop_while_the_losers_wind_up_loses_no_failure(runs, autojump_clock):
+    async def linger() -> None:
+        await anyio.sleep(9)
+
+    slow = scripted("slow", ToolCall("linger"), tools=[tool(linger, shield=True, timeout=60)])
+    team = Team(
+        [scripted("broken", ModelError("down")), scripted("quick", [1, "Won."]), slow], "race"
+    )
+    assert (await runs.attempt(team, timeout=5)).status == "failed"
+    result = await runs.attempt(team)
+    assert (result.output, result.status) == ("Won.", "partial")
 
 
 @both
@@ -164,6 +180,14 @@ def test_a_saved_exception_has_its_class_and_message_and_no_hidden_text(error):
     assert str(loaded) == str(error) and b"sk-secret" not in stored
     for name in ("errno", "order", "count"):
         assert getattr(loaded, name, None) == getattr(error, name, None)
+
+
+def test_so_has_pydantics_although_only_pydantic_can_make_one():
+    with pytest.raises(pydantic.ValidationError) as raised:
+        pydantic.TypeAdapter(list[int]).validate_python([1, "{x}"])
+    loaded = load_exception(loads(dumps(save_exception(raised.value))))
+    assert isinstance(loaded, pydantic.ValidationError) and str(loaded) == str(raised.value)
+    assert [(each["type"], each["loc"]) for each in loaded.errors()] == [("int_parsing", (1,))]
 
 
 def test_an_exception_whose_class_is_gone_is_of_its_nearest_base():

@@ -353,3 +353,40 @@ async def test_a_separate_run_inside_a_durable_one_is_neither_saved_nor_paused(r
 
     result = await runs.attempt(Flow(outer))
     assert result.status == "completed" and result.total_usage.requests == 0
+
+
+class Retry(Middleware):
+    async def tool(self, ctx, call, proceed):
+        try:
+            return await proceed()
+        except ModelError:
+            return await proceed()
+
+
+async def test_a_node_that_middleware_ran_again_resumes_in_its_second_run(runs, outbox):
+    replies = ModelError("down"), SEND, ToolCall("check"), "Over."
+    check = tool(lambda: "checked", name="check", needs_approval=True)
+    clerk = scripted("clerk", *replies, tools=[outbox.tool(), check])
+    call = ToolCall("clerk", {"task": "Write"})
+    boss = scripted("boss", call, "Bye.", tools=[clerk], middleware=[Retry()])
+    result = await runs.approve_and_resume(boss, await runs.attempt(boss))
+    assert (result.status, outbox.sent, asked(clerk)) == ("partial", ["ann"], [4])
+    assert (await runs.attempt(boss)).status == "partial" and len(runs.of_kind("error")) == 1
+
+
+async def test_an_idempotent_tool_that_middleware_runs_again_may_repeat_its_keys(runs):
+    helper = scripted("helper", ModelError("down"), "Found.")
+
+    @tool(idempotent=True)
+    async def look(ctx: ToolContext) -> str:
+        return (await ctx.run(helper, "Look", key="k")).output
+
+    boss = scripted("boss", ToolCall("look"), "Bye.", tools=[look], middleware=[Retry()])
+    assert (await runs.attempt(boss)).messages[-2].content == "Found."
+
+
+async def test_a_deploy_that_lowers_output_retries_does_not_retry_for_ever(runs):
+    agent = scripted("a", "no", "no", ["n", FOREVER], "no", "1", output_type=int, output_retries=5)
+    await runs.attempt(agent, stop_at=token("n"))
+    result = await runs.attempt(attrs.evolve(agent, output_retries=1))
+    assert isinstance(result.fatal_error, OutputError) and asked(agent) == [4]

@@ -14,6 +14,7 @@ from typing import Any
 from meshflow._data.errors import Blocked, ModelError
 
 _OWN_FIELDS = {ModelError: ("code",), Blocked: ("reason",), OSError: ("errno", "strerror")}
+_PYDANTICS = "pydantic_core", "ValidationError"
 
 
 def save_exception(error: Exception) -> dict[str, Any]:
@@ -31,12 +32,17 @@ def save_exception(error: Exception) -> dict[str, Any]:
             fields = {name: getattr(error, name) for name in names}
             attributes |= {name: v for name, v in fields.items() if type(v) in (str, int)}
     classes = [cls for cls in type(error).__mro__ if issubclass(cls, Exception)]
-    return {
+    saved = {
         "message": message,
         "classes": [(cls.__module__, cls.__qualname__) for cls in classes],
         "args": list(error.args) if all(map(is_safe, error.args)) else [message],
         "attributes": attributes,
     }
+    if isinstance(error, _find(*_PYDANTICS) or ()):
+        invalid: Any = error
+        problems = [(each["type"], each["msg"], each["loc"]) for each in invalid.errors()]
+        saved["pydantic"] = {"title": invalid.title, "problems": problems}
+    return saved
 
 
 def load_exception(saved: dict[str, Any]) -> Exception:
@@ -55,9 +61,17 @@ def load_exception(saved: dict[str, Any]) -> Exception:
 
 
 def _make(cls: type[Exception], saved: dict[str, Any]) -> Exception:
-    error = cls.__new__(cls)
+    is_pydantics = hasattr(cls, "from_exception_data")
+    error = _new_pydantics(cls, **saved["pydantic"]) if is_pydantics else cls.__new__(cls)
     for name, value in {"args": tuple(saved["args"]), **saved["attributes"]}.items():
         object.__setattr__(error, name, value)
+    return error
+
+
+def _new_pydantics(cls: Any, title: str, problems: list[list[Any]]) -> Exception:
+    custom = sys.modules["pydantic_core"].PydanticCustomError
+    details = [{"type": custom(kind, text), "loc": tuple(loc)} for kind, text, loc in problems]
+    error: Exception = cls.from_exception_data(title, details)
     return error
 
 

@@ -23,6 +23,8 @@ class Race:
         record = self._record
         if record.get("winner") is None:
             record.put("winner", {"index": index, "name": name})
+            failed = [loser for loser in self._losers() if loser.failure is not None]
+            record.put("losers", {"branches": playback.branches_of(failed)})
             for loser in self._losers():
                 loser.withdraw_questions()
 

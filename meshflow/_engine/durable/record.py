@@ -54,6 +54,8 @@ class Record:
     handling: BaseException | None = attrs.field(default=None, init=False)
     """The exception that such code was handling as it made the call."""
     failure: Exception | None = attrs.field(default=None, init=False)
+    has_raised: bool = attrs.field(default=False, init=False)
+    """It has failed or was cancelled."""
     was_cut_short: bool = attrs.field(default=False, init=False)
     """A stop of the run has ended it, or a call beneath it."""
     began_at: int = attrs.field(factory=next_moment, init=False)
@@ -123,6 +125,7 @@ class Record:
                 await self._wait_if_suspended()
             return await body(ctx)
         except BaseException as error:
+            self.has_raised = True
             if run.is_stopping():
                 for record in self.lineage():
                     record.was_cut_short = True

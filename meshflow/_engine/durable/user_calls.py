@@ -90,6 +90,7 @@ class RepeatedCalls:
         """The tasks beside its own that have made calls, and may make more."""
         self._unsaved: list[tuple[Record, Callable[[], None]]] = []
         """The calls that have failed or were cancelled, until the code is seen to go on."""
+        self._ended: set[Keys] = set()
         self._is_counted = True
         """Whether the code itself counts as working."""
         self._quiet_at = 0.0
@@ -193,6 +194,7 @@ class RepeatedCalls:
                 self._unsaved.append((record, save))
             raise
         finally:
+            self._ended.add(keys)
             self._order.leave(record)
             self._open_calls -= 1
             self._stir()
@@ -207,7 +209,10 @@ class RepeatedCalls:
                 f"{self._owner} has made a call from a task of its own, so in a run with a journal "
                 "that call needs a key=, such as the index or the id of what it works on"
             )
-        if (keys := (f"key {key}",)) in self._record.keys_in_use:
+        keys: Keys = (f"key {key}",)
+        while self._is_step and keys in self._ended:  # middleware may run a tool again
+            keys = (*keys, "again")
+        if keys in self._record.keys_in_use:
             raise MeshflowError(f"{self._owner} has made two calls with the key {key!r}")
         self._record.keys_in_use.add(keys)
         return keys
