@@ -21,6 +21,8 @@ LEAST_PATIENCE = 5
 """Seconds for which a locked or absent database is waited for, however short the lease."""
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
+# What may hold a password: a URL even in quotes or through `Path`, or libpq's `host=... user=...`.
+_SERVER = re.compile(r"://|postgres(ql)?:/|(^|[\s'\"])(host|dbname|password) *=", re.IGNORECASE)
 
 
 class Journal:
@@ -106,20 +108,27 @@ def _open(location: str | os.PathLike[str], lease: float) -> Database:
         raise TypeError(
             f"a journal's location must be a path or a URL, not {type(location).__name__}"
         )
-    text, patience = os.fspath(location).strip(), max(lease, LEAST_PATIENCE)
+    text, patience = os.fspath(location).lstrip("\ufeff").strip(), max(lease, LEAST_PATIENCE)
     url = _URL.match(text)
     if url and url[1].lower() in ("postgresql", "postgres"):
         from meshflow._journal.postgres import Postgres
 
         return Postgres(f"postgresql://{text[url.end() :].rstrip('/')}", patience, lease)
-    if url or not text:
+    if names_a_server(text) or not text:
+        shown = re.sub(r"(?s)(://|[:=]).*", r"\1...", text)
         raise ValueError(
-            "a journal's location must be a path, ':memory:' or 'postgresql://...', "
-            f"not {url[0] + '...' if url else text!r}"
+            "a journal's location must be a path, ':memory:' or a str that starts with "
+            f"'postgresql://', not {shown!r}"
         )
     from meshflow._journal.sqlite import MEMORY, SQLite
 
-    return SQLite(None if text.lower() == MEMORY else Path(text).expanduser().absolute(), patience)
+    return SQLite(
+        None if text.lower() == MEMORY else Path(os.path.expanduser(text)).absolute(), patience
+    )
+
+
+def names_a_server(location: str) -> bool:
+    return _SERVER.search(location) is not None
 
 
 def checked_run_id(run_id: object) -> str:

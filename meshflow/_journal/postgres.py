@@ -38,7 +38,7 @@ class Postgres(Database):
             given: dict[str, Any] | None = conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
             given = None  # the error quotes the URL, and so its password
-        if given is None or "@" in f"{given.get('host')}{given.get('dbname')}":
+        if given is None or "@" in str([given.get(part) for part in ("host", "port", "dbname")]):
             raise ValueError(
                 "the journal's URL must be like postgresql://user:password@host:5432/database, "
                 "with any @, / or % in the password percent-encoded"
@@ -56,6 +56,7 @@ class Postgres(Database):
             "keepalives_idle": silence,
             "tcp_user_timeout": silence * 1000,
             **given,
+            "client_encoding": "utf8",
         }
 
     def translate(self, sql: str) -> str:

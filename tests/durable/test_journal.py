@@ -5,6 +5,7 @@ import sqlite3
 import stat
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import anyio
 import pytest
@@ -74,6 +75,11 @@ def test_a_file_that_is_no_journal_or_a_later_one_is_refused_and_left_alone(tmp_
         ("postgresql://me:hunter2%zz@host/db", {}, "percent-encoded"),
         ("postgresql://me:p@hunter2@host/db", {}, "percent-encoded"),
         ("postgresql://me:hunter2/x@host/db", {}, "percent-encoded"),
+        ("postgresql://me:p@x:hunter2@host/db", {}, "percent-encoded"),
+        ("host=db user=me password=hunter2", {}, "not 'host=...'"),
+        ('"postgresql://me:hunter2@host/db"', {}, """not '"postgresql://...'"""),
+        (Path("postgresql://me:hunter2@host/db"), {}, "a str that starts with"),
+        ("~no-such-user/runs.db", {}, "cannot be created: No such file"),
         ("absent/runs.db", {}, "cannot be created: No such file"),
         (".", {}, "not a meshflow journal"),
         (None, {}, "a path or a URL"),

@@ -91,3 +91,10 @@ async def test_other_tables_and_those_of_a_later_format_are_left_alone(postgres)
     with Journal(location) as journal, pytest.raises(MeshflowError, match="has format 2"):
         await journal.forget("r")
     assert sql(location, "SELECT * FROM meshflow_runs, customers") == before != []
+
+
+async def test_a_database_with_no_encoding_and_a_url_from_a_file_work(postgres, anyio_backend):
+    sql(postgres.url(), f"CREATE DATABASE {anyio_backend} ENCODING SQL_ASCII TEMPLATE template0")
+    with Journal(f"\ufeff{postgres.url(anyio_backend)}/\r\n") as journal:
+        await Runs(journal, "注文").attempt(echo("a"))
+        assert [(run.id, run.status) for run in await journal.runs()] == [("注文", "completed")]
