@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import os
 import threading
 import time
 import weakref
@@ -67,6 +68,8 @@ class Database(abc.ABC):
         self._inline = threading.RLock()
         self._idle: list[Any] = []
         self._is_closed = False
+        self._process: int | None = None
+        """The one in which its threads were started."""
         self._close_idle = weakref.finalize(self, _close_all, self._idle)
 
     @abc.abstractmethod
@@ -141,6 +144,12 @@ class Database(abc.ABC):
             if self._is_closed:
                 raise self.closed_error()
             if self._pool is not None:
+                self._process = self._process or os.getpid()
+                if self._process != os.getpid():
+                    raise StorageError(
+                        f"the journal {self.name} was used before this process was forked; "
+                        "make a Journal in each process"
+                    )
                 try:
                     return self._pool.submit(job)
                 except RuntimeError:  # by another thread just now, or as the interpreter exits

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
-from meshflow._journal.database import Database
+from meshflow._journal.database import Database, Transaction
 from meshflow._journal.schema import create_tables, has_tables
 from meshflow._util.extras import needing_extra
 from meshflow._util.redaction import redact
@@ -15,6 +18,8 @@ from meshflow._util.redaction import redact
 with needing_extra("postgres"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
+
+T = TypeVar("T")
 
 CONNECTIONS = 4
 LONGEST_SILENCE = 60
@@ -72,18 +77,25 @@ class Postgres(Database):
         connection = psycopg.connect(autocommit=True, **self._parameters)
         try:
             # The first two free the rows of an owner that froze in the middle of a transaction.
-            connection.execute(
-                "SELECT set_config('idle_in_transaction_session_timeout', %(wait)s, false),"
-                " set_config('tcp_user_timeout', %(wait)s, false),"
-                " set_config('lock_timeout', '500', false)",
-                {"wait": str(round(max(self._lease, 2) * 1000))},
-            )
+            with _cut_off_after(self.patience, connection):
+                connection.execute(
+                    "SELECT set_config('idle_in_transaction_session_timeout', %(wait)s, false),"
+                    " set_config('tcp_user_timeout', %(wait)s, false),"
+                    " set_config('lock_timeout', '500', false)",
+                    {"wait": str(round(max(self._lease, 2) * 1000))},
+                )
             if not self._in_transaction(connection, has_tables, writes=False):
                 self._in_transaction(connection, create_tables, writes=True)
         except BaseException:
             connection.close()
             raise
         return connection
+
+    def _in_transaction(
+        self, connection: Any, work: Callable[[Transaction], T], *, writes: bool
+    ) -> T:
+        with _cut_off_after(self.patience, connection):
+            return super()._in_transaction(connection, work, writes=writes)
 
     def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
         if not isinstance(error, psycopg.Error):
@@ -92,6 +104,30 @@ class Postgres(Database):
         kinds = psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout
         is_lasting = error.sqlstate == _DISK_FULL or _REFUSED.search(cause) is not None
         return cause, isinstance(error, kinds) and not is_lasting
+
+
+@contextmanager
+def _cut_off_after(seconds: float, connection: psycopg.Connection[Any]) -> Iterator[None]:
+    """libpq would wait for ever for a server or a proxy that is connected but does not answer."""
+    is_late = threading.Event()
+
+    def cut_off() -> None:
+        is_late.set()
+        with suppress(OSError):
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
+        timer = threading.Timer(seconds, cut_off)
+        timer.start()
+        try:
+            yield
+        except psycopg.OperationalError:
+            if is_late.is_set():
+                raise psycopg.OperationalError(f"it has not answered for {seconds:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+            timer.join()
 
 
 @functools.lru_cache

@@ -147,6 +147,14 @@ async def test_closing_it_ends_its_threads_and_fails_the_runs_at_work(location):
         await journal.runs()
 
 
+def test_one_that_was_used_before_a_fork_says_so(tmp_path, monkeypatch):
+    with Journal(tmp_path / "runs.db") as journal:
+        anyio.run(journal.runs)
+        monkeypatch.setattr(os, "getpid", os.getppid)
+        with pytest.raises(MeshflowError, match="make a Journal in each process"):
+            anyio.run(journal.runs)
+
+
 def test_one_journal_serves_several_event_loops_at_once(stored):
     async def many(name):
         async with anyio.create_task_group() as tasks:

@@ -69,6 +69,25 @@ async def test_a_server_that_stays_away_stops_the_run_with_its_cause(postgres, o
     assert first.usage + last.usage == last.total_usage and last.total_usage.requests == 3
 
 
+async def test_so_does_one_that_is_connected_but_does_not_answer(postgres, outbox, monkeypatch):
+    def stall() -> str:
+        sql(
+            location,
+            "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql"
+            " AS 'BEGIN PERFORM pg_sleep(600); END';"
+            "CREATE TRIGGER stall AFTER UPDATE ON meshflow_runs EXECUTE FUNCTION stall()",
+        )
+        return "stalled"
+
+    monkeypatch.setattr(journal_module, "LEAST_PATIENCE", 0)
+    # The server then notices that the client has gone, and frees its rows.
+    location = postgres.new_location() + "%20-cclient_connection_check_interval%3D50"
+    agent = scripted("a", ToolCall("stall"), ToolCall("send"), tools=[stall, outbox.tool()])
+    with Journal(location, lease=1) as journal:
+        result = await Runs(journal).attempt(agent)
+    assert "has not answered for 1 s" in str(result.fatal_error) and outbox.sent == []
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "words"),
     [(PASSWORD, "hunter2", "authentication failed"), ("/postgres", "/absent", "does not exist")],
