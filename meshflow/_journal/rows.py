@@ -124,6 +124,7 @@ class RunInfo:
     Args:
         id: Its `run_id`.
         status: That of its last result, or `running`, which a run whose process died still is.
+            A paused run stays so if a resume is stopped before it has begun any new step.
         pending: The calls that have no verdict yet.
         usage: The total of all its attempts.
         updated: When it was last at work, in seconds as `time.time()` gives them.

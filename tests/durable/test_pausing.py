@@ -325,3 +325,14 @@ async def test_suspend_ends_a_flow_that_holds_a_place_and_never_calls(runs, auto
 def test_without_a_journal_there_is_no_suspending():
     with pytest.raises(RuntimeError, match="journal="):
         echo("a").stream_chunks("go").suspend()
+
+
+@both
+async def test_a_reader_who_looks_and_leaves_does_not_end_the_pause(runs, outbox):
+    clerk = outbox.clerk()
+    (call,) = (await runs.attempt(clerk)).pending
+    assert (await runs.attempt(clerk, stop_at=bool)).status == "cancelled"
+    assert ((info := await runs.info()).status, info.pending) == ("paused", [call])
+    await runs.answer(call)
+    await runs.attempt(clerk, stop_at=lambda chunk: chunk.kind == "tool_result")
+    assert (await runs.info()).status == "cancelled"

@@ -55,6 +55,7 @@ class Attempt:
         """What the run waits for, once it has paused."""
         self._kind = kind
         self._inputs = inputs
+        self._root: Record | None = None
         self._is_at_work = False
         self._failure: Exception | None = None
         """Why nothing can be written."""
@@ -85,7 +86,8 @@ class Attempt:
             contents.put(
                 RUN_NODE, "start", {"task": root.task, "inputs": self._inputs, "files": files}
             )
-        Record.root(self).attach(root)
+        self._root = Record.root(self)
+        self._root.attach(root)
         self.set_state(usage=root.usage)
         self._idle, self._activity = anyio.Event(), Activity(lambda: self._idle.set())
         self.lease.on_news = partial(run.loop.call_soon, self.wake_waiters)
@@ -221,6 +223,10 @@ class Attempt:
         pending = [question.call for question in self.pending]
         return attrs.evolve(result, messages=[], transcript=[], pending=pending)
 
+    @property
+    def _only_replayed(self) -> bool:
+        return self._root is None or self._root.is_replaying
+
     async def save_outcome(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
         """With `is_reported`, give the lease back too. Returns a failure that is news."""
         lease = self.lease
@@ -229,6 +235,8 @@ class Attempt:
         status: str = result.status
         if self.is_finished or isinstance(result.fatal_error, RunChanged):
             status = lease.claimed.status
+        elif lease.claimed.status == "paused" and status not in FINISHED and self._only_replayed:
+            status = "paused"  # or a reader who looked and left would make it expire
         if isinstance(result.fatal_error, RunChanged):
             while self.contents.added:  # the old code may make other calls at these addresses
                 self.contents.allow_replacing(self.contents.added.pop())
