@@ -216,8 +216,8 @@ class Writer:
                 "lapsed, or else it has been forgotten"
             )
             lease.on_news()
-        elif verdicts.keys() - lease.verdicts.keys():
-            lease.verdicts = verdicts
+        elif any(key not in lease.verdicts for key in verdicts):
+            lease.verdicts = lease.verdicts | verdicts
             lease.on_news()
         for future in waiters:
             future.set_exception(lease.lost) if lease.lost else future.set_result(None)

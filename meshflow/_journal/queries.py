@@ -84,7 +84,7 @@ def claim(
         usage=load_usage(usage),
         entries={(node, key): loads(value) for node, key, value in entries.fetchall()},
         questions=_questions(tx, serial),
-        verdicts=_verdicts(tx, [serial])[serial],
+        verdicts=_verdicts(tx, [serial], "")[serial],
     )
 
 
@@ -99,7 +99,7 @@ def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str
 def write(
     tx: Transaction, writes: Sequence[Write], lease: float, ttl: float | None
 ) -> list[dict[Key, Any] | None]:
-    """Returns each write's verdicts, or `None` if its attempt no longer owns the run."""
+    """Returns each write's unread verdicts, or `None` if its attempt no longer owns the run."""
     serials = [each.serial for each in writes]
     owners = tx.execute(
         f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({_marks(serials)})"
@@ -144,11 +144,13 @@ def write(
         ],
     )
     tx.execute_many(
-        "UPDATE meshflow_questions SET verdict = ?"
+        "UPDATE meshflow_questions SET verdict = ?, is_open = 1"
         " WHERE run = ? AND node = ? AND key = ? AND verdict IS NULL",
         [(value, w.serial, *key) for w in owned for key, value in w.changes.verdicts.items()],
     )
-    verdicts = _verdicts(tx, [each.serial for each in owned if each.reads_verdicts])
+    verdicts = _verdicts(
+        tx, [each.serial for each in owned if each.reads_verdicts], "AND is_open = 1"
+    )
     return [verdicts[w.serial] if attempts.get(w.serial) == w.attempt else None for w in writes]
 
 
@@ -160,11 +162,11 @@ def _questions(tx: Transaction, serial: int) -> dict[Key, tuple[Question, bool]]
     }
 
 
-def _verdicts(tx: Transaction, serials: Sequence[int]) -> dict[int, dict[Key, Any]]:
+def _verdicts(tx: Transaction, serials: Sequence[int], condition: str) -> dict[int, dict[Key, Any]]:
     found = defaultdict[int, dict[Key, Any]](dict)
     if serials:
         sql = "SELECT run, node, key, verdict FROM meshflow_questions WHERE verdict IS NOT NULL"
-        rows = tx.execute(f"{sql} AND run IN ({_marks(serials)})", *serials)
+        rows = tx.execute(f"{sql} {condition} AND run IN ({_marks(serials)})", *serials)
         for serial, node, key, verdict in rows.fetchall():
             found[serial][node, key] = loads(verdict)
     return found

@@ -61,7 +61,7 @@ class Changes:
     entries: dict[Key, bytes | None] = attrs.field(factory=dict)
     """`None` deletes one."""
     questions: dict[Key, tuple[Question, bool]] = attrs.field(factory=dict)
-    """Each with whether it is open, and so not withdrawn."""
+    """Each with whether it is open: not withdrawn, and with no verdict that the owner has read."""
     verdicts: dict[Key, bytes] = attrs.field(factory=dict)
 
     def __bool__(self) -> bool:

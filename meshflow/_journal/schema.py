@@ -40,6 +40,8 @@ _TABLES = (
         verdict_id TEXT,
         PRIMARY KEY (run, node, key)
     )""",
+    """CREATE INDEX meshflow_unread_verdicts ON meshflow_questions (run)
+        WHERE is_open = 1 AND verdict IS NOT NULL""",
 )
 
 

@@ -125,7 +125,7 @@ class SavedCall:
             saved["final"] = (
                 "text" if isinstance(call.value, str) else "model" if is_model else "json"
             )
-        attempt.questions.withdraw(lambda key: key == self._key)
+        attempt.questions.close(self._key)
         for child in children:
             child.withdraw_questions()
         await record.save(self._name, saved)

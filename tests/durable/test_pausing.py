@@ -7,6 +7,7 @@ import attrs
 import pytest
 
 from meshflow import Crew, Flow, MeshflowError, Task, Team, ToolCall, ToolContext, tool
+from meshflow._journal import queries
 from meshflow.durable import Journal, RunPaused
 from meshflow.middleware import InputGuard
 from tests.support.durable import Runs, asked, token
@@ -336,3 +337,13 @@ async def test_a_reader_who_looks_and_leaves_does_not_end_the_pause(runs, outbox
     await runs.answer(call)
     await runs.attempt(clerk, stop_at=lambda chunk: chunk.kind == "tool_result")
     assert (await runs.info()).status == "cancelled"
+
+
+@both
+async def test_a_verdict_is_not_read_again_with_each_commit(runs, outbox, monkeypatch):
+    team = Team([outbox.clerk(f"c{number}") for number in range(20)], "parallel")
+    for call in (await runs.attempt(team)).pending[1:]:
+        await runs.answer(call)
+    read, loads = [], queries.loads
+    monkeypatch.setattr(queries, "loads", lambda data: read.append(data) or loads(data))
+    assert len((await runs.attempt(team)).pending) == 1 and read.count(b"true") == 19

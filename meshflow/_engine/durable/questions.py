@@ -45,12 +45,16 @@ class Questions:
 
     def withdraw(self, is_moot: Callable[[Key], bool]) -> None:
         for key in [key for key in self._open if is_moot(key)]:
+            self.close(key)
+
+    def close(self, key: Key) -> None:
+        if key in self._open:
             self._open.remove(key)
             self._lease.put_question(key, self._asked[key], is_open=False)
 
     def review(self) -> None:
         """After new verdicts have been read."""
-        self._open.difference_update(self._lease.verdicts)
+        self.withdraw(self.has_verdict)  # so that later commits do not read those again
         self._lease.reads_verdicts = bool(self._open)
 
     @property
