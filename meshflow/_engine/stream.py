@@ -163,6 +163,11 @@ def unread_count(stream: Stream[StreamChunk]) -> int:
     return stream._reader.run.buffer.unread
 
 
+def total_usage_of(stream: Stream[Any]) -> Usage:
+    """So far, with that of a durable run's earlier attempts."""
+    return stream._reader.run.total_usage
+
+
 def failures_of(stream: Stream[Any]) -> list[Exception]:
     """The exceptions behind the run's `error` chunks."""
     return stream._reader.run.ending.failures

@@ -7,6 +7,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from meshflow import Agent, Budget, Crew, Flow, Task, ToolCall
+from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
 from meshflow.testing import FunctionModel
 from tests.serve.asgi import Call
@@ -34,6 +35,15 @@ def test_a_run_streams_with_positions_and_can_be_read_again(serve, server):
     state = client.get(f"/runs/{run_id}").json()
     assert (state["id"], state["status"], state["output"]) == (run_id, "completed", "one two")
     assert state["usage"]["tokens"] == live.chunks[-1].metadata["tokens"] > 0
+
+
+def test_a_run_with_a_journal_shows_the_usage_of_all_its_attempts(serve):
+    with Journal(":memory:") as journal:
+        keywords = {"journal": journal, "run_id": "r"}
+        client = serve(App(scripted("a", "one two"), prepare=lambda request: keywords))
+        for _ in range(2):
+            assert client.log(run_id := client.start()).status == "completed"
+            assert client.get(f"/runs/{run_id}").json()["usage"]["requests"] == 1
 
 
 def test_a_background_run_outlives_its_readers_until_it_is_stopped(serve, server):

@@ -11,7 +11,7 @@ import anyio
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.stream import Stream, unread_count
+from meshflow._engine.stream import Stream, total_usage_of, unread_count
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure, log_failures, redacted, to_line
@@ -110,9 +110,9 @@ class Runner:
         lines = [to_line(chunk.to_dict()) for chunk in chunks]
         after, result = self._length, self._stream.result if chunks[-1].is_done else None
         if result is None:
-            state = summary("running", self._stream.usage)
+            state = summary("running", total_usage_of(self._stream))
         else:
-            state = summary(result.status, result.usage, result)
+            state = summary(result.status, result.total_usage, result)
             log_failures(f"the run {self.id}", self._stream)
         self._length += len(lines)
         self._bytes += sum(map(len, lines))
