@@ -59,8 +59,11 @@ def explain_pause(journal: Journal, arguments: argparse.Namespace) -> None:
     for info, questions in anyio.run(partial(details_of, journal, run_id=arguments.run_id)):
         for each in questions:
             lines += how_to_answer(arguments.journal, info.id, each.to_dict(), is_ask=each.is_ask)
-    # The journal has the task and its files. The code and the model are never taken from there.
+    say("\n".join([*lines, how_to_resume(arguments)]))
+
+
+def how_to_resume(arguments: argparse.Namespace) -> str:
+    """The journal has the task and its files. The code and the model are never taken from there."""
     flags = {name: getattr(arguments, name) for name in ("target", "pattern", "model", "run_id")}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
-    lines += ["To resume it:", "  " + command_line(arguments.journal, ["run", *words])]
-    say("\n".join(lines))
+    return "To resume it:\n  " + command_line(arguments.journal, ["run", *words])

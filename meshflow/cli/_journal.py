@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from meshflow._data.errors import MeshflowError, describe
-from meshflow._journal.journal import Journal
+from meshflow._journal.journal import Journal, names_a_server
 from meshflow.cli._exits import UsageError
 from meshflow.cli._terminal import exact
 
@@ -16,10 +16,12 @@ VARIABLE = "MESHFLOW_JOURNAL"
 
 
 def open_journal(given: str | None, *, must_exist: bool) -> Journal:
-    location = (os.environ.get(VARIABLE, "") if given is None else given).strip()
+    location = (os.environ.get(VARIABLE, "") if given is None else given).lstrip("\ufeff").strip()
     if not location:
         raise UsageError(f"give the journal as --journal FILE, or in ${VARIABLE}")
-    if must_exist and not _is_url(location) and not Path(location).expanduser().exists():
+    if location.lower() == ":memory:":
+        raise UsageError("a journal in memory would end with this command; give a file")
+    if must_exist and not (names_a_server(location) or _has_content(location)):
         raise UsageError(f"there is no journal {location}")
     try:
         return Journal(location)
@@ -27,13 +29,16 @@ def open_journal(given: str | None, *, must_exist: bool) -> Journal:
         raise UsageError(describe(error)) from error
 
 
-def _is_url(location: str) -> bool:
-    return "://" in location
+def _has_content(path: str) -> bool:
+    try:
+        return Path(os.path.expanduser(path)).stat().st_size > 0
+    except OSError:
+        return False
 
 
 def command_line(journal: str | None, words: Iterable[str], last: Iterable[str] = ()) -> str:
     """A command to paste. `journal` is the flag as it was given; a URL may hold a password."""
-    flag = [] if journal is None else ["--journal", "URL" if _is_url(journal) else journal]
+    flag = [] if journal is None else ["--journal", "URL" if names_a_server(journal) else journal]
     operands = list(last)
     fence = ["--"] if any(operand.startswith("-") for operand in operands) else []
     return exact(shlex.join(["meshflow", *words, *flag, *fence, *operands]))

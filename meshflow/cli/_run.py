@@ -18,7 +18,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._engine.stream import Stream
 from meshflow._journal.journal import Journal
-from meshflow._nodes.crew.crew import Crew
+from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
 from meshflow.cli import _demo, _durable, _exits
@@ -79,6 +79,8 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
     if not options.keys() & {"approve", "journal"} and any(map(needs_approval, noted)):
         say(NO_TERMINAL)
     if presses:
+        if journal is not None:
+            say(_durable.how_to_resume(arguments))
         return _exits.INTERRUPTED
     assert stream.result is not None
     if journal is not None and stream.result.status == "paused":
@@ -97,8 +99,14 @@ def _open_stream(
         return node.stream_chunks(start.task, **options)
     if isinstance(node, Crew):
         inputs = {} if arguments.task is None else {"task": arguments.task}
+        inputs |= dict(arguments.input)
+        if "journal" in options and (missing := missing_inputs(node, inputs)):
+            # Before the run's id is bound to these inputs.
+            raise ValueError(
+                f"to start the run {arguments.run_id!r}, give an --input for {missing}"
+            )
         options["model"] = _choose_model(arguments, node)
-        return node.kickoff_stream(inputs | dict(arguments.input), **options)
+        return node.kickoff_stream(inputs, **options)
     if arguments.input:
         raise ValueError(f"--input is for a Crew, and {node.name} is not one")
     if arguments.task is None and not arguments.files:

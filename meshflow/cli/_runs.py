@@ -32,9 +32,12 @@ def runs(arguments: argparse.Namespace) -> int:
         except (LookupError, MeshflowError) as error:
             say(describe(error))
             return _exits.FAILED
-        except BrokenPipeError:
+        except OSError as error:
             _exits.discard_output()
-            return _exits.PIPE_CLOSED
+            if isinstance(error, BrokenPipeError):
+                return _exits.PIPE_CLOSED
+            say(f"cannot write the output: {describe(error)}")
+            return _exits.FAILED
     return status
 
 
@@ -77,7 +80,15 @@ async def show(journal: Journal, arguments: argparse.Namespace) -> int:
 
 
 async def answer(journal: Journal, arguments: argparse.Namespace) -> int:
-    if await journal.answer(arguments.run_id, arguments.call_id.strip(), _verdict(arguments)):
+    call_id, verdict = arguments.call_id.strip(), _verdict(arguments)
+    if (question := await _pending(journal, arguments.run_id, arguments.call_id)) is not None:
+        call_id = question.call_id
+        # A reason would be a true value to a Flow, and any text denies a tool.
+        if question.is_ask and arguments.value is None:
+            raise ValueError("that is a Flow's question; answer it with --value JSON")
+        if not question.is_ask and arguments.value is not None:
+            raise ValueError("that is a tool's call; answer it with --approve or --deny")
+    if await journal.answer(arguments.run_id, call_id, verdict):
         return _exits.OK
     say("nothing has changed: that call has a verdict already, or has been withdrawn")
     return _exits.FAILED
@@ -87,6 +98,15 @@ async def forget(journal: Journal, arguments: argparse.Namespace) -> int:
     if not await journal.forget(arguments.run_id):
         raise _unknown(arguments.run_id)
     return _exits.OK
+
+
+async def _pending(journal: Journal, run_id: str, typed: str) -> Question | None:
+    """A model chooses the id, and it is printed with what is invisible spelled out."""
+    found = await details_of(journal, run_id=run_id)
+    questions = [question for _, questions in found for question in questions]
+    matches = [each for each in questions if typed in (each.call_id, exact(each.call_id))]
+    matches += [each for each in questions if typed.strip() == each.call_id]
+    return next(iter(matches), None)
 
 
 def _verdict(arguments: argparse.Namespace) -> object:

@@ -15,7 +15,7 @@ import os, signal
 from meshflow import Agent, Crew, Flow, Task, ToolCall, tool
 from meshflow.models import Model, Reply
 
-sent = []
+sent, presses = [], []
 
 class Clerk(Model):
     async def generate(self, request, emit):
@@ -25,7 +25,10 @@ class Clerk(Model):
             return Reply()
         if task.content == "deploy":
             os.kill(os.getpid(), signal.SIGTERM)
-        return Reply(tool_calls=[ToolCall("send", {"to": "a\\u202enn"}, id="-x; rm $HOME")])
+        if task.content == "interrupt" and not presses:
+            presses.append(signal.raise_signal(signal.SIGINT))
+        call_id = "a\\u200bb " if task.content == "hide" else "-x; rm $HOME"
+        return Reply(tool_calls=[ToolCall("send", {"to": "a\\u202enn"}, id=call_id)])
 
 def send(to: str) -> str:
     sent.append(to)
@@ -46,6 +49,7 @@ def meshflow(tmp_path, monkeypatch, capsys):
     """Runs a command line in this process, and returns its status, stdout and stderr."""
     (tmp_path / "desk.py").write_text(APP)
     (tmp_path / "note.txt").write_text("A note.")
+    (tmp_path / "empty.txt").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -85,6 +89,13 @@ def test_a_paused_run_prints_the_commands_that_finish_it(meshflow, backend, star
     for line in (resume, f"run {start} --journal 'my runs.db' --run-id 42"):
         status, printed, _ = meshflow(line)
         assert status == 0 and output in printed and len(sys.modules["desk"].sent) == 1
+
+
+def test_a_call_whose_id_is_not_printable_can_be_answered(meshflow):
+    told = meshflow("run hide --target desk:clerk --journal runs.db")[2]
+    approve, _, resume = commands(told)
+    assert "\u200b" not in told and meshflow(approve) == (0, "", "")
+    assert "sent" in meshflow(resume)[1]
 
 
 def test_runs_lists_shows_answers_and_forgets(meshflow, monkeypatch):
@@ -131,6 +142,24 @@ def test_sigterm_suspends_the_run(meshflow):
     assert meshflow(*commands(told))[0] == 0
 
 
+def test_ctrl_c_says_how_to_resume(meshflow):
+    status, _, told = meshflow("run interrupt --target desk:trusted --journal runs.db")
+    assert status == 130 and meshflow(*commands(told))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "right", "wrong"),
+    [
+        ("clerk", "--approve", "--value '\"yes\"'"),
+        ("curious", "--value JSON", "--deny --reason no"),
+    ],
+)
+def test_a_verdict_of_the_wrong_kind_is_refused(meshflow, target, right, wrong):
+    line = commands(meshflow(f"run Hello --target desk:{target} --journal runs.db")[2])[0]
+    status, _, told = meshflow(line.replace(right, wrong))
+    assert status == 2 and right in told and meshflow(line.replace("JSON", "3"))[0] == 0
+
+
 @pytest.mark.parametrize(
     ("line", "status", "words"),
     [
@@ -140,6 +169,11 @@ def test_sigterm_suspends_the_run(meshflow):
         ("run Other --target desk:clerk --journal runs.db --run-id r", 1, "a different task"),
         ("run --target desk:trusted --journal runs.db --run-id r", 1, "the name 'clerk'"),
         ("runs --journal typo.db", 2, "there is no journal typo.db"),
+        ("runs --journal empty.txt", 2, "there is no journal empty.txt"),
+        (f"runs --journal {'x' * 300}", 2, "there is no journal"),
+        ("runs --journal 'host=db password=hunter2'", 2, "not 'host=...'"),
+        ("run Hello --target desk:clerk --journal :memory:", 2, "give a file"),
+        ("run --target desk:crew --journal runs.db --run-id typo", 2, "an --input for 'who'"),
         ("runs --journal runs.db --status done", 2, "status must be one of"),
         ("runs answer r typo --approve --journal runs.db", 1, "has not asked about a call 'typo'"),
         ("runs answer r c --journal runs.db", 2, "--approve --deny --value is required"),
