@@ -1,16 +1,18 @@
 """The journal itself: its file, its runs, and who owns one."""
 
+import gc
 import os
 import sqlite3
 import stat
 import threading
+import weakref
 from contextlib import closing
 from pathlib import Path
 
 import anyio
 import pytest
 
-from meshflow import Agent, File, MeshflowError, Message, Team, ToolCall, ToolContext
+from meshflow import Agent, File, Flow, MeshflowError, Message, Team, ToolCall, ToolContext
 from meshflow._journal import journal as journal_module
 from meshflow._journal import queries
 from meshflow.durable import Journal, RunTaken
@@ -344,3 +346,31 @@ async def test_a_full_disk_stops_the_run_before_anything_depends_on_the_write(
     assert first.usage + last.usage == last.total_usage and [last.total_usage.requests] == asked(
         agent
     )
+
+
+# Memory
+
+
+@both
+async def test_nothing_keeps_an_attempt_in_memory_once_it_has_ended(stored, outbox):
+    class Deps:
+        pass
+
+    async def errand(ctx, task):
+        await ctx.step(str)
+        return await ctx.run(clerk, "go")
+
+    async def attempt(**options):
+        alive.add(deps := Deps())
+        result = await stored.attempt(Flow(errand), deps=deps, **options)
+        for call in result.pending:
+            await stored.answer(call)
+        return result.status
+
+    alive, clerk = weakref.WeakSet(), outbox.clerk()
+    assert await attempt(stop_at=lambda chunk: chunk.kind == "node_start") == "cancelled"
+    assert [await attempt(), await attempt()] == ["paused", "completed"]
+    with anyio.fail_after(10):
+        while alive:  # the journal's threads may have the last one in hand for a moment
+            await anyio.sleep(0.01)
+            gc.collect()

@@ -17,14 +17,8 @@ T = TypeVar("T")
 async def beside(helper: Callable[[], Awaitable[None]], work: Callable[[], Awaitable[T]]) -> T:
     """Await `work` in this task, while `helper` runs in another. `helper` must not fail."""
     scope, error = anyio.CancelScope(), None
-
-    @protected
-    async def help_until_cancelled() -> None:
-        with scope:
-            await helper()
-
     async with TaskGroup() as tasks:
-        tasks.start_soon(help_until_cancelled, name="meshflow journal")
+        tasks.start_soon(_help, scope, helper, name="meshflow journal")
         try:
             value = await work()
         except GeneratorExit:
@@ -36,3 +30,9 @@ async def beside(helper: Callable[[], Awaitable[None]], work: Callable[[], Await
     if error is not None:
         raise error
     return value
+
+
+@protected
+async def _help(scope: anyio.CancelScope, helper: Callable[[], Awaitable[None]]) -> None:
+    with scope:
+        await helper()
