@@ -7,6 +7,7 @@ So a bare stream's task group lives in a *host task* that belongs to the event l
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
@@ -20,14 +21,19 @@ HANDOVER_SECONDS = 0.1
 F = TypeVar("F", bound=Callable[..., Any])
 
 PROTECTED: list[Callable[..., Any]] = []
+"""What is to be protected once trio is in use."""
 
 
 def protected(fn: F) -> F:
     """Keep Ctrl-C out of `fn` and all that it calls, where it would tear the bookkeeping apart.
 
     trio then raises it in the main task, at a checkpoint. asyncio does the like unasked.
+    It is not for a closure, since `fn` may be kept for ever.
     """
-    PROTECTED.append(fn)
+    if (trio := sys.modules.get("trio")) is None:
+        PROTECTED.append(fn)
+    else:
+        trio.lowlevel.enable_ki_protection(fn)
     return fn
 
 
