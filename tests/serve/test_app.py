@@ -131,7 +131,9 @@ def test_every_route_but_the_page_needs_the_token(serve):
     routes = [("POST", "/runs"), ("POST", "/ag-ui"), ("GET", run), ("DELETE", run)]
     for method, path in [*routes, ("GET", f"{run}/events")]:
         for given in (b"", b"Bearer sesam", b"Basic sesame", b"Bearer \xe9"):
-            response = client.request(method, path, json=GO, headers={b"authorization": given})
+            # A server may close a connection whose body it has not read, so none is reused.
+            headers = {b"authorization": given, b"connection": b"close"}
+            response = client.request(method, path, json=GO, headers=headers)
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
     assert client.get("/").status_code == 200
 
