@@ -19,8 +19,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("tests.support")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # tests that collect garbage need not walk through everything that was imported
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Tests that collect garbage need not walk through all that earlier ones have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -36,12 +36,14 @@ def check_signal_closes_streams(process, number):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+@pytest.mark.slow
 def test_a_signal_closes_open_streams(tmp_path, upstream, backend, number):
     with command(tmp_path, "--backend", backend, **model_of(upstream)) as process:
         check_signal_closes_streams(process, number)
         assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_sigterm_closes_the_streams_of_an_app_mounted_under_uvicorn(tmp_path, upstream):
     (tmp_path / "mine.py").write_text(MOUNTED)
     arguments = "-m", "uvicorn", "mine:app", "--port", "0", "--no-access-log"
@@ -49,6 +51,7 @@ def test_sigterm_closes_the_streams_of_an_app_mounted_under_uvicorn(tmp_path, up
         check_signal_closes_streams(process, signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_sigterm_sends_away_followers_of_runs_elsewhere(tmp_path, upstream, redis, stack):
     staying, leaving = (
         stack.enter_context(command(tmp_path, "--redis", redis.url, **model_of(upstream)))
@@ -64,6 +67,7 @@ def test_sigterm_sends_away_followers_of_runs_elsewhere(tmp_path, upstream, redi
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.slow
 def test_a_client_that_does_not_read_cannot_keep_the_server_up(tmp_path, stack, backend):
     upstream = stack.enter_context(Server(Response([*[token("x" * 100_000)] * 60, HANG])))
     setup = "import meshflow.cli._serve; sys.modules['meshflow.cli._serve'].GRACE_SECONDS = 0.5"

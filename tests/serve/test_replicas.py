@@ -12,8 +12,11 @@ from meshflow.serve.redis import RedisStore
 from tests.serve.servers import IN_HASTE, Events, Redis, command, model_of, until
 from tests.support.server import DONE, Response, Server, delta, token
 
-# coredis does not close the queues of a connection that was refused.
-pytestmark = pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning")
+pytestmark = [
+    pytest.mark.slow,
+    # coredis does not close the queues of a connection that was refused.
+    pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning"),
+]
 
 WORDS = [f"{number} " for number in range(700)]  # more than one read of the log takes
 
