@@ -79,6 +79,11 @@ def build(url, attempt):
         members = [agent(f"{stage}-first"), agent(f"{stage}-second")]
         return GroupChatManager(GroupChat(members, **rules), model=model(f"{stage}-moderator"))
 
+    @Flow
+    async def winner(ctx, task):
+        await anyio.sleep(0.05)  # so that even in a resume, a loser that ran would be seen
+        return await ctx.run(Team([agent("4-a"), agent("4-b")], "parallel"), task)
+
     server = Path(__file__).with_name("mcp_server.py")
     mcp = MCPServer.stdio(sys.executable, "-S", server, *attempt.arguments, str(os.getpid()))
     guards = [InputGuard(judged), OutputGuard(lambda ctx, text: True, every=4)]
@@ -93,7 +98,7 @@ def build(url, attempt):
             middleware=guards,
             validate=lambda ctx, note: chosen(3, None),
         ),
-        Team([agent("4-hung"), Team([agent("4-a"), agent("4-b")], "parallel")], "race"),
+        Team([agent("4-hung"), winner], "race"),
         Team([agent("5-broken"), agent("5-next")], on_error="continue"),
         Team([agent("6-router"), agent("6-first"), agent("6-second")], "route"),
         Team([agent("7-leader"), agent("7-deputy", tools=[send])], "hierarchical"),

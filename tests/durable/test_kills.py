@@ -27,6 +27,7 @@ def test_a_run_survives_kills_at_random_points(location):
     [
         ("replies", "before the effect of send in stage 1", "asked for again"),
         ("began", "after the effect of send in stage 1", "an effect happened twice"),
+        ("winner", "at token 1 of 5-next", "done again after a later one"),
     ],
 )
 def test_the_sweep_notices_a_journal_that_forgets(broken, points, fault):
