@@ -133,6 +133,7 @@ stops = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(trees, stops)
 def test_nothing_is_done_twice_and_usage_adds_up(tree, stops):
