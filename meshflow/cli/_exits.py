@@ -3,6 +3,9 @@
 import os
 import sys
 
+from meshflow._data.errors import describe
+from meshflow.cli._terminal import say
+
 OK = 0
 FAILED = 1
 USAGE = 2
@@ -16,6 +19,11 @@ class UsageError(Exception):
     """The command line asks for something that cannot be done."""
 
 
-def discard_output() -> None:
-    """After a write has failed. Python flushes stdout once more as it exits, which would too."""
+def after_failed_write(error: OSError, *, if_pipe_closed: int = PIPE_CLOSED) -> int:
+    """Give up on stdout, and return the exit status."""
+    # Python flushes it once more as it exits, which would fail too.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, BrokenPipeError):
+        return if_pipe_closed
+    say(f"cannot write the output: {describe(error)}")
+    return FAILED

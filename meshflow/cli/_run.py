@@ -66,11 +66,8 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
         with _ctrl_c_cancels(stream) as presses, on_sigterm:
             noted = anyio.run(_show, stream, display, presses, backend=arguments.backend)
     except OSError as error:
-        _exits.discard_output()
-        if isinstance(error, BrokenPipeError):
-            return _exits.INTERRUPTED if presses else _exits.PIPE_CLOSED
-        say(f"cannot write the output: {describe(error)}")
-        return _exits.FAILED
+        status = _exits.INTERRUPTED if presses else _exits.PIPE_CLOSED
+        return _exits.after_failed_write(error, if_pipe_closed=status)
     for chunk in (chunk for chunk in noted if chunk.is_error):
         if chunk.metadata["type"] != "Cancelled":
             say(f"{one_line(chunk.node_name)} failed: {chunk.metadata['type']}: {chunk.content}")

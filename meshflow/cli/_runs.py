@@ -33,11 +33,7 @@ def runs(arguments: argparse.Namespace) -> int:
             say(describe(error))
             return _exits.FAILED
         except OSError as error:
-            _exits.discard_output()
-            if isinstance(error, BrokenPipeError):
-                return _exits.PIPE_CLOSED
-            say(f"cannot write the output: {describe(error)}")
-            return _exits.FAILED
+            return _exits.after_failed_write(error)
     return status
 
 
