@@ -108,7 +108,7 @@ def _open(location: str | os.PathLike[str], lease: float) -> Database:
         raise TypeError(
             f"a journal's location must be a path or a URL, not {type(location).__name__}"
         )
-    text, patience = os.fspath(location).lstrip("\ufeff").strip(), max(lease, LEAST_PATIENCE)
+    text, patience = trimmed(os.fspath(location)), max(lease, LEAST_PATIENCE)
     url = _URL.match(text)
     if url and url[1].lower() in ("postgresql", "postgres"):
         from meshflow._journal.postgres import Postgres
@@ -125,6 +125,10 @@ def _open(location: str | os.PathLike[str], lease: float) -> Database:
     return SQLite(
         None if text.lower() == MEMORY else Path(os.path.expanduser(text)).absolute(), patience
     )
+
+
+def trimmed(location: str) -> str:
+    return location.lstrip("\ufeff").strip()
 
 
 def names_a_server(location: str) -> bool:

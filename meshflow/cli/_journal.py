@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from meshflow._data.errors import MeshflowError, describe
-from meshflow._journal.journal import Journal, names_a_server
+from meshflow._journal.journal import Journal, names_a_server, trimmed
 from meshflow.cli._exits import UsageError
 from meshflow.cli._terminal import exact
 
@@ -16,7 +16,7 @@ VARIABLE = "MESHFLOW_JOURNAL"
 
 
 def open_journal(given: str | None, *, must_exist: bool) -> Journal:
-    location = (os.environ.get(VARIABLE, "") if given is None else given).lstrip("\ufeff").strip()
+    location = trimmed(os.environ.get(VARIABLE, "") if given is None else given)
     if not location:
         raise UsageError(f"give the journal as --journal FILE, or in ${VARIABLE}")
     if location.lower() == ":memory:":
