@@ -6,7 +6,7 @@ from meshflow._util.extras import needing_extra
 with needing_extra("serve"):
     from meshflow.serve._app import App, RunSettings
     from meshflow.serve._runs.memory import MemoryStore
-    from meshflow.serve._web.response import StreamResponse
+    from meshflow.serve._stream_response import StreamResponse
 
 __all__ = ["App", "MemoryStore", "RunSettings", "StreamResponse"]
 
