@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections import UserString
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -25,7 +24,7 @@ MAX_ITEMS = 100_000
 
 def to_json(what: str, value: object) -> bytes:
     try:
-        plain = msgspec.to_builtins(_dump_pydantic_dataclasses(value), enc_hook=_Simplifier())
+        plain = msgspec.to_builtins(_dump_dataclasses(value), enc_hook=_Simplifier())
         try:
             return msgspec.json.encode(plain)
         except (TypeError, UnicodeEncodeError):
@@ -48,19 +47,23 @@ def read_ahead(value: object) -> object:
     return value
 
 
-def _dump_pydantic_dataclasses(value: Any) -> Any:
-    """msgspec would take them for plain ones, and pass over their serializers and exclusions."""
-    if "pydantic.dataclasses" not in sys.modules:
+def _dump_dataclasses(value: Any) -> Any:
+    """msgspec would take pydantic's for plain ones, and pass over their serializers and exclusions.
+
+    Of a plain one that it has decoded itself, msgspec 0.23 leaves out each field that has its
+    default. Once that is fixed, this need run only if `pydantic.dataclasses` has been imported.
+    """
+    if isinstance(value, str | int | float):
         return value
     if type(value) in (list, tuple):
-        return [_dump_pydantic_dataclasses(item) for item in value]
+        return [_dump_dataclasses(item) for item in value]
     if isinstance(value, dict):
-        return {key: _dump_pydantic_dataclasses(item) for key, item in value.items()}
+        return {key: _dump_dataclasses(item) for key, item in value.items()}
     if is_dataclass(value) and "__pydantic_serializer__" in vars(type(value)):
         return _dumped_by_pydantic(value)
     if is_dataclass(value) and not isinstance(value, type):
         items = ((field.name, getattr(value, field.name, msgspec.UNSET)) for field in fields(value))
-        return _dump_pydantic_dataclasses({k: v for k, v in items if v is not msgspec.UNSET})
+        return _dump_dataclasses({k: v for k, v in items if v is not msgspec.UNSET})
     return value
 
 
@@ -105,7 +108,7 @@ class _Simplifier:
         if isinstance(value, Sequence) and hasattr(value, "keys"):
             return _columns(value.keys(), value)
         if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # as `dict` decides
-            return _dump_pydantic_dataclasses({key: value[key] for key in self._take(value.keys())})
+            return _dump_dataclasses({key: value[key] for key in self._take(value.keys())})
         if isinstance(value, Real) and not isinstance(value, Integral):
             return float(value)
         if hasattr(value, "tolist"):
@@ -113,7 +116,7 @@ class _Simplifier:
             is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M")
             return (value.astype(str) if is_time else value).tolist()
         if isinstance(value, Iterable):
-            return _dump_pydantic_dataclasses(self._take(value))
+            return _dump_dataclasses(self._take(value))
         raise TypeError(f"it holds a value of type {type(value).__name__}")
 
     def _take(self, items: Iterable[object]) -> list[object]:
