@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import RunPaused
@@ -13,6 +13,9 @@ from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine.reader import NONE_ITEM, Reader
 from meshflow._util import checks
+
+if TYPE_CHECKING:
+    from meshflow._journal.lease import Lease
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -166,6 +169,17 @@ def unread_count(stream: Stream[StreamChunk]) -> int:
 def total_usage_of(stream: Stream[Any]) -> Usage:
     """So far, with that of a durable run's earlier attempts."""
     return stream._reader.run.total_usage
+
+
+def lease_of(stream: Stream[Any]) -> Lease | None:
+    """That of a durable run."""
+    attempt = stream._reader.run.attempt
+    return None if attempt is None else attempt.lease
+
+
+def is_pausing(stream: Stream[Any]) -> bool:
+    """True from before the first of the closing chunks that a pause sends."""
+    return stream._reader.run.ending.is_paused
 
 
 def failures_of(stream: Stream[Any]) -> list[Exception]:

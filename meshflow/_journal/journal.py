@@ -14,7 +14,7 @@ from meshflow._util import checks
 
 if TYPE_CHECKING:
     from meshflow._journal.database import Database
-    from meshflow._journal.lease import Lease
+    from meshflow._journal.lease import Lease, Writer
 
 MAX_RUN_ID = 200
 LEAST_PATIENCE = 5
@@ -152,6 +152,16 @@ def lease_on(journal: Journal, run_id: str) -> Lease:
     from meshflow._journal.lease import Lease
 
     return Lease(journal._writer, run_id)
+
+
+def writer_of(journal: Journal) -> Writer:
+    return journal._writer
+
+
+def is_in_memory(journal: Journal) -> bool:
+    from meshflow._journal.sqlite import MEMORY
+
+    return journal._database.name == MEMORY
 
 
 async def details_of(

@@ -7,6 +7,7 @@ way shares the next.
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 import weakref
@@ -30,14 +31,22 @@ RUNS_PER_COMMIT = 500
 
 
 class Lease:
-    """Its methods are for the run's event loop. The `Writer` reads it from other threads."""
+    """Its methods are for the run's event loop. The `Writer` reads it from other threads.
+
+    With `is_reserved`, a server takes the run for `owner` before the attempt, and gives it back
+    afterwards. So nobody can come between the attempt and what the server records about it.
+    """
 
     # These exist once the run is claimed.
     claimed: Claim
     state: RunState
 
-    def __init__(self, writer: Writer, run_id: str) -> None:
+    def __init__(self, writer: Writer, run_id: str, *, is_reserved: bool = False) -> None:
         self.run_id = run_id
+        self.owner = os.urandom(8).hex()
+        self.is_reserved = is_reserved
+        self.has_failed = False
+        """The database has failed it, or has refused it as the owner."""
         self.verdicts: dict[Key, Any] = {}
         """As last read from the database."""
         self.reads_verdicts = False
@@ -55,12 +64,21 @@ class Lease:
     def is_claimed(self) -> bool:
         return hasattr(self, "claimed")
 
-    async def claim(self, owner: str, fingerprint: Mapping[str, str]) -> None:
+    async def claim(self, fingerprint: Mapping[str, str]) -> None:
         """Wait until nobody else has the lease. After a cancellation, `is_claimed` may be true."""
+        try:
+            await self._claim(fingerprint)
+        except (StorageError, RunTaken):
+            self.has_failed = True
+            raise
+
+    async def _claim(self, fingerprint: Mapping[str, str]) -> None:
         writer, first = self._writer, None
 
         def attempt(tx: Transaction) -> Claim | Holder:
-            return queries.claim(tx, self.run_id, owner, fingerprint, writer.lease)
+            if self.is_reserved:
+                queries.confirm_reservation(tx, self.run_id, self.owner, fingerprint)
+            return queries.claim(tx, self.run_id, self.owner, fingerprint, writer.lease)
 
         give_up = time.monotonic() + writer.lease
         while isinstance(found := await writer.database.run(attempt, then=self._accept), Holder):
@@ -100,6 +118,7 @@ class Lease:
         deadline = time.monotonic() + self._writer.database.patience * retry
         self._writer.schedule(self, (deadline, future))
         await finished(future)
+        self.has_failed |= future.exception() is not None
         future.result()
 
     def abandon(self) -> None:
@@ -113,8 +132,8 @@ class Writer:
     def __init__(self, database: Database, lease: float, ttl: float | None) -> None:
         self.database = database
         self.lease = lease
+        self.ttl = ttl
         self.lock = threading.Lock()
-        self._ttl = ttl
         self._due: dict[Lease, None] = {}
         self._is_writing = False
         # Weak, so that a run whose event loop was dropped does not stay taken for ever.
@@ -171,7 +190,7 @@ class Writer:
         writes = [write for _, write, _ in batch]
         try:
             outcomes = self.database.transact(
-                partial(queries.write, writes=writes, lease=self.lease, ttl=self._ttl)
+                partial(queries.write, writes=writes, lease=self.lease, ttl=self.ttl)
             )
         except Exception as error:
             is_transient = isinstance(error, StorageError) and error.is_transient

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.errors import RunChanged
+from meshflow._data.errors import RunChanged, RunTaken
 from meshflow._data.files import File
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import compact, dumps, load_usage, loads
@@ -32,11 +32,38 @@ from meshflow._journal.rows import (
 EXPIRED_AT_ONCE = 20
 
 _EXPIRED = "expires < {now} AND leased_until < {now}"
-_KEPT = "(expires IS NULL OR expires >= {now})"
-_PENDING = "is_open = 1 AND verdict IS NULL"
+KEPT = "(expires IS NULL OR expires >= {now})"
+PENDING = "is_open = 1 AND verdict IS NULL"
 
 
 # For a run's owner
+
+
+def create(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int | None:
+    """Returns the new run's serial, or `None` if the run was there already."""
+    serial = secrets.randbits(63)
+    created = tx.execute(
+        "INSERT INTO meshflow_runs VALUES (?, ?, ?, 'running', 0, '', 0, 0, ?, {now}, NULL)"
+        " ON CONFLICT (id) DO NOTHING",
+        *(run_id, serial, dumps(fingerprint), dumps({})),
+    ).rowcount
+    if not created:
+        return None
+    # So old runs go at least as fast as new ones come.
+    _delete(tx, f"{_EXPIRED} ORDER BY expires LIMIT {EXPIRED_AT_ONCE}")
+    return serial
+
+
+def confirm_reservation(
+    tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str]
+) -> None:
+    """A server creates a run with an empty fingerprint, which its first attempt fills in."""
+    if not tx.execute(
+        "UPDATE meshflow_runs SET fingerprint = CASE WHEN fingerprint = ? THEN ?"
+        " ELSE fingerprint END WHERE id = ? AND owner = ?",
+        *(dumps({}), dumps(fingerprint), run_id, owner),
+    ).rowcount:
+        raise RunTaken(f"the run {run_id!r} has been taken over, or else it has been forgotten")
 
 
 def claim(
@@ -44,13 +71,7 @@ def claim(
 ) -> Claim | Holder:
     """Begin the run's next attempt, unless another has its lease."""
     _delete(tx, f"id = ? AND {_EXPIRED}", run_id)
-    created = tx.execute(
-        "INSERT INTO meshflow_runs VALUES (?, ?, ?, 'running', 0, '', 0, 0, ?, {now}, NULL)"
-        " ON CONFLICT (id) DO NOTHING",
-        *(run_id, secrets.randbits(63), dumps(fingerprint), dumps({})),
-    ).rowcount
-    if created:  # so old runs go at least as fast as new ones come
-        _delete(tx, f"{_EXPIRED} ORDER BY expires LIMIT {EXPIRED_AT_ONCE}")
+    create(tx, run_id, fingerprint)
     row = tx.execute(
         "SELECT serial, fingerprint, status, attempt, owner, leased_until, reported, usage, {now}"
         " FROM meshflow_runs WHERE id = ? {for_update}",
@@ -102,7 +123,7 @@ def write(
     """Returns each write's unread verdicts, or `None` if its attempt no longer owns the run."""
     serials = [each.serial for each in writes]
     owners = tx.execute(
-        f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({_marks(serials)})"
+        f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({marks(serials)})"
         " ORDER BY serial {for_update}",
         *serials,
     )
@@ -125,11 +146,7 @@ def write(
         ],
     )
     entries = [(w.serial, *key, value) for w in owned for key, value in w.changes.entries.items()]
-    tx.execute_many(
-        "INSERT INTO meshflow_entries VALUES (?, ?, ?, ?)"
-        " ON CONFLICT (run, node, key) DO UPDATE SET value = excluded.value",
-        [entry for entry in entries if entry[-1] is not None],
-    )
+    put_entries(tx, [entry for entry in entries if entry[-1] is not None])
     tx.execute_many(
         "DELETE FROM meshflow_entries WHERE run = ? AND node = ? AND key = ?",
         [entry[:-1] for entry in entries if entry[-1] is None],
@@ -154,6 +171,14 @@ def write(
     return [verdicts[w.serial] if attempts.get(w.serial) == w.attempt else None for w in writes]
 
 
+def put_entries(tx: Transaction, rows: Sequence[Sequence[object]]) -> None:
+    tx.execute_many(
+        "INSERT INTO meshflow_entries VALUES (?, ?, ?, ?)"
+        " ON CONFLICT (run, node, key) DO UPDATE SET value = excluded.value",
+        rows,
+    )
+
+
 def _questions(tx: Transaction, serial: int) -> dict[Key, tuple[Question, bool]]:
     sql = "SELECT node, key, question, is_open FROM meshflow_questions WHERE run = ?"
     return {
@@ -166,13 +191,13 @@ def _verdicts(tx: Transaction, serials: Sequence[int], condition: str) -> dict[i
     found = defaultdict[int, dict[Key, Any]](dict)
     if serials:
         sql = "SELECT run, node, key, verdict FROM meshflow_questions WHERE verdict IS NOT NULL"
-        rows = tx.execute(f"{sql} {condition} AND run IN ({_marks(serials)})", *serials)
+        rows = tx.execute(f"{sql} {condition} AND run IN ({marks(serials)})", *serials)
         for serial, node, key, verdict in rows.fetchall():
             found[serial][node, key] = loads(verdict)
     return found
 
 
-def _marks(values: Sequence[object]) -> str:
+def marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
@@ -181,7 +206,7 @@ def _marks(values: Sequence[object]) -> str:
 
 def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_id: str) -> bool:
     # The lock puts this before or after the write with which an owner pauses, never within it.
-    sql = f"SELECT serial FROM meshflow_runs WHERE id = ? AND {_KEPT} {{for_update}}"
+    sql = f"SELECT serial FROM meshflow_runs WHERE id = ? AND {KEPT} {{for_update}}"
     if (run := tx.execute(sql, run_id).fetchone()) is None:
         raise LookupError(f"the journal has no run {run_id!r}")
     which, call = "run = ? AND call_id = ?", (*run, dumps(call_id))
@@ -194,7 +219,7 @@ def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_
             f"the verdict on a call of {question.tool} must be True, False or a reason, "
             f"not {type(verdict).__name__}"
         )
-    sql = f"UPDATE meshflow_questions SET verdict = ?, verdict_id = ? WHERE {which} AND {_PENDING}"
+    sql = f"UPDATE meshflow_questions SET verdict = ?, verdict_id = ? WHERE {which} AND {PENDING}"
     return bool(row[1] == verdict_id or tx.execute(sql, dumps(verdict), verdict_id, *call).rowcount)
 
 
@@ -204,7 +229,7 @@ def list_runs(
     filters = {name: value for name, value in (("status", status), ("id", run_id)) if value}
     rows = tx.execute(
         "SELECT id, status, usage, updated, question FROM meshflow_runs"
-        f" LEFT JOIN meshflow_questions ON run = serial AND {_PENDING} WHERE {_KEPT}"
+        f" LEFT JOIN meshflow_questions ON run = serial AND {PENDING} WHERE {KEPT}"
         f"{''.join(f' AND {name} = ?' for name in filters)} ORDER BY updated, id",
         *filters.values(),
     )
@@ -224,17 +249,20 @@ def list_runs(
 
 
 def start_of(tx: Transaction, run_id: str) -> Start | None:
-    def entry(key: str) -> Any:
-        row = tx.execute(
-            "SELECT value FROM meshflow_entries JOIN meshflow_runs ON run = serial"
-            f" WHERE id = ? AND node = ? AND key = ? AND {_KEPT}",
-            *(run_id, RUN_NODE, key),
-        ).fetchone()
-        return row and loads(row[0])
-
-    if (start := entry("start")) is None:
+    if (start := run_entry(tx, run_id, "start")) is None:
         return None
-    return Start(start["task"], start["inputs"], [File.from_dict(entry(k)) for k in start["files"]])
+    files = [File.from_dict(run_entry(tx, run_id, key)) for key in start["files"]]
+    return Start(start["task"], start["inputs"], files)
+
+
+def run_entry(tx: Transaction, run_id: str, key: str) -> Any:
+    """One of the entries that are about the whole run, or `None`."""
+    row = tx.execute(
+        "SELECT value FROM meshflow_entries JOIN meshflow_runs ON run = serial"
+        f" WHERE id = ? AND node = ? AND key = ? AND {KEPT}",
+        *(run_id, RUN_NODE, key),
+    ).fetchone()
+    return row and loads(row[0])
 
 
 def forget(tx: Transaction, run_id: str) -> bool:

@@ -44,11 +44,33 @@ _TABLES = (
         WHERE is_open = 1 AND verdict IS NOT NULL""",
 )
 
+# Only an App creates these, so a journal that is never served needs no further right or upgrade.
+_SERVED_TABLES = (
+    """CREATE TABLE meshflow_served (
+        run BIGINT PRIMARY KEY REFERENCES meshflow_runs (serial) ON DELETE CASCADE,
+        node_name {blob} NOT NULL,
+        run_owner {blob} NOT NULL,
+        state TEXT NOT NULL,
+        last_attempt INTEGER NOT NULL DEFAULT 0,
+        is_attached INTEGER NOT NULL DEFAULT 0,
+        is_stopped INTEGER NOT NULL DEFAULT 0,
+        is_queued INTEGER NOT NULL DEFAULT 0,
+        untold_since DOUBLE PRECISION,
+        progress INTEGER NOT NULL DEFAULT 0,
+        tries INTEGER NOT NULL DEFAULT 0,
+        seconds_spent DOUBLE PRECISION NOT NULL DEFAULT 0,
+        clock_since DOUBLE PRECISION
+    )""",
+    """CREATE INDEX meshflow_served_by_state ON meshflow_served (node_name, state, is_stopped)""",
+    """CREATE INDEX meshflow_served_untold ON meshflow_served (untold_since)
+        WHERE untold_since IS NOT NULL""",
+)
+
 
 def has_tables(tx: Transaction) -> bool:
     """Raises if they are not those of a journal that this release can read."""
     database = tx.database
-    tables = {name for (name,) in tx.execute(database.list_tables).fetchall()}
+    tables = _table_names(tx)
     if "meshflow_format" not in tables:
         if tables and not database.is_shared:
             raise StorageError(f"{database.name} is a database, but not a meshflow journal")
@@ -63,9 +85,24 @@ def has_tables(tx: Transaction) -> bool:
 
 
 def create_tables(tx: Transaction) -> None:
-    if tx.database.lock_schema is not None:
-        tx.execute(tx.database.lock_schema)
+    _lock(tx)
     if not has_tables(tx):
         for statement in _TABLES:
             tx.execute(statement)
         tx.execute("INSERT INTO meshflow_format VALUES (?)", FORMAT)
+
+
+def create_served_tables(tx: Transaction) -> None:
+    _lock(tx)
+    if "meshflow_served" not in _table_names(tx):
+        for statement in _SERVED_TABLES:
+            tx.execute(statement)
+
+
+def _lock(tx: Transaction) -> None:
+    if tx.database.lock_schema is not None:
+        tx.execute(tx.database.lock_schema)
+
+
+def _table_names(tx: Transaction) -> set[str]:
+    return {name for (name,) in tx.execute(tx.database.list_tables).fetchall()}

@@ -58,6 +58,7 @@ class SQLite(Database):
                 self._in_transaction(connection, create_tables, writes=True)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA secure_delete = ON")
+            connection.execute("PRAGMA foreign_keys = ON")
         except BaseException:
             connection.close()
             raise

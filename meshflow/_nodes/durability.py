@@ -15,11 +15,20 @@ from meshflow._util import checks
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.attempt import Attempt
+    from meshflow._journal.lease import Lease
 
 
 def attempt_for(
-    keywords: RunOptions, kind: str, inputs: Mapping[str, str] | None
+    keywords: RunOptions, kind: str, inputs: Mapping[str, str] | None, lease: Lease | None
 ) -> Attempt | None:
+    if (lease := lease or _lease_for(keywords)) is None:
+        return None
+    from meshflow._engine.durable.attempt import Attempt
+
+    return Attempt(lease, kind, inputs)
+
+
+def _lease_for(keywords: RunOptions) -> Lease | None:
     journal, run_id = keywords.get("journal"), keywords.get("run_id")
     if journal is None and run_id is None:
         return None
@@ -28,9 +37,7 @@ def attempt_for(
     checks.instance("journal", journal, Journal)
     if run_id is None:
         raise ValueError("journal= needs a run_id=, by which the run can be resumed")
-    from meshflow._engine.durable.attempt import Attempt
-
-    return Attempt(lease_on(journal, checked_run_id(run_id)), kind, inputs)
+    return lease_on(journal, checked_run_id(run_id))
 
 
 def after_earlier_attempts(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Awaitable, Mapping
 from functools import partial
-from typing import Any, Generic, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack
 
 import anyio
 import anyio.lowlevel
@@ -25,6 +25,9 @@ from meshflow._steps.account import require_prices
 from meshflow._steps.settings import NodeContext, Settings, model_of
 from meshflow._util import checks
 from meshflow.tools._base import Tool, ToolSource
+
+if TYPE_CHECKING:
+    from meshflow._journal.lease import Lease
 
 AgentMap: TypeAlias = Mapping[str | int, Any]
 """The agents known to be in a tree, by name; or by identity, for one that is always quiet."""
@@ -101,6 +104,7 @@ class Node(ToolSource, Generic[T_co]):
         *,
         answer_is_text: bool = False,
         inputs: Mapping[str, str] | None = None,
+        lease: Lease | None = None,
     ) -> Stream[StreamChunk]:
         checks.instance("task", task, str)
         options, settings = read_keywords(keywords)
@@ -114,7 +118,7 @@ class Node(ToolSource, Generic[T_co]):
 
         in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
         root: Body[Settings] = check_prices_first if in_dollars else body
-        if (attempt := attempt_for(keywords, self._kind(), inputs)) is not None:
+        if (attempt := attempt_for(keywords, self._kind(), inputs, lease)) is not None:
             root = partial(after_earlier_attempts, attempt, root)
         return Stream(Reader(Run(self.name, root, task, options, settings, attempt)))
 
@@ -134,6 +138,23 @@ def work_of(node: Node[Any], task: str | Mapping[str, object]) -> tuple[str, Bod
     if isinstance(task, Mapping):
         return node._with_inputs(task)
     return checks.instance("task", task, str), node._execute
+
+
+def open_run(
+    node: Node[Any],
+    task: str | Mapping[str, str],
+    keywords: RunOptions,
+    *,
+    answer_is_text: bool,
+    lease: Lease | None,
+    instead: Body[Settings] | None = None,
+) -> Stream[StreamChunk]:
+    """`stream_chunks` or `kickoff_stream`, for a server. `instead` replaces the node's work."""
+    text, body = work_of(node, task)
+    inputs = None if isinstance(task, str) else task
+    return node._open(
+        text, keywords, instead or body, answer_is_text=answer_is_text, inputs=inputs, lease=lease
+    )
 
 
 def agents_of(node: Node[Any]) -> AgentMap:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -75,7 +74,7 @@ class Attempt:
         inputs = {"task": root.task, "history": root.history, "files": root.files}
         identity = fingerprint(self._kind, root.name, **inputs)
         try:
-            await self.lease.claim(os.urandom(8).hex(), identity)
+            await self.lease.claim(identity)
         except MeshflowError as error:
             run.stop(error)
             return
@@ -242,7 +241,7 @@ class Attempt:
                 self.contents.allow_replacing(self.contents.added.pop())
         elif result.status in FINISHED:
             self.questions.withdraw(lambda key: True)
-        self.set_state(status=status, is_leased=not is_reported)
+        self.set_state(status=status, is_leased=lease.is_reserved or not is_reported)
         if is_reported and hasattr(self, "spending"):
             self.set_state(reported=lease.claimed.attempt)
         try:

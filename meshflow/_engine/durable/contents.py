@@ -22,6 +22,10 @@ Keys = tuple[str, ...]
 _BOOKKEEPING = ("node", "usage", "ending", "returned", "outputs", "time left")
 
 
+def file_key(file: File) -> str:
+    return f"file {digest(file)}"
+
+
 class Contents:
     def __init__(self, lease: Lease) -> None:
         self.added: list[int] = []
@@ -105,7 +109,7 @@ class Contents:
     def save_files(self, files: Iterable[File]) -> list[str]:
         keys = []
         for file in files:
-            keys.append(key := f"file {digest(file)}")
+            keys.append(key := file_key(file))
             if self.get(RUN_NODE, key) is None:
                 self.put(RUN_NODE, key, file.to_dict())
         return keys

@@ -1,0 +1,169 @@
+"""One node's served runs in a journal. Each method is one transaction."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from meshflow._journal import queries, served_queries
+from meshflow._journal.database import Transaction
+from meshflow._journal.journal import Journal, writer_of
+from meshflow._journal.lease import Lease
+from meshflow._journal.rows import Question
+from meshflow._journal.schema import create_served_tables
+from meshflow._journal.served_queries import ServedRun, Survey, Taken
+
+
+class Conflict(Exception):
+    """The run is not in a state for this. The message is fit for a client."""
+
+
+class UnknownRun(Exception):
+    """The journal has no such run of this node, or no longer."""
+
+
+class ServedRuns:
+    """A method that is given a run's id may raise `UnknownRun`."""
+
+    def __init__(self, journal: Journal, node: str) -> None:
+        self._writer = writer_of(journal)
+        self._database = self._writer.database
+        self._node = node
+
+    async def create_tables(self) -> None:
+        await self._database.run(create_served_tables)
+
+    def new_lease(self, run_id: str) -> Lease:
+        return Lease(self._writer, run_id, is_reserved=True)
+
+    # Reading
+
+    async def read(self, run_id: str, key: str) -> tuple[ServedRun, Any]:
+        """The run, and the entry about it under `key` if there is one."""
+
+        def work(tx: Transaction) -> tuple[ServedRun, Any]:
+            return self._find(tx, run_id, lock=False), queries.run_entry(tx, run_id, key)
+
+        return await self._database.run(work, writes=False)
+
+    async def questions(self, run: ServedRun) -> list[tuple[Question, bool]]:
+        return await self._database.run(lambda tx: served_queries.questions(tx, run), writes=False)
+
+    async def survey(self, followed: Sequence[str], *, has_queue: bool) -> Survey:
+        return await self._database.run(
+            lambda tx: served_queries.survey(tx, self._node, followed, has_queue), writes=False
+        )
+
+    # Starting an attempt
+
+    async def create(self, run_id: str, owner: str, entries: Mapping[str, object]) -> ServedRun:
+        def work(tx: Transaction) -> ServedRun:
+            served_queries.create(tx, self._node, run_id, owner, entries)
+            return self._find(tx, run_id)
+
+        return await self._database.run(work)
+
+    async def create_and_take(
+        self, lease: Lease, owner: str, entries: Mapping[str, object], *, is_attached: bool
+    ) -> Taken:
+        def work(tx: Transaction) -> Taken:
+            served_queries.create(tx, self._node, lease.run_id, owner, entries)
+            return self._take_or_refuse(tx, lease, is_attached)
+
+        return await self._database.run(work)
+
+    async def take(self, lease: Lease) -> Taken | ServedRun:
+        """Returns the run as it is, if it cannot be taken."""
+
+        def work(tx: Transaction) -> Taken | ServedRun:
+            run, seconds = self._find(tx, lease.run_id), self._writer.lease
+            return served_queries.take(tx, run, lease.owner, seconds, is_attached=False) or run
+
+        return await self._database.run(work)
+
+    async def answer_and_take(self, lease: Lease, verdicts: Mapping[str, object]) -> Taken:
+        """For an attempt that is attached to whoever gave `verdicts`."""
+
+        def work(tx: Transaction) -> Taken:
+            self._answer(tx, lease.run_id, verdicts, lease.owner)
+            return self._take_or_refuse(tx, lease, True)
+
+        return await self._database.run(work)
+
+    # Other changes. Each returns the run as it then is.
+
+    async def answer(self, run_id: str, verdicts: Mapping[str, object]) -> ServedRun:
+        """Raises `Conflict` if none of `verdicts` is the first for its call."""
+        verdict_id = os.urandom(8).hex()
+        run = await self._change(
+            run_id, lambda tx, _: self._answer(tx, run_id, verdicts, verdict_id)
+        )
+        self._writer.poll(run_id)
+        return run
+
+    async def wake(self, run_id: str) -> ServedRun:
+        return await self._change(run_id, served_queries.wake)
+
+    async def stop(self, run_id: str) -> ServedRun:
+        return await self._change(run_id, served_queries.stop)
+
+    async def settle(
+        self,
+        lease: Lease,
+        state: str,
+        *,
+        pending: Collection[str],
+        entries: Mapping[str, object],
+        by_worker: bool,
+    ) -> ServedRun:
+        """Raises `Conflict` if `lease` has been lost."""
+
+        def change(tx: Transaction, run: ServedRun) -> None:
+            if served_queries.holder(tx, run) != lease.owner:
+                raise Conflict("another attempt has taken the run over")
+            if run.state == "running":
+                ttl = self._writer.ttl
+                served_queries.settle(
+                    tx, run, state, pending=pending, entries=entries, ttl=ttl, by_worker=by_worker
+                )
+
+        return await self._change(lease.run_id, change)
+
+    async def told(self, run: ServedRun) -> None:
+        await self._database.run(lambda tx: served_queries.told(tx, run))
+
+    # Within a transaction
+
+    async def _change(
+        self, run_id: str, change: Callable[[Transaction, ServedRun], None]
+    ) -> ServedRun:
+        def work(tx: Transaction) -> ServedRun:
+            run = self._find(tx, run_id)
+            change(tx, run)
+            return served_queries.find(tx, self._node, run_id) or run  # `ttl` may be 0
+
+        return await self._database.run(work)
+
+    def _find(self, tx: Transaction, run_id: str, *, lock: bool = True) -> ServedRun:
+        if (run := served_queries.find(tx, self._node, run_id, lock=lock)) is None:
+            raise UnknownRun(f"the journal has no served run {run_id!r} of {self._node}")
+        return run
+
+    def _take_or_refuse(self, tx: Transaction, lease: Lease, is_attached: bool) -> Taken:
+        run, seconds = self._find(tx, lease.run_id), self._writer.lease
+        taken = served_queries.take(tx, run, lease.owner, seconds, is_attached=is_attached)
+        if taken is None:
+            raise Conflict("the run is at work; answer again once it has paused")
+        return taken
+
+    def _answer(
+        self, tx: Transaction, run_id: str, verdicts: Mapping[str, object], verdict_id: str
+    ) -> None:
+        run = self._find(tx, run_id)
+        if run.has_ended or run.is_stopped:
+            raise Conflict("the run has ended, or has been stopped")
+        firsts = [queries.answer(tx, run_id, *each, verdict_id) for each in verdicts.items()]
+        if not any(firsts):
+            raise Conflict("the call has its verdict already, or has been withdrawn")
+        served_queries.wake(tx, run)

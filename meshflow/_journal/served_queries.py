@@ -1,0 +1,291 @@
+"""What a server records about its runs. As in `queries`, each function may be repeated.
+
+A served run is in one of these states:
+
+| State                       | Meaning                                  | Next                    |
+|-----------------------------|------------------------------------------|-------------------------|
+| `due`                       | It waits for an attempt                  | `take`: running         |
+| `running`                   | An attempt has the lease, or has died    | `settle`: any other     |
+|                             |                                          | `take`, once it lapses  |
+| `paused`                    | It waits for a verdict                   | A verdict or stop: due  |
+| The status of an ended run  | It is final                              |                         |
+
+`untold_since` is an outbox: it is set together with any change that a queue must hear of, and is
+cleared only once the queue has heard. So a server may die between the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from meshflow._data.usage import Usage
+from meshflow._journal import queries
+from meshflow._journal.database import Transaction
+from meshflow._journal.encoding import dumps, load_usage, loads
+from meshflow._journal.queries import KEPT, PENDING, marks
+from meshflow._journal.rows import ENDED, FINISHED, RUN_NODE, Question
+
+ROWS_AT_ONCE = 200
+GRACE_TO_TELL = 2
+"""Seconds for which telling the queue is left to the server that made the change."""
+
+# A lease that someone else has taken, as `meshflow run` might, counts in any state.
+_LEASE_LEFT = (
+    "CASE WHEN state = 'running' OR attempt != last_attempt THEN leased_until - {now} ELSE 0 END"
+)
+_UNREAD_VERDICTS = "SELECT run FROM meshflow_questions WHERE is_open = 1 AND verdict IS NOT NULL"
+
+
+@attrs.frozen
+class ServedRun:
+    owner: str
+    usage: Usage
+    id: str
+    serial: int
+    state: str
+    attempt: int
+    """The latest, or 0 before the first."""
+    is_attached: bool
+    """That attempt ends with its client's connection."""
+    is_stopped: bool
+    untold_since: float | None
+    lease_left: float
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the saved outcome is that of the latest attempt, and no other is due."""
+        return self.has_ended or self.state == "paused"
+
+    @property
+    def can_be_taken(self) -> bool:
+        return not self.is_settled and self.lease_left <= 0
+
+
+@attrs.frozen(kw_only=True)
+class Taken:
+    """A run whose next attempt is reserved."""
+
+    run: ServedRun
+    """As it was before."""
+    attempt: int
+    status: str
+    """What the attempt before left in the journal."""
+    tries: int
+    """How often it has been taken up since it last made progress, this time included."""
+    seconds_spent: float
+    entries: dict[str, Any]
+    """Those that are about the whole run."""
+
+
+@attrs.frozen(kw_only=True)
+class Survey:
+    """What needs a server's attention."""
+
+    followed: list[ServedRun]
+    stopped: list[ServedRun]
+    unattended: list[ServedRun]
+    untold: list[ServedRun]
+    answered: list[ServedRun]
+    """Paused runs that were given a verdict through the journal itself."""
+
+
+# Reading
+
+
+def find(tx: Transaction, node: str, run_id: str, *, lock: bool = False) -> ServedRun | None:
+    condition = f"id = ? AND {KEPT} {'{for_update}' * lock}"
+    return next(iter(_select(tx, node, condition, run_id)), None)
+
+
+def questions(tx: Transaction, run: ServedRun) -> list[tuple[Question, bool]]:
+    """All that the run has asked, in order, each with whether it is pending."""
+    sql = f"SELECT question, {PENDING} FROM meshflow_questions WHERE run = ?"
+    rows = tx.execute(sql, run.serial).fetchall()
+    found = [(Question(**loads(question)), bool(is_pending)) for question, is_pending in rows]
+    return sorted(found, key=lambda pair: pair[0].number)
+
+
+def holder(tx: Transaction, run: ServedRun) -> str:
+    """Who last had the lease."""
+    sql = "SELECT owner FROM meshflow_runs WHERE serial = ?"
+    return str(tx.execute(sql, run.serial).fetchone()[0])
+
+
+def survey(tx: Transaction, node: str, followed: Sequence[str], has_queue: bool) -> Survey:
+    def some(condition: str) -> list[ServedRun]:
+        return _select(tx, node, f"{condition} LIMIT {ROWS_AT_ONCE}")
+
+    lapsed = f"state = 'running' AND {_LEASE_LEFT} <= 0"
+    if has_queue:
+        unattended = some(f"{lapsed} AND is_attached = 1")
+    else:
+        unattended = some(lapsed) + some("state = 'due'")
+    batches = [followed[at : at + ROWS_AT_ONCE] for at in range(0, len(followed), ROWS_AT_ONCE)]
+    return Survey(
+        followed=[
+            run
+            for ids in batches
+            for run in _select(tx, node, f"id IN ({marks(ids)}) AND {KEPT}", *ids)
+        ],
+        stopped=_select(tx, node, "state IN ('due', 'running') AND is_stopped = 1"),
+        unattended=unattended,
+        untold=some(f"untold_since < {{now}} - {GRACE_TO_TELL}") if has_queue else [],
+        # The `||` keeps the planner off the index of states: paused runs may be very many.
+        answered=some(f"run IN ({_UNREAD_VERDICTS}) AND state || '' = 'paused'"),
+    )
+
+
+def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[ServedRun]:
+    rows = tx.execute(
+        "SELECT run_owner, usage, id, serial, state, last_attempt, is_attached = 1, is_stopped = 1,"
+        f" untold_since, {_LEASE_LEFT} FROM meshflow_runs JOIN meshflow_served ON run = serial"
+        f" WHERE node_name = ? AND {condition}",
+        *(dumps(node), *values),
+    ).fetchall()
+    return [ServedRun(loads(owner), load_usage(usage), *rest) for owner, usage, *rest in rows]
+
+
+# Changing a run. `run` has been found with `lock`.
+
+
+def create(
+    tx: Transaction, node: str, run_id: str, owner: str, entries: Mapping[str, object]
+) -> None:
+    if (serial := queries.create(tx, run_id, {})) is not None:
+        tx.execute(
+            "INSERT INTO meshflow_served (run, node_name, run_owner, state, untold_since)"
+            " VALUES (?, ?, ?, 'due', {now})",
+            *(serial, dumps(node), dumps(owner)),
+        )
+        _put(tx, serial, entries)
+
+
+def wake(tx: Transaction, run: ServedRun) -> None:
+    """After a verdict. An attempt that is at work reads that by itself, or else `settle` does."""
+    tx.execute(
+        "UPDATE meshflow_served SET state = 'due', untold_since = {now}"
+        f" WHERE run = ? AND state = 'paused' AND EXISTS ({_UNREAD_VERDICTS} AND run = ?)",
+        *(run.serial, run.serial),
+    )
+
+
+def stop(tx: Transaction, run: ServedRun) -> None:
+    if not (run.has_ended or run.is_stopped):
+        tx.execute(
+            "UPDATE meshflow_served SET is_stopped = 1, state = ?,"
+            " untold_since = CASE WHEN is_queued = 1 OR untold_since IS NOT NULL THEN {now} END"
+            " WHERE run = ?",
+            *("due" if run.state == "paused" else run.state, run.serial),
+        )
+
+
+def take(
+    tx: Transaction, run: ServedRun, owner: str, lease: float, *, is_attached: bool
+) -> Taken | None:
+    """Reserve the next attempt for `owner`, unless the run is settled or another has the lease."""
+    sql = "SELECT attempt, status FROM meshflow_runs WHERE serial = ?"
+    attempt, status = tx.execute(sql, run.serial).fetchone()
+    if holder(tx, run) == owner:  # a repeat, which sees its own changes
+        run = attrs.evolve(run, is_attached=False)
+    elif not run.can_be_taken:
+        return None
+    else:
+        attempt += 1
+        tx.execute(
+            "UPDATE meshflow_runs SET attempt = ?, owner = ?, leased_until = {now} + ?"
+            " WHERE serial = ?",
+            *(attempt, owner, lease, run.serial),
+        )
+        progress = _progress(tx, run)
+        tx.execute(
+            "UPDATE meshflow_served SET state = 'running', last_attempt = ?, is_attached = ?,"
+            " tries = CASE WHEN progress < ? THEN 0 ELSE tries END + ?,"
+            " progress = CASE WHEN progress < ? THEN ? ELSE progress END,"
+            " clock_since = coalesce(clock_since, {now}) WHERE run = ?",
+            *(attempt, int(is_attached), progress, int(run.attempt > 0), progress, progress),
+            run.serial,
+        )
+    if is_attached:  # no queue need hear of it
+        tx.execute("UPDATE meshflow_served SET untold_since = NULL WHERE run = ?", run.serial)
+    sql = "SELECT tries, seconds_spent + {now} - clock_since FROM meshflow_served WHERE run = ?"
+    tries, seconds = tx.execute(sql, run.serial).fetchone()
+    sql = "SELECT key, value FROM meshflow_entries WHERE run = ? AND node = ?"
+    entries = {key: loads(value) for key, value in tx.execute(sql, run.serial, RUN_NODE).fetchall()}
+    return Taken(
+        run=run, attempt=attempt, status=status, tries=tries, seconds_spent=seconds, entries=entries
+    )
+
+
+def _progress(tx: Transaction, run: ServedRun) -> int:
+    """How many steps, choices and verdicts are saved. A request's estimate is no progress."""
+    (count,) = tx.execute(
+        "SELECT (SELECT count(*) FROM meshflow_entries"
+        " WHERE run = ? AND node != ? AND key != 'node' AND key NOT LIKE ?)"
+        " + (SELECT count(verdict) FROM meshflow_questions WHERE run = ?)",
+        *(run.serial, RUN_NODE, "usage %", run.serial),
+    ).fetchone()
+    return int(count)
+
+
+def settle(
+    tx: Transaction,
+    run: ServedRun,
+    state: str,
+    *,
+    pending: Collection[str],
+    entries: Mapping[str, object],
+    ttl: float | None,
+    by_worker: bool,
+) -> None:
+    """End the attempt, and give its lease back.
+
+    Args:
+        pending: The ids of the calls that a paused attempt was waiting for.
+        by_worker: The queue gets the new state as the result of its task.
+    """
+    if state == "paused":
+        waiting = {question.call_id for question, is_open in questions(tx, run) if is_open}
+        if run.is_stopped or not waiting or not waiting.issuperset(pending):
+            state = "due"
+    if state in ENDED:
+        tx.execute("UPDATE meshflow_questions SET is_open = 0 WHERE run = ?", run.serial)
+    tx.execute(
+        f"UPDATE meshflow_runs SET status = CASE WHEN status IN ({marks(FINISHED)})"
+        " AND ? = 'running' THEN status ELSE ? END, leased_until = 0, updated = {now},"
+        " expires = {now} + CAST(? AS DOUBLE PRECISION) WHERE serial = ?",
+        *(*FINISHED, *["running" if state == "due" else state] * 2),
+        *(ttl if state in ENDED else None, run.serial),
+    )
+    if state == "due":
+        untold = "{now}"
+    elif state in ENDED and not by_worker:
+        untold = "CASE WHEN is_queued = 1 THEN {now} END"
+    else:
+        untold = "NULL"
+    clock = ", seconds_spent = seconds_spent + {now} - clock_since, clock_since = NULL"
+    tx.execute(
+        f"UPDATE meshflow_served SET state = ?, is_attached = 0, untold_since = {untold}"
+        f"{clock if state == 'paused' else ''} WHERE run = ?",
+        *(state, run.serial),
+    )
+    _put(tx, run.serial, entries)
+
+
+def told(tx: Transaction, run: ServedRun) -> None:
+    """The queue has heard of `run` as it was. It needs no lock."""
+    tx.execute(
+        "UPDATE meshflow_served SET is_queued = 1, untold_since = nullif(untold_since, ?)"
+        " WHERE run = ?",
+        *(run.untold_since, run.serial),
+    )
+
+
+def _put(tx: Transaction, serial: int, entries: Mapping[str, object]) -> None:
+    queries.put_entries(tx, [(serial, RUN_NODE, k, dumps(v)) for k, v in entries.items()])
