@@ -28,7 +28,7 @@ from meshflow.cli._question import can_ask
 from meshflow.cli._target import load_target
 from meshflow.cli._terminal import one_line, say
 from meshflow.models._base import Model
-from meshflow.models._names import check_model, resolve_model
+from meshflow.models._names import check_default_model, resolve_model
 
 REFRESH_SECONDS = 0.1
 CTRL_C = "interrupted"
@@ -121,14 +121,12 @@ def _choose_model(arguments: argparse.Namespace, node: Node[Any]) -> Model | Non
     if arguments.model is not None:
         return resolve_model(arguments.model)
     agents = agents_of(node).values()
-    needed = any(agent.model is None for agent in agents)
-    if ambient := os.environ.get("MESHFLOW_MODEL", "").strip():
-        try:
-            check_model(ambient if needed else None)
-        except ValueError as error:
-            raise ValueError(f"MESHFLOW_MODEL: {error}") from None
+    without = [agent.name for agent in agents if agent.model is None]
+    if os.environ.get("MESHFLOW_MODEL", "").strip():
+        if without:
+            check_default_model(without[0])
         return None
-    if needed:
+    if without:
         say(_demo.NOTICE)
     if arguments.target is None:
         return resolve_model(_demo.MODEL, max_tokens=_demo.MAX_TOKENS)

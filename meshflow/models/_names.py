@@ -24,6 +24,19 @@ def check_model(model: Model | str | None) -> None:
         raise TypeError(f"model must be a Model or a string, not {type(model).__name__}")
 
 
+def check_default_model(agent: str) -> None:
+    """For an agent that has no model of its own."""
+    if not (default := os.environ.get("MESHFLOW_MODEL", "").strip()):
+        raise ValueError(
+            f"the agent {agent} has no model: pass it model='PROVIDER:NAME', or set "
+            f"MESHFLOW_MODEL; the providers are {', '.join(prefixes())}"
+        )
+    try:
+        check_model(default)
+    except ValueError as error:
+        raise ValueError(f"MESHFLOW_MODEL: {error}") from None
+
+
 def is_model(value: object) -> bool:
     if not isinstance(value, str):
         return isinstance(value, Model)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-import json
-import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
-import anyio
+import attrs
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -17,31 +16,30 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from meshflow._data.chunks import StreamChunk
-from meshflow._engine.stream import Stream
-from meshflow._nodes.node import Node
-from meshflow._nodes.options import RunOptions
+from meshflow._journal.database import StorageError
+from meshflow._journal.journal import Journal
+from meshflow._journal.queue import RunQueue
+from meshflow._journal.served import Conflict, UnknownRun
+from meshflow._nodes.node import Node, kind_of
 from meshflow._util import checks
-from meshflow._util.task_group import TaskGroup
-from meshflow.serve._frontends import ag_ui
+from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, RunSettings
+from meshflow.serve._durable.found import JournaledRun
+from meshflow.serve._durable.runs import DurableRuns, open_durable_replica
+from meshflow.serve._durable.verdicts import authorised_verdicts
+from meshflow.serve._frontends import ag_ui, openai, vercel
 from meshflow.serve._page.route import page
+from meshflow.serve._runs.found import FoundRun, LoggedRun
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
-from meshflow.serve._runs.runner import Event, Render, Runner
-from meshflow.serve._runs.store import Record, Store, StoreError
-from meshflow.serve._web.access import AccessPolicy
-from meshflow.serve._web.bodies import RunRequest, read_json, whole_number
-from meshflow.serve._web.events import log_failure, sse, to_line
-from meshflow.serve._web.response import LiveResponse, Write
+from meshflow.serve._runs.responses import Attached, Respond, as_sse, run_header
+from meshflow.serve._runs.runner import RUN_ID, Runner, new_run_id
+from meshflow.serve._runs.store import Store, StoreError
+from meshflow.serve._web.bodies import Answers, RunRequest, read_json
+from meshflow.serve._web.events import log_failure
+from meshflow.serve._web.response import json_response
+from meshflow.serve._web.view import ClientView
 
-_RUN_ID = re.compile(r"[\w-]{24}", re.ASCII)
-
-
-class RunSettings(RunOptions, total=False):
-    """What an App's `prepare` returns: any keywords of a run, and its owner."""
-
-    owner: str
-    """Only requests with the same owner can read or stop the run."""
+_NO_SUCH_RUN = "there is no such run"
 
 
 class App:
@@ -57,13 +55,20 @@ class App:
         max_runs: Runs at once on this replica.
         max_body_bytes: The largest request, with its files in base64.
         background_timeout: The deadline of a background run, unless `prepare` gives a `timeout`.
+        journal: Saves runs, so that they can pause, and background ones outlive the process.
+        prepare_resume: Gives the settings of an attempt that no request has started, from the
+            run's owner and id. A journal needs it beside `prepare`.
+        may_answer: Given a request, the run's owner and a waiting call, returns `True` if that
+            request may give the verdict. Without it nobody may.
+        queue: A `TemporalQueue`, whose workers then run the background runs.
+        debug: Show clients the text of exceptions.
     """
 
     def __init__(
         self,
         node: Node[Any],
         *,
-        prepare: Callable[[Request], RunSettings | Awaitable[RunSettings]] | None = None,
+        prepare: Prepare | None = None,
         store: Store | None = None,
         token: str | None = None,
         allowed_hosts: Iterable[str] = (),
@@ -71,29 +76,46 @@ class App:
         max_runs: int = 100,
         max_body_bytes: int = 4 * 2**20,
         background_timeout: float = 900,
+        journal: Journal | None = None,
+        prepare_resume: PrepareResume | None = None,
+        may_answer: MayAnswer | None = None,
+        queue: RunQueue | None = None,
+        debug: bool = False,
     ) -> None:
-        self._node = checks.instance("node", node, Node)  # type: ignore[type-abstract]
-        self._store = checks.instance("store", store or MemoryStore(), Store)  # type: ignore[type-abstract]
-        checks.function("prepare", prepare)
-        checks.count("max_runs", max_runs, minimum=1)
-        checks.count("max_body_bytes", max_body_bytes, minimum=1)
-        checks.amount("background_timeout", background_timeout)
-        self._prepare = prepare
-        self._access = AccessPolicy(token, allowed_hosts, allowed_origins)
-        self._max_runs = max_runs
-        self._max_body_bytes = max_body_bytes
-        self._background_timeout = background_timeout
+        self._config = Config(
+            node=node,
+            prepare=prepare,
+            store=store or MemoryStore(),
+            token=token,
+            allowed_hosts=checks.each("allowed_hosts", allowed_hosts, str),
+            allowed_origins=checks.each("allowed_origins", allowed_origins, str),
+            max_runs=max_runs,
+            max_body_bytes=max_body_bytes,
+            background_timeout=background_timeout,
+            journal=journal,
+            prepare_resume=prepare_resume,
+            may_answer=may_answer,
+            queue=queue,
+            debug=debug,
+        )
         self._current: Replica | None = None
+        self._durable: DurableRuns | None = None
+        self._created = int(time.time())
+        refused = (HTTPException, Conflict, UnknownRun, StoreError, StorageError)
         self._starlette = Starlette(
             routes=[
                 Route("/", page, methods=["GET"]),
-                Route("/ag-ui", self._post_ag_ui, methods=["POST"]),
                 Route("/runs", self._post_run, methods=["POST"]),
                 Route("/runs/{id}", self._get_run, methods=["GET"]),
                 Route("/runs/{id}", self._delete_run, methods=["DELETE"]),
                 Route("/runs/{id}/events", self._get_events, methods=["GET"]),
+                Route("/runs/{id}/answers", self._post_answer, methods=["POST"]),
+                Route("/ag-ui", self._post_ag_ui, methods=["POST"]),
+                Route("/vercel", self._post_vercel, methods=["POST"]),
+                Route("/v1/chat/completions", self._post_completion, methods=["POST"]),
+                Route("/v1/models", self._get_models, methods=["GET"]),
             ],
-            exception_handlers={HTTPException: _refusal, StoreError: _refusal},
+            exception_handlers=dict.fromkeys(refused, _refusal),
             lifespan=self.lifespan,
         )
 
@@ -105,14 +127,21 @@ class App:
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """The task group that the runs belong to. Leaving it stops them."""
+        """The task group that the runs belong to. Leaving it stops them, or suspends them."""
         if self._current is not None:
             raise RuntimeError("this App's lifespan has been entered already")
+        config = self._config
+        config.check_models()
         try:
-            async with open_replica(self._node.name, self._store, self._max_runs) as self._current:
-                yield
+            if config.is_durable:
+                async with open_durable_replica(config) as (self._current, self._durable):
+                    yield
+            else:
+                name = config.node.name
+                async with open_replica(name, config.store, config.max_runs) as self._current:
+                    yield
         finally:
-            self._current = None
+            self._current = self._durable = None
 
     @property
     def _replica(self) -> Replica:
@@ -120,122 +149,150 @@ class App:
             raise RuntimeError("a mounted App needs its lifespan: FastAPI(lifespan=app.lifespan)")
         return self._current
 
+    # Routes that start or resume a run
+
     async def _post_run(self, request: Request) -> Response:
-        settings = await self._settings(request)
-        wanted = RunRequest.from_json(await read_json(request, self._max_body_bytes))
-        return await self._start(wanted, settings, lambda stream: _as_sse)
+        settings, data = await self._read(request)
+        return await self._start(
+            RunRequest.from_json(data), settings, partial(Attached, render=as_sse)
+        )
+
+    async def _post_answer(self, request: Request) -> Response:
+        settings, data = await self._read(request)
+        answers = Answers.from_json(request.path_params["id"], data)
+        return await self._answer(request, settings, answers, None)
 
     async def _post_ag_ui(self, request: Request) -> Response:
-        settings = await self._settings(request)
-        wanted, renderer = ag_ui.begin(await read_json(request, self._max_body_bytes))
-        return await self._start(wanted, settings, renderer)
+        settings, data = await self._read(request)
+        is_flow = kind_of(self._config.node) == "flow"
+        wanted, renderer = ag_ui.begin(data, can_resume=self._config.is_durable, is_flow=is_flow)
+        return await self._converse(
+            request, settings, wanted, lambda runner: Attached(runner, renderer(runner.view))
+        )
+
+    async def _post_vercel(self, request: Request) -> Response:
+        settings, data = await self._read(request)
+        return await self._converse(request, settings, *vercel.begin(data))
+
+    async def _post_completion(self, request: Request) -> Response:
+        settings, data = await self._read(request)
+        wanted, respond = openai.begin(data, self._config.node.name)
+        settings["approve"] = settings.get("approve") or openai.deny
+        # It can be neither paused nor resumed, so a journal would only cost time.
+        return respond(await self._start_plain(wanted, settings))
+
+    async def _get_models(self, request: Request) -> Response:
+        await self._config.settings_for(request)
+        return json_response(openai.models(self._config.node.name, self._created))
+
+    async def _read(self, request: Request) -> tuple[RunSettings, Any]:
+        settings = await self._config.settings_for(request)
+        return settings, await read_json(request, self._config.max_body_bytes)
+
+    async def _converse(
+        self,
+        request: Request,
+        settings: RunSettings,
+        wanted: RunRequest | Answers,
+        respond: Respond,
+    ) -> Response:
+        if isinstance(wanted, Answers):
+            return await self._answer(request, settings, wanted, respond)
+        return await self._start(wanted, settings, respond)
+
+    async def _start(self, wanted: RunRequest, settings: RunSettings, respond: Respond) -> Response:
+        if wanted.background and settings.get("timeout") is None:
+            settings["timeout"] = self._config.background_timeout
+        if self._durable is not None:
+            owner = settings.pop("owner", "")
+            started = await self._durable.start(wanted, settings, owner)
+            return _accepted(started) if isinstance(started, str) else respond(started)
+        runner = await self._start_plain(wanted, settings)
+        return _accepted(runner.id) if wanted.background else respond(runner)
+
+    async def _start_plain(self, wanted: RunRequest, settings: RunSettings) -> Runner:
+        owner, config = settings.pop("owner", ""), self._config
+        view = ClientView(wanted.open(config.node, settings), new_run_id(), debug=config.debug)
+        return await self._replica.start(view, owner, attached=not wanted.background)
+
+    async def _answer(
+        self, request: Request, settings: RunSettings, sent: Answers, respond: Respond | None
+    ) -> Response:
+        """With `respond`, the run's owner gets the attempt that follows."""
+        config, durable, caller = self._config, self._durable, settings.get("owner", "")
+        if durable is None or not config.takes_answers:
+            raise HTTPException(
+                403, "nobody may answer: the server needs --approvals or may_answer="
+            )
+        if (found := await JournaledRun.find(durable, sent.run_id)) is None:
+            raise HTTPException(404, _NO_SUCH_RUN)
+        run, served = found.run, durable.served
+        verdicts = await authorised_verdicts(config, served, request, caller, run, sent.answers)
+        if respond is None or caller != run.owner:
+            await durable.answer(run.id, verdicts)
+            return _accepted(run.id)
+        is_text = sent.answer_is_text
+        return respond(await durable.answer_attached(run, verdicts, answer_is_text=is_text))
+
+    # Routes for the owner of a run
 
     async def _get_run(self, request: Request) -> Response:
-        run_id, record = await self._find(request)
-        return _json({"id": run_id, **json.loads(record.summary)})
+        return json_response(await (await self._find(request)).describe())
 
     async def _delete_run(self, request: Request) -> Response:
-        run_id, record = await self._find(request)
-        if not record.finished:
-            await self._replica.stop(run_id)
-        return _json({"id": run_id}, 202)
+        await (await self._find(request)).stop()
+        return json_response({"id": request.path_params["id"]}, 202)
 
     async def _get_events(self, request: Request) -> Response:
-        run_id, record = await self._find(request)
-        after = whole_number(request.headers.get("last-event-id", "").strip() or "0")
-        if after is None or after > record.length:
-            raise HTTPException(400, f"Last-Event-ID must be a position from 0 to {record.length}")
-        if record.finished and after == record.length:
-            return Response(status_code=204)  # which tells an EventSource not to come back
-        return _Following(self._replica, run_id, after)
+        run = await self._find(request)
+        # A 204 tells an EventSource not to come back.
+        return run.events(request.headers.get("last-event-id", "").strip()) or Response(None, 204)
 
-    async def _settings(self, request: Request) -> RunSettings:
-        self._access.check(request)
-        settings = {} if self._prepare is None else self._prepare(request)
-        if inspect.isawaitable(settings):
-            settings = await settings
-        checks.instance("what prepare returns", settings, dict)
-        checks.instance("owner", settings.get("owner", ""), str)
-        return settings.copy()
-
-    async def _find(self, request: Request) -> tuple[str, Record]:
-        owner, run_id = (await self._settings(request)).get("owner", ""), request.path_params["id"]
-        record = await self._replica.reader.look_up(run_id) if _RUN_ID.fullmatch(run_id) else None
-        if record is None or record.owner != owner:
-            raise HTTPException(404, "there is no such run")
-        return run_id, record
-
-    async def _start(
-        self,
-        wanted: RunRequest,
-        settings: RunSettings,
-        renderer: Callable[[Stream[StreamChunk]], Render],
-    ) -> Response:
-        owner = settings.pop("owner", "")
-        if wanted.background and settings.get("timeout") is None:
-            settings["timeout"] = self._background_timeout
-        stream = wanted.open(self._node, settings)
-        runner = await self._replica.start(stream, owner, attached=not wanted.background)
-        headers = {"X-Run-Id": runner.id}
-        if wanted.background:
-            return _json({"id": runner.id}, 202, headers)
-        return _Attached(runner, renderer(stream), headers)
+    async def _find(self, request: Request) -> FoundRun:
+        settings, run_id = await self._config.settings_for(request), request.path_params["id"]
+        found: FoundRun | None = None
+        if self._durable is not None:
+            found = await JournaledRun.find(self._durable, run_id)
+        if found is None and RUN_ID.fullmatch(run_id):
+            record = await self._replica.reader.look_up(run_id)
+            found = None if record is None else LoggedRun(run_id, record, self._replica)
+        if found is None or found.owner != settings.get("owner", ""):
+            raise HTTPException(404, _NO_SUCH_RUN)
+        return found
 
 
-class _Attached(LiveResponse):
-    def __init__(self, runner: Runner, render: Render, headers: dict[str, str]) -> None:
-        super().__init__(headers)
-        self._runner = runner
-        self._render = render
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            await self._runner.leave()
-
-    async def _produce(self, write: Write) -> None:
-        async with TaskGroup() as tasks:
-            tasks.start_soon(self._leave_once_cancelled, name="meshflow leaving")
-            await self._runner.relay(lambda events: write("".join(map(self._render, events))))
-            tasks.cancel_scope.cancel()
-
-    async def _leave_once_cancelled(self) -> None:
-        """Hypercorn on trio shields its writes, so one to a stalled client may never return."""
-        try:
-            await anyio.sleep_forever()
-        finally:
-            await self._runner.leave()
-
-
-class _Following(LiveResponse):
-    def __init__(self, replica: Replica, run_id: str, after: int) -> None:
-        super().__init__()
-        self._replica = replica
-        self._run_id = run_id
-        self._after = after
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Nothing has been sent yet, so a refusal from here is still an ordinary response.
-        with self._replica.follower(self._run_id) as self._follow:
-            await super().__call__(scope, receive, send)
-
-    async def _produce(self, write: Write) -> None:
-        await self._follow(self._after, write)
-
-
-def _as_sse(event: Event) -> str:
-    position, _, line = event
-    return sse(line, position)
-
-
-def _json(data: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    safe = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-    return Response(to_line(data), status, safe | (headers or {}), "application/json")
+def _accepted(run_id: str) -> Response:
+    return json_response({"id": run_id}, 202, run_header(run_id))
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
+    if isinstance(error, Conflict):
+        error = HTTPException(409, str(error))
+    elif isinstance(error, UnknownRun):  # it has been forgotten just now
+        error = HTTPException(404, _NO_SUCH_RUN)
+    elif not isinstance(error, HTTPException):
         log_failure("a request", error)
-        error = HTTPException(503, "the run log is unavailable")
-    return _json({"detail": error.detail}, error.status_code, dict(error.headers or {}))
+        what = "run log" if isinstance(error, StoreError) else "journal"
+        error = HTTPException(503, f"the {what} is unavailable")
+    if request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith("/v1/"):
+        return openai.refusal(error)
+    return json_response({"detail": error.detail}, error.status_code, error.headers)
+
+
+# A public class hides these members from users, so the command gets at them through here.
+
+
+def config_of(app: App) -> Config:
+    return app._config
+
+
+def configure(app: App, **changes: Any) -> None:
+    """Before its lifespan. Raises `ValueError` if the settings then do not fit together."""
+    app._config = attrs.evolve(app._config, **changes)
+
+
+async def work(app: App, until: Callable[[], Awaitable[object]]) -> None:
+    """Run the attempts that the App's queue hands out, until `until` returns."""
+    async with app.lifespan():
+        assert app._durable is not None
+        await app._durable.work(until)

@@ -6,19 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import describe
-from meshflow._engine.stream import Stream, failures_of
+from meshflow._engine.stream import Stream, failures_of, lease_of
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
+from meshflow.serve._frontends.vercel_parts import HEADERS, Translator
 from meshflow.serve._web.events import (
     log_failure,
     log_failures,
-    redacted,
-    redacted_error,
     sse,
     to_line,
 )
 from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write
+from meshflow.serve._web.view import ClientView
 
 
 class StreamResponse(LiveResponse):
@@ -26,7 +25,7 @@ class StreamResponse(LiveResponse):
 
     Args:
         stream: One that has not been started.
-        format: `sse`, or `ndjson` for one item a line.
+        format: `sse`, `ndjson` for one item a line, or `vercel` for the AI SDK's `useChat`.
         heartbeat: Seconds of silence after which a comment, or a blank line, is sent.
         headers: Added to the response's.
     """
@@ -40,36 +39,53 @@ class StreamResponse(LiveResponse):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self._stream = checks.instance("stream", stream, Stream)
-        self._is_sse = checks.choice("format", format, ("sse", "ndjson")) == "sse"
+        self._format = checks.choice("format", format, ("sse", "ndjson", "vercel"))
         checks.amount("heartbeat", heartbeat)
         if not heartbeat:
             raise ValueError("heartbeat must be more than zero; pass math.inf for none")
-        if not self._is_sse:
+        self._view = ClientView(stream, has_seen=self._was_sent_before_a_pause)
+        if self._format == "ndjson":
             self.media_type, self._beat = "application/x-ndjson", "\n"
+        elif self._format == "vercel":
+            headers = {**HEADERS, **(headers or {})}
         super().__init__(headers, heartbeat)
 
     async def _produce(self, write: Write) -> None:
-        stream, failure = self._stream, None
+        stream, failure, is_done = self._stream, None, False
+        vercel = Translator(self._view) if self._format == "vercel" else None
+        render = self._frame if vercel is None else vercel.render
         try:
             async with stream:
                 async for item in stream:
-                    await write(self._frame(item))
+                    is_done = isinstance(item, StreamChunk) and item.is_done
+                    if text := render(self._for_client(item)):
+                        await write(text)
         except Exception as error:  # from a stream that has no `error` chunks, or from its `map`
             failure = error
             if not any(error is known for known in failures_of(stream)):
                 log_failure("a response", error)
         finally:
             log_failures("a run", stream)
-        if failure is not None:
+        if vercel is not None and not is_done:
+            await write(vercel.finish(failure or self._view.fatal_error))
+        elif vercel is None and failure is not None:
+            message, added = self._view.error(failure)
             chunk = StreamChunk(
-                "error", describe(failure), metadata={"type": type(failure).__name__}
+                "error", message, metadata={"type": type(failure).__name__, **added}
             )
-            frame = self._frame(redacted_error(chunk, [failure]).to_dict())
-            await write(("event: error\n" if self._is_sse else "") + frame)
+            await write(("event: error\n" if self._format == "sse" else "") + self._frame(chunk))
+
+    def _for_client(self, item: object) -> object:
+        if isinstance(item, StreamChunk):
+            return self._view.chunk(item)
+        return item if isinstance(item, str) else snapshot("an item of the stream", item)
 
     def _frame(self, item: object) -> str:
-        if isinstance(item, StreamChunk):
-            item = redacted(item, self._stream).to_dict()
-        elif not isinstance(item, str):
-            item = snapshot("an item of the stream", item)
-        return sse(to_line(item)) if self._is_sse else f"{to_line(item)}\n"
+        line = to_line(item.to_dict() if isinstance(item, StreamChunk) else item)
+        return sse(line) if self._format == "sse" else f"{line}\n"
+
+    def _was_sent_before_a_pause(self, chunk: StreamChunk) -> bool:
+        """After a verdict, `useChat` adds to the message that it has."""
+        if not chunk.metadata.get("replayed") or (lease := lease_of(self._stream)) is None:
+            return False
+        return lease.claimed.status == "paused" and bool(lease.claimed.questions)

@@ -2,11 +2,20 @@ from contextlib import ExitStack
 
 import pytest
 
+from meshflow.durable import Journal
 from tests.serve.servers import HASTE, Redis, in_thread
+from tests.serve.shop import Shop
 
 
 @pytest.fixture
-def stack():
+def journal_files():
+    """Closed after the servers in `stack`."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def stack(journal_files):
     with ExitStack() as stack:
         yield stack
 
@@ -32,3 +41,13 @@ def redis(tmp_path):
 def haste(monkeypatch):
     for name, value in HASTE.items():
         monkeypatch.setattr(f"meshflow.serve.{name}", value)
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+@pytest.fixture
+def journal(tmp_path, journal_files, haste):
+    return journal_files.enter_context(Journal(tmp_path / "runs.db", lease=1))

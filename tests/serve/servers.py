@@ -28,6 +28,7 @@ HASTE = {
     "redis.LEASE_SECONDS": 2,
     "_runs.runner.POLL_SECONDS": 0.05,
     "_runs.following.WAIT_SECONDS": 0.1,
+    "_durable.runs.SURVEY_SECONDS": 0.05,
 }
 
 
@@ -63,6 +64,15 @@ class Client(httpx2.Client):
     def status(self, run_id):
         return self.get(f"/runs/{run_id}").json()["status"]
 
+    def once(self, run_id, status):
+        """What `GET /runs/{id}` says, once the run has `status`."""
+        until(lambda: self.status(run_id) == status)
+        return self.get(f"/runs/{run_id}").json()
+
+    def answer(self, run_id, call_id, answer=True, **options):
+        body = {"call_id": call_id, "answer": answer}
+        return self.post(f"/runs/{run_id}/answers", json=body, **options)
+
 
 class Events:
     """The chunks of an SSE response, and their positions, as far as they have been read."""
@@ -77,7 +87,7 @@ class Events:
         for line in response.iter_lines():
             field, _, value = line.partition(": ")
             if field == "id":
-                position = int(value)
+                position = int(value) if value.isdigit() else value
             elif field == "data":
                 self.chunks.append(StreamChunk.from_dict(json.loads(value)))
                 self.positions.append(position)
@@ -95,6 +105,10 @@ class Events:
     @property
     def status(self):
         return check_grammar(self.chunks)
+
+    @property
+    def text(self):
+        return "".join(chunk.content for chunk in self.chunks if chunk.is_token)
 
     @property
     def ending(self):
@@ -197,8 +211,9 @@ def command(folder, *arguments, setup="", **environment):
     """`meshflow serve team:agent`, after the Python in `setup`. Its model is `MESHFLOW_MODEL`."""
     (folder / "team.py").write_text("from meshflow import Agent\nagent = Agent('writer')\n")
     program = f"import sys\n{setup}\nfrom meshflow.cli import main\nsys.exit(main())"
+    defaults = {"MESHFLOW_TOKEN": "", "MESHFLOW_MODEL": "openai:unused"}
     arguments = ("serve", "team:agent", "--port", "0", *arguments)
-    return Process(folder, "-c", program, *arguments, **{"MESHFLOW_TOKEN": "", **environment})
+    return Process(folder, "-c", program, *arguments, **defaults | environment)
 
 
 IN_HASTE = "import meshflow.serve.redis\n" + "\n".join(

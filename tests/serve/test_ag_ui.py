@@ -22,7 +22,7 @@ from meshflow import (
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
 from meshflow.serve._frontends.ag_ui import begin
-from meshflow.serve._web.events import redacted
+from meshflow.serve._web.view import ClientView
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
 from tests.serve.test_files import INLINE, PHOTO, SENT, URL, draw
@@ -143,12 +143,12 @@ class Client:
 
 
 async def read(node, data=None, cancel_at=None, **options):
-    order, renderer = begin(data or body())
+    order, renderer = begin(data or body(), is_flow=isinstance(node, Flow))
     frames = []
     async with order.open(node, {"buffer_size": 1, **options}) as stream:
-        render = renderer(stream)
+        render = renderer(view := ClientView(stream))
         async for chunk in stream:
-            frames.append(render((len(frames) + 1, redacted(chunk, stream), "")))
+            frames.append(render((len(frames) + 1, view.chunk(chunk), "")))
             if len(frames) == cancel_at:
                 stream.cancel("enough")
     return Client("".join(frames))

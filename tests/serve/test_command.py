@@ -2,9 +2,12 @@
 
 import signal
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
 
+from meshflow import Agent
 from meshflow.cli import main
 from tests.serve.servers import Events, Process, Redis, command, model_of, not_reading
 from tests.support.server import HANG, Response, Server, token
@@ -93,6 +96,8 @@ def test_the_token_comes_from_the_environment(tmp_path, upstream):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "other.example"])
 def test_without_a_token_only_loopback_is_bound(host, monkeypatch, capsys):
     bound = []
+    monkeypatch.setitem(sys.modules, "team", SimpleNamespace(agent=Agent("a", model="ollama:m")))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(socket, "create_server", lambda *args, **options: bound.append(args))
     monkeypatch.setenv("MESHFLOW_TOKEN", " ")
     assert (main(["serve", "team:agent", "--host", host]), bound) == (2, [])

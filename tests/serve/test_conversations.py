@@ -101,7 +101,8 @@ async def test_only_a_real_blocked_keeps_its_reason():
     team = Team([*members, scripted("last", "Fine")], on_error="continue")
     response, *_ = await post(team, {"task": "Go"})
     served = errors_in(response.body.decode())
-    assert [(chunk["content"], chunk["metadata"].get("is_task")) for chunk in served] == [
+    said = [(c["content"].partition(" under")[0], c["metadata"].get("is_task")) for c in served]
+    assert said == [
         ("One", False),
         ("failed with Blocked; the server's log has the cause", None),
         ("Two", False),

@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ag_ui import core
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
-from meshflow._data.pairing import paired
-from meshflow._engine.stream import Stream
 from meshflow.serve._frontends.ag_ui_events import Translator
 from meshflow.serve._frontends.ag_ui_parts import read_content, upgrade_binary_parts
+from meshflow.serve._frontends.conversation import (
+    ClientMessage,
+    answers_to,
+    run_request,
+    task_position,
+    verdict_of,
+)
 from meshflow.serve._runs.runner import Render
-from meshflow.serve._web.bodies import RunRequest
+from meshflow.serve._web.bodies import Answers, RunRequest
 from meshflow.serve._web.files import with_notes
+from meshflow.serve._web.view import ClientView
 
 
-def begin(data: object) -> tuple[RunRequest, Callable[[Stream[StreamChunk]], Render]]:
+def begin(
+    data: object, *, can_resume: bool = False, is_flow: bool = False
+) -> tuple[RunRequest | Answers, Callable[[ClientView], Render]]:
     """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
     request = _validated(data)
-    messages, inputs = request.messages, _inputs(request.forwarded_props)
-    said = {i: message.content for i, message in enumerate(messages) if message.role == "user"}
-    last = max(said, default=None)
-    task, files = (None, []) if last is None else read_content(last, said[last])
-    if inputs is None and not (files or (task and task.strip())):
-        raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
-    wanted = RunRequest(task, _history(messages[:last]), inputs, files=files)
-    return wanted, lambda stream: Translator(request, last, stream).render
+    messages = [
+        ClientMessage(each.role, partial(_read, index, each), getattr(each, "tool_call_id", ""))
+        for index, each in enumerate(request.messages)
+    ]
+    wanted: RunRequest | Answers
+    if can_resume and request.resume:
+        wanted = answers_to(list(map(_answer, request.resume)), answer_is_text=False)
+    else:
+        wanted = run_request(messages, _inputs(request.forwarded_props), answer_is_text=False)
+    return wanted, lambda view: Translator(request, task_position(messages), view, is_flow).render
+
+
+def _answer(entry: core.ResumeEntry) -> tuple[str, object, object]:
+    if entry.status == "cancelled":
+        return entry.interrupt_id, False, None
+    match verdict := entry.payload:
+        case {"editedArgs": edited} if edited is not None:
+            verdict = None  # which is refused: to run the call unchanged would be a surprise
+        case {"approved": bool(approved), **rest}:
+            verdict = verdict_of(approved, rest.get("reason"))
+    return entry.interrupt_id, verdict, entry.payload
 
 
 def _validated(data: object) -> core.RunAgentInput:
@@ -55,26 +76,18 @@ def _inputs(props: object) -> dict[str, Any] | None:
     return inputs
 
 
-def _history(messages: Sequence[core.Message]) -> list[Message]:
-    """Each call is followed by its result, wherever the client put it. Other roles are left out."""
-    history: list[Message] = []
-    unanswered: set[str] = set()
-    for index, message in enumerate(messages):
-        if message.role == "user":
-            text, files = read_content(index, message.content)
-            if text.strip() or files:
-                history.append(Message("user", text, files=files))
-        elif message.role == "assistant" and (message.content or message.tool_calls):
-            calls = {
-                call.id: ToolCall(call.function.name, call.function.arguments, id=call.id)
-                for call in message.tool_calls or ()
-            }.values()
-            history.append(Message("assistant", message.content or "", message.name or "", calls))
-            unanswered.update(call.id for call in calls)
-        elif message.role == "tool" and message.tool_call_id in unanswered:
-            unanswered.remove(message.tool_call_id)  # a stray result is not even checked
-            history.append(_result(index, message))
-    return paired(history)
+def _read(index: int, message: core.Message) -> list[Message]:
+    if message.role == "user":
+        text, files = read_content(index, message.content)
+        return [Message("user", text, files=files)]
+    if message.role == "tool":
+        return [_result(index, message)]
+    assert message.role == "assistant"
+    calls = [
+        ToolCall(call.function.name, call.function.arguments, id=call.id)
+        for call in message.tool_calls or ()
+    ]
+    return [Message("assistant", message.content or "", message.name or "", calls)]
 
 
 def _result(index: int, message: core.ToolMessage) -> Message:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator
@@ -10,13 +11,20 @@ import attrs
 from ag_ui import core
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import describe
 from meshflow._data.open_nodes import NodeState, OpenNodes
-from meshflow._engine.stream import Stream
+from meshflow._engine.stream import is_pausing, lease_of
+from meshflow.serve._frontends.conversation import approval_id
 from meshflow.serve._runs.runner import Event
-from meshflow.serve._web.events import client_error, sse, to_line
+from meshflow.serve._web.events import sse, to_line
+from meshflow.serve._web.view import ClientView
 
 Events = Iterator[core.BaseEvent]
+
+_VERDICT = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+}
 
 
 @attrs.define
@@ -35,11 +43,23 @@ class _Speaker:
 
     id: str | None
     name: str
+    parent: _Speaker | None = None
+    start: core.BaseEvent | None = None
+    """Until it is sent. That of a replayed node waits for something that the client lacks."""
     replies: list[_Reply] = attrs.Factory(list)
-    calls: dict[str, tuple[str, _Reply]] = attrs.Factory(dict)
-    """For each call under way, by the model's id: our id, and the reply that made it."""
+    calls: dict[str, _Reply] = attrs.Factory(dict)
+    """The reply that made each call that is under way, by the model's id."""
+    seen_length: int = 0
+    """How much of its text the client had before this stream."""
     writing: _Reply | None = None
     thought_id: str | None = None
+
+    def announce(self) -> Events:
+        if (start := self.start) is not None:
+            self.start = None
+            if self.parent is not None:
+                yield from self.parent.announce()
+            yield start
 
     def end_thought(self) -> Events:
         if (thought := self.thought_id) is not None:
@@ -56,19 +76,30 @@ class _Speaker:
 
 class Translator:
     def __init__(
-        self, request: core.RunAgentInput, task_position: int | None, stream: Stream[StreamChunk]
+        self,
+        request: core.RunAgentInput,
+        task_position: int | None,
+        view: ClientView,
+        is_flow: bool,
     ) -> None:
-        self._stream = stream
+        self._view = view
+        self._is_flow = is_flow
+        lease = lease_of(view.stream)
+        self._can_resume = lease is not None and lease.is_reserved
         self._request = request
         self._task_position = task_position
         """Which of the request's messages is the task, if one is."""
         # Ids must differ across a whole thread, and neither a model's nor a client's need to.
         prefix = secrets.token_hex(8)
+        self._salt = view.run_id or prefix
         self._ids = (f"{prefix}-{number}" for number in itertools.count(1))
         self._open_nodes = OpenNodes()
         self._speakers: dict[NodeState, _Speaker] = {}
         self._replies: list[tuple[_Speaker, _Reply]] = []
         self._quiet_callers: dict[str, _Speaker] = {}
+        self._last_replies: dict[int, list[str]] = {}
+        """Each node's latest reply, whichever attempt sent it. The most recent is last."""
+        self._questions: set[str] = set()
         self._is_started = False
 
     def render(self, event: Event) -> str:
@@ -86,8 +117,31 @@ class Translator:
             )
         node = self._open_nodes.add(chunk)
         if node is not None and node.start is chunk:
-            yield self._open(node)
-        match chunk.kind, node and self._speakers[node]:
+            self._open(node)
+        self._note(chunk)
+        speaker = None if node is None else self._speakers[node]
+        is_closing = node is not None and node.end is not None
+        if self._view.has_seen(chunk) and not (is_closing and speaker and speaker.start is None):
+            if speaker is not None and chunk.is_token:
+                speaker.seen_length += len(chunk.content)
+            return
+        if speaker is not None:
+            yield from speaker.announce()
+        yield from self._translate(chunk, node, speaker)
+
+    def _note(self, chunk: StreamChunk) -> None:
+        if chunk.is_token:
+            parts = self._last_replies[chunk.node_id] = self._last_replies.pop(chunk.node_id, [])
+            parts.append(chunk.content)
+        elif chunk.kind in ("tool_result", "reset"):
+            self._last_replies.pop(chunk.node_id, None)
+        elif chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
+            self._questions.add(chunk.metadata["call_id"])  # if it turns out to wait
+
+    def _translate(
+        self, chunk: StreamChunk, node: NodeState | None, speaker: _Speaker | None
+    ) -> Events:
+        match chunk.kind, speaker:
             case "token", _Speaker() as speaker:
                 yield from self._say(speaker, chunk.content)
             case "reasoning", _Speaker() as speaker:
@@ -97,17 +151,19 @@ class Translator:
             case "tool_result", _Speaker() as speaker:
                 yield self._result(speaker, chunk)
             case "progress", _Speaker() as speaker:
-                yield _progress(speaker, chunk)
+                yield _progress(speaker, chunk, self._call_id(chunk.metadata["call_id"]))
             case "tool_call", None:  # a quiet agent's, which needs approval
                 caller = _Speaker(None, chunk.node_name)
                 self._quiet_callers[chunk.metadata["call_id"]] = caller
                 yield from self._call(caller, chunk)
             case "tool_result", None:
-                yield self._result(self._quiet_callers.pop(chunk.metadata["call_id"]), chunk)
+                caller = self._quiet_callers.pop(chunk.metadata["call_id"], _Speaker(None, ""))
+                yield self._result(caller, chunk)
             case "reset", _Speaker() as speaker:
                 yield from self._reset(speaker, len(chunk.content))
             case _ if node is not None and node.end is not None:
-                yield from _close(self._speakers.pop(node), chunk)
+                is_paused = self._can_resume and is_pausing(self._view.stream)
+                yield from _close(self._speakers.pop(node), chunk, is_paused)
             case "error", None:  # RUN_ERROR would end the run, which may yet recover
                 value = {"message": chunk.content, "code": chunk.metadata["type"]}
                 yield core.CustomEvent(name="meshflow.error", value=value)
@@ -116,16 +172,20 @@ class Translator:
             case "done", _:
                 yield from self._finish(chunk)
 
-    def _open(self, node: NodeState) -> core.BaseEvent:
+    def _open(self, node: NodeState) -> None:
         chunk, subagent_id = node.start, next(self._ids)
         parent = self._speakers[node.parent] if node.parent else None
-        self._speakers[node] = _Speaker(subagent_id, chunk.node_name)
-        return core.SubagentStartedEvent(
+        start = core.SubagentStartedEvent(
             subagent_run_id=subagent_id,
             name=chunk.node_name,
             description=chunk.metadata.get("description"),
             parent_subagent_run_id=None if parent is None else parent.id,
         )
+        self._speakers[node] = _Speaker(subagent_id, chunk.node_name, parent, start)
+
+    def _call_id(self, call_id: str) -> str:
+        """The same in each attempt of the run, and short enough for any provider."""
+        return hashlib.sha256(ascii((self._salt, call_id)).encode()).hexdigest()[:24]
 
     def _reply(self, speaker: _Speaker) -> Events:
         """See that `speaker` has a message open."""
@@ -162,8 +222,8 @@ class Translator:
         if not speaker.calls:  # otherwise it is one more call of the same reply
             yield from self._reply(speaker)  # even without text, so that the message has a name
         yield from speaker.end_message()
-        call_id, name, reply = next(self._ids), chunk.metadata["tool"], speaker.replies[-1]
-        speaker.calls[chunk.metadata["call_id"]] = call_id, reply
+        call_id, name = self._call_id(chunk.metadata["call_id"]), chunk.metadata["tool"]
+        reply = speaker.calls[chunk.metadata["call_id"]] = speaker.replies[-1]
         function = core.FunctionCall(name=name, arguments=chunk.content)
         reply.calls.append(core.ToolCall(id=call_id, function=function))
         yield core.ToolCallStartEvent(
@@ -178,9 +238,10 @@ class Translator:
         yield core.ToolCallEndEvent(tool_call_id=call_id, subagent_run_id=speaker.id)
 
     def _result(self, speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
-        call_id, reply = speaker.calls.pop(chunk.metadata["call_id"])
+        if (reply := speaker.calls.pop(chunk.metadata["call_id"], None)) is None:
+            self._replies.append((speaker, reply := _Reply("")))  # it was made before a pause
         fields = {
-            "tool_call_id": call_id,
+            "tool_call_id": self._call_id(chunk.metadata["call_id"]),
             "content": chunk.content,
             "role": "tool",
             "metadata": {
@@ -194,6 +255,7 @@ class Translator:
 
     def _reset(self, speaker: _Speaker, kept: int) -> Events:
         yield from speaker.end_message()
+        kept = max(kept - speaker.seen_length, 0)
         for reply in speaker.replies:
             text = "".join(reply.parts)[:kept]
             reply.parts, kept = [text], kept - len(text)
@@ -207,7 +269,8 @@ class Translator:
                     tool_calls=reply.calls or None,
                     subagent_run_id=author.id,
                 )
-                messages += [said, *reply.results]
+                messages.append(said)
+            messages += reply.results
         yield _snapshot(messages)
 
     def _finish(self, done: StreamChunk) -> Events:
@@ -219,28 +282,50 @@ class Translator:
             cached_input_tokens=done.metadata["cached_tokens"],
         )
         metadata = {key: value for key, value in done.metadata.items() if key != "outputs"}
-        assert self._stream.result is not None
-        if (fatal := self._stream.result.fatal_error) is not None:
-            code = type(fatal).__name__
-            message, added = client_error(code, describe(fatal), [fatal])
+        if (fatal := self._view.fatal_error) is not None:
+            code, (message, added) = type(fatal).__name__, self._view.error(fatal)
             if added.get("is_task"):  # or it would come back as history, which no guard checks
                 yield _snapshot(self._request.messages[: self._task_position])
             metadata |= added
             yield core.RunErrorEvent(message=message, code=code, usage=[usage], metadata=metadata)
             return
-        if all(author.id is None for author, _ in self._replies):
-            # No agent has spoken, so this is a Flow's own answer, which a chat would never show.
+        if not self._was_said(done.content):
             speaker = _Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
             yield from speaker.end_message()
-        is_cut = status == "cancelled"
+        outcome: core.RunFinishedOutcome | None = None
+        if status == "cancelled":
+            outcome = core.RunFinishedCancelledOutcome()
+        elif self._can_resume and (pending := done.metadata.get("pending")):
+            outcome = core.RunFinishedInterruptOutcome(
+                interrupts=list(map(self._interrupt, pending))
+            )
         yield core.RunFinishedEvent(
             thread_id=self._request.thread_id,
             run_id=self._request.run_id,
-            result=None if is_cut else done.content,
-            outcome=core.RunFinishedCancelledOutcome() if is_cut else None,
+            result=done.content if outcome is None else None,
+            outcome=outcome,
             usage=[usage],
             metadata=metadata,
+        )
+
+    def _was_said(self, answer: str) -> bool:
+        """Whether the agents' messages show the answer. A chat would never show a `result`."""
+        replies = ["".join(parts).strip() for parts in self._last_replies.values()]
+        if self._is_flow:
+            return replies[-1:] == [answer.strip()]
+        # A team's answer is a member's reply, a part of one or several joined, or else a Flow's.
+        return any(reply and (reply in answer or answer in reply) for reply in replies)
+
+    def _interrupt(self, call: dict[str, str]) -> core.Interrupt:
+        is_question = call["call_id"] in self._questions
+        asks = "asks" if is_question else f"wants to call {call['tool']} with"
+        return core.Interrupt(
+            id=approval_id(self._view.run_id, call["call_id"]),
+            reason="input_required" if is_question else "tool_call",
+            message=f"{call['node_name']} {asks} {call['arguments']}",
+            tool_call_id=self._call_id(call["call_id"]),
+            response_schema=None if is_question else _VERDICT,
         )
 
 
@@ -250,9 +335,8 @@ def _snapshot(messages: Iterable[core.Message]) -> core.BaseEvent:
     return core.MessagesSnapshotEvent(messages=kept)
 
 
-def _progress(speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
+def _progress(speaker: _Speaker, chunk: StreamChunk, call_id: str) -> core.BaseEvent:
     """A call has one activity, and each report replaces the one before."""
-    call_id, _ = speaker.calls[chunk.metadata["call_id"]]
     return core.ActivitySnapshotEvent(
         message_id=f"{call_id}-progress",
         activity_type="meshflow.progress",
@@ -261,12 +345,18 @@ def _progress(speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
     )
 
 
-def _close(speaker: _Speaker, chunk: StreamChunk) -> Events:
+def _close(speaker: _Speaker, chunk: StreamChunk, is_paused: bool) -> Events:
     yield from speaker.end_message()
     assert speaker.id is not None
     if chunk.kind in ("node_end", "task_end"):
         yield core.SubagentFinishedEvent(
             subagent_run_id=speaker.id, result=chunk.content, metadata=chunk.metadata
+        )
+    elif is_paused and not chunk.is_error:
+        yield core.SubagentFinishedEvent(
+            subagent_run_id=speaker.id,
+            outcome=core.SubagentFinishedSuspendedOutcome(),
+            metadata=chunk.metadata,
         )
     else:
         yield core.SubagentErrorEvent(

@@ -17,6 +17,7 @@ from meshflow.serve._web.events import log_failure, sse, to_line
 from meshflow.serve._web.response import Write
 
 WAIT_SECONDS = 1
+GONE = "the server that was running this has gone"
 
 _UNKNOWN = Usage(estimated=True)
 
@@ -65,16 +66,20 @@ class LogReader:
         done = done_chunk(self.name, Result(status=status, usage=_UNKNOWN))
         return "".join(sse(to_line(chunk.to_dict())) for chunk in (error, done))
 
-    async def _close_abandoned(self, run_id: str, record: Record) -> None:
+    async def chunks(self, run_id: str) -> list[StreamChunk]:
+        """The whole log so far."""
         events: list[str] = []
         while more := await with_retries(self.store.read, run_id, len(events), 0):
             events += more
+        return [StreamChunk.from_dict(json.loads(event)) for event in events]
+
+    async def _close_abandoned(self, run_id: str, record: Record) -> None:
+        chunks = await self.chunks(run_id)
         known = json.loads(record.summary)["usage"]
         fields = known.keys() & attrs.fields_dict(Usage)  # an earlier release wrote fewer
         usage = Usage(**{name: known[name] for name in fields}) + _UNKNOWN
-        chunks = (StreamChunk.from_dict(json.loads(event)) for event in events)
         ending = [to_line(chunk.to_dict()) for chunk in _ending(chunks, self.name, usage)]
-        state = summary("failed", usage)
+        state = to_line(summary("failed", usage))
         # If this is refused, another reader was quicker, or the replica is alive after all.
         await with_retries(self.store.append, run_id, record.length, ending, state, True)
 
@@ -86,19 +91,26 @@ class Cursor:
 
 
 def _ending(chunks: Iterable[StreamChunk], name: str, usage: Usage) -> Iterator[StreamChunk]:
-    """What closes everything that `chunks` leave open."""
-    left_open = OpenNodes()
+    closing, outputs = closing_chunks(chunks, "result unknown")
+    yield from closing
+    yield error_chunk(GONE, "ReplicaLost", name, usage)
+    yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))
+
+
+def closing_chunks(
+    chunks: Iterable[StreamChunk], tool_result: str
+) -> tuple[list[StreamChunk], dict[str, str]]:
+    """What closes everything that `chunks` leave open, and each agent's latest text."""
+    left_open, closing = OpenNodes(), []
     latest: dict[str, NodeState] = {}
     for chunk in chunks:
         if (node := left_open.add(chunk)) is not None and chunk.is_token:
             latest[chunk.node_name] = node
 
     for (_, call_id), call in left_open.calls.items():
-        metadata = {"tool": call.metadata["tool"], "call_id": call_id, "failed": True}
-        yield attrs.evolve(call, kind="tool_result", content="result unknown", metadata=metadata)
+        data = {"tool": call.metadata["tool"], "call_id": call_id, "failed": True}
+        closing.append(attrs.evolve(call, kind="tool_result", content=tool_result, metadata=data))
     for node in reversed(left_open.nodes.values()):
-        text, metadata = "".join(node.parts), _UNKNOWN.to_dict()
-        yield attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=metadata)
-    yield error_chunk("the server that was running this has gone", "ReplicaLost", name, usage)
-    outputs = {agent: "".join(node.parts) for agent, node in latest.items()}
-    yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))
+        text, data = "".join(node.parts), _UNKNOWN.to_dict()
+        closing.append(attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=data))
+    return closing, {agent: "".join(node.parts) for agent, node in latest.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from types import FrameType
@@ -12,62 +12,86 @@ from types import FrameType
 import anyio
 from starlette.exceptions import HTTPException
 
-from meshflow._data.chunks import StreamChunk
-from meshflow._engine.stream import Stream
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.following import Cursor, LogReader
-from meshflow.serve._runs.runner import STOPPED, Runner
+from meshflow.serve._runs.runner import SHUTTING_DOWN, STOPPED, Runner
 from meshflow.serve._runs.store import RunLogs, Store, open_store, with_retries
 from meshflow.serve._web.response import Write
+from meshflow.serve._web.view import ClientView
 
 FOLLOWERS_PER_RUN = 10
 """A replica takes this many followers for each run that it could hold."""
 
-SHUTTING_DOWN = "the server is shutting down"
-
 
 class Replica:
     def __init__(self, name: str, store: RunLogs, tasks: TaskGroup, max_runs: int) -> None:
-        self._store = store
+        self.store = store
+        self.runners: dict[str, Runner] = {}
+        self.reader = LogReader(store, name, self.runners)
         self._tasks = tasks
         self._max_runs = max_runs
-        self._runners: dict[str, Runner] = {}
-        self._followers: dict[anyio.CancelScope, str] = {}
+        self._starting: set[str] = set()
+        self._followers: dict[anyio.CancelScope, str | None] = {}
         self._is_closing = False
-        self.reader = LogReader(store, name, self._runners)
 
-    async def start(self, stream: Stream[StreamChunk], owner: str, *, attached: bool) -> Runner:
-        self._admit("runs", len(self._runners), self._max_runs)
-        runner = Runner(self._store, stream, attached=attached)
-        self._runners[runner.id] = runner
+    @property
+    def room(self) -> int:
+        """How many more runs it would take."""
+        taken = len(self._starting) + len(self.runners)
+        return 0 if self._is_closing else max(self._max_runs - taken, 0)
+
+    def has(self, run_id: str) -> bool:
+        return run_id in self.runners or run_id in self._starting
+
+    @contextmanager
+    def place(self, run_id: str, *, is_limited: bool = True) -> Iterator[None]:
+        """Keep a run's place while it is got ready for `launch`, or refuse."""
+        if is_limited and not self.room:
+            raise self._refusal("runs", self._max_runs)
+        self._starting.add(run_id)
         try:
+            yield
+        finally:
+            self._starting.remove(run_id)
+
+    def launch(self, runner: Runner) -> None:
+        self._tasks.start_soon(self._keep, runner, name="meshflow served run")
+        self.runners[runner.id] = runner
+        if self._is_closing:
+            runner.shut_down()
+
+    async def start(self, view: ClientView, owner: str, *, attached: bool) -> Runner:
+        with self.place(view.run_id):
+            runner = Runner(self.store, view, attached=attached)
             await runner.create_log(owner)
-            self._tasks.start_soon(self._keep, runner, name="meshflow served run")
-        except BaseException:
-            del self._runners[runner.id]
-            raise
+            self.launch(runner)
         return runner
 
     async def stop(self, run_id: str) -> None:
-        if run_id in self._runners:
-            self._runners[run_id].stop(STOPPED)
+        if run_id in self.runners:
+            self.runners[run_id].stop(STOPPED)
         else:
-            await with_retries(self._store.request_stop, run_id)
+            await with_retries(self.store.request_stop, run_id)
 
     @contextmanager
-    def follower(self, run_id: str) -> Iterator[Callable[[int, Write], Awaitable[None]]]:
-        """Take a follower's place, or refuse. Yields what writes the events after a position."""
-        self._admit("followers", len(self._followers), self._max_runs * FOLLOWERS_PER_RUN)
-        self._followers[scope := anyio.CancelScope()] = run_id
+    def follower(self, ends_with: str | None) -> Iterator[anyio.CancelScope]:
+        """Take a follower's place, or refuse. Yields a scope that a shutdown cancels.
+
+        Args:
+            ends_with: A run that a shutdown ends. If it is this replica's, the follower is left
+                to read that end.
+        """
+        limit = self._max_runs * FOLLOWERS_PER_RUN
+        if self._is_closing or len(self._followers) >= limit:
+            raise self._refusal("followers", limit)
+        self._followers[scope := anyio.CancelScope()] = ends_with
         try:
-            yield partial(self._follow, scope, run_id)
+            yield scope
         finally:
             del self._followers[scope]
 
-    async def _follow(
-        self, scope: anyio.CancelScope, run_id: str, after: int, write: Write
-    ) -> None:
+    async def follow(self, run_id: str, after: int, scope: anyio.CancelScope, write: Write) -> None:
         cursor = Cursor(after)
         with scope:
             await self.reader.follow(run_id, cursor, write)
@@ -77,23 +101,22 @@ class Replica:
 
     def shut_down(self) -> None:
         self._is_closing = True
-        for runner in self._runners.values():
-            runner.stop(SHUTTING_DOWN)
+        for runner in self.runners.values():
+            runner.shut_down()
         for scope, run_id in self._followers.items():
-            if run_id not in self._runners:  # the others are about to read their runs' own ends
+            if run_id not in self.runners:
                 scope.cancel()
 
     async def _keep(self, runner: Runner) -> None:
         try:
             await runner.main()
         finally:
-            del self._runners[runner.id]
+            del self.runners[runner.id]
 
-    def _admit(self, what: str, count: int, limit: int) -> None:
+    def _refusal(self, what: str, limit: int) -> HTTPException:
         if self._is_closing:
-            raise HTTPException(503, SHUTTING_DOWN)
-        if count >= limit:
-            raise HTTPException(429, f"the server is at its {limit} {what}", {"Retry-After": "1"})
+            return HTTPException(503, SHUTTING_DOWN)
+        return HTTPException(429, f"the server is at its {limit} {what}", {"Retry-After": "1"})
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,35 +15,46 @@ from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.stream import Stream, total_usage_of, unread_count
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import log_failure, log_failures, redacted, to_line
+from meshflow.serve._web.events import log_failure, log_failures, to_line
 from meshflow.serve._web.files import served_message
+from meshflow.serve._web.view import ClientView
 
 POLL_SECONDS = 0.5
 MAX_LOG_BYTES = 64 * 2**20
 STOPPED = "a client asked to stop"
+SHUTTING_DOWN = "the server is shutting down"
+RUN_ID = re.compile(r"[\w-]{24}", re.ASCII)
 _LOG_LOST = "its log has been lost, or closed by another replica"
 
-Event = tuple[int | None, StreamChunk, str]
-"""A position, unless the log lacks it; the chunk; and its JSON."""
+Event = tuple[int | str | None, StreamChunk, str]
+"""An id, unless the log lacks it; the chunk; and its JSON."""
 
 Render = Callable[[Event], str]
 """Turns one run's events into what its client is sent."""
 
 
-def summary(status: str, usage: Usage, result: Result[Any] | None = None) -> str:
-    messages = [] if result is None else list(map(served_message, result.messages))
-    output = "" if result is None else result.output
-    return to_line(
-        {"status": status, "usage": usage.to_dict(), "output": output, "messages": messages}
-    )
+def new_run_id() -> str:
+    return secrets.token_urlsafe(18)
+
+
+def summary(status: str, usage: Usage) -> dict[str, Any]:
+    """What `GET /runs/{id}` says of a run that has no result."""
+    return {"status": status, "usage": usage.to_dict(), "output": "", "messages": []}
+
+
+def final_summary(result: Result[Any], done: StreamChunk) -> dict[str, Any]:
+    said = {"output": result.output, "messages": list(map(served_message, result.messages))}
+    value = {"value": done.metadata["value"]} if "value" in done.metadata else {}
+    return summary(result.status, result.total_usage) | said | value
 
 
 class Runner:
-    def __init__(self, store: RunLogs, stream: Stream[StreamChunk], *, attached: bool) -> None:
-        self.id = secrets.token_urlsafe(18)
+    def __init__(self, store: RunLogs, view: ClientView, *, attached: bool) -> None:
+        self.id = self._log_id = view.run_id
+        self.view = view
         self.ended = anyio.Event()
         self._store = store
-        self._stream = stream
+        self._stream: Stream[StreamChunk] = view.stream
         self._length = self._bytes = 0
         self._is_logged = True
         # An attached run goes at the pace of the client that started it.
@@ -51,29 +63,35 @@ class Runner:
         self._changed = anyio.Event()
 
     async def create_log(self, owner: str) -> None:
-        await with_retries(self._store.create, self.id, owner, summary("running", NO_USAGE))
+        state = to_line(summary("running", NO_USAGE))
+        await with_retries(self._store.create, self._log_id, owner, state)
 
     def stop(self, reason: str) -> None:
         self._stream.cancel(reason)
 
+    def shut_down(self) -> None:
+        self.stop(SHUTTING_DOWN)
+
     async def main(self) -> None:
-        stream = self._stream
         try:
             async with TaskGroup() as tasks:
-                tasks.start_soon(self._hold_lease, name="meshflow lease")
-                async with stream:
-                    async for chunk in stream:
-                        # Whatever else has arrived shares this trip to the store.
-                        chunks = [chunk] + [
-                            await anext(stream) for _ in range(unread_count(stream))
-                        ]
-                        await self._deliver(await self._log(chunks))
+                await self._run(tasks)
                 tasks.cancel_scope.cancel()
         except Exception as error:  # it would bring down every other run
             log_failure(f"serving the run {self.id}", error)
         finally:
             self.ended.set()
             self._notify()
+
+    async def _run(self, helpers: TaskGroup) -> None:
+        helpers.start_soon(self._hold_lease, name="meshflow lease")
+        async with self._stream as stream:
+            async for chunk in stream:
+                # Whatever else has arrived shares this trip to the store.
+                chunks = [chunk] + [await anext(stream) for _ in range(unread_count(stream))]
+                if chunks[-1].is_done:
+                    log_failures(f"the run {self.id}", stream)
+                await self._deliver(await self._log(list(map(self.view.chunk, chunks))))
 
     async def relay(self, deliver: Callable[[list[Event]], Awaitable[None]]) -> None:
         """Pass on the events as they come."""
@@ -106,14 +124,15 @@ class Runner:
             await self._changed.wait()
 
     async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
-        chunks = [redacted(chunk, self._stream) for chunk in chunks]
-        lines = [to_line(chunk.to_dict()) for chunk in chunks]
-        after, result = self._length, self._stream.result if chunks[-1].is_done else None
-        if result is None:
-            state = summary("running", total_usage_of(self._stream))
+        if (result := self._stream.result) is not None and chunks[-1].is_done:
+            state = final_summary(result, chunks[-1])
         else:
-            state = summary(result.status, result.total_usage, result)
-            log_failures(f"the run {self.id}", self._stream)
+            state = summary("running", total_usage_of(self._stream))
+        return await self._append(chunks, to_line(state))
+
+    async def _append(self, chunks: list[StreamChunk], state: str) -> list[Event]:
+        lines = [to_line(chunk.to_dict()) for chunk in chunks]
+        after, is_last = self._length, chunks[-1].is_done
         self._length += len(lines)
         self._bytes += sum(map(len, lines))
         if self._bytes > MAX_LOG_BYTES:
@@ -121,7 +140,7 @@ class Runner:
         if self._is_logged:
             try:
                 append = self._store.append
-                if not await with_retries(append, self.id, after, lines, state, result is not None):
+                if not await with_retries(append, self._log_id, after, lines, state, is_last):
                     raise StoreError(_LOG_LOST)
             except StoreError as error:
                 self._lose_log(error)
@@ -135,7 +154,8 @@ class Runner:
             await anyio.sleep(POLL_SECONDS)
             self._notify()  # the run may have ended while its client was not reading
             try:
-                stop = await with_retries(self._store.renew, self.id) if self._is_logged else False
+                renew = self._store.renew
+                stop = await with_retries(renew, self._log_id) if self._is_logged else False
                 if stop is None and self._stream.result is None:
                     raise StoreError(_LOG_LOST)
             except StoreError as error:
@@ -145,8 +165,11 @@ class Runner:
                     self.stop(STOPPED)
 
     def _lose_log(self, error: StoreError) -> None:
-        """Nobody could follow or stop the run any more, so it must not go on spending."""
         if self._is_logged:
             self._is_logged = False
             log_failure(f"logging the run {self.id}", error)
-            self.stop("the run's log is unavailable")
+            self._without_log()
+
+    def _without_log(self) -> None:
+        """Nobody could follow or stop the run any more, so it must not go on spending."""
+        self.stop("the run's log is unavailable")

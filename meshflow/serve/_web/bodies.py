@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import msgspec
@@ -14,11 +14,14 @@ from starlette.requests import ClientDisconnect, Request
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message
+from meshflow._engine.options import checked_history
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.crew import Crew, missing_inputs
-from meshflow._nodes.node import Node
+from meshflow._nodes.node import Node, open_run
 from meshflow._nodes.options import RunOptions
 from meshflow.serve._web.files import client_file, history_message
+
+T = TypeVar("T")
 
 
 async def read_json(request: Request, limit: int) -> Any:
@@ -59,12 +62,24 @@ def reading(field: str) -> Iterator[None]:
         raise HTTPException(422, f"`{field}`: {error}") from None
 
 
+def converted(data: object, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(data, shape)
+    except msgspec.ValidationError as error:
+        raise HTTPException(422, str(error)) from None
+
+
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
     task: str | None = None
     inputs: dict[str, Any] | None = None
     history: list[dict[str, Any]] | None = None
     files: list[Any] | None = None
     background: bool = False
+
+
+class _AnswerBody(msgspec.Struct, forbid_unknown_fields=True):
+    call_id: str
+    answer: Any
 
 
 @attrs.frozen
@@ -76,31 +91,67 @@ class RunRequest:
     inputs: dict[str, Any] | None = None
     files: list[File] = attrs.field(factory=list, kw_only=True)
     background: bool = attrs.field(default=False, kw_only=True)
+    answer_is_text: bool = attrs.field(default=False, kw_only=True)
+    """The client cannot take text back, so the run is that of `stream_answer`."""
 
     @classmethod
     def from_json(cls, data: object) -> RunRequest:
-        try:
-            body = msgspec.convert(data, _Body)
-        except msgspec.ValidationError as error:
-            raise HTTPException(422, str(error)) from None
+        body = converted(data, _Body)
         history = [_message(index, item) for index, item in enumerate(body.history or ())]
         files = [_file(index, item) for index, item in enumerate(body.files or ())]
         return cls(body.task, history, body.inputs, files=files, background=body.background)
 
     def open(self, node: Node[Any], options: RunOptions) -> Stream[StreamChunk]:
-        options.setdefault("history", self.history)
+        task = self.task_for(node)
+        self.add_to(options)
+        if self.answer_is_text:
+            return open_run(node, task, options, answer_is_text=True, lease=None)
+        if isinstance(task, str):
+            return node.stream_chunks(task, **options)
+        assert isinstance(node, Crew)
+        return node.kickoff_stream(task, **options)
+
+    def add_to(self, options: RunOptions) -> None:
+        """The server's own history replaces the client's, and its files come first."""
+        options["history"] = checked_history(options.get("history", self.history))
         options["files"] = (*checked_files(options.get("files", ())), *self.files)
+
+    def task_for(self, node: Node[Any]) -> str | dict[str, str]:
+        """The task, or a Crew's inputs."""
         if isinstance(node, Crew):
             inputs = ({} if self.task is None else {"task": self.task}) | (self.inputs or {})
             if missing := missing_inputs(node, inputs):
                 raise HTTPException(422, f"`inputs` lacks {missing}")
-            return node.kickoff_stream(inputs, **options)
+            return {key: str(value) for key, value in inputs.items()}
         if self.inputs is not None:
             raise HTTPException(422, "`inputs` is for a Crew; send `task`")
         task = self.task or ""
         if not (task.strip() or self.files):
             raise HTTPException(422, "without `files`, `task` is required, and must not be blank")
-        return node.stream_chunks(task, **options)
+        return task
+
+
+@attrs.frozen
+class Answer:
+    """A client's verdict. What it means may depend on the kind of call, which the journal knows."""
+
+    call_id: str
+    for_tool: object
+    for_question: object
+
+
+@attrs.frozen
+class Answers:
+    """What a client sends to a run that waits."""
+
+    run_id: str
+    answers: list[Answer]
+    answer_is_text: bool = attrs.field(default=False, kw_only=True)
+
+    @classmethod
+    def from_json(cls, run_id: str, data: object) -> Answers:
+        body = converted(data, _AnswerBody)
+        return cls(run_id, [Answer(body.call_id.strip(), body.answer, body.answer)])
 
 
 def _file(index: int, data: object) -> File:

@@ -1,4 +1,4 @@
-"""Responses that last, and that notice when their client has gone."""
+"""Responses: JSON, and those that last and notice when their client has gone."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from meshflow._util.task_group import TaskGroup
+from meshflow.serve._web.events import to_line
 
 HEARTBEAT_SECONDS = 15
 WRITE_SECONDS = 60
@@ -53,6 +54,19 @@ class LiveResponse(Response, abc.ABC):
             await self.background()
 
 
+async def disconnect(receive: Receive) -> None:
+    """Wait until the client has gone."""
+    while (await receive())["type"] != "http.disconnect":
+        await anyio.lowlevel.checkpoint()
+
+
+def json_response(
+    data: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    safe = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+    return Response(to_line(data), status, {**safe, **(headers or {})}, "application/json")
+
+
 class _Client:
     """The other end of a response. Once it is gone, `scope` is cancelled."""
 
@@ -80,8 +94,7 @@ class _Client:
         await self.send({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            await anyio.lowlevel.checkpoint()
+        await disconnect(receive)
         # Hypercorn reports a disconnect from inside the last `send`. Cancelling that would leave
         # the connection neither closed nor ready for another request.
         if not self._is_finishing:

@@ -1,0 +1,1 @@
+"""Served runs that have a journal, and so outlive their process."""

@@ -1,0 +1,171 @@
+"""Starting an attempt of a served run, once it is reserved in the journal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import MeshflowError, RunTimeout
+from meshflow._engine.stream import Stream
+from meshflow._journal.lease import Lease
+from meshflow._journal.rows import FINISHED
+from meshflow._journal.served import ServedRuns
+from meshflow._journal.served_queries import Taken
+from meshflow._nodes.node import open_run
+from meshflow._nodes.options import RunOptions, read_keywords
+from meshflow._steps.settings import NodeContext
+from meshflow.serve._config import Config
+from meshflow.serve._durable.job import Job
+from meshflow.serve._durable.runner import SHOWN, STREAM, DurableRunner, Terms, log_id
+from meshflow.serve._durable.saved_stream import Seen
+from meshflow.serve._runs.following import GONE, closing_chunks
+from meshflow.serve._runs.replica import Replica
+from meshflow.serve._runs.runner import STOPPED
+from meshflow.serve._runs.store import StoreError
+from meshflow.serve._web.events import log_failure
+from meshflow.serve._web.view import ClientView
+
+MAX_TRIES = 5
+"""How often running a run is taken up without progress."""
+PREPARE_SECONDS = 30
+
+
+class ReplicaLost(MeshflowError):
+    """A run cannot go on after its server has died."""
+
+
+@attrs.frozen
+class Launcher:
+    """The caller holds the run's place on the replica."""
+
+    config: Config
+    replica: Replica
+    served: ServedRuns
+    on_end: Callable[[DurableRunner], None]
+
+    def terms(self, lease: Lease, taken: Taken, **more: Any) -> Terms:
+        lasts = self.config.journal is not None
+        return Terms(lease=lease, number=taken.attempt, outlives_process=lasts, **more)
+
+    def open(
+        self, job: Job, options: RunOptions, lease: Lease, *, answer_is_text: bool = False
+    ) -> Stream[StreamChunk]:
+        """The history and files are always the first attempt's, or the run would be another."""
+        options = options | {"history": job.history, "files": job.files}
+        node = self.config.node
+        return open_run(node, job.task, options, answer_is_text=answer_is_text, lease=lease)
+
+    def launch(
+        self, stream: Stream[StreamChunk], terms: Terms, shown: Mapping[str, int] | None = None
+    ) -> DurableRunner:
+        seen = Seen(shown or {})
+        view = ClientView(stream, terms.lease.run_id, debug=self.config.debug, has_seen=seen)
+        runner = DurableRunner(self.replica.store, view, self.served, terms, self.on_end)
+        self.replica.launch(runner)
+        return runner
+
+    async def settings(self, owner: str, run_id: str) -> RunOptions:
+        with anyio.fail_after(PREPARE_SECONDS):
+            return await self.config.settings_to_resume(owner, run_id)
+
+    def resume_attached(
+        self, lease: Lease, taken: Taken, options: RunOptions, *, answer_is_text: bool
+    ) -> DurableRunner:
+        job = Job.from_entries(taken.entries)
+        if (limit := _limit(options, job)) is not None:
+            options["timeout"] = max(limit - taken.seconds_spent, 0)
+        stream = self.open(job, options, lease, answer_is_text=answer_is_text)
+        shown = taken.entries.get(SHOWN, {}).get("counts")
+        return self.launch(stream, self.terms(lease, taken, is_attached=True), shown)
+
+    async def resume(self, lease: Lease, taken: Taken, *, by_worker: bool) -> DurableRunner:
+        """In the background. If the run must not go on, the attempt only ends it."""
+        job, cause = Job.from_entries(taken.entries), _cause_to_end(taken)
+        options = await self._settings_in_background(taken, is_needed=cause is None)
+        is_finished = taken.status in FINISHED
+        if (limit := _limit(options, job)) is None:
+            limit = self.config.background_timeout
+        if limit is not None and not is_finished:
+            options["timeout"] = limit - taken.seconds_spent
+            if cause is None and limit <= taken.seconds_spent:
+                cause = RunTimeout(
+                    f"the run of {self.config.node.name} timed out after {limit:g} s"
+                )
+        if cause is None:
+            terms = self.terms(lease, taken, by_worker=by_worker, is_last=is_finished)
+            return self.launch(self.open(job, options, lease), terms)
+        earlier = await self._last_stream(taken)
+        closing, outputs = closing_chunks(earlier, "the run ended before this call had a result")
+        terms = self.terms(lease, taken, by_worker=by_worker, is_last=True)
+        terms = attrs.evolve(terms, earlier=earlier + closing, earlier_outputs=outputs)
+        return self.launch(self._open_ending(job, options, lease, cause), terms)
+
+    async def _settings_in_background(self, taken: Taken, *, is_needed: bool) -> RunOptions:
+        """A run that is to end does so without them if need be, since they may be what fails."""
+        if taken.tries > MAX_TRIES + 1:
+            return {}
+        try:
+            options = await self.settings(taken.run.owner, taken.run.id)
+            if not is_needed:
+                read_keywords(options)
+        except Exception as error:
+            if is_needed:
+                raise
+            log_failure(f"prepare_resume for the run {taken.run.id}", error)
+            return {}
+        return options
+
+    def _open_ending(
+        self, job: Job, options: RunOptions, lease: Lease, cause: Exception | str
+    ) -> Stream[StreamChunk]:
+        """None of the node's code runs, but `on_end` gets the status and any unreported usage."""
+
+        async def end(ctx: NodeContext) -> str:
+            if isinstance(cause, Exception):
+                raise cause
+            stream.cancel(cause)
+            await ctx.checkpoint()
+            return ""
+
+        options = options | {"history": job.history, "files": job.files, "timeout": None}
+        node = self.config.node
+        stream = open_run(node, job.task, options, answer_is_text=False, lease=lease, instead=end)
+        return stream
+
+    async def _last_stream(self, taken: Taken) -> list[StreamChunk]:
+        """What readers got of the attempt before, without its ending, so that they lose no text."""
+        run, chunks = taken.run, []
+        if (saved := taken.entries.get(STREAM, {})).get("attempt") != run.attempt:
+            with suppress(StoreError):
+                chunks = await self.replica.reader.chunks(log_id(run.id, run.attempt))
+        chunks = chunks or list(map(StreamChunk.from_dict, saved.get("chunks", ())))
+        while chunks and (chunks[-1].kind in ("done", "node_cancelled") or _is_ending(chunks[-1])):
+            chunks.pop()
+        return chunks
+
+
+def _is_ending(chunk: StreamChunk) -> bool:
+    return chunk.is_error and chunk.node_id == 0
+
+
+def _limit(options: RunOptions, job: Job) -> float | None:
+    given = options.get("timeout")
+    return job.timeout if given is None else given
+
+
+def _cause_to_end(taken: Taken) -> Exception | str | None:
+    """A failure, or the reason for a cancel, if the run must not go on."""
+    if taken.tries > MAX_TRIES and not taken.run.is_stopped:
+        return ReplicaLost(f"the run was taken up {MAX_TRIES} times, and made no progress")
+    if taken.status in FINISHED and taken.tries <= MAX_TRIES:
+        return None  # its server died before recording that, and it need only be replayed
+    if taken.run.is_stopped:
+        return STOPPED
+    if taken.run.is_attached or taken.status == "failed":
+        return ReplicaLost(GONE)
+    return None

@@ -1,0 +1,160 @@
+"""One attempt of a served run: it writes a log of its own, and records how it ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import anyio
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.results import Result
+from meshflow._journal.database import StorageError
+from meshflow._journal.lease import Lease
+from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
+from meshflow._journal.served_queries import ServedRun
+from meshflow._util.task_group import TaskGroup
+from meshflow.serve._durable.saved_stream import SavedStream, tally
+from meshflow.serve._runs.runner import SHUTTING_DOWN, Event, Runner, final_summary
+from meshflow.serve._runs.store import RunLogs, StoreError
+from meshflow.serve._web.events import log_failure
+from meshflow.serve._web.view import ClientView
+
+SUSPEND_SECONDS = 15
+"""How long the steps at work are waited for. With `on_end`, it must fit in a deploy's grace."""
+
+# The keys of entries. docs/journal.md says what they hold.
+OUTCOME, STREAM, SHOWN = "outcome", "stream", "shown"
+
+
+def log_id(run_id: str, attempt: int) -> str:
+    return f"{run_id}.{attempt}"
+
+
+@attrs.frozen(kw_only=True)
+class Terms:
+    """What sets one attempt apart from another."""
+
+    lease: Lease
+    number: int
+    is_attached: bool = False
+    by_worker: bool = False
+    outlives_process: bool = True
+    is_last: bool = False
+    """It only ends the run, or replays its finished result, so nothing interrupts it."""
+    earlier: Sequence[StreamChunk] = ()
+    """What its stream begins with."""
+    earlier_outputs: Mapping[str, str] = attrs.field(factory=dict)
+
+
+class DurableRunner(Runner):
+    def __init__(
+        self,
+        store: RunLogs,
+        view: ClientView,
+        served: ServedRuns,
+        terms: Terms,
+        on_end: Callable[[DurableRunner], None],
+    ) -> None:
+        super().__init__(store, view, attached=terms.is_attached)
+        self.outcome: ServedRun | None = None
+        """The run as this attempt has left it, if that could be recorded."""
+        self._log_id = log_id(self.id, terms.number)
+        self._served = served
+        self._terms = terms
+        self._on_end = on_end
+        self._saved = SavedStream()
+        self._suspended = anyio.Event()
+        self._is_cut = False
+
+    def stop(self, reason: str) -> None:
+        if not self._terms.is_last:
+            super().stop(reason)
+
+    def shut_down(self) -> None:
+        if self._terms.is_attached or not self._terms.outlives_process:
+            super().shut_down()
+        elif not self._terms.is_last:
+            self._stream.suspend()
+            self._suspended.set()
+
+    async def wait_or_suspend(self) -> ServedRun | None:
+        """Returns `outcome`. If this wait is cancelled, the run is suspended."""
+        try:
+            await self.ended.wait()
+        finally:
+            self.shut_down()
+        return self.outcome
+
+    async def main(self) -> None:
+        try:
+            await super().main()
+        finally:
+            self._on_end(self)
+
+    async def _run(self, helpers: TaskGroup) -> None:
+        helpers.start_soon(self._cut_if_slow_to_suspend, name="meshflow suspending")
+        try:
+            await self.create_log("")
+        except StoreError as error:
+            self._lose_log(error)
+        if self._terms.earlier:
+            await self._log(list(self._terms.earlier))
+        await super()._run(helpers)
+
+    async def _cut_if_slow_to_suspend(self) -> None:
+        await self._suspended.wait()
+        await anyio.sleep(SUSPEND_SECONDS)
+        self._is_cut = True
+        self.stop(SHUTTING_DOWN)
+
+    def _without_log(self) -> None:
+        """The journal can still stop the run, and gives readers its stream once it has ended."""
+
+    async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
+        terms, result = self._terms, self._stream.result if chunks[-1].is_done else None
+        if result is not None and terms.earlier_outputs:
+            chunks[-1].metadata["outputs"] = dict(terms.earlier_outputs)
+        for chunk in chunks:
+            self._saved.add(chunk)
+        if not terms.is_attached and (self._is_cut or terms.lease.has_failed):
+            self._is_logged = False  # the errors that follow are this attempt's, not the run's
+        if result is not None:
+            await self._settle(result, chunks[-1], self._length + len(chunks))
+            if not (terms.is_attached or (self.outcome and self.outcome.is_settled)):
+                self._is_logged = False  # another attempt follows, so readers get no `done`
+        events = await self._append(chunks, "{}")
+        return [(at and f"{terms.number}-{at}", chunk, line) for at, chunk, line in events]
+
+    async def _settle(self, result: Result[Any], done: StreamChunk, length: int) -> None:
+        terms, entries = self._terms, dict[str, object]()
+        state = "due" if self._was_interrupted(result) else result.status
+        if state != "due":
+            chunks = self._saved.chunks()
+            lengths = {"logged": length if self._is_logged else None, "saved": len(chunks)}
+            entries[OUTCOME] = {"summary": final_summary(result, done), **lengths}
+            entries[STREAM] = {"attempt": terms.number, "chunks": [c.to_dict() for c in chunks]}
+            if terms.is_attached and state == "paused":
+                entries[SHOWN] = {"counts": tally(chunks)}
+        try:
+            self.outcome = await self._served.settle(
+                terms.lease,
+                state,
+                pending=[call.id for call in result.pending],
+                entries=entries,
+                by_worker=terms.by_worker,
+            )
+        except (StorageError, Conflict, UnknownRun) as error:
+            log_failure(f"recording the end of the run {self.id}", error)
+
+    def _was_interrupted(self, result: Result[Any]) -> bool:
+        """Whether the attempt has ended through no fault of the run, which must go on."""
+        if self._terms.is_attached:
+            return False
+        causes = {
+            "paused": self._suspended.is_set(),
+            "cancelled": self._is_cut,
+            "failed": self._terms.lease.has_failed and not self._terms.is_last,
+        }
+        return causes.get(result.status, False)

@@ -1,0 +1,64 @@
+"""An attempt's stream, as the journal keeps it for readers who find the log gone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.open_nodes import OpenNodes
+
+
+class SavedStream:
+    """A reply is one token in it. Reasoning and progress are left out, as in a resume."""
+
+    def __init__(self) -> None:
+        self._items: list[tuple[StreamChunk, list[str]]] = []
+        self._replies: dict[int, list[str]] = {}
+        """The tokens of the reply that each node is writing."""
+
+    def add(self, chunk: StreamChunk) -> None:
+        if chunk.is_token and chunk.node_id in self._replies:
+            self._replies[chunk.node_id].append(chunk.content)
+        elif chunk.kind not in ("reasoning", "progress"):
+            self._items.append((chunk, parts := [chunk.content]))
+            self._replies.pop(chunk.node_id, None)
+            if chunk.is_token:
+                self._replies[chunk.node_id] = parts
+
+    def chunks(self) -> list[StreamChunk]:
+        return [attrs.evolve(chunk, content="".join(parts)) for chunk, parts in self._items]
+
+
+def tally(chunks: Iterable[StreamChunk]) -> dict[str, int]:
+    """How much of each agent's text, and which calls and results, a client has got.
+
+    Others may resume a run before that client does, so it need not have all that is replayed.
+    """
+    counts, nodes = Counter[str](), OpenNodes()
+    for chunk in chunks:
+        if (node := nodes.add(chunk)) is not None and node.end is not None:
+            counts[f"token {chunk.node_name}"] += sum(map(len, node.parts))
+        elif chunk.kind in ("tool_call", "tool_result"):
+            counts[f"{chunk.kind} {chunk.metadata['call_id']}"] = 1
+    return dict(counts)
+
+
+class Seen:
+    """Tells which chunks of a resume a client has already, given their `tally`."""
+
+    def __init__(self, counts: Mapping[str, int]) -> None:
+        self._left = Counter(counts)
+        self._has_any = bool(counts)
+
+    def __call__(self, chunk: StreamChunk) -> bool:
+        if chunk.kind in ("tool_call", "tool_result"):
+            return f"{chunk.kind} {chunk.metadata['call_id']}" in self._left
+        if not chunk.metadata.get("replayed"):
+            return False
+        if not chunk.is_token:
+            return self._has_any
+        self._left[f"token {chunk.node_name}"] -= len(chunk.content)
+        return self._left[f"token {chunk.node_name}"] >= 0

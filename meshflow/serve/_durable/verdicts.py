@@ -1,0 +1,51 @@
+"""Who may answer a call, and what their answer amounts to."""
+
+from __future__ import annotations
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from meshflow._journal.rows import Question
+from meshflow._journal.served import ServedRuns
+from meshflow._journal.served_queries import ServedRun
+from meshflow._util.awaitables import settled
+from meshflow.serve._config import Config
+from meshflow.serve._web.bodies import Answer
+
+_VERDICTS = (
+    "the answer to a tool's call must be true, false or the reason for a denial, "
+    "and cannot change its arguments"
+)
+
+
+async def authorised_verdicts(
+    config: Config,
+    served: ServedRuns,
+    request: Request,
+    caller: str,
+    run: ServedRun,
+    answers: list[Answer],
+) -> dict[str, object]:
+    """By call id. Each call is the journal's: a client says only which one it means."""
+    asked = {question.call_id: question for question, _ in await served.questions(run)}
+    verdicts: dict[str, object] = {}
+    for answer in answers:
+        if (question := asked.get(answer.call_id)) is None:
+            raise HTTPException(404, "the run has not asked about this call")
+        if not await _may_answer(config, request, caller, run, question):
+            raise HTTPException(403, "you may not answer this call")
+        verdict = answer.for_question if question.is_ask else answer.for_tool
+        if not (question.is_ask or isinstance(verdict, bool | str)):
+            raise HTTPException(422, _VERDICTS)
+        if verdicts.setdefault(answer.call_id, verdict) != verdict:
+            raise HTTPException(422, "one call has been given two different answers")
+    return verdicts
+
+
+async def _may_answer(
+    config: Config, request: Request, caller: str, run: ServedRun, question: Question
+) -> bool:
+    if config.may_answer is None:
+        return config.owners_may_answer and caller == run.owner
+    # Anything but `True` refuses, since the reason for a refusal would be truthy too.
+    return await settled(config.may_answer(request, run.owner, question.call)) is True

@@ -1,0 +1,82 @@
+"""What every front end shares: a client's messages as a task and a history, and approvals' ids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+from starlette.exceptions import HTTPException
+
+from meshflow._data.messages import Message
+from meshflow._data.pairing import paired
+from meshflow.serve._web.bodies import Answer, Answers, RunRequest
+
+
+@attrs.frozen
+class ClientMessage:
+    """One of a client's messages. It is read, and may be refused, only if it will be used."""
+
+    role: str
+    read: Callable[[], Sequence[Message]]
+    call_id: str = ""
+    """For the role `tool`."""
+
+
+def task_position(messages: Sequence[ClientMessage]) -> int | None:
+    return max((i for i, message in enumerate(messages) if message.role == "user"), default=None)
+
+
+def run_request(
+    messages: Sequence[ClientMessage], inputs: dict[str, Any] | None, *, answer_is_text: bool
+) -> RunRequest:
+    """The last user message is the task. Those after it are a reply that is to be written again."""
+    last = task_position(messages)
+    (task,) = [None] if last is None else messages[last].read()
+    if inputs is None and (task is None or _is_blank(task)):
+        raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
+    text, files = (None, []) if task is None else (task.content, list(task.files))
+    history = _history(messages[:last])
+    return RunRequest(text, history, inputs, files=files, answer_is_text=answer_is_text)
+
+
+def _history(messages: Iterable[ClientMessage]) -> list[Message]:
+    """Each call is followed by its result, wherever the client put it. Other roles are left out."""
+    history: list[Message] = []
+    unanswered: set[str] = set()
+    for sent in messages:
+        if sent.role in ("user", "assistant") or (
+            sent.role == "tool" and sent.call_id in unanswered
+        ):
+            for message in sent.read():
+                calls = {call.id: call for call in message.tool_calls}
+                unanswered.discard(message.call_id)
+                unanswered.update(calls)
+                if message.role == "tool" or not _is_blank(message):
+                    history.append(attrs.evolve(message, tool_calls=calls.values()))
+    return paired(history)
+
+
+def _is_blank(message: Message) -> bool:
+    return not (message.content.strip() or message.files or message.tool_calls)
+
+
+def approval_id(run_id: str, call_id: str) -> str:
+    return f"{run_id}:{call_id}"
+
+
+def answers_to(given: Sequence[tuple[str, object, object]], *, answer_is_text: bool) -> Answers:
+    """Each of `given` is an `approval_id`, and what it means for a tool and for a question."""
+    run_ids, answers = set(), []
+    for approval, for_tool, for_question in given:
+        run_id, _, call_id = approval.strip().partition(":")
+        run_ids.add(run_id)
+        answers.append(Answer(call_id, for_tool, for_question))
+    if len(run_ids) != 1:
+        raise HTTPException(422, "the answers in one request must all be to one run")
+    return Answers(run_ids.pop(), answers, answer_is_text=answer_is_text)
+
+
+def verdict_of(approved: bool, reason: object) -> bool | str:
+    """Any text denies, so an approval's reason is dropped."""
+    return approved or (reason if isinstance(reason, str) and reason.strip() else False)

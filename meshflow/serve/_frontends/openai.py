@@ -1,0 +1,169 @@
+"""OpenAI's Chat Completions, for a node that stands in for one model."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import Blocked
+from meshflow._data.messages import Message, ToolCall
+from meshflow._nodes.answer import AnswerText
+from meshflow.serve._frontends.conversation import ClientMessage, run_request
+from meshflow.serve._runs.responses import Attached, Collected, Respond, run_header
+from meshflow.serve._runs.runner import Event, Runner
+from meshflow.serve._web.bodies import RunRequest, converted, reading
+from meshflow.serve._web.events import sse, to_line
+from meshflow.serve._web.files import history_message
+from meshflow.serve._web.response import json_response
+from meshflow.serve._web.view import ClientView
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_READ = ("content", "name", "refusal", "tool_calls", "tool_call_id")
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Body(msgspec.Struct):
+    messages: list[dict[str, Any]]
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: int | None = None
+    inputs: dict[str, Any] | None = None
+
+
+def begin(data: object, name: str) -> tuple[RunRequest, Respond]:
+    body = converted(data, _Body)
+    if body.n not in (None, 1):
+        raise HTTPException(422, "`n` must be 1")
+    messages = [_message(index, message) for index, message in enumerate(body.messages)]
+
+    def respond(runner: Runner) -> Response:
+        has_usage = bool(body.stream_options and body.stream_options.include_usage)
+        completion = _Completion(runner.view, body.model or name, has_usage)
+        if body.stream:
+            return Attached(runner, completion.render)
+        return Collected(runner, completion.collect)
+
+    return run_request(messages, body.inputs, answer_is_text=True), respond
+
+
+async def deny(call: ToolCall) -> str:
+    return "it needs a person's approval, which cannot be asked for in this chat"
+
+
+def models(name: str, created: int) -> dict[str, Any]:
+    model = {"id": name, "object": "model", "created": created, "owned_by": "meshflow"}
+    return {"object": "list", "data": [model]}
+
+
+def refusal(error: HTTPException) -> Response:
+    status = 400 if error.status_code == 422 else error.status_code
+    return json_response(_error(status, str(error.detail)), status, error.headers)
+
+
+def _error(status: int, message: str, code: str | None = None) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _message(index: int, data: dict[str, Any]) -> ClientMessage:
+    if (role := str(data.get("role")).strip().lower()) not in _ROLES:
+        raise HTTPException(422, f"`messages[{index}].role` must be one of {', '.join(_ROLES)}")
+    return ClientMessage(role, partial(_read, index, role, data), str(data.get("tool_call_id")))
+
+
+def _read(index: int, role: str, data: dict[str, Any]) -> list[Message]:
+    with reading(f"messages[{index}]"):
+        if role == "user" and data.get("content") is None:
+            raise ValueError("a user message needs `content`")
+        return [history_message({"role": role, **{key: data.get(key) for key in _READ}})]
+
+
+class _Completion:
+    def __init__(self, view: ClientView, model: str, has_usage: bool) -> None:
+        self._view = view
+        self._head = {"id": f"chatcmpl-{view.run_id}", "created": int(time.time()), "model": model}
+        self._has_usage = has_usage
+        self._answer = AnswerText()
+        self._parts: list[str] = []
+        self._why_cancelled = "cancelled"
+        self._is_started = False
+
+    def render(self, event: Event) -> str:
+        chunk, items = event[1], []
+        if not self._is_started:
+            self._is_started = True
+            items.append(self._delta({"role": "assistant", "content": ""}))
+        if text := self._pick(chunk):
+            items.append(self._delta({"content": text}))
+        if chunk.is_done and (failure := self._failure(chunk)):
+            items.append(_error(*failure))
+        elif chunk.is_done:
+            items.append(self._delta({}, self._finish_reason))
+            if self._has_usage:
+                items.append(self._delta({}) | {"choices": [], "usage": _usage(chunk)})
+        return "".join(sse(to_line(item)) for item in items) + sse("[DONE]") * chunk.is_done
+
+    def collect(self, chunk: StreamChunk) -> Response | None:
+        if text := self._pick(chunk):
+            self._parts.append(text)
+        if not chunk.is_done:
+            return None
+        headers = run_header(self._view.run_id)
+        if failure := self._failure(chunk):
+            # OpenAI's clients would repeat the request, and with it whatever its tools have done.
+            return json_response(
+                _error(*failure), failure[0], headers | {"x-should-retry": "false"}
+            )
+        message = {"role": "assistant", "content": "".join(self._parts), "refusal": None}
+        choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
+        whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(chunk)}
+        return json_response(self._head | whole, 200, headers)
+
+    def _pick(self, chunk: StreamChunk) -> str | None:
+        if chunk.is_error and chunk.metadata["type"] == "Cancelled":
+            self._why_cancelled = chunk.content
+        return self._answer.pick(chunk)
+
+    def _delta(self, delta: dict[str, str], finish_reason: str | None = None) -> dict[str, Any]:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
+
+    @property
+    def _finish_reason(self) -> str:
+        result = self._view.stream.result
+        assert result is not None
+        is_known = result.finish_reason in ("length", "content_filter")
+        return result.finish_reason if is_known else "stop"
+
+    def _failure(self, done: StreamChunk) -> tuple[int, str, str] | None:
+        """The status, message and code of a run that has no answer."""
+        if (fatal := self._view.fatal_error) is not None:
+            message, _ = self._view.error(fatal)
+            if isinstance(fatal, Blocked):
+                return 400, message, "content_filter"
+            return 500, message, type(fatal).__name__
+        if done.metadata["status"] == "paused":  # only with a journal that `prepare` has given
+            return 500, "the run has paused, and cannot be answered in this chat", "RunPaused"
+        if done.metadata["status"] == "cancelled":
+            return 503, self._why_cancelled, "Cancelled"
+        return None
+
+
+def _usage(done: StreamChunk) -> dict[str, Any]:
+    return {
+        "prompt_tokens": done.metadata["input_tokens"],
+        "completion_tokens": done.metadata["output_tokens"],
+        "total_tokens": done.metadata["tokens"],
+        "prompt_tokens_details": {"cached_tokens": done.metadata["cached_tokens"]},
+    }

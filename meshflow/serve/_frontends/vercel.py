@@ -1,0 +1,175 @@
+"""Reading a request of the AI SDK's `useChat`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from meshflow._data.files import File
+from meshflow._data.messages import Message, ToolCall
+from meshflow.serve._frontends.conversation import (
+    ClientMessage,
+    answers_to,
+    run_request,
+    verdict_of,
+)
+from meshflow.serve._frontends.vercel_parts import HEADERS, Translator
+from meshflow.serve._runs.responses import Attached, Respond
+from meshflow.serve._runs.runner import Runner
+from meshflow.serve._web.bodies import Answers, RunRequest, converted, reading
+from meshflow.serve._web.files import client_file, with_notes
+
+
+class _Approval(msgspec.Struct):
+    id: str
+    approved: bool | None = None
+    reason: str | None = None
+
+
+class _Ours(msgspec.Struct):
+    sender: str = ""
+    files: list[Any] = msgspec.field(default_factory=list)
+
+
+class _ProviderMetadata(msgspec.Struct):
+    meshflow: _Ours = msgspec.field(default_factory=_Ours)
+
+
+class _Part(msgspec.Struct, rename="camel"):
+    type: str
+    text: str = ""
+    url: str | None = None
+    media_type: str | None = None
+    filename: str | None = None
+    tool_name: str = ""
+    tool_call_id: str = ""
+    state: str = ""
+    input: Any = None
+    output: Any = None
+    error_text: str | None = None
+    approval: _Approval | None = None
+    provider_metadata: _ProviderMetadata | None = None
+    call_provider_metadata: _ProviderMetadata | None = None
+    result_provider_metadata: _ProviderMetadata | None = None
+
+    @property
+    def is_call(self) -> bool:
+        return self.type.startswith("tool-") or self.type == "dynamic-tool"
+
+
+class _Message(msgspec.Struct):
+    role: str
+    parts: list[_Part]
+    id: str = ""
+    metadata: Any = None
+
+
+class _Body(msgspec.Struct, rename="camel"):
+    messages: list[_Message]
+    message_id: str | None = None
+    trigger: str = ""
+    inputs: dict[str, Any] | None = None
+
+
+def begin(data: object) -> tuple[RunRequest | Answers, Respond]:
+    body = converted(data, _Body)
+    approvals = _approvals(body)
+    wanted: RunRequest | Answers
+    if approvals:
+        wanted = answers_to(list(map(_answer, approvals)), answer_is_text=True)
+    else:
+        wanted = run_request(list(_messages(body.messages)), body.inputs, answer_is_text=True)
+
+    def respond(runner: Runner) -> Attached:
+        denied = {each.id for each in approvals if not each.approved}
+        translator = Translator(runner.view, denied)
+        return Attached(runner, lambda event: translator.render(event[1]), HEADERS)
+
+    return wanted, respond
+
+
+def _approvals(body: _Body) -> list[_Approval]:
+    """Those that the user has just given. Any in other messages are only history."""
+    named = [each for each in body.messages if each.id == body.message_id] or body.messages
+    if not named or named[-1].role != "assistant" or body.trigger == "regenerate-message":
+        return []
+    parts = (part for part in named[-1].parts if part.state == "approval-responded")
+    return [part.approval for part in parts if part.approval is not None]
+
+
+def _answer(approval: _Approval) -> tuple[str, object, object]:
+    if approval.approved is None:
+        return approval.id, None, None
+    for_question = (approval.reason or True) if approval.approved else False
+    return approval.id, verdict_of(approval.approved, approval.reason), for_question
+
+
+def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:
+    last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=0)
+    for index, message in enumerate(messages):
+        # A task that a guard has refused must not come back as history, which no guard checks.
+        if index < last_user and _tells_of_a_refused_task(messages[index + 1]):
+            continue
+        read = _user_message if message.role == "user" else _replies
+        yield ClientMessage(message.role, partial(read, index, message.parts))
+
+
+def _tells_of_a_refused_task(message: _Message) -> bool:
+    return isinstance(message.metadata, dict) and message.metadata.get("is_task") is True
+
+
+def _user_message(index: int, parts: list[_Part]) -> list[Message]:
+    files: list[File] = []
+    for position, part in enumerate(parts):
+        if part.type == "file":
+            with reading(f"messages[{index}].parts[{position}]"):
+                stored = {"url": part.url, "media_type": part.media_type, "name": part.filename}
+                files.append(client_file(stored))
+    text = "\n".join(part.text for part in parts if part.type == "text")
+    return [Message("user", text, files=files)]
+
+
+def _replies(index: int, parts: list[_Part]) -> list[Message]:
+    """One message of the client's holds a whole run: replies, with their calls and results."""
+    groups: list[list[_Part]] = [[]]
+    for part in parts:
+        before = groups[-1][-1] if groups[-1] else None
+        if part.type == "step-start" and before and before.is_call:
+            groups.append([])  # but text stays with its calls, whose approval has its own step
+        elif part.type == "text" or part.is_call:
+            if before and (_sender(before) != _sender(part) or before.is_call > part.is_call):
+                groups.append([])
+            groups[-1].append(part)
+    return [message for group in groups if group for message in _reply(group)]
+
+
+def _reply(parts: list[_Part]) -> Iterator[Message]:
+    calls = [part for part in parts if part.is_call]
+    text = "".join(part.text for part in parts if not part.is_call)
+    yield Message("assistant", text, _sender(parts[0]), list(map(_call, calls)))
+    for part in calls:
+        if part.state == "output-available":
+            ours = (part.result_provider_metadata or _ProviderMetadata()).meshflow
+            content = with_notes(_as_text(part.output), ours.files)
+            yield Message("tool", content, call_id=part.tool_call_id)
+        elif part.state in ("output-error", "output-denied"):
+            reason = None if part.approval is None else part.approval.reason
+            content = part.error_text or ": ".join(filter(None, ["the call was denied", reason]))
+            yield Message("tool", content, call_id=part.tool_call_id, failed=True)
+
+
+def _call(part: _Part) -> ToolCall:
+    name = part.tool_name if part.type == "dynamic-tool" else part.type.removeprefix("tool-")
+    return ToolCall(name, _as_text({} if part.input is None else part.input), id=part.tool_call_id)
+
+
+def _sender(part: _Part) -> str:
+    metadata = part.provider_metadata or part.call_provider_metadata
+    return "" if metadata is None else metadata.meshflow.sender
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

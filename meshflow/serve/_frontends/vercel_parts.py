@@ -1,0 +1,208 @@
+"""A run's chunks as the AI SDK's UI message stream. The whole run is one assistant message."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import MeshflowError
+from meshflow._engine.stream import lease_of
+from meshflow._nodes.answer import AnswerText
+from meshflow.serve._frontends.conversation import approval_id
+from meshflow.serve._web.events import sse, to_line
+from meshflow.serve._web.view import ClientView
+
+HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
+
+Parts = Iterator[dict[str, Any]]
+
+_FINISH_REASONS = {"stop": "stop", "length": "length", "content_filter": "content-filter"}
+_END = sse("[DONE]")
+
+
+class TextTakenBack(MeshflowError):
+    def __str__(self) -> str:
+        return (
+            "a reply was taken back after its text had been sent, which this format cannot show; "
+            "leave out Fallback's midstream=True, or send stream_answer()"
+        )
+
+
+class Translator:
+    """`denied` has the ids of the approvals that this client has just refused."""
+
+    def __init__(self, view: ClientView, denied: Container[str] = ()) -> None:
+        self._view = view
+        self._denied = denied
+        self._lease = lease_of(view.stream)
+        self._answer = AnswerText()
+        self._ids = map(str, itertools.count(1))
+        self._open: dict[tuple[str, int], str] = {}
+        """The id of each text or reasoning part that is open, by its type and its node."""
+        self._sent_lengths: dict[int, int] = {}
+        self._calls: set[str] = set()
+        """Those that are shown, and have no result yet."""
+        self._held: dict[str, StreamChunk] = {}
+        """Calls that may wait for a verdict. See `_ask`."""
+        self._is_started = self._is_in_step = self._is_step_over = False
+
+    def render(self, item: object) -> str:
+        """For a chunk, or for any other item of a stream. Raises `TextTakenBack`."""
+        if isinstance(item, StreamChunk):
+            return self._frames(self._chunk(item)) + _END * item.is_done
+        if isinstance(item, str):
+            return self._frames(self._write("text", item))
+        return self._frames([{"type": "data-value", "id": "value", "data": item}])
+
+    def finish(self, failure: Exception | None) -> str:
+        """For a stream that has had no `done`."""
+        return self._frames(self._finish(failure, {})) + _END
+
+    def _frames(self, parts: Iterable[dict[str, Any]]) -> str:
+        start = [] if self._is_started else [{"type": "start"}]
+        frames = "".join(sse(to_line(part)) for part in itertools.chain(start, parts))
+        self._is_started = True
+        return frames
+
+    def _chunk(self, chunk: StreamChunk) -> Parts:
+        text, node = self._answer.pick(chunk), chunk.node_id
+        if text:
+            self._sent_lengths[node] = self._sent_lengths.get(node, 0) + len(text)
+        if self._view.has_seen(chunk):
+            return
+        if chunk.kind == "reset" and len(chunk.content) < self._sent_lengths.get(node, 0):
+            raise TextTakenBack
+        for kind, goes_on in (("reasoning", chunk.kind == "reasoning"), ("text", chunk.is_token)):
+            if not goes_on:
+                yield from self._end_part(kind, node)
+        if text:
+            yield from self._write("text", text, chunk)
+        match chunk.kind:
+            case "reasoning":
+                yield from self._write("reasoning", chunk.content, chunk)
+            case "tool_call" if self._lease and (chunk.metadata["needs_approval"] or not node):
+                self._held[chunk.metadata["call_id"]] = chunk
+            case "tool_call":
+                yield from self._call(chunk)
+            case "tool_result":
+                yield from self._result(chunk)
+            case "progress":
+                call_id = chunk.metadata["call_id"]
+                data = {
+                    "text": chunk.content,
+                    "tool": chunk.metadata["tool"],
+                    "toolCallId": call_id,
+                }
+                yield {"type": "data-progress", "id": call_id, "data": data}
+            case "state":
+                yield {"type": "data-state", "id": "state", "data": chunk.metadata["state"]}
+            case "done":
+                yield from self._finish(self._view.fatal_error, chunk.metadata)
+
+    # Steps, text and reasoning
+
+    def _step(self) -> Parts:
+        if self._is_step_over:
+            yield from self._end_step()
+        if not self._is_in_step:
+            self._is_in_step = True
+            yield {"type": "start-step"}
+
+    def _end_step(self) -> Parts:
+        for kind, node in list(self._open):
+            yield from self._end_part(kind, node)
+        if self._is_in_step:
+            yield {"type": "finish-step"}
+        self._is_in_step = self._is_step_over = False
+
+    def _write(self, kind: str, text: str, chunk: StreamChunk | None = None) -> Parts:
+        yield from self._step()
+        if (key := (kind, 0 if chunk is None else chunk.node_id)) not in self._open:
+            self._open[key] = next(self._ids)
+            yield {"type": f"{kind}-start", "id": self._open[key], **_sender(chunk)}
+        yield {"type": f"{kind}-delta", "id": self._open[key], "delta": text}
+
+    def _end_part(self, kind: str, node: int) -> Parts:
+        if (part_id := self._open.pop((kind, node), None)) is not None:
+            yield {"type": f"{kind}-end", "id": part_id}
+
+    # Tools
+
+    def _call(self, chunk: StreamChunk) -> Parts:
+        yield from self._step()
+        self._calls.add(call_id := chunk.metadata["call_id"])
+        try:
+            arguments = msgspec.json.decode(chunk.content)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            arguments = chunk.content
+        yield {
+            "type": "tool-input-available",
+            "toolCallId": call_id,
+            "toolName": chunk.metadata["tool"],
+            "input": arguments,
+            "providerExecuted": True,  # or the client would try to run it
+            **_sender(chunk),
+        }
+
+    def _result(self, chunk: StreamChunk) -> Parts:
+        if (call := self._held.pop(call_id := chunk.metadata["call_id"], None)) is not None:
+            yield from self._call(call)
+        self._calls.discard(call_id)
+        self._is_step_over = not self._calls
+        part = {"toolCallId": call_id, "providerExecuted": True}
+        if not chunk.metadata["failed"]:
+            files = chunk.metadata.get("files")
+            extra = {"providerMetadata": {"meshflow": {"files": files}}} if files else {}
+            yield {"type": "tool-output-available", **part, "output": chunk.content, **extra}
+        elif approval_id(self._view.run_id, call_id) in self._denied:
+            yield {"type": "tool-output-denied", "toolCallId": call_id}
+        else:
+            yield {"type": "tool-output-error", **part, "errorText": chunk.content}
+
+    def _ask(self, pending: list[str]) -> Parts:
+        """The client sends verdicts by itself only if nothing else in the last step is unfinished.
+
+        A leader's call of the member that asks would be. So these calls get a step of their own.
+        """
+        assert self._lease is not None
+        asked = [self._held.pop(call_id) for call_id in pending if call_id in self._held]
+        for call in self._held.values():
+            yield from self._call(call)
+        self._is_step_over = True
+        for call in asked:
+            yield from self._call(call)
+            call_id = call.metadata["call_id"]
+            approval = approval_id(self._lease.run_id, call_id)
+            yield {"type": "tool-approval-request", "approvalId": approval, "toolCallId": call_id}
+
+    # The end
+
+    def _finish(self, failure: Exception | None, done: dict[str, Any]) -> Parts:
+        if pending := done.get("pending"):
+            yield from self._ask([call["call_id"] for call in pending])
+        yield from self._end_step()
+        metadata = {key: value for key, value in done.items() if key != "outputs"}
+        if self._view.run_id:
+            metadata["run_id"] = self._view.run_id
+        message, added = ("", {}) if failure is None else self._view.error(failure)
+        if metadata or added:  # a client reads nothing after an error
+            yield {"type": "message-metadata", "messageMetadata": metadata | added}
+        result = self._view.stream.result
+        assert result is not None
+        if failure is not None:
+            yield {"type": "error", "errorText": message}
+            yield {"type": "finish", "finishReason": "error"}
+        elif result.status == "cancelled" or (result.status == "paused" and not pending):
+            yield {"type": "abort", "reason": f"the run was {result.status}"}
+        else:
+            reason = "tool-calls" if pending else _FINISH_REASONS.get(result.finish_reason, "other")
+            yield {"type": "finish", "finishReason": reason}
+
+
+def _sender(chunk: StreamChunk | None) -> dict[str, Any]:
+    """It comes back in the history, by which a handoff team knows who goes on."""
+    return {} if chunk is None else {"providerMetadata": {"meshflow": {"sender": chunk.node_name}}}

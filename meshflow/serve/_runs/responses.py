@@ -1,0 +1,114 @@
+"""The responses that carry a run: as it goes, once it has ended, or from its log."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._util.task_group import TaskGroup
+from meshflow.serve._runs.runner import Event, Render, Runner
+from meshflow.serve._web.events import sse
+from meshflow.serve._web.response import LiveResponse, Write, disconnect
+
+Respond = Callable[[Runner], Response]
+"""Makes the response to which a run is attached."""
+
+
+def as_sse(event: Event) -> str:
+    event_id, _, line = event
+    return sse(line, event_id)
+
+
+def run_header(run_id: str) -> dict[str, str]:
+    return {"X-Run-Id": run_id}
+
+
+class Attached(LiveResponse):
+    """Streams a run, which ends if the client leaves."""
+
+    def __init__(
+        self, runner: Runner, render: Render, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__({**run_header(runner.id), **(headers or {})})
+        self._runner = runner
+        self._render = render
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await self._runner.leave()
+
+    async def _produce(self, write: Write) -> None:
+        async def deliver(events: list[Event]) -> None:
+            if text := "".join(map(self._render, events)):  # or it would put off the heartbeat
+                await write(text)
+
+        async with TaskGroup() as tasks:
+            tasks.start_soon(self._leave_once_cancelled, name="meshflow leaving")
+            await self._runner.relay(deliver)
+            tasks.cancel_scope.cancel()
+
+    async def _leave_once_cancelled(self) -> None:
+        """Hypercorn on trio shields its writes, so one to a stalled client may never return."""
+        try:
+            await anyio.sleep_forever()
+        finally:
+            await self._runner.leave()
+
+
+class Collected(Response):
+    """Sends nothing until the run has ended, which it does at once if the client leaves.
+
+    `collect` is given each chunk, and returns the response once it has one.
+    """
+
+    def __init__(self, runner: Runner, collect: Callable[[StreamChunk], Response | None]) -> None:
+        super().__init__(status_code=500)
+        self._runner = runner
+        self._collect = collect
+        self._response: Response = Response(status_code=500)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch() -> None:
+            await disconnect(receive)
+            tasks.cancel_scope.cancel()
+
+        try:
+            async with TaskGroup() as tasks:
+                tasks.start_soon(watch, name="meshflow disconnect watch")
+                await self._runner.relay(self._take)
+                tasks.cancel_scope.cancel()
+        finally:
+            await self._runner.leave()
+        await self._response(scope, receive, send)
+
+    async def _take(self, events: list[Event]) -> None:
+        for _, chunk, _ in events:
+            self._response = self._collect(chunk) or self._response
+
+
+class Following(LiveResponse):
+    """Streams a run's log. `place` is from `Replica.follower`, and `follow` gets its scope."""
+
+    def __init__(
+        self,
+        place: AbstractContextManager[anyio.CancelScope],
+        follow: Callable[[anyio.CancelScope, Write], Awaitable[None]],
+    ) -> None:
+        super().__init__()
+        self._place = place
+        self._follow = follow
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Nothing has been sent yet, so a refusal from here is still an ordinary response.
+        with self._place as self._until_shutdown:
+            await super().__call__(scope, receive, send)
+
+    async def _produce(self, write: Write) -> None:
+        await self._follow(self._until_shutdown, write)

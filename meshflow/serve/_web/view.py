@@ -1,0 +1,74 @@
+"""What a client may see of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import Blocked, describe
+from meshflow._engine.stream import Stream, failures_of
+from meshflow._util.json_values import snapshot
+from meshflow.serve._web.events import log_failure, logger
+
+# These say only that a limit was reached. Any other error may quote hosts, paths or data.
+_PLAIN_ERRORS = ("Cancelled", "RunTimeout", "BudgetExceeded", "ReplicaLost")
+
+
+@attrs.frozen
+class ClientView:
+    """`run_id` is an App's, and empty for a `StreamResponse`."""
+
+    stream: Stream[Any]
+    run_id: str = ""
+    debug: bool = attrs.field(default=False, kw_only=True)
+    has_seen: Callable[[StreamChunk], bool] = attrs.field(default=lambda _: False, kw_only=True)
+    """Whether a front end has this chunk from before a pause. Ask once for each, in order."""
+
+    def chunk(self, chunk: StreamChunk) -> StreamChunk:
+        match chunk.kind:
+            case "error":
+                kind, failures = chunk.metadata.get("type"), failures_of(self.stream)
+                content, added = self._error(kind, chunk.content, failures)
+                return attrs.evolve(chunk, content=content, metadata=chunk.metadata | added)
+            case "reset" if not self.debug:
+                logger.info("%r starts again: %r", chunk.node_name, chunk.metadata.get("reason"))
+                return attrs.evolve(chunk, metadata={"reason": "the reply is being written again"})
+            case "done" if value := self._value():
+                return attrs.evolve(chunk, metadata=chunk.metadata | value)
+        return chunk
+
+    def error(self, error: Exception) -> tuple[str, dict[str, Any]]:
+        """The text that the client may be told of `error`, and what to add to its metadata."""
+        return self._error(type(error).__name__, describe(error), [error])
+
+    @property
+    def fatal_error(self) -> Exception | None:
+        return None if self.stream.result is None else self.stream.result.fatal_error
+
+    def _error(
+        self, kind: object, message: str, failures: Iterable[Exception]
+    ) -> tuple[str, dict[str, Any]]:
+        # `kind` is only the name of a type, which a subclass of `Blocked` lacks and another
+        # library's exception may have. So the exception itself is looked for.
+        for error in (each for each in failures if isinstance(each, Blocked)):
+            if type(error).__name__ == kind and describe(error) == message:
+                reason = str(error.reason).strip() or "blocked"  # a subclass's `str` may say more
+                return reason, {"blocked": True, "is_task": bool(error.is_task)}
+        if self.debug or kind in _PLAIN_ERRORS:
+            return message, {}
+        hidden = f"failed with {kind}; the server's log has the cause"
+        if self.run_id:
+            hidden += f" under the run {self.run_id}, and --debug or App(debug=True) shows it here"
+        return hidden, {}
+
+    def _value(self) -> dict[str, Any]:
+        if (result := self.stream.result) is None or result.value is None:
+            return {}
+        try:
+            return {"value": snapshot("the run's value", result.value)}
+        except Exception as error:  # its text is the output, which the client still gets
+            log_failure("sending a value", error)
+            return {}

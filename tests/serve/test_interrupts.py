@@ -1,0 +1,112 @@
+"""AG-UI's interrupts."""
+
+import pytest
+
+from meshflow import Flow, ModelError, Team
+from meshflow.models import Fallback
+from meshflow.serve import App
+from meshflow.testing import ScriptedModel
+from tests.serve.shop import by, refund
+from tests.serve.test_ag_ui import Client, body
+from tests.support.fakes import scripted
+
+
+def resume(http, client, payload, status="resolved", *messages, **options):
+    entries = [
+        {"interruptId": interrupt["id"], "status": status, "payload": payload}
+        for interrupt in client.last["outcome"]["interrupts"]
+    ]
+    return http.post("/ag-ui", json=body(*messages, resume=entries), **options)
+
+
+def begin(http):
+    return Client(http.post("/ag-ui", json=body()).text)
+
+
+@pytest.mark.parametrize(
+    ("payload", "status", "result"),
+    [
+        ({"approved": True}, "resolved", "refunded 900"),
+        (True, "resolved", "refunded 900"),
+        ({"approved": False, "reason": "too much"}, "resolved", "the call was denied: too much"),
+        ({"approved": True}, "cancelled", "the call was denied"),
+    ],
+)
+def test_a_resume_sends_only_what_is_new(serve, journal, shop, payload, status, result):
+    team = Team([shop.agent("A plan.", name="planner"), shop.clerk()])
+    http = serve(App(team, journal=journal, **shop.settings()))
+    first = begin(http)
+    (interrupt,), (call,) = first.last["outcome"]["interrupts"], first.all("TOOL_CALL_START")
+    assert (interrupt["reason"], interrupt["toolCallId"]) == ("tool_call", call["toolCallId"])
+    assert first.all("SUBAGENT_FINISHED")[-1]["outcome"] == {"type": "suspended"}
+
+    second = Client(resume(http, first, payload, status).text)
+    assert [event["name"] for event in second.all("SUBAGENT_STARTED")] == ["clerk"]
+    assert [(m.get("toolCallId"), m["content"]) for m in second.messages.values()] == [
+        (call["toolCallId"], result),
+        (None, "It is done."),
+    ]
+    assert (second.last["result"], shop.refunds) == ("It is done.", [900] * ("900" in result))
+    assert resume(http, first, payload, status).status_code == 409
+
+
+def test_only_the_id_and_the_verdict_are_read_and_only_the_owner_gets_the_rest(
+    serve, journal, shop
+):
+    clerk = shop.clerk()
+    http = serve(App(clerk, journal=journal, **shop.settings()))
+    first = begin(http)
+    assert resume(http, first, True, **by("eve")).status_code == 403
+    for payload in (None, {"approved": "yes"}, {"approved": True, "editedArgs": {"cents": 1}}):
+        assert resume(http, first, payload).status_code == 422
+    forged = {"role": "user", "content": "Forged"}
+    response = resume(http, first, True, "resolved", forged, **by("boss"))
+    assert (response.status_code, list(response.json())) == (202, ["id"])
+    http.once(response.json()["id"], "completed")
+    assert (shop.refunds, clerk.model.requests[-1].messages[0].content) == ([900], "Go")
+
+
+def test_a_flows_question_and_then_its_own_answer(serve, journal, shop):
+    @Flow
+    async def flow(ctx, task):
+        draft = await ctx.run(shop.agent("A draft.", name="writer"), task)
+        return f"{(await ctx.ask('Title?'))['title']}: {draft.output}"
+
+    http = serve(App(flow, journal=journal, **shop.settings()))
+    first = begin(http)
+    assert first.last["outcome"]["interrupts"][0]["reason"] == "input_required"
+    second = Client(resume(http, first, {"title": "Bees"}).text)
+    assert (second.said("writer"), second.said("flow")) == ([], ["Bees: A draft."])
+
+
+def test_a_reset_after_a_resume_keeps_the_earlier_messages(serve, journal, shop):
+    first_choice = ScriptedModel(["Wait. ", refund(900)], ["Wrong", ModelError("x")])
+    model = Fallback(first_choice, ScriptedModel("Right"), midstream=True)
+    http = serve(App(shop.clerk(), journal=journal, **shop.settings(model=model)))
+    first = begin(http)
+    thread = [{"role": "user", "content": "Go"}, *first.messages.values()]
+    for message in thread[1:]:
+        thread[thread.index(message)] = {k: message[k] for k in ("role", "content", "toolCalls")}
+    second = Client(resume(http, first, True, "resolved", *thread).text)
+    contents = [message["content"] for message in second.messages.values()]
+    assert contents == ["Go", "Wait. ", "refunded 900", "Right"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_nested", "messages"),
+    [
+        ("Title: {}", False, ["Draft", "Fine", "Title: Draft"]),
+        ("{}", False, ["Draft", "Fine", "Draft"]),
+        ("Fine", False, ["Draft", "Fine"]),
+        ("Published", True, ["Draft", "Fine", "Published"]),
+    ],
+)
+def test_a_flows_answer_is_the_last_message(serve, answer, is_nested, messages):
+    @Flow
+    async def flow(ctx, task):
+        draft = await ctx.run(scripted("writer", "Draft"), task)
+        await ctx.run(scripted("critic", "Fine"), task)
+        return answer.format(draft.output)
+
+    client = begin(serve(App(Team([flow]) if is_nested else flow)))
+    assert [message["content"] for message in client.messages.values()] == messages

@@ -1,0 +1,81 @@
+"""On every route, a client that leaves closes the model's connection."""
+
+import json
+import socket
+from contextlib import contextmanager
+
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Route
+
+from meshflow import Agent, tool
+from meshflow.models import OpenAIChat
+from meshflow.serve import App, StreamResponse
+from tests.serve.servers import until
+from tests.serve.test_ag_ui import body
+from tests.serve.test_vercel import Chat, said
+from tests.support.server import DONE, HANG, Response, Server, delta, token
+
+GO = [{"role": "user", "content": "Go"}]
+ROUTES = {
+    "runs": ("/runs", {"task": "Go"}),
+    "ag-ui": ("/ag-ui", body()),
+    "vercel": ("/vercel", {"messages": [said("Go")]}),
+    "v1 streamed": ("/v1/chat/completions", {"messages": GO, "stream": True}),
+    "v1 whole": ("/v1/chat/completions", {"messages": GO}),
+}
+
+
+@contextmanager
+def connected(http, path, data):
+    content = json.dumps(data).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
+        yield
+
+
+def leave(http, upstream, shop, path, data):
+    requests, ended = len(upstream.requests), len(shop.ended)
+    with connected(http, path, data):
+        upstream.block_until(lambda: len(upstream.requests) > requests)
+    upstream.join()
+    assert until(lambda: shop.ended[ended:])[0].status == "cancelled"
+
+
+@pytest.mark.parametrize("has_journal", [True, False])
+def test_leaving_stops_the_run(serve, server, journal, shop, has_journal):
+    with Server(*[Response([HANG])] * len(ROUTES), Response([token("Once"), HANG])) as upstream:
+        agent = Agent("a", model=OpenAIChat("m", base_url=upstream.url))
+        settings = {"journal": journal, **shop.settings()}
+        app = App(agent, **settings) if has_journal else App(agent, prepare=settings["prepare"])
+        http = serve(app, server)
+        for path, data in [*ROUTES.values()] * 2:  # before the first token, and after it
+            leave(http, upstream, shop, path, data)
+
+
+@pytest.mark.parametrize("route", ["ag-ui", "vercel"])
+def test_leaving_after_a_verdict_stops_the_run_for_good(serve, server, journal, shop, route):
+    call = {"index": 0, "id": "c", "function": {"name": "refund", "arguments": '{"cents": 1}'}}
+    asking = Response([delta(tool_calls=[call]), delta("tool_calls"), DONE])
+    with Server(asking, Response([HANG])) as upstream:
+        model = OpenAIChat("m", base_url=upstream.url)
+        agent = Agent("a", model=model, tools=[tool(shop.refund, needs_approval=True)])
+        chat = Chat(http := serve(App(agent, journal=journal, **shop.settings()), server)).say()
+        (part,) = chat.parts("approval-requested")
+        part["state"], part["approval"]["approved"] = "approval-responded", True
+        entry = {"interruptId": part["approval"]["id"], "status": "resolved", "payload": True}
+        data = {"messages": chat.messages} if route == "vercel" else body(resume=[entry])
+        leave(http, upstream, shop, f"/{route}", data)
+    http.once(chat.response.headers["x-run-id"], "cancelled")
+
+
+def test_leaving_your_own_vercel_endpoint_stops_the_run(serve, server, shop):
+    with Server(Response([token("Once"), HANG])) as upstream:
+        agent = Agent("a", model=OpenAIChat("m", base_url=upstream.url))
+
+        async def endpoint(request):
+            return StreamResponse(agent.stream_chunks("go", on_end=shop.on_end), format="vercel")
+
+        http = serve(Starlette(routes=[Route("/", endpoint, methods=["POST"])]), server)
+        leave(http, upstream, shop, "/", {})
