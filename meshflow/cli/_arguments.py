@@ -15,6 +15,7 @@ from meshflow.cli._journal import VARIABLE
 from meshflow.cli._run import run
 from meshflow.cli._serve import serve
 from meshflow.cli._terminal import printable
+from meshflow.cli._worker import worker
 from meshflow.models._names import check_model, prefixes
 
 
@@ -32,6 +33,10 @@ def build_parser() -> argparse.ArgumentParser:
     _add_runs(commands.add_parser("runs", help=summary, description=summary, allow_abbrev=False))
     summary = "serve a node over HTTP, with a page to try it"
     _add_serve(commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False))
+    summary = "run the background runs that `serve --temporal` has queued"
+    _add_worker(
+        commands.add_parser("worker", help=summary, description=summary, allow_abbrev=False)
+    )
     return parser
 
 
@@ -135,7 +140,6 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=serve)
-    parser.add_argument("target", metavar="MODULE:NODE", help="from a module in the current folder")
     parser.add_argument(
         "--host",
         default="127.0.0.1",
@@ -144,7 +148,46 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=_port, default=8000, help="0 picks a free one (default: 8000)"
     )
-    parser.add_argument("--redis", metavar="URL", help="share runs with other replicas")
+    parser.add_argument(
+        "--approvals", action="store_true", help="let a run's owner answer its waiting calls"
+    )
+    parser.add_argument("--debug", action="store_true", help="show clients the text of exceptions")
+    _add_app(parser)
+
+
+def _add_worker(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=worker)
+    parser.add_argument(
+        "--max-runs",
+        metavar="N",
+        type=_count,
+        help="runs at once on this worker (default: the App's max_runs, else 100)",
+    )
+    _add_app(parser)
+
+
+def _add_app(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target",
+        metavar="MODULE:NAME",
+        help="a node or an App, from a module in the current folder",
+    )
+    parser.add_argument(
+        "--journal",
+        metavar="FILE",
+        help="save runs in this SQLite file, or at a postgresql:// URL, so that they outlive the "
+        f"process (default with --temporal: ${VARIABLE})",
+    )
+    parser.add_argument(
+        "--redis", metavar="URL", help="share the runs' events with other processes"
+    )
+    parser.add_argument(
+        "--temporal",
+        metavar="ADDRESS",
+        help="queue background runs on this Temporal server, such as localhost:7233; "
+        "$TEMPORAL_NAMESPACE, $TEMPORAL_API_KEY and $TEMPORAL_TLS* are read",
+    )
+    parser.add_argument("--task-queue", metavar="NAME", help="Temporal's (default: meshflow)")
     _add_backend(parser)
 
 
@@ -188,6 +231,12 @@ def _input(text: str) -> tuple[str, str]:
 def _port(text: str) -> int:
     if not text.strip().isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"must be a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
 
 

@@ -3,64 +3,62 @@
 from __future__ import annotations
 
 import argparse
-import importlib
+import importlib.util
 import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 import anyio
 
 from meshflow._data.errors import describe
-from meshflow._util.extras import needing_extra
+from meshflow._util.extras import missing_extra
 from meshflow._util.task_group import TaskGroup
 from meshflow.cli import _exits
-from meshflow.cli._target import load_target
+from meshflow.cli._served_app import (
+    GRACE_SECONDS,
+    LOG_FORMAT,
+    check_models,
+    exit_if_stuck,
+    served_app,
+)
 from meshflow.cli._terminal import say
 
 if TYPE_CHECKING:
     from meshflow.serve import App
 
-# Longer than `on_end` may take, and shorter than the 30 seconds that Kubernetes allows.
-GRACE_SECONDS = 20
-
 
 def serve(arguments: argparse.Namespace) -> int:
     host = arguments.host.strip().strip("[]").lower()
-    try:
-        app = _build(arguments, host)
-    except (ImportError, ValueError) as error:
-        raise _exits.UsageError(describe(error)) from error
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, arguments.port), family=family) as listener:
-            anyio.run(_serve, app, listener, arguments.backend, backend=arguments.backend)
-    except Exception as error:
-        say(f"cannot serve: {describe(error)}")
-        return _exits.FAILED
+    token = os.environ.get("MESHFLOW_TOKEN", "").strip()
+    flags = {"token": token, "debug": arguments.debug, "owners_may_answer": arguments.approvals}
+    with served_app(arguments, **flags) as app:
+        _check(app, host)
+        check_models(app)
+        logging.basicConfig(format=LOG_FORMAT)
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            with socket.create_server((host, arguments.port), family=family) as listener:
+                anyio.run(_serve, app, listener, arguments.backend, backend=arguments.backend)
+        except Exception as error:
+            say(f"cannot serve: {describe(error)}")
+            return _exits.FAILED
     return _exits.OK
 
 
-def _build(arguments: argparse.Namespace, host: str) -> App:
-    from meshflow.serve import App
+def _check(app: App, host: str) -> None:
+    from meshflow.serve._app import config_of
     from meshflow.serve._web.access import is_loopback
 
-    with needing_extra("serve"):
-        importlib.import_module("hypercorn")
-    token = os.environ.get("MESHFLOW_TOKEN", "").strip() or None
-    if token is None and not is_loopback(host):
-        raise ValueError(
+    if importlib.util.find_spec("hypercorn") is None:
+        raise _exits.UsageError(missing_extra("hypercorn", "serve"))
+    config = config_of(app)
+    # An App that names its hosts means to be reached, and has `prepare` to know its callers.
+    if not (config.token or is_loopback(host) or (config.prepare and config.allowed_hosts)):
+        raise _exits.UsageError(
             f"others could reach {host!r}, so set MESHFLOW_TOKEN to a bearer token for them to send"
         )
-    store = None
-    if arguments.redis is not None:
-        from meshflow.serve.redis import RedisStore
-
-        store = RedisStore(arguments.redis)
-    return App(load_target(arguments.target), store=store, token=token)
 
 
 async def _serve(app: App, listener: socket.socket, backend: str) -> None:
@@ -70,7 +68,7 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
         host, port = address
         say(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         await anext(signals)
-        watch.start_soon(_exit_if_stuck, signals, name="meshflow exit")
+        watch.start_soon(exit_if_stuck, signals, name="meshflow exit")
 
     async def run_server() -> None:
         await server.serve(_without_lifespan(app), config, shutdown_trigger=until_signalled)
@@ -89,14 +87,6 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
             async with app.lifespan(), TaskGroup() as tasks:
                 tasks.start_soon(run_server, name="hypercorn")
             watch.cancel_scope.cancel()
-
-
-async def _exit_if_stuck(signals: AsyncIterator[signal.Signals]) -> None:
-    """Neither a write to a stalled client nor a tool's thread can always be cancelled."""
-    with anyio.move_on_after(GRACE_SECONDS):
-        await anext(signals)
-    say("exiting without waiting any longer")
-    os._exit(_exits.FAILED)
 
 
 def _without_lifespan(app: App) -> object:

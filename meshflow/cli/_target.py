@@ -17,6 +17,12 @@ from meshflow.cli._exits import UsageError
 
 
 def load_target(text: str) -> Node[Any]:
+    node: Node[Any] = load_object(text, Node, "a node, such as an Agent or a Team")
+    return node
+
+
+def load_object(text: str, kind: Any, wanted: str) -> Any:
+    """`wanted` is how to say `kind`, which is as for `isinstance`."""
     path, _, attribute = (part.strip() for part in text.partition(":"))
     # A shell completes `./app/team.py`, which means the module `app.team`.
     name = os.path.normpath(path).removesuffix(".py").replace(os.sep, ".")
@@ -29,13 +35,10 @@ def load_target(text: str) -> Node[Any]:
     try:
         node = attrgetter(attribute)(module)
     except AttributeError:
-        nodes = ", ".join(key for key, value in vars(module).items() if isinstance(value, Node))
+        nodes = ", ".join(key for key, value in vars(module).items() if isinstance(value, kind))
         raise UsageError(f"{name} has no {attribute!r}; its nodes are: {nodes or 'none'}") from None
-    if not isinstance(node, Node):
-        raise UsageError(
-            f"{name}:{attribute} must be a node, such as an Agent or a Team, "
-            f"not {type(node).__name__}"
-        )
+    if not isinstance(node, kind):
+        raise UsageError(f"{name}:{attribute} must be {wanted}, not {type(node).__name__}")
     return node
 
 

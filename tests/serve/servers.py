@@ -94,6 +94,9 @@ class Events:
                 position = None
                 yield self.chunks[-1]
 
+    def __iter__(self):
+        return self._unread
+
     def to_token(self):
         next(chunk for chunk in self._unread if chunk.is_token)
         return self
@@ -188,8 +191,7 @@ class Process:
         return self
 
     def __exit__(self, *exc_info):
-        self.popen.kill()
-        self.popen.wait()
+        self.kill()
         self._stack.close()
 
     @property
@@ -202,6 +204,10 @@ class Process:
             return re.search(r"http://127\.0\.0\.1:\d+(?=\s)", self.stderr)
 
         return self._stack.enter_context(Client(until(address)[0]))
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
 
     def wait(self):
         return self.popen.wait(PATIENCE)

@@ -1,0 +1,1 @@
+"""The parts of `TemporalQueue`. They run on asyncio, which Temporal's SDK needs."""

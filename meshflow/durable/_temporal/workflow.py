@@ -1,0 +1,60 @@
+"""The workflow: one for each run, with an activity for each attempt.
+
+Workflows that are open during an upgrade are replayed by this code. So the names, and the order of
+what it asks of Temporal, may change only behind `workflow.patched`.
+"""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import is_cancelled_exception
+
+WORKFLOW, ATTEMPT, STOP, WAKE = "meshflow.run", "meshflow.attempt", "meshflow.stop", "wake"
+
+# The journal counts a run's tries, and a run has a deadline of its own.
+_FOR_EVER = timedelta(days=3650)
+_RETRY = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_interval=timedelta(seconds=2))
+_SILENCE = timedelta(seconds=5)
+"""After this long without a heartbeat, a worker is taken to be dead."""
+
+
+@workflow.defn(name=WORKFLOW)
+class RunWorkflow:
+    def __init__(self) -> None:
+        self._is_woken = False
+
+    @workflow.signal(name=WAKE)
+    def wake(self) -> None:
+        self._is_woken = True
+
+    @workflow.run
+    async def run(self, run_id: str) -> None:
+        try:
+            while await self._attempt(run_id) != "ended":
+                if workflow.info().is_continue_as_new_suggested():
+                    workflow.continue_as_new(run_id)
+        except BaseException as error:
+            if is_cancelled_exception(error):  # perhaps in Temporal's own UI
+                await _execute(STOP, run_id)
+            raise
+
+    async def _attempt(self, run_id: str) -> str:
+        self._is_woken = False
+        if (state := await _execute(ATTEMPT, run_id)) == "paused":
+            await workflow.wait_condition(lambda: self._is_woken)
+        return state
+
+
+async def _execute(activity: str, run_id: str) -> str:
+    state: str = await workflow.execute_activity(
+        activity,
+        run_id,
+        start_to_close_timeout=_FOR_EVER,
+        heartbeat_timeout=_SILENCE,
+        retry_policy=_RETRY,
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    return state

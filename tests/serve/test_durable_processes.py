@@ -1,0 +1,101 @@
+"""`meshflow serve --journal` on a SQLite file, through real signals."""
+
+import signal
+from contextlib import suppress
+
+import httpx2
+import pytest
+
+from tests.serve.fleet import Fleet, Reader, free_port, obey, text_of
+from tests.serve.servers import Events, until
+from tests.serve.test_answers import paused
+from tests.support.grammar import check_grammar
+from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def fleet(stack, tmp_path):
+    upstream = stack.enter_context(Server(obey))
+    return Fleet(stack, tmp_path, upstream, "--journal", "runs.db", lease=1)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_run_goes_through_a_deploy_a_crash_and_a_pause(fleet, backend):
+    port, script = free_port(), "one two refund"
+
+    def start():
+        server = fleet.replica("--backend", backend, port=port)
+        return server, server.client()
+
+    server, http = start()
+    run_id = http.start(script)
+    reader = Reader(run_id, http.base_url)
+    fleet.inside("one")
+    with http.follow(run_id) as response:
+        events = Events(response).to_token()
+        server.popen.send_signal(signal.SIGTERM)
+        assert not any(chunk.is_done or chunk.is_error for chunk in events.to_end().chunks)
+    fleet.finish("one")
+    assert (server.wait(), len(fleet.upstream.requests)) == (0, 1)
+
+    server, _ = start()
+    fleet.inside("two")
+    server.kill()
+
+    server, http = start()
+    _, (call_id,) = paused(http, run_id)
+    until(lambda: reader.statuses)
+    server.popen.send_signal(signal.SIGTERM)
+    assert server.wait() == 0
+
+    server, http = start()
+    assert http.answer(run_id, call_id).status_code == 202
+    assert (reader.text(), reader.statuses) == (text_of(script), ["paused", "completed"])
+    assert check_grammar(reader.chunks) == "completed"
+    results = [m["content"] for m in http.once(run_id, "completed")["messages"] if m["call_id"]]
+    assert (results[0], "interrupted" in results[1]) == ("one is done", True)
+    assert (fleet.count(), len(fleet.upstream.requests)) == ({"one": 1, "two": 1, "refund": 1}, 4)
+
+
+def test_a_run_that_kills_its_process_every_time_ends_as_failed(fleet):
+    server = fleet.replica()
+    http = server.client()
+    run_id, (call_id,) = paused(http, http.start("refund crash"))  # so that its id gets out
+    with suppress(httpx2.TransportError):
+        http.answer(run_id, call_id)
+    assert server.wait() == -signal.SIGKILL
+    for _ in range(5):
+        assert fleet.replica().wait() == -signal.SIGKILL
+    http = fleet.replica().client()
+    assert http.once(run_id, "failed")["usage"]["requests"] == 2
+    assert http.log(run_id).ending == ("ReplicaLost", "failed")
+    assert fleet.count() == {"refund": 1, "crash": 6}
+
+
+def test_a_stopped_run_never_comes_back_and_an_attached_one_fails(fleet):
+    server = fleet.replica()
+    http = server.client()
+    stopped, witness = http.start("hang"), http.start("one")
+    with http.attend("hang") as response:
+        Events(response).to_token()
+        fleet.inside("one")
+        fleet.upstream.block_until(lambda: len(fleet.upstream.requests) == 3)
+        assert http.delete(f"/runs/{stopped}").status_code == 202
+        server.kill()
+    http = fleet.replica().client()
+    http.once(witness, "completed")
+    http.once(stopped, "cancelled")
+    http.once(response.headers["x-run-id"], "failed")
+    assert len(fleet.upstream.requests) == 3 + 1
+
+
+def test_with_a_journal_in_memory_a_shutdown_closes_every_stream(stack, tmp_path):
+    server = Fleet(stack, tmp_path, stack.enter_context(Server(obey))).replica()
+    http = server.client()
+    with http.follow(http.start("hang")) as response:
+        events = Events(response).to_token()
+        server.popen.send_signal(signal.SIGTERM)
+        assert events.to_end().status == "cancelled"
+    assert server.wait() == 0
