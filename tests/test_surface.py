@@ -22,6 +22,7 @@ PUBLIC = {
         Request ToolSpec ask
     """,
     "meshflow.durable": "Journal RunChanged RunInfo RunPaused RunTaken",
+    "meshflow.durable.temporal": "TemporalQueue",
     "meshflow.middleware": "InputGuard Middleware OutputGuard Redact Trim",
     "meshflow.otel": "instrument uninstrument",
     "meshflow.serve": "App MemoryStore RunSettings StreamResponse",
