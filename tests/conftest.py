@@ -8,7 +8,7 @@ from hypothesis import settings
 from meshflow.models._profiles import PROFILES
 from meshflow.models._wire.quirks import learnt_by_string
 
-PROVIDER_VARIABLES = ("GOOGLE_", *(f"{name.upper()}_" for name in PROFILES))
+PROVIDER_VARIABLES = ("GOOGLE_", "TEMPORAL_", *(f"{name.upper()}_" for name in PROFILES))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,3 +39,14 @@ def _no_ambient_providers(monkeypatch):
             monkeypatch.delenv(name)
     learnt_by_string.cache_clear()  # an earlier test's server may have had the same port
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support.postgres import Postgres, find_programs
+
+    pytest.importorskip("psycopg")
+    if find_programs() is None:
+        pytest.skip("PostgreSQL is not installed: initdb was not found")
+    with Postgres() as server:
+        yield server

@@ -2,7 +2,6 @@ import pytest
 
 from meshflow.durable import Journal
 from tests.support.durable import Outbox, Runs
-from tests.support.postgres import Postgres, find_programs
 
 
 @pytest.fixture
@@ -14,15 +13,6 @@ def runs():
 @pytest.fixture
 def outbox():
     return Outbox()
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    pytest.importorskip("psycopg")
-    if find_programs() is None:
-        pytest.skip("PostgreSQL is not installed: initdb was not found")
-    with Postgres() as server:
-        yield server
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])

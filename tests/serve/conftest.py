@@ -49,5 +49,14 @@ def shop():
 
 
 @pytest.fixture
-def journal(tmp_path, journal_files, haste):
-    return journal_files.enter_context(Journal(tmp_path / "runs.db", lease=1))
+def database():
+    """Unless the test has `on_each_database`."""
+    return "sqlite"
+
+
+@pytest.fixture
+def journal(request, database, tmp_path, journal_files, haste):
+    location = tmp_path / "runs.db"
+    if database == "postgres":
+        location = request.getfixturevalue("postgres").new_location()
+    return journal_files.enter_context(Journal(location, lease=1))

@@ -124,14 +124,14 @@ class Reader(threading.Thread):
 
 
 class Temporal:
-    def __init__(self, folder):
+    def __init__(self, folder, *, is_in_memory=False):
         pytest.importorskip("temporalio")
         if (program := shutil.which("temporal")) is None:
             pytest.skip("temporal is not on PATH; conda-forge has it as temporalio-cli")
         self.address = f"127.0.0.1:{free_port()}"
         self._log, self._program = folder / "temporal.log", program
         self._flags = ["--headless", "--ip", "127.0.0.1", "--port", self.address[10:]]
-        self._flags += ["--db-filename", folder / "temporal.db"]
+        self._flags += [] if is_in_memory else ["--db-filename", folder / "temporal.db"]
 
     def __enter__(self):
         self.start()
@@ -142,18 +142,18 @@ class Temporal:
 
     def start(self):
         with self._log.open("w") as log:
-            self._popen = subprocess.Popen(
+            self.popen = subprocess.Popen(
                 [self._program, "server", "start-dev", *self._flags],
                 env={"TEMPORAL_VERSION_CHECK_DISABLED": "1", "HOME": str(self._log.parent)},
                 stdout=log,
                 stderr=log,
             )
-        until(lambda: "Metrics:" in self._log.read_text() or self._popen.poll() is not None)
-        assert self._popen.poll() is None, self._log.read_text()
+        until(lambda: "Metrics:" in self._log.read_text() or self.popen.poll() is not None)
+        assert self.popen.poll() is None, self._log.read_text()
 
     def kill(self):
-        self._popen.kill()
-        self._popen.wait()
+        self.popen.kill()
+        self.popen.wait()
 
     def workflow(self, action, run_id):
         """Run Temporal's own command on the run's workflow, and return its JSON."""

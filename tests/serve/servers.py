@@ -253,21 +253,21 @@ class Redis:
     def start(self):
         with self._log.open("w") as log:
             arguments = [self._program, "--port", str(self.port), *self._options]
-            self._popen = subprocess.Popen(arguments, stdout=log)
+            self.popen = subprocess.Popen(arguments, stdout=log)
         until(lambda: "Ready to accept" in self._log.read_text())
 
     def kill(self):
-        self._popen.kill()
-        self._popen.wait()
+        self.popen.kill()
+        self.popen.wait()
 
     @contextmanager
     def frozen(self):
-        self._popen.send_signal(signal.SIGSTOP)
+        self.popen.send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
             with suppress(ProcessLookupError):
-                self._popen.send_signal(signal.SIGCONT)
+                self.popen.send_signal(signal.SIGCONT)
 
     def call(self, *words):
         """Send one command, and return the first line of its answer."""

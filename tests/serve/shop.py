@@ -3,10 +3,15 @@
 import threading
 
 import anyio
+import pytest
 
 from meshflow import Agent, ToolCall, tool
 from meshflow.models import Model, Reply
 from meshflow.testing import ScriptedModel
+
+on_each_database = pytest.mark.parametrize(
+    "database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)]
+)
 
 
 class Play(Model):

@@ -11,7 +11,7 @@ from meshflow.durable import Journal
 from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import Events, until
-from tests.serve.shop import by, refund
+from tests.serve.shop import by, on_each_database, refund
 from tests.support.fakes import scripted
 
 
@@ -110,6 +110,7 @@ def test_a_bad_answer_is_refused_and_leaves_the_call_waiting(serve, journal, sho
     assert http.answer(run_id, f" {call_id}\r\n").status_code == 202
 
 
+@on_each_database
 def test_of_many_verdicts_at_once_one_stands(serve, journal, shop):
     http = serve(App(shop.clerk(), journal=journal, **shop.settings()))
     run_id, (call_id,) = paused(http)
@@ -136,6 +137,7 @@ def test_calls_are_answered_one_at_a_time_even_while_the_run_works(serve, journa
     assert (sorted(shop.refunds), shop.lookups) == ([1, 2], 1)
 
 
+@on_each_database
 def test_a_verdict_that_arrives_as_the_run_pauses_is_not_lost(serve, journal, shop):
     async def answer_at_the_last_moment(result):
         for run in await journal.runs():
@@ -149,6 +151,7 @@ def test_a_verdict_that_arrives_as_the_run_pauses_is_not_lost(serve, journal, sh
     assert (events.chunks[-1].metadata["status"], shop.refunds) == ("completed", [900])
 
 
+@on_each_database
 def test_a_verdict_given_to_the_journal_itself_resumes_the_run(serve, journal, shop):
     http = serve(App(shop.clerk(), journal=journal))
     run_id, (call_id,) = paused(http)
@@ -182,6 +185,7 @@ def test_a_history_cannot_run_a_call_or_approve_one(serve, journal, shop):
     assert (http.status(run_id), shop.refunds) == ("paused", [])
 
 
+@on_each_database
 def test_a_stopped_run_takes_no_verdict_and_keeps_its_text(serve, journal, shop):
     http = serve(App(shop.clerk(), journal=journal, **shop.settings()))
     run_id, (call_id,) = paused(http)

@@ -3,13 +3,16 @@
 import signal
 import socket
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
 from meshflow import Agent
 from meshflow.cli import main
+from tests.serve.fleet import ROOT
 from tests.serve.servers import Events, Process, Redis, command, model_of, not_reading
+from tests.serve.shop import by
+from tests.serve.test_answers import paused
 from tests.support.server import HANG, Response, Server, token
 
 MOUNTED = """
@@ -142,3 +145,60 @@ def test_a_wrong_redis_url_is_one_line_without_its_password(tmp_path, fault):
             assert process.wait() == 1
     [line] = process.stderr.splitlines()
     assert "Redis" in line and "hunter2" not in line
+
+
+APP = """
+import meshflow, meshflow.serve, tests.serve.shop as s
+shop = s.Shop()
+settings = shop.settings()
+strict = meshflow.serve.App(shop.clerk(), **settings)
+del settings["may_answer"]
+app = meshflow.serve.App(shop.agent(s.refund(1), ValueError("the cause")), token="own", **settings)
+unready = meshflow.serve.App(shop.clerk(), prepare=settings["prepare"])
+plain, modelless = shop.clerk(), meshflow.Agent("writer")
+"""
+
+
+def test_the_target_may_be_an_app_and_flags_add_to_its_settings(tmp_path):
+    (tmp_path / "mine.py").write_text(APP)
+    flags = ["--port", "0", "--journal", "runs.db", "--approvals", "--debug"]
+    environment = {"PYTHONPATH": str(ROOT), "MESHFLOW_TOKEN": ""}
+    with Process(tmp_path, "-m", "meshflow", "serve", "mine:app", *flags, **environment) as process:
+        http = process.client()
+        assert http.get("/v1/models").status_code == 401
+        http.headers["authorization"] = "Bearer own"
+        run_id, (call_id,) = paused(http)
+        assert http.answer(run_id, call_id, **by("eve")).status_code == 403
+        assert http.answer(run_id, call_id).status_code == 202
+        assert http.log(run_id).chunks[-2].content == "the cause"
+    assert (tmp_path / "runs.db").exists()
+
+
+REDIS = ["--redis", "redis://127.0.0.1:1"]
+TEMPORAL = ["--temporal", "127.0.0.1:1"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["serve", "mine:modelless"], "writer has no model"),
+        (["serve", "mine:shop"], "or else an App"),
+        (["serve", "mine:strict", "--approvals"], "its own may_answer"),
+        (["serve", "mine:unready", "--journal", "runs.db"], "prepare_resume"),
+        (["serve", "mine:plain", "--approvals", *REDIS], "replicas cannot share"),
+        (["serve", "mine:plain", "--task-queue", "q"], "needs --temporal"),
+        (["serve", "mine:plain", *TEMPORAL, *REDIS], "--journal"),
+        (["serve", "mine:plain", *TEMPORAL, "--journal", "runs.db"], "--redis"),
+        (["worker", "mine:plain"], "needs --temporal"),
+        (["worker", "mine:plain", "--temporal", "https://me:hunter2@host"], "host:port"),
+        (["worker", "mine:modelless", *TEMPORAL, *REDIS, "--journal", "runs.db"], "no model"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(arguments, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mine", mine := ModuleType("mine"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.chdir(tmp_path)
+    exec(APP, vars(mine))
+    assert main(arguments) == 2
+    error = capsys.readouterr().err
+    assert cause in error and "hunter2" not in error

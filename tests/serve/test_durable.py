@@ -17,7 +17,7 @@ from meshflow.serve._durable.job import Job
 from meshflow.serve._runs.runner import new_run_id
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import Events, in_thread, until
-from tests.serve.shop import by, refund
+from tests.serve.shop import by, on_each_database, refund
 from tests.serve.test_answers import paused
 from tests.serve.test_files import SENT
 
@@ -135,6 +135,7 @@ def test_a_run_goes_on_without_its_log_and_its_reader_still_gets_all(serve, jour
     assert http.status(run_id) == "completed"
 
 
+@on_each_database
 def test_only_this_nodes_background_runs_are_taken_up(serve, journal, shop):
     clerk = shop.agent("Hello.")
     anyio.run(lambda: shop.clerk().run("go", journal=journal, run_id="x" * 24))
@@ -151,6 +152,7 @@ def test_only_this_nodes_background_runs_are_taken_up(serve, journal, shop):
     assert (len(clerk.model.requests), shop.refunds) == (1, [])
 
 
+@on_each_database
 def test_two_servers_take_each_run_up_once(serve, journal, shop):
     clerk, run_ids = shop.agent("Hello."), [orphan(journal) for _ in range(10)]
     one, _ = (serve(App(clerk, journal=journal, **shop.settings())) for _ in range(2))

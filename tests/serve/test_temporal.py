@@ -15,7 +15,6 @@ from meshflow.durable import Journal
 from tests.serve.fleet import Fleet, Reader, Temporal, obey, text_of
 from tests.serve.servers import Redis, until
 from tests.serve.test_answers import paused
-from tests.support.postgres import Postgres, find_programs
 from tests.support.server import Server
 
 pytestmark = pytest.mark.slow
@@ -28,14 +27,6 @@ DIES_BEFORE_TELLING = (
 @pytest.fixture(scope="module")
 def temporal(tmp_path_factory):
     with Temporal(tmp_path_factory.mktemp("temporal")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def postgres(temporal):
-    if find_programs() is None:
-        pytest.skip("PostgreSQL is not installed: initdb was not found")
-    with Postgres() as server:
         yield server
 
 

@@ -11,7 +11,7 @@ from meshflow import Agent, Blocked, Crew, Flow, ModelError, Task, Team, ToolCal
 from meshflow.models import Fallback
 from meshflow.serve import App, StreamResponse
 from meshflow.testing import ScriptedModel
-from tests.serve.shop import by, refund
+from tests.serve.shop import by, on_each_database, refund
 from tests.serve.test_ag_ui import Thinker, adder
 from tests.serve.test_answers import paused
 from tests.serve.test_files import INLINE, PHOTO, URL, draw
@@ -185,6 +185,7 @@ def test_an_approval_adds_only_what_is_new(serve, server, journal, shop, approve
     assert clerk.model.requests[-1].messages[2].content == result.content
 
 
+@on_each_database
 def test_approvals_beneath_a_leader_and_one_after_another(serve, journal, shop):
     leader = shop.agent(
         ["Asking. ", ToolCall("clerk", {"task": "Do it"})], "All done.", name="boss"

@@ -49,6 +49,10 @@ class Postgres:
         """Without a checkpoint, as in a crash."""
         self._run("pg_ctl", "stop", "--wait", "-m", "immediate")
 
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
+
     def url(self, database="postgres"):
         return f"postgresql://meshflow:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 

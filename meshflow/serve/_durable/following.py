@@ -91,9 +91,7 @@ class Follower:
         if saved["attempt"] != run.attempt:
             return False
         chunks = saved["chunks"]
-        if is_in_saved and self._at.count > len(chunks):
-            self._at = Position(count=1)
-        start = self._at.count if self._at.attempt == run.attempt and self._at.is_saved else 0
+        start = self._at.count if is_in_saved and self._at.count < len(chunks) else 0
         for at in range(start, len(chunks), READ_EVENTS):
             events = list(map(to_line, chunks[at : at + READ_EVENTS]))
             await self._write(write, Position(run.attempt, True, at), events)

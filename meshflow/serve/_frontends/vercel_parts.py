@@ -191,9 +191,7 @@ class Translator:
         message, added = ("", {}) if failure is None else self._view.error(failure)
         if metadata or added:  # a client reads nothing after an error
             yield {"type": "message-metadata", "messageMetadata": metadata | added}
-        result = self._view.stream.result
-        assert result is not None
-        if failure is not None:
+        if failure is not None or (result := self._view.stream.result) is None:
             yield {"type": "error", "errorText": message}
             yield {"type": "finish", "finishReason": "error"}
         elif result.status == "cancelled" or (result.status == "paused" and not pending):

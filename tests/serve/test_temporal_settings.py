@@ -1,0 +1,44 @@
+"""What `TemporalQueue` passes to the SDK. `test_temporal` has the real server."""
+
+import pytest
+from temporalio.client import Client, TLSConfig
+
+from meshflow import MeshflowError
+from meshflow.durable.temporal import TemporalQueue
+from meshflow.serve import App
+from meshflow.serve.redis import RedisStore
+from tests.support.fakes import scripted
+
+
+@pytest.mark.anyio
+async def test_tls_and_the_key_are_passed_on_and_the_key_is_never_shown(journal, monkeypatch):
+    tls, calls = TLSConfig(domain="temporal.test"), []
+    queue = TemporalQueue(" 127.0.0.1:1/ ", namespace="shop\r\n", tls=tls)
+
+    async def connect(address, **settings):
+        calls.append((address, settings))
+        raise RuntimeError(f"the key {settings['api_key']} is wrong")
+
+    monkeypatch.setattr(Client, "connect", connect)
+    monkeypatch.setenv("TEMPORAL_API_KEY", '"hunter2-hunter2"\n')
+    app = App(scripted("a"), journal=journal, store=RedisStore("redis://127.0.0.1:1"), queue=queue)
+    with pytest.raises(MeshflowError, match="is wrong") as caught:
+        async with app.lifespan():
+            pass
+    assert calls == [
+        ("127.0.0.1:1", {"namespace": "shop", "api_key": "hunter2-hunter2", "tls": tls})
+    ]
+    assert "hunter2" not in f"{caught.value} {caught.value.__context__}"
+
+
+def test_a_key_is_not_in_the_repr():
+    assert "hunter2" not in repr(TemporalQueue("127.0.0.1:1", api_key="hunter2"))
+
+
+def test_a_bad_setting_is_refused_by_name():
+    with pytest.raises(ValueError, match="host:port"):
+        TemporalQueue("localhost")
+    with pytest.raises(ValueError, match="task_queue"):
+        TemporalQueue("localhost:7233", task_queue=" ")
+    with pytest.raises(TypeError, match="ssl"):
+        TemporalQueue("localhost:7233", ssl=True)
