@@ -130,6 +130,11 @@ class ServedRuns:
 
         return await self._change(lease.run_id, change)
 
+    async def put(self, run_id: str, entries: Mapping[str, object]) -> ServedRun:
+        return await self._change(
+            run_id, lambda tx, run: served_queries.put(tx, run.serial, entries)
+        )
+
     async def told(self, run: ServedRun) -> None:
         await self._database.run(lambda tx: served_queries.told(tx, run))
 
@@ -154,7 +159,7 @@ class ServedRuns:
         run, seconds = self._find(tx, lease.run_id), self._writer.lease
         taken = served_queries.take(tx, run, lease.owner, seconds, is_attached=is_attached)
         if taken is None:
-            raise Conflict("the run is at work; answer again once it has paused")
+            raise Conflict("the run is at work")
         return taken
 
     def _answer(

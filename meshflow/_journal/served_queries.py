@@ -164,7 +164,7 @@ def create(
             " VALUES (?, ?, ?, 'due', {now})",
             *(serial, dumps(node), dumps(owner)),
         )
-        _put(tx, serial, entries)
+        put(tx, serial, entries)
 
 
 def wake(tx: Transaction, run: ServedRun) -> None:
@@ -275,7 +275,7 @@ def settle(
         f"{clock if state == 'paused' else ''} WHERE run = ?",
         *(state, run.serial),
     )
-    _put(tx, run.serial, entries)
+    put(tx, run.serial, entries)
 
 
 def told(tx: Transaction, run: ServedRun) -> None:
@@ -287,5 +287,5 @@ def told(tx: Transaction, run: ServedRun) -> None:
     )
 
 
-def _put(tx: Transaction, serial: int, entries: Mapping[str, object]) -> None:
+def put(tx: Transaction, serial: int, entries: Mapping[str, object]) -> None:
     queries.put_entries(tx, [(serial, RUN_NODE, k, dumps(v)) for k, v in entries.items()])

@@ -29,6 +29,8 @@ from meshflow.tools._threads import WorkerThread
 if TYPE_CHECKING:
     from meshflow._steps.saved_call import SavedCall
 
+DENIED = "the call was denied"
+
 
 def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
     return Message("tool", fix_surrogates(content), call.name, call_id=call.id, failed=failed)
@@ -136,7 +138,7 @@ async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
         verdict = await (ask() if call.saved is None else call.saved.verdict(approve and ask))
         if verdict is not True:
             reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
-            raise ToolError(f"the call was denied{reason}")
+            raise ToolError(DENIED + reason)
 
 
 class _Execution:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
 import attrs
@@ -26,12 +25,12 @@ from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, Ru
 from meshflow.serve._durable.found import JournaledRun
 from meshflow.serve._durable.runs import DurableRuns, open_durable_replica
 from meshflow.serve._durable.verdicts import authorised_verdicts
-from meshflow.serve._frontends import ag_ui, openai, vercel
+from meshflow.serve._frontends import ag_ui, openai, vercel, vercel_parts
 from meshflow.serve._page.route import page
 from meshflow.serve._runs.found import FoundRun, LoggedRun
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
-from meshflow.serve._runs.responses import Attached, Respond, as_sse, run_header
+from meshflow.serve._runs.responses import Attached, Renderer, as_sse, run_header
 from meshflow.serve._runs.runner import RUN_ID, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest, read_json
@@ -40,6 +39,7 @@ from meshflow.serve._web.response import json_response
 from meshflow.serve._web.view import ClientView
 
 _NO_SUCH_RUN = "there is no such run"
+_NOBODY_MAY_ANSWER = "nobody may answer: the server needs --approvals or may_answer="
 
 
 class App:
@@ -153,26 +153,22 @@ class App:
 
     async def _post_run(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        return await self._start(
-            RunRequest.from_json(data), settings, partial(Attached, render=as_sse)
-        )
+        return await self._start(RunRequest.from_json(data), settings, lambda view: as_sse, {})
 
     async def _post_answer(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        answers = Answers.from_json(request.path_params["id"], data)
-        return await self._answer(request, settings, answers, None)
+        sent = Answers.from_json(request.path_params["id"], data)
+        return await self._answer(request, settings, sent, None, {})
 
     async def _post_ag_ui(self, request: Request) -> Response:
         settings, data = await self._read(request)
         is_flow = kind_of(self._config.node) == "flow"
         wanted, renderer = ag_ui.begin(data, can_resume=self._config.is_durable, is_flow=is_flow)
-        return await self._converse(
-            request, settings, wanted, lambda runner: Attached(runner, renderer(runner.view))
-        )
+        return await self._converse(request, settings, wanted, renderer, {})
 
     async def _post_vercel(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        return await self._converse(request, settings, *vercel.begin(data))
+        return await self._converse(request, settings, *vercel.begin(data), vercel_parts.HEADERS)
 
     async def _post_completion(self, request: Request) -> Response:
         settings, data = await self._read(request)
@@ -194,21 +190,29 @@ class App:
         request: Request,
         settings: RunSettings,
         wanted: RunRequest | Answers,
-        respond: Respond,
+        renderer: Renderer,
+        headers: dict[str, str],
     ) -> Response:
         if isinstance(wanted, Answers):
-            return await self._answer(request, settings, wanted, respond)
-        return await self._start(wanted, settings, respond)
+            return await self._answer(request, settings, wanted, renderer, headers)
+        return await self._start(wanted, settings, renderer, headers)
 
-    async def _start(self, wanted: RunRequest, settings: RunSettings, respond: Respond) -> Response:
+    async def _start(
+        self, wanted: RunRequest, settings: RunSettings, renderer: Renderer, headers: dict[str, str]
+    ) -> Response:
         if wanted.background and settings.get("timeout") is None:
             settings["timeout"] = self._config.background_timeout
-        if self._durable is not None:
+        started: Runner | str
+        if self._durable is None:
+            started = await self._start_plain(wanted, settings)
+        else:
             owner = settings.pop("owner", "")
             started = await self._durable.start(wanted, settings, owner)
-            return _accepted(started) if isinstance(started, str) else respond(started)
-        runner = await self._start_plain(wanted, settings)
-        return _accepted(runner.id) if wanted.background else respond(runner)
+        if isinstance(started, str):
+            return _accepted(started)
+        if wanted.background:
+            return _accepted(started.id)
+        return Attached(started, renderer(started.view), headers)
 
     async def _start_plain(self, wanted: RunRequest, settings: RunSettings) -> Runner:
         owner, config = settings.pop("owner", ""), self._config
@@ -216,23 +220,31 @@ class App:
         return await self._replica.start(view, owner, attached=not wanted.background)
 
     async def _answer(
-        self, request: Request, settings: RunSettings, sent: Answers, respond: Respond | None
+        self,
+        request: Request,
+        settings: RunSettings,
+        sent: Answers,
+        renderer: Renderer | None,
+        headers: dict[str, str],
     ) -> Response:
-        """With `respond`, the run's owner gets the attempt that follows."""
+        """With `renderer`, the run's owner gets what follows."""
         config, durable, caller = self._config, self._durable, settings.get("owner", "")
         if durable is None or not config.takes_answers:
-            raise HTTPException(
-                403, "nobody may answer: the server needs --approvals or may_answer="
-            )
+            raise HTTPException(403, _NOBODY_MAY_ANSWER)
         if (found := await JournaledRun.find(durable, sent.run_id)) is None:
             raise HTTPException(404, _NO_SUCH_RUN)
-        run, served = found.run, durable.served
-        verdicts = await authorised_verdicts(config, served, request, caller, run, sent.answers)
-        if respond is None or caller != run.owner:
+        run = found.run
+        renderer = renderer if caller == run.owner else None
+        verdicts = await authorised_verdicts(
+            config, durable.served, request, caller, run, sent.answers, only_pending=bool(renderer)
+        )
+        if renderer is None:
             await durable.answer(run.id, verdicts)
             return _accepted(run.id)
-        is_text = sent.answer_is_text
-        return respond(await durable.answer_attached(run, verdicts, answer_is_text=is_text))
+        runner = await durable.answer_attached(run, verdicts, answer_is_text=sent.answer_is_text)
+        if runner is None:
+            return durable.catching_up(run, renderer, headers)
+        return Attached(runner, renderer(runner.view), headers)
 
     # Routes for the owner of a run
 
@@ -295,4 +307,4 @@ async def work(app: App, until: Callable[[], Awaitable[object]]) -> None:
     """Run the attempts that the App's queue hands out, until `until` returns."""
     async with app.lifespan():
         assert app._durable is not None
-        await app._durable.work(until)
+        await app._durable.dispatcher.work(until)

@@ -17,7 +17,7 @@ from meshflow.serve._web.events import (
     to_line,
 )
 from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._web.view import ClientView, Ending
 
 
 class StreamResponse(LiveResponse):
@@ -66,12 +66,12 @@ class StreamResponse(LiveResponse):
                 log_failure("a response", error)
         finally:
             log_failures("a run", stream)
+        told = None if failure is None else self._view.failure(failure)
         if vercel is not None and not is_done:
-            await write(vercel.finish(failure or self._view.fatal_error))
-        elif vercel is None and failure is not None:
-            message, added = self._view.error(failure)
+            await write(vercel.finish(Ending("failed", "", told) if told else self._view.ending))
+        elif vercel is None and told is not None:
             chunk = StreamChunk(
-                "error", message, metadata={"type": type(failure).__name__, **added}
+                "error", told.message, metadata={"type": told.type, **told.metadata}
             )
             await write(("event: error\n" if self._format == "sse" else "") + self._frame(chunk))
 

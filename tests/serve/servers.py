@@ -28,7 +28,7 @@ HASTE = {
     "redis.LEASE_SECONDS": 2,
     "_runs.runner.POLL_SECONDS": 0.05,
     "_runs.following.WAIT_SECONDS": 0.1,
-    "_durable.runs.SURVEY_SECONDS": 0.05,
+    "_durable.dispatcher.SURVEY_SECONDS": 0.05,
 }
 
 

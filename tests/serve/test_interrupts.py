@@ -110,3 +110,18 @@ def test_a_flows_answer_is_the_last_message(serve, answer, is_nested, messages):
 
     client = begin(serve(App(Team([flow]) if is_nested else flow)))
     assert [message["content"] for message in client.messages.values()] == messages
+
+
+@pytest.mark.parametrize("how", ["failed", "deleted"])
+def test_a_run_that_has_ended_lets_its_client_clear_the_interrupts(serve, journal, shop, how):
+    clerk = shop.agent(["Wait. ", refund(900)], ["Half", ValueError("x")])
+    http = serve(App(clerk, journal=journal, **shop.settings()))
+    first = begin(http)
+    if how == "failed":
+        assert Client(resume(http, first, True).text).last["type"] == "RUN_ERROR"
+    else:
+        http.delete(f"/runs/{first.last['outcome']['interrupts'][0]['id'][:24]}")
+    last = Client(resume(http, first, True).text)
+    assert (last.last["type"], last.last["outcome"]) == ("RUN_FINISHED", {"type": "cancelled"})
+    assert (last.said("clerk"), shop.refunds) == ([], [900] * (how == "failed"))
+    assert len(last.all("TOOL_CALL_RESULT")) == (how == "deleted")

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from meshflow import Blocked, Team, Usage
+from meshflow import Blocked, Team, ToolCall, Usage
 from meshflow.models import Reply
 from meshflow.serve import App
 from tests.serve.test_ag_ui import adder
@@ -125,3 +125,10 @@ def test_a_refusal_has_openais_shape(connect):
     running = client.chat.completions.create(model="m", messages=GO, stream=True)
     with running, pytest.raises(openai.RateLimitError):
         ask(client, stream=False)
+
+
+def test_a_handoff_team_goes_on_with_the_member_whose_name_comes_back(connect):
+    members = [scripted("desk", ToolCall("transfer_to_sales")), scripted("sales", "One", "Two")]
+    client = connect(App(Team(members, "handoff")))
+    reply = client.chat.completions.create(model="m", messages=GO).choices[0].message
+    assert ask(client, [*GO, reply.to_dict(), *GO], stream=True)[0] == "Two"

@@ -2,7 +2,9 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Route
@@ -11,7 +13,8 @@ from meshflow import Agent, Blocked, Crew, Flow, ModelError, Task, Team, ToolCal
 from meshflow.models import Fallback
 from meshflow.serve import App, StreamResponse
 from meshflow.testing import ScriptedModel
-from tests.serve.shop import by, on_each_database, refund
+from tests.serve.servers import until
+from tests.serve.shop import by, on_each_database, refund, user_of
 from tests.serve.test_ag_ui import Thinker, adder
 from tests.serve.test_answers import paused
 from tests.serve.test_files import INLINE, PHOTO, URL, draw
@@ -207,11 +210,46 @@ def test_a_client_gets_what_happened_while_another_had_answered(serve, journal, 
         202,
         {"id": run_id},
     )
-    _, (second,) = paused(http, run_id)
-    assert chat.send().response.status_code == 409
-    chat.parts("approval-responded")[0]["approval"]["id"] = f"{run_id}:{second}"
-    assert (chat.send().text, shop.refunds) == ("First. Second. Done.", [1, 2])
-    assert len(chat.parts("output-available")) == 2
+    stale = json.loads(json.dumps(chat.messages))
+    assert (chat.send().text, shop.refunds) == ("First. Second. ", [1])
+    assert http.post("/vercel", json={"messages": stale}).status_code == 409
+    assert (chat.respond().text, shop.refunds) == ("First. Second. Done.", [1, 2])
+    assert (len(chat.parts("output-available")), chat.messages[-1]["metadata"]["pending"]) == (
+        2,
+        [],
+    )
+
+
+def test_an_owner_who_may_not_answer_gets_the_rest_once_another_has(serve, journal, shop):
+    settings = shop.settings() | {"may_answer": lambda request, *_: user_of(request) == "boss"}
+    http = serve(App(shop.clerk(), journal=journal, **settings))
+    chat = Chat(http).say()
+    assert chat.respond().response.status_code == 403
+    run_id, (call_id,) = paused(http, chat.messages[-1]["metadata"]["run_id"])
+    http.answer(run_id, call_id, **by("boss"))
+    assert chat.send(**by("eve")).response.status_code == 403
+    assert (chat.send().text, shop.refunds) == ("One moment. It is done.", [900])
+
+
+def test_a_verdict_for_a_run_that_is_at_work_is_followed_by_the_rest(serve, journal, shop):
+    slow = shop.agent(refund(1), ToolCall("look_up"), "Slow.", name="slow")
+    team = Team([slow, shop.clerk(cents=2)], "parallel")
+    chat = Chat(http := serve(App(team, journal=journal, **shop.settings()))).say()
+    (call,) = (part for part in chat.parts("approval-requested") if part["input"]["cents"] == 1)
+    http.answer(*call["approval"]["id"].split(":"), **by("boss"))
+    until(lambda: shop.lookups)
+    with ThreadPoolExecutor() as pool:
+        responding = pool.submit(chat.respond)
+        until(lambda: shop.refunds == [1, 2])
+        shop.gate.set()
+    assert responding.result().text == "[slow]\nSlow.\n\n[clerk]\nIt is done."
+    assert len(chat.parts("output-available")) == 3
+
+
+def test_arguments_that_the_client_would_choke_on_are_sent_as_text(serve):
+    arguments = ['{"a": {"__proto__": 1}}', '{"constructor": {"prototype": 1}}', '{"a": ']
+    chat = Chat(serve(App(scripted("a", [ToolCall("t", each) for each in arguments], "Oh")))).say()
+    assert [part["input"] for part in chat.parts("tool-t")] == arguments
 
 
 def test_a_verdict_in_the_history_runs_nothing(serve, journal, shop):
@@ -233,6 +271,7 @@ def test_a_flows_question_is_answered_with_the_reason(serve, journal, shop):
 
     chat = Chat(serve(App(flow, journal=journal, **shop.settings()))).say()
     assert chat.respond(True, "Bees").respond(True).respond(False).text == "['Bees', True, False]"
+    assert len(chat.parts("output-denied")) == 1
 
 
 def test_a_refused_task_does_not_come_back_as_history(serve):
@@ -303,10 +342,12 @@ def test_your_own_endpoint_sends_any_stream(respond_with):
     assert "secret" not in failing.response.text
 
 
-@pytest.mark.anyio
-async def test_your_own_endpoint_asks_for_approval(journal, respond_with, shop):
+@pytest.mark.parametrize(
+    ("verdict", "state"), [(True, "output-available"), (False, "output-denied")]
+)
+def test_your_own_endpoint_asks_for_approval(journal, respond_with, shop, verdict, state):
     clerk = shop.clerk()
     chat = respond_with(lambda: clerk.stream_chunks("go", journal=journal, run_id="r")).say()
     (call,) = chat.parts("approval-requested")
-    assert await journal.answer(*call["approval"]["id"].split(":"), True)
-    assert (chat.respond().text, call["output"]) == ("One moment. It is done.", "refunded 900")
+    assert anyio.run(journal.answer, *call["approval"]["id"].split(":"), verdict)
+    assert (chat.respond(verdict).text, call["state"]) == ("One moment. It is done.", state)

@@ -21,7 +21,6 @@ from meshflow.serve._web.events import log_failure, sse, to_line
 from meshflow.serve._web.response import Write
 
 _EVENT_ID = re.compile(r"(\d{1,9})(s?)-(\d{1,18})", re.ASCII)
-_RETRY_SECONDS = 0.05
 
 
 @attrs.frozen
@@ -74,9 +73,16 @@ class Follower:
                 while not self._changed.is_set():
                     if await self._from_log(run, write):
                         return
-                    await anyio.sleep(_RETRY_SECONDS)  # the log may not exist yet
+                    # A store need not wait for a log that it lacks.
+                    with anyio.move_on_after(following.WAIT_SECONDS / 4):
+                        await self._changed.wait()
             elif run.is_settled and await self._to_the_end(run, write):
                 return
+            await self._changed.wait()
+
+    async def until_settled(self) -> None:
+        while self._run is not None and not self._run.is_settled:
+            self._changed = anyio.Event()
             await self._changed.wait()
 
     async def _to_the_end(self, run: ServedRun, write: Write) -> bool:

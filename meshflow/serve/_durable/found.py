@@ -46,7 +46,7 @@ class JournaledRun:
         return {"id": run.id, **state, "pending": pending}
 
     async def stop(self) -> None:
-        await self.runs.stop(self.run.id)
+        await self.runs.dispatcher.stop(self.run.id)
 
     def events(self, last_event_id: str) -> Following | None:
         at = Position.parse(last_event_id, self.run)

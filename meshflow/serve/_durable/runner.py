@@ -134,9 +134,13 @@ class DurableRunner(Runner):
             chunks = self._saved.chunks()
             lengths = {"logged": length if self._is_logged else None, "saved": len(chunks)}
             entries[OUTCOME] = {"summary": final_summary(result, done), **lengths}
-            entries[STREAM] = {"attempt": terms.number, "chunks": [c.to_dict() for c in chunks]}
-            if terms.is_attached and state == "paused":
-                entries[SHOWN] = {"counts": tally(chunks)}
+            entries[STREAM] = {
+                "attempt": terms.number,
+                "chunks": [chunk.to_dict() for chunk in chunks],
+                "ending": attrs.asdict(self.view.ending),
+            }
+            if terms.is_attached:
+                entries[SHOWN] = {"attempt": terms.number, "counts": tally(chunks)}
         try:
             self.outcome = await self._served.settle(
                 terms.lease,

@@ -12,7 +12,7 @@ from meshflow._data.open_nodes import OpenNodes
 
 
 class SavedStream:
-    """A reply is one token in it. Reasoning and progress are left out, as in a resume."""
+    """A reply is one token in it. Reasoning, progress and what was taken back are left out."""
 
     def __init__(self) -> None:
         self._items: list[tuple[StreamChunk, list[str]]] = []
@@ -22,6 +22,8 @@ class SavedStream:
     def add(self, chunk: StreamChunk) -> None:
         if chunk.is_token and chunk.node_id in self._replies:
             self._replies[chunk.node_id].append(chunk.content)
+        elif chunk.kind == "reset":
+            self._replies.pop(chunk.node_id, []).clear()
         elif chunk.kind not in ("reasoning", "progress"):
             self._items.append((chunk, parts := [chunk.content]))
             self._replies.pop(chunk.node_id, None)
@@ -29,7 +31,7 @@ class SavedStream:
                 self._replies[chunk.node_id] = parts
 
     def chunks(self) -> list[StreamChunk]:
-        return [attrs.evolve(chunk, content="".join(parts)) for chunk, parts in self._items]
+        return [attrs.evolve(item, content="".join(parts)) for item, parts in self._items if parts]
 
 
 def tally(chunks: Iterable[StreamChunk]) -> dict[str, int]:
@@ -47,16 +49,22 @@ def tally(chunks: Iterable[StreamChunk]) -> dict[str, int]:
 
 
 class Seen:
-    """Tells which chunks of a resume a client has already, given their `tally`."""
+    """Tells which chunks of a resume a client has already, given their `tally`.
 
-    def __init__(self, counts: Mapping[str, int]) -> None:
+    With `is_saved` it is a saved stream, of which the client may have any part.
+    """
+
+    def __init__(self, counts: Mapping[str, int], *, is_saved: bool = False) -> None:
+        self._is_saved = is_saved
         self._left = Counter(counts)
         self._has_any = bool(counts)
 
     def __call__(self, chunk: StreamChunk) -> bool:
         if chunk.kind in ("tool_call", "tool_result"):
             return f"{chunk.kind} {chunk.metadata['call_id']}" in self._left
-        if not chunk.metadata.get("replayed"):
+        if chunk.kind in ("state", "done") or not (
+            self._is_saved or chunk.metadata.get("replayed")
+        ):
             return False
         if not chunk.is_token:
             return self._has_any

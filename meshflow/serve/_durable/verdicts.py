@@ -25,13 +25,21 @@ async def authorised_verdicts(
     caller: str,
     run: ServedRun,
     answers: list[Answer],
+    *,
+    only_pending: bool,
 ) -> dict[str, object]:
-    """By call id. Each call is the journal's: a client says only which one it means."""
-    asked = {question.call_id: question for question, _ in await served.questions(run)}
+    """By call id. Each call is the journal's: a client says only which one it means.
+
+    With `only_pending`, an answer that comes too late is left out, and so needs no right.
+    """
+    asked = {pair[0].call_id: pair for pair in await served.questions(run)}
     verdicts: dict[str, object] = {}
     for answer in answers:
-        if (question := asked.get(answer.call_id)) is None:
+        if answer.call_id not in asked:
             raise HTTPException(404, "the run has not asked about this call")
+        question, is_pending = asked[answer.call_id]
+        if only_pending and (run.is_stopped or not is_pending):
+            continue
         if not await _may_answer(config, request, caller, run, question):
             raise HTTPException(403, "you may not answer this call")
         verdict = answer.for_question if question.is_ask else answer.for_tool

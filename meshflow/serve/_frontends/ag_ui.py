@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,15 +19,14 @@ from meshflow.serve._frontends.conversation import (
     task_position,
     verdict_of,
 )
-from meshflow.serve._runs.runner import Render
+from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._web.bodies import Answers, RunRequest
 from meshflow.serve._web.files import with_notes
-from meshflow.serve._web.view import ClientView
 
 
 def begin(
     data: object, *, can_resume: bool = False, is_flow: bool = False
-) -> tuple[RunRequest | Answers, Callable[[ClientView], Render]]:
+) -> tuple[RunRequest | Answers, Renderer]:
     """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
     request = _validated(data)
     messages = [

@@ -12,11 +12,10 @@ from ag_ui import core
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
-from meshflow._engine.stream import is_pausing, lease_of
 from meshflow.serve._frontends.conversation import approval_id
 from meshflow.serve._runs.runner import Event
 from meshflow.serve._web.events import sse, to_line
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._web.view import RunView
 
 Events = Iterator[core.BaseEvent]
 
@@ -79,13 +78,11 @@ class Translator:
         self,
         request: core.RunAgentInput,
         task_position: int | None,
-        view: ClientView,
+        view: RunView,
         is_flow: bool,
     ) -> None:
         self._view = view
         self._is_flow = is_flow
-        lease = lease_of(view.stream)
-        self._can_resume = lease is not None and lease.is_reserved
         self._request = request
         self._task_position = task_position
         """Which of the request's messages is the task, if one is."""
@@ -162,7 +159,7 @@ class Translator:
             case "reset", _Speaker() as speaker:
                 yield from self._reset(speaker, len(chunk.content))
             case _ if node is not None and node.end is not None:
-                is_paused = self._can_resume and is_pausing(self._view.stream)
+                is_paused = bool(self._view.answer_to) and self._view.is_pausing
                 yield from _close(self._speakers.pop(node), chunk, is_paused)
             case "error", None:  # RUN_ERROR would end the run, which may yet recover
                 value = {"message": chunk.content, "code": chunk.metadata["type"]}
@@ -274,7 +271,7 @@ class Translator:
         yield _snapshot(messages)
 
     def _finish(self, done: StreamChunk) -> Events:
-        status = done.metadata["status"]
+        ending = self._view.ending
         usage = core.TokenUsage(
             input_tokens=done.metadata["input_tokens"],
             output_tokens=done.metadata["output_tokens"],
@@ -282,21 +279,25 @@ class Translator:
             cached_input_tokens=done.metadata["cached_tokens"],
         )
         metadata = {key: value for key, value in done.metadata.items() if key != "outputs"}
-        if (fatal := self._view.fatal_error) is not None:
-            code, (message, added) = type(fatal).__name__, self._view.error(fatal)
-            if added.get("is_task"):  # or it would come back as history, which no guard checks
+        if (failure := ending.failure) is not None:
+            # A refused task would come back as history, which no guard checks.
+            if failure.metadata.get("is_task"):
                 yield _snapshot(self._request.messages[: self._task_position])
-            metadata |= added
-            yield core.RunErrorEvent(message=message, code=code, usage=[usage], metadata=metadata)
+            yield core.RunErrorEvent(
+                message=failure.message,
+                code=failure.type,
+                usage=[usage],
+                metadata=metadata | failure.metadata,
+            )
             return
         if not self._was_said(done.content):
             speaker = _Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
             yield from speaker.end_message()
         outcome: core.RunFinishedOutcome | None = None
-        if status == "cancelled":
+        if ending.status == "cancelled":
             outcome = core.RunFinishedCancelledOutcome()
-        elif self._can_resume and (pending := done.metadata.get("pending")):
+        elif self._view.answer_to and (pending := done.metadata.get("pending")):
             outcome = core.RunFinishedInterruptOutcome(
                 interrupts=list(map(self._interrupt, pending))
             )
@@ -321,7 +322,7 @@ class Translator:
         is_question = call["call_id"] in self._questions
         asks = "asks" if is_question else f"wants to call {call['tool']} with"
         return core.Interrupt(
-            id=approval_id(self._view.run_id, call["call_id"]),
+            id=approval_id(self._view.answer_to, call["call_id"]),
             reason="input_required" if is_question else "tool_call",
             message=f"{call['node_name']} {asks} {call['arguments']}",
             tool_call_id=self._call_id(call["call_id"]),

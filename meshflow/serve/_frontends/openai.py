@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import Blocked
 from meshflow._data.messages import Message, ToolCall
 from meshflow._nodes.answer import AnswerText
 from meshflow.serve._frontends.conversation import ClientMessage, run_request
@@ -109,7 +108,7 @@ class _Completion:
         if chunk.is_done and (failure := self._failure(chunk)):
             items.append(_error(*failure))
         elif chunk.is_done:
-            items.append(self._delta({}, self._finish_reason))
+            items.append(self._delta(self._sender, self._finish_reason))
             if self._has_usage:
                 items.append(self._delta({}) | {"choices": [], "usage": _usage(chunk)})
         return "".join(sse(to_line(item)) for item in items) + sse("[DONE]") * chunk.is_done
@@ -125,7 +124,7 @@ class _Completion:
             return json_response(
                 _error(*failure), failure[0], headers | {"x-should-retry": "false"}
             )
-        message = {"role": "assistant", "content": "".join(self._parts), "refusal": None}
+        message = {"role": "assistant", "content": "".join(self._parts), **self._sender}
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
         whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(chunk)}
         return json_response(self._head | whole, 200, headers)
@@ -141,18 +140,23 @@ class _Completion:
 
     @property
     def _finish_reason(self) -> str:
+        reason = self._view.ending.finish_reason
+        return reason if reason in ("length", "content_filter") else "stop"
+
+    @property
+    def _sender(self) -> dict[str, str]:
+        """If the client sends this back, a handoff team goes on with the same member."""
         result = self._view.stream.result
         assert result is not None
-        is_known = result.finish_reason in ("length", "content_filter")
-        return result.finish_reason if is_known else "stop"
+        replies = [message for message in result.messages if message.role == "assistant"]
+        return {"name": replies[-1].sender} if replies else {}
 
     def _failure(self, done: StreamChunk) -> tuple[int, str, str] | None:
         """The status, message and code of a run that has no answer."""
-        if (fatal := self._view.fatal_error) is not None:
-            message, _ = self._view.error(fatal)
-            if isinstance(fatal, Blocked):
-                return 400, message, "content_filter"
-            return 500, message, type(fatal).__name__
+        if (failure := self._view.ending.failure) is not None:
+            if failure.metadata.get("blocked"):
+                return 400, failure.message, "content_filter"
+            return 500, failure.message, failure.type
         if done.metadata["status"] == "paused":  # only with a journal that `prepare` has given
             return 500, "the run has paused, and cannot be answered in this chat", "RunPaused"
         if done.metadata["status"] == "cancelled":

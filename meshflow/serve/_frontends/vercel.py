@@ -10,17 +10,19 @@ import msgspec
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
+from meshflow._steps.tool_call import DENIED
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     answers_to,
     run_request,
     verdict_of,
 )
-from meshflow.serve._frontends.vercel_parts import HEADERS, Translator
-from meshflow.serve._runs.responses import Attached, Respond
-from meshflow.serve._runs.runner import Runner
+from meshflow.serve._frontends.vercel_parts import Translator
+from meshflow.serve._runs.responses import Renderer
+from meshflow.serve._runs.runner import Render
 from meshflow.serve._web.bodies import Answers, RunRequest, converted, reading
 from meshflow.serve._web.files import client_file, with_notes
+from meshflow.serve._web.view import RunView
 
 
 class _Approval(msgspec.Struct):
@@ -74,7 +76,7 @@ class _Body(msgspec.Struct, rename="camel"):
     inputs: dict[str, Any] | None = None
 
 
-def begin(data: object) -> tuple[RunRequest | Answers, Respond]:
+def begin(data: object) -> tuple[RunRequest | Answers, Renderer]:
     body = converted(data, _Body)
     approvals = _approvals(body)
     wanted: RunRequest | Answers
@@ -83,12 +85,11 @@ def begin(data: object) -> tuple[RunRequest | Answers, Respond]:
     else:
         wanted = run_request(list(_messages(body.messages)), body.inputs, answer_is_text=True)
 
-    def respond(runner: Runner) -> Attached:
-        denied = {each.id for each in approvals if not each.approved}
-        translator = Translator(runner.view, denied)
-        return Attached(runner, lambda event: translator.render(event[1]), HEADERS)
+    def renderer(view: RunView) -> Render:
+        translator = Translator(view, {each.id for each in approvals if not each.approved})
+        return lambda event: translator.render(event[1])
 
-    return wanted, respond
+    return wanted, renderer
 
 
 def _approvals(body: _Body) -> list[_Approval]:
@@ -111,7 +112,7 @@ def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=0)
     for index, message in enumerate(messages):
         # A task that a guard has refused must not come back as history, which no guard checks.
-        if index < last_user and _tells_of_a_refused_task(messages[index + 1]):
+        if index < last_user and any(map(_tells_of_a_refused_task, messages[index : index + 2])):
             continue
         read = _user_message if message.role == "user" else _replies
         yield ClientMessage(message.role, partial(read, index, message.parts))
@@ -157,7 +158,7 @@ def _reply(parts: list[_Part]) -> Iterator[Message]:
             yield Message("tool", content, call_id=part.tool_call_id)
         elif part.state in ("output-error", "output-denied"):
             reason = None if part.approval is None else part.approval.reason
-            content = part.error_text or ": ".join(filter(None, ["the call was denied", reason]))
+            content = part.error_text or ": ".join(filter(None, [DENIED, reason]))
             yield Message("tool", content, call_id=part.tool_call_id, failed=True)
 
 

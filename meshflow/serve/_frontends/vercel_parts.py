@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -10,11 +11,11 @@ import msgspec
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
-from meshflow._engine.stream import lease_of
 from meshflow._nodes.answer import AnswerText
+from meshflow._steps.tool_call import DENIED
 from meshflow.serve._frontends.conversation import approval_id
 from meshflow.serve._web.events import sse, to_line
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._web.view import Ending, RunView
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 
@@ -33,12 +34,11 @@ class TextTakenBack(MeshflowError):
 
 
 class Translator:
-    """`denied` has the ids of the approvals that this client has just refused."""
+    """`denied` has the ids of the approvals that the client has just refused, if that is known."""
 
-    def __init__(self, view: ClientView, denied: Container[str] = ()) -> None:
+    def __init__(self, view: RunView, denied: Container[str] | None = None) -> None:
         self._view = view
         self._denied = denied
-        self._lease = lease_of(view.stream)
         self._answer = AnswerText()
         self._ids = map(str, itertools.count(1))
         self._open: dict[tuple[str, int], str] = {}
@@ -58,9 +58,9 @@ class Translator:
             return self._frames(self._write("text", item))
         return self._frames([{"type": "data-value", "id": "value", "data": item}])
 
-    def finish(self, failure: Exception | None) -> str:
+    def finish(self, ending: Ending) -> str:
         """For a stream that has had no `done`."""
-        return self._frames(self._finish(failure, {})) + _END
+        return self._frames(self._finish(ending, {})) + _END
 
     def _frames(self, parts: Iterable[dict[str, Any]]) -> str:
         start = [] if self._is_started else [{"type": "start"}]
@@ -84,7 +84,9 @@ class Translator:
         match chunk.kind:
             case "reasoning":
                 yield from self._write("reasoning", chunk.content, chunk)
-            case "tool_call" if self._lease and (chunk.metadata["needs_approval"] or not node):
+            case "tool_call" if self._view.answer_to and (
+                chunk.metadata["needs_approval"] or not node
+            ):
                 self._held[chunk.metadata["call_id"]] = chunk
             case "tool_call":
                 yield from self._call(chunk)
@@ -101,7 +103,7 @@ class Translator:
             case "state":
                 yield {"type": "data-state", "id": "state", "data": chunk.metadata["state"]}
             case "done":
-                yield from self._finish(self._view.fatal_error, chunk.metadata)
+                yield from self._finish(self._view.ending, chunk.metadata)
 
     # Steps, text and reasoning
 
@@ -135,15 +137,11 @@ class Translator:
     def _call(self, chunk: StreamChunk) -> Parts:
         yield from self._step()
         self._calls.add(call_id := chunk.metadata["call_id"])
-        try:
-            arguments = msgspec.json.decode(chunk.content)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            arguments = chunk.content
         yield {
             "type": "tool-input-available",
             "toolCallId": call_id,
             "toolName": chunk.metadata["tool"],
-            "input": arguments,
+            "input": _arguments(chunk.content),
             "providerExecuted": True,  # or the client would try to run it
             **_sender(chunk),
         }
@@ -151,24 +149,32 @@ class Translator:
     def _result(self, chunk: StreamChunk) -> Parts:
         if (call := self._held.pop(call_id := chunk.metadata["call_id"], None)) is not None:
             yield from self._call(call)
+        is_denied = call_id not in self._calls and self._is_denial(chunk)
         self._calls.discard(call_id)
         self._is_step_over = not self._calls
         part = {"toolCallId": call_id, "providerExecuted": True}
-        if not chunk.metadata["failed"]:
+        if is_denied:
+            yield {"type": "tool-output-denied", "toolCallId": call_id}
+        elif not chunk.metadata["failed"]:
             files = chunk.metadata.get("files")
             extra = {"providerMetadata": {"meshflow": {"files": files}}} if files else {}
             yield {"type": "tool-output-available", **part, "output": chunk.content, **extra}
-        elif approval_id(self._view.run_id, call_id) in self._denied:
-            yield {"type": "tool-output-denied", "toolCallId": call_id}
         else:
             yield {"type": "tool-output-error", **part, "errorText": chunk.content}
+
+    def _is_denial(self, result: StreamChunk) -> bool:
+        """Whether the client has denied this call, and nobody else had allowed it."""
+        is_no = result.metadata["tool"] == "ask" and result.content == "false"
+        if not (is_no or (result.metadata["failed"] and result.content.startswith(DENIED))):
+            return False
+        approval = approval_id(self._view.answer_to, result.metadata["call_id"])
+        return self._denied is None or approval in self._denied
 
     def _ask(self, pending: list[str]) -> Parts:
         """The client sends verdicts by itself only if nothing else in the last step is unfinished.
 
         A leader's call of the member that asks would be. So these calls get a step of their own.
         """
-        assert self._lease is not None
         asked = [self._held.pop(call_id) for call_id in pending if call_id in self._held]
         for call in self._held.values():
             yield from self._call(call)
@@ -176,29 +182,39 @@ class Translator:
         for call in asked:
             yield from self._call(call)
             call_id = call.metadata["call_id"]
-            approval = approval_id(self._lease.run_id, call_id)
+            approval = approval_id(self._view.answer_to, call_id)
             yield {"type": "tool-approval-request", "approvalId": approval, "toolCallId": call_id}
 
     # The end
 
-    def _finish(self, failure: Exception | None, done: dict[str, Any]) -> Parts:
-        if pending := done.get("pending"):
+    def _finish(self, ending: Ending, done: dict[str, Any]) -> Parts:
+        failure, metadata = ending.failure, {k: v for k, v in done.items() if k != "outputs"}
+        pending = []
+        if self._view.answer_to:  # the client merges metadata, so an earlier list must be replaced
+            pending = metadata.setdefault("pending", [])
             yield from self._ask([call["call_id"] for call in pending])
         yield from self._end_step()
-        metadata = {key: value for key, value in done.items() if key != "outputs"}
         if self._view.run_id:
             metadata["run_id"] = self._view.run_id
-        message, added = ("", {}) if failure is None else self._view.error(failure)
-        if metadata or added:  # a client reads nothing after an error
-            yield {"type": "message-metadata", "messageMetadata": metadata | added}
-        if failure is not None or (result := self._view.stream.result) is None:
-            yield {"type": "error", "errorText": message}
+        if metadata := metadata | (failure.metadata if failure else {}):
+            yield {"type": "message-metadata", "messageMetadata": metadata}
+        if failure is not None:  # a client reads nothing after this
+            yield {"type": "error", "errorText": failure.message}
             yield {"type": "finish", "finishReason": "error"}
-        elif result.status == "cancelled" or (result.status == "paused" and not pending):
-            yield {"type": "abort", "reason": f"the run was {result.status}"}
+        elif ending.status == "cancelled" or (ending.status == "paused" and not pending):
+            yield {"type": "abort", "reason": f"the run was {ending.status}"}
         else:
-            reason = "tool-calls" if pending else _FINISH_REASONS.get(result.finish_reason, "other")
+            reason = "tool-calls" if pending else _FINISH_REASONS.get(ending.finish_reason, "other")
             yield {"type": "finish", "finishReason": reason}
+
+
+def _arguments(text: str) -> object:
+    """Parsed, unless they are broken or have a key for which the client would refuse the stream."""
+    try:
+        arguments = msgspec.json.decode(text)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return text
+    return text if re.search(r'"(__proto__|prototype)":', to_line(arguments)) else arguments
 
 
 def _sender(chunk: StreamChunk | None) -> dict[str, Any]:

@@ -14,6 +14,10 @@ from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.runner import Event, Render, Runner
 from meshflow.serve._web.events import sse
 from meshflow.serve._web.response import LiveResponse, Write, disconnect
+from meshflow.serve._web.view import RunView
+
+Renderer = Callable[[RunView], Render]
+"""Makes what renders one run in a client's protocol."""
 
 Respond = Callable[[Runner], Response]
 """Makes the response to which a run is attached."""
@@ -100,8 +104,9 @@ class Following(LiveResponse):
         self,
         place: AbstractContextManager[anyio.CancelScope],
         follow: Callable[[anyio.CancelScope, Write], Awaitable[None]],
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(headers)
         self._place = place
         self._follow = follow
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import Blocked, describe
-from meshflow._engine.stream import Stream, failures_of
+from meshflow._engine.stream import Stream, failures_of, is_pausing, lease_of
 from meshflow._util.json_values import snapshot
 from meshflow.serve._web.events import log_failure, logger
 
@@ -18,14 +18,70 @@ _PLAIN_ERRORS = ("Cancelled", "RunTimeout", "BudgetExceeded", "ReplicaLost")
 
 
 @attrs.frozen
+class Failure:
+    """An exception, as a client may be told of it."""
+
+    type: str
+    message: str
+    metadata: dict[str, Any]
+
+
+@attrs.frozen
+class Ending:
+    status: str
+    finish_reason: str = ""
+    failure: Failure | None = None
+
+
+class RunView(Protocol):
+    """What a front end needs beside the chunks, whether those are live or saved."""
+
+    @property
+    def run_id(self) -> str:
+        """An App's, and empty for a `StreamResponse`."""
+
+    @property
+    def answer_to(self) -> str:
+        """The id under which the run takes verdicts. It is empty if the run takes none."""
+
+    @property
+    def has_seen(self) -> Callable[[StreamChunk], bool]:
+        """Whether the client has this chunk from before a pause. Ask once for each, in order."""
+
+    @property
+    def is_pausing(self) -> bool:
+        """Whether the nodes that are now being cancelled will go on."""
+
+    @property
+    def ending(self) -> Ending:
+        """Once the run has ended."""
+
+
+@attrs.frozen
 class ClientView:
-    """`run_id` is an App's, and empty for a `StreamResponse`."""
+    """The `RunView` of a live stream, which also makes its chunks fit to send."""
 
     stream: Stream[Any]
     run_id: str = ""
     debug: bool = attrs.field(default=False, kw_only=True)
     has_seen: Callable[[StreamChunk], bool] = attrs.field(default=lambda _: False, kw_only=True)
-    """Whether a front end has this chunk from before a pause. Ask once for each, in order."""
+
+    @property
+    def answer_to(self) -> str:
+        # An App cannot answer in a journal that only its `prepare` knows of.
+        lease = lease_of(self.stream)
+        return lease.run_id if lease and (lease.is_reserved or not self.run_id) else ""
+
+    @property
+    def is_pausing(self) -> bool:
+        return is_pausing(self.stream)
+
+    @property
+    def ending(self) -> Ending:
+        result = self.stream.result
+        assert result is not None
+        failure = None if result.fatal_error is None else self.failure(result.fatal_error)
+        return Ending(result.status, result.finish_reason, failure)
 
     def chunk(self, chunk: StreamChunk) -> StreamChunk:
         match chunk.kind:
@@ -40,13 +96,9 @@ class ClientView:
                 return attrs.evolve(chunk, metadata=chunk.metadata | value)
         return chunk
 
-    def error(self, error: Exception) -> tuple[str, dict[str, Any]]:
-        """The text that the client may be told of `error`, and what to add to its metadata."""
-        return self._error(type(error).__name__, describe(error), [error])
-
-    @property
-    def fatal_error(self) -> Exception | None:
-        return None if self.stream.result is None else self.stream.result.fatal_error
+    def failure(self, error: Exception) -> Failure:
+        kind = type(error).__name__
+        return Failure(kind, *self._error(kind, describe(error), [error]))
 
     def _error(
         self, kind: object, message: str, failures: Iterable[Exception]

@@ -1,0 +1,158 @@
+"""What a process does for durable runs unasked: it takes them up, stops them and queues them."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import anyio
+
+from meshflow._journal.database import StorageError
+from meshflow._journal.queue import NotNow, OpenQueue, QueueError
+from meshflow._journal.served import ServedRuns, UnknownRun
+from meshflow._journal.served_queries import ServedRun, Taken
+from meshflow._util.task_group import TaskGroup
+from meshflow.serve._config import Config
+from meshflow.serve._durable.attempts import Launcher
+from meshflow.serve._durable.following import Follower
+from meshflow.serve._durable.runner import DurableRunner
+from meshflow.serve._runs.replica import Replica
+from meshflow.serve._runs.runner import STOPPED
+from meshflow.serve._web.events import log_failure
+
+SURVEY_SECONDS = 0.5
+RETRY_SECONDS = 2
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: Config,
+        replica: Replica,
+        served: ServedRuns,
+        queue: OpenQueue | None,
+        tasks: TaskGroup,
+    ) -> None:
+        self.launcher = Launcher(config, replica, served, self._after_attempt)
+        self.followers: set[Follower] = set()
+        """Each survey brings them up to date."""
+        self._config = config
+        self._replica = replica
+        self._served = served
+        self._queue = queue
+        self._tasks = tasks
+        self._being_told: set[tuple[str, float]] = set()
+        self._has_news = anyio.Event()
+
+    async def stop(self, run_id: str) -> None:
+        with suppress(UnknownRun):
+            run = await self._served.stop(run_id)
+            if (runner := self._replica.runners.get(run_id)) is not None:
+                runner.stop(STOPPED)
+            self.pass_on(run)
+
+    # For a worker
+
+    async def work(self, until: Callable[[], Awaitable[object]]) -> None:
+        async def until_suspended() -> None:
+            await until()
+            self._replica.shut_down()
+
+        assert self._queue is not None
+        await self._queue.work(self, self._config.max_runs, until_suspended)
+
+    async def attempt(self, run_id: str) -> str:
+        if not self._replica.room:
+            raise NotNow("the worker is full, or is shutting down", 0.1)
+        found = await self._take_up(run_id, by_worker=True)
+        run = found if isinstance(found, ServedRun) else await found.wait_or_suspend()
+        if run is None or not run.is_settled:
+            return "due"
+        return "ended" if run.has_ended else "paused"
+
+    # Taking runs up
+
+    async def _take_up(self, run_id: str, *, by_worker: bool) -> DurableRunner | ServedRun:
+        """Returns the attempt, or the run if it needs none. Otherwise it raises `NotNow`."""
+        if self._replica.has(run_id):
+            raise NotNow("an earlier attempt is still ending", 1)
+        try:
+            with self._replica.place(run_id, is_limited=False):
+                lease = self._served.new_lease(run_id)
+                if isinstance(found := await self._served.take(lease), Taken):
+                    self.look_again_for(run_id)
+                    return await self.launcher.resume(lease, found, by_worker=by_worker)
+        except Exception as error:  # the lease lapses, and that counts as one of the run's tries
+            log_failure(f"taking up the run {run_id}", error)
+        else:
+            if found.is_settled:
+                return found
+            raise NotNow("another attempt has the run's lease", found.lease_left)
+        raise NotNow("the run could not be taken up; the worker's log has the cause", RETRY_SECONDS)
+
+    async def _take_up_if_free(self, run_id: str, is_limited: bool) -> None:
+        if self._replica.room or not is_limited:
+            with suppress(NotNow):
+                await self._take_up(run_id, by_worker=False)
+
+    def _after_attempt(self, runner: DurableRunner) -> None:
+        if (run := runner.outcome) is not None and not run.is_settled:
+            self._has_news.set()
+        self.look_again_for(runner.id)
+
+    def look_again_for(self, run_id: str) -> None:
+        if any(follower.run_id == run_id for follower in self.followers):
+            self._has_news.set()
+
+    def pass_on(self, run: ServedRun) -> None:
+        """After a change that may call for an attempt."""
+        if self._queue is None or run.is_stopped:
+            self._has_news.set()
+        if self._queue is not None and run.untold_since is not None:
+            self._tasks.start_soon(self._tell, self._queue, run, name="meshflow queueing")
+
+    async def _tell(self, queue: OpenQueue, run: ServedRun) -> None:
+        if (news := (run.id, run.untold_since or 0)) in self._being_told:
+            return
+        self._being_told.add(news)
+        try:
+            await queue.tell(run.id, is_stopped=run.is_stopped and not run.has_ended)
+            await self._served.told(run)
+        except (QueueError, StorageError) as error:  # a later survey finds it untold
+            log_failure(f"queueing the run {run.id}", error)
+            await anyio.sleep(RETRY_SECONDS)
+        finally:
+            self._being_told.remove(news)
+
+    async def keep_surveying(self) -> None:
+        is_failing = False
+        while True:
+            self._has_news = anyio.Event()
+            try:
+                await self._survey()
+                is_failing = False
+            except Exception as error:  # it would bring down every run
+                if not is_failing:
+                    log_failure("looking through the journal", error)
+                is_failing = True
+            with anyio.move_on_after(SURVEY_SECONDS):
+                await self._has_news.wait()
+
+    async def _survey(self) -> None:
+        replica, followers = self._replica, list(self.followers)
+        followed = list({follower.run_id for follower in followers})
+        survey = await self._served.survey(followed, has_queue=self._queue is not None)
+        runs = {run.id: run for run in survey.followed}
+        for follower in followers:
+            follower.update(runs.get(follower.run_id))
+        for run in survey.stopped:
+            if (runner := replica.runners.get(run.id)) is not None:
+                runner.stop(STOPPED)
+            elif run.can_be_taken:  # to end it, for which it need not wait its turn
+                self._tasks.start_soon(self._take_up_if_free, run.id, False, name="meshflow ending")
+        for run in [run for run in survey.unattended if not replica.has(run.id)][: replica.room]:
+            self._tasks.start_soon(self._take_up_if_free, run.id, True, name="meshflow taking up")
+        for run in survey.untold:
+            self.pass_on(run)
+        for run in survey.answered:
+            self.pass_on(await self._served.wake(run.id))
