@@ -45,6 +45,8 @@ class Lease:
         self.run_id = run_id
         self.owner = os.urandom(8).hex()
         self.is_reserved = is_reserved
+        self.is_for_ending = False
+        """The attempt only ends the run, which it may do whatever has become of the code."""
         self.has_failed = False
         """The database has failed it, or has refused it as the owner."""
         self.verdicts: dict[Key, Any] = {}
@@ -78,7 +80,8 @@ class Lease:
         def attempt(tx: Transaction) -> Claim | Holder:
             if self.is_reserved:
                 queries.confirm_reservation(tx, self.run_id, self.owner, fingerprint)
-            return queries.claim(tx, self.run_id, self.owner, fingerprint, writer.lease)
+            expected = None if self.is_for_ending else fingerprint
+            return queries.claim(tx, self.run_id, self.owner, expected, writer.lease)
 
         give_up = time.monotonic() + writer.lease
         while isinstance(found := await writer.database.run(attempt, then=self._accept), Holder):

@@ -67,11 +67,11 @@ def confirm_reservation(
 
 
 def claim(
-    tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str], lease: float
+    tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str] | None, lease: float
 ) -> Claim | Holder:
-    """Begin the run's next attempt, unless another has its lease."""
+    """Begin the run's next attempt, unless another has its lease. Any `fingerprint` must fit."""
     _delete(tx, f"id = ? AND {_EXPIRED}", run_id)
-    create(tx, run_id, fingerprint)
+    create(tx, run_id, fingerprint or {})
     row = tx.execute(
         "SELECT serial, fingerprint, status, attempt, owner, leased_until, reported, usage, {now}"
         " FROM meshflow_runs WHERE id = ? {for_update}",
@@ -80,7 +80,7 @@ def claim(
     if row is None:  # it has been forgotten just now
         return claim(tx, run_id, owner, fingerprint, lease)
     serial, saved, status, attempt, last_owner, leased_until, reported, usage, now = row
-    if changed := differences(loads(saved), fingerprint):
+    if fingerprint is not None and (changed := differences(loads(saved), fingerprint)):
         raise RunChanged(
             f"the run {run_id!r} was started with {changed}; "
             "resume it as it was started, or give this one a run_id of its own"

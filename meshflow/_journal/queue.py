@@ -28,7 +28,7 @@ class Attempts(Protocol):
     async def attempt(self, run_id: str) -> str:
         """Make the run's next attempt. Returns `due`, `paused` or `ended`, or raises `NotNow`.
 
-        If this is cancelled, the run is suspended.
+        If this is cancelled the attempt goes on, since it has the lease and may be healthy.
         """
 
     async def stop(self, run_id: str) -> None:
@@ -52,6 +52,14 @@ class RunQueue(abc.ABC):
 
     @abc.abstractmethod
     def _open(self) -> AbstractAsyncContextManager[OpenQueue]: ...
+
+    @abc.abstractmethod
+    def _at(self, address: str | None, task_queue: str | None) -> RunQueue: ...
+
+
+def queue_at(queue: RunQueue, address: str | None, task_queue: str | None) -> RunQueue:
+    """A queue that differs from `queue` only in what is given."""
+    return queue._at(address, task_queue)
 
 
 def open_queue(queue: RunQueue) -> AbstractAsyncContextManager[OpenQueue]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import anyio
 
 from meshflow._journal import queries, served_queries
-from meshflow._journal.database import Transaction
+from meshflow._journal.database import StorageError, Transaction
 from meshflow._journal.journal import Journal, writer_of
-from meshflow._journal.lease import Lease
+from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.rows import Question
 from meshflow._journal.schema import create_served_tables
 from meshflow._journal.served_queries import ServedRun, Survey, Taken
@@ -38,6 +41,9 @@ class ServedRuns:
         return Lease(self._writer, run_id, is_reserved=True)
 
     # Reading
+
+    async def find(self, run_id: str) -> ServedRun:
+        return await self._database.run(lambda tx: self._find(tx, run_id, lock=False), writes=False)
 
     async def read(self, run_id: str, key: str) -> tuple[ServedRun, Any]:
         """The run, and the entry about it under `key` if there is one."""
@@ -90,6 +96,25 @@ class ServedRuns:
             return self._take_or_refuse(tx, lease, True)
 
         return await self._database.run(work)
+
+    async def keep_renewing(self, lease: Lease) -> NoReturn:
+        """Until the attempt claims `lease`, from when the journal's own thread does this."""
+        while True:
+            await anyio.sleep(self._writer.lease / RENEWALS_PER_LEASE)
+            with suppress(StorageError):
+                await self._extend(lease, self._writer.lease, lease.owner)
+
+    async def put_off(self, lease: Lease, leases: float) -> float:
+        """Give up an attempt that has not begun. Returns the seconds until the next may."""
+        await self._extend(lease, seconds := self._writer.lease * leases, served_queries.NOBODY)
+        return seconds
+
+    async def _extend(self, lease: Lease, seconds: float, next_owner: str) -> None:
+        await self._database.run(
+            lambda tx: served_queries.extend(
+                tx, lease.run_id, lease.owner, seconds, next_owner=next_owner
+            )
+        )
 
     # Other changes. Each returns the run as it then is.
 

@@ -28,6 +28,8 @@ from meshflow._journal.encoding import dumps, load_usage, loads
 from meshflow._journal.queries import KEPT, PENDING, marks
 from meshflow._journal.rows import ENDED, FINISHED, RUN_NODE, Question
 
+NOBODY = ""
+"""Has the lease of a run that is put off until later."""
 ROWS_AT_ONCE = 200
 GRACE_TO_TELL = 2
 """Seconds for which telling the queue is left to the server that made the change."""
@@ -178,6 +180,7 @@ def wake(tx: Transaction, run: ServedRun) -> None:
 
 def stop(tx: Transaction, run: ServedRun) -> None:
     if not (run.has_ended or run.is_stopped):
+        extend(tx, run.id, NOBODY, -1, next_owner=NOBODY)
         tx.execute(
             "UPDATE meshflow_served SET is_stopped = 1, state = ?,"
             " untold_since = CASE WHEN is_queued = 1 OR untold_since IS NOT NULL THEN {now} END"
@@ -192,11 +195,11 @@ def take(
     """Reserve the next attempt for `owner`, unless the run is settled or another has the lease."""
     sql = "SELECT attempt, status FROM meshflow_runs WHERE serial = ?"
     attempt, status = tx.execute(sql, run.serial).fetchone()
-    if holder(tx, run) == owner:  # a repeat, which sees its own changes
-        run = attrs.evolve(run, is_attached=False)
-    elif not run.can_be_taken:
-        return None
-    else:
+    # A run that has died with its client stays marked, so that whoever takes it ends it.
+    is_orphan = run.is_attached and status != "paused"
+    if holder(tx, run) != owner:  # otherwise this is a repeat
+        if not run.can_be_taken:
+            return None
         attempt += 1
         tx.execute(
             "UPDATE meshflow_runs SET attempt = ?, owner = ?, leased_until = {now} + ?"
@@ -209,8 +212,8 @@ def take(
             " tries = CASE WHEN progress < ? THEN 0 ELSE tries END + ?,"
             " progress = CASE WHEN progress < ? THEN ? ELSE progress END,"
             " clock_since = coalesce(clock_since, {now}) WHERE run = ?",
-            *(attempt, int(is_attached), progress, int(run.attempt > 0), progress, progress),
-            run.serial,
+            *(attempt, int(is_attached or is_orphan), progress, int(run.attempt > 0)),
+            *(progress, progress, run.serial),
         )
     if is_attached:  # no queue need hear of it
         tx.execute("UPDATE meshflow_served SET untold_since = NULL WHERE run = ?", run.serial)
@@ -221,6 +224,12 @@ def take(
     return Taken(
         run=run, attempt=attempt, status=status, tries=tries, seconds_spent=seconds, entries=entries
     )
+
+
+def extend(tx: Transaction, run_id: str, owner: str, seconds: float, *, next_owner: str) -> None:
+    """Keep others from taking the run for `seconds`, if `owner` still has it."""
+    sql = "UPDATE meshflow_runs SET leased_until = {now} + ?, owner = ? WHERE id = ? AND owner = ?"
+    tx.execute(sql, seconds, next_owner, run_id, owner)
 
 
 def _progress(tx: Transaction, run: ServedRun) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from meshflow._data.errors import describe
+from meshflow._journal.queue import RunQueue, queue_at
 from meshflow._nodes.node import Node
 from meshflow._util.environment import environment
 from meshflow._util.extras import needing_extra
@@ -20,7 +21,6 @@ from meshflow.cli._target import load_object
 from meshflow.cli._terminal import say
 
 if TYPE_CHECKING:
-    from meshflow._journal.queue import RunQueue
     from meshflow.serve import App
 
 # Longer than suspending a run may take, and shorter than the 30 seconds that Kubernetes allows.
@@ -40,15 +40,19 @@ def served_app(arguments: argparse.Namespace, **changes: Any) -> Iterator[App]:
                 from meshflow.serve.redis import RedisStore
 
                 changes["store"] = RedisStore(arguments.redis)
-            changes["queue"] = _queue(arguments)
             wanted = "a node, such as an Agent or a Team, or else an App"
             target = load_object(arguments.target, Node | App, wanted)
             app = target if isinstance(target, App) else App(target)
+            changes["queue"] = _queue(arguments, config_of(app).queue)
             needs_journal = changes["queue"] and config_of(app).journal is None
             if arguments.journal is not None or needs_journal:
                 journal = open_journal(arguments.journal, must_exist=False)
                 changes["journal"] = stack.enter_context(journal)
-            configure(app, **{name: value for name, value in changes.items() if value})
+            try:
+                configure(app, **{name: value for name, value in changes.items() if value})
+            except ValueError as error:  # here, flags can give what is missing
+                flagged = str(error).replace("journal=", "--journal").replace("store=", "--redis")
+                raise ValueError(flagged) from None
         except (ImportError, ValueError) as error:
             raise _exits.UsageError(describe(error)) from error
         yield app
@@ -63,7 +67,9 @@ def check_models(app: App) -> None:
         raise _exits.UsageError(describe(error)) from None
 
 
-def _queue(arguments: argparse.Namespace) -> RunQueue | None:
+def _queue(arguments: argparse.Namespace, own: RunQueue | None) -> RunQueue | None:
+    if own is not None:
+        return queue_at(own, arguments.temporal, arguments.task_queue)
     if arguments.temporal is None:
         if arguments.task_queue is not None:
             raise ValueError("--task-queue needs --temporal")

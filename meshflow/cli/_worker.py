@@ -40,7 +40,7 @@ async def _work(app: App) -> None:
 
     async def until_signalled() -> None:
         config = config_of(app)
-        say(f"working on {config.node.name}, up to {config.max_runs} runs at once")
+        say(f"working on {config.node.name}, {config.max_runs} at once, from {config.queue!r}")
         await anext(signals)
         watch.start_soon(exit_if_stuck, signals, name="meshflow exit")
 

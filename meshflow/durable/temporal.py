@@ -66,6 +66,14 @@ class TemporalQueue(RunQueue):
         names = f"namespace={self._namespace!r}, task_queue={self._task_queue!r}"
         return f"TemporalQueue({self._address!r}, {names})"
 
+    def _at(self, address: str | None, task_queue: str | None) -> TemporalQueue:
+        return TemporalQueue(
+            self._address if address is None else address,
+            namespace=self._namespace,
+            task_queue=self._task_queue if task_queue is None else task_queue,
+            **self._connect,
+        )
+
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[OpenQueue]:
         settings = {"api_key": environment("TEMPORAL_API_KEY") or None, **self._connect}

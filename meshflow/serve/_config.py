@@ -89,13 +89,12 @@ class Config:
         has_shared_journal = self.journal is not None and not is_in_memory(self.journal)
         if self.queue is not None and not (has_shared_journal and has_shared_store):
             raise ValueError(
-                "a queue needs a journal and a RedisStore, which its workers share: "
-                "give journal= and store=, or --journal and --redis"
+                "a queue's workers share a journal and Redis, so it needs journal= and store="
             )
         if has_shared_store and not has_shared_journal:
             raise ValueError(
                 "replicas cannot share the paused runs of a journal in memory: "
-                "give journal= or --journal a file or a postgresql:// URL"
+                "give journal= a file or a postgresql:// URL"
             )
         if self.prepare is not None and self.prepare_resume is None:
             raise ValueError(

@@ -76,7 +76,7 @@ def test_sigterm_sends_away_followers_of_runs_elsewhere(tmp_path, upstream, redi
 @pytest.mark.slow
 def test_a_client_that_does_not_read_cannot_keep_the_server_up(tmp_path, stack, backend):
     upstream = stack.enter_context(Server(Response([*[token("x" * 100_000)] * 60, HANG])))
-    setup = "import meshflow.cli._serve; sys.modules['meshflow.cli._serve'].GRACE_SECONDS = 0.5"
+    setup = "import meshflow.cli._served_app as app; app.GRACE_SECONDS = 0.5"
     with (
         command(tmp_path, "--backend", backend, setup=setup, **model_of(upstream)) as process,
         not_reading(process.client(), "/runs") as connection,

@@ -11,6 +11,7 @@ import pytest
 
 from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
 from meshflow._journal.served import ServedRuns
+from meshflow._journal.served_queries import Taken
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
 from meshflow.serve._durable.job import Job
@@ -199,7 +200,7 @@ def test_a_run_whose_settings_cannot_be_had_fails_after_five_tries(serve, tmp_pa
         calls.append(run_id)
         raise KeyError("no such user")
 
-    with Journal(tmp_path / "runs.db", lease=0.05) as journal:
+    with Journal(tmp_path / "runs.db", lease=0.02) as journal:
         run_id = orphan(journal, owner="")
         app = App(shop.agent("Hi"), journal=journal, prepare_resume=prepare_resume)
         with in_thread(app, "uvicorn") as http:
@@ -277,3 +278,65 @@ def test_the_served_runs_of_format_1_open_and_resume(tmp_path, shop, haste):
             assert http.once(ids["paused"], "completed")["usage"]["requests"] == 2
     (request,) = clerk.model.requests
     assert [(m.content, len(m.files)) for m in request.messages[:2]] == [("Hello", 1), ("go", 1)]
+
+
+class SlowSettings:
+    """A `prepare_resume` that takes until its `gate` is set."""
+
+    def __init__(self, shop):
+        self.calls, self.shop = 0, shop
+
+    async def __call__(self, owner, run_id):
+        self.calls += 1
+        await self.shop.look_up()
+        return {}
+
+
+def test_a_stop_while_the_settings_are_fetched_runs_nothing(serve, journal, shop):
+    slow = SlowSettings(shop)
+    http = serve(App(shop.clerk(), journal=journal, **shop.settings() | {"prepare_resume": slow}))
+    run_id, (call_id,) = paused(http)
+    http.answer(run_id, call_id)
+    until(lambda: slow.calls)
+    http.delete(f"/runs/{run_id}")
+    shop.gate.set()
+    assert (http.once(run_id, "cancelled")["usage"]["requests"], shop.refunds) == (1, [])
+
+
+def test_the_lease_is_kept_while_the_settings_are_fetched(serve, journal, shop):
+    slow, run_id = SlowSettings(shop), orphan(journal, owner="")
+    http, _ = (serve(App(shop.agent("Hi"), journal=journal, prepare_resume=slow)) for _ in range(2))
+    until(lambda: slow.calls)
+    orphan(journal, owner="")  # by the time that this lease has lapsed, the other would have
+    until(lambda: slow.calls > 1)
+    shop.gate.set()
+    assert (http.log(run_id).positions[-1][:2], slow.calls) == ("2-", 2)
+
+
+def test_a_run_that_died_with_its_client_ends_even_if_the_first_try_is_cut(journal, shop):
+    slow, clerk = SlowSettings(shop), shop.agent("Hi")
+    run_id = orphan(journal, is_attached=True, owner="")
+    with in_thread(App(clerk, journal=journal, prepare_resume=slow), "uvicorn"):
+        until(lambda: slow.calls)
+    with in_thread(App(clerk, journal=journal), "uvicorn") as http:
+        assert (http.log(run_id).ending, clerk.model.requests) == (("ReplicaLost", "failed"), [])
+
+
+def test_a_run_can_be_stopped_after_a_deploy_has_changed_its_node(journal, shop):
+    crew = Crew([Task("Refund {order}", agent=shop.clerk())], name="desk")
+    with in_thread(App(crew, journal=journal), "uvicorn") as http:
+        body = {"inputs": {"order": 42}, "background": True}
+        run_id, _ = paused(http, http.post("/runs", json=body).json()["id"])
+    with in_thread(App(shop.agent("Hi", name="desk"), journal=journal), "uvicorn") as http:
+        http.delete(f"/runs/{run_id}")
+        assert http.once(run_id, "cancelled")["usage"]["requests"] == 1
+
+
+def test_a_run_that_is_put_off_can_still_be_stopped(serve, journal, shop):
+    served = ServedRuns(journal, "clerk")
+    lease = served.new_lease(orphan(journal, owner=""))
+    until(lambda: isinstance(anyio.run(served.take, lease), Taken))
+    anyio.run(served.put_off, lease, 1000)
+    http = serve(App(shop.agent("Hi"), journal=journal))
+    http.delete(f"/runs/{lease.run_id}")
+    assert http.log(lease.run_id).status == "cancelled"

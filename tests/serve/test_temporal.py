@@ -177,3 +177,13 @@ def test_settings_come_from_the_environment_and_a_wrong_one_is_a_line(make_fleet
     assert worker.wait() == 1
     assert "Temporal at 127.0.0.1" in worker.stderr.splitlines()[-1]
     assert "hunter2" not in worker.stderr and "Traceback" not in worker.stderr
+
+
+def test_forgetting_a_run_that_is_at_work_ends_its_workflow(make_fleet, temporal):
+    fleet = make_fleet()
+    _, http = fleet.workers(), fleet.replica().client()
+    run_id = http.start("one")
+    fleet.inside("one")
+    with Journal(fleet.location) as journal:
+        assert anyio.run(journal.forget, run_id)
+    until(lambda: temporal.status(run_id) == "completed")

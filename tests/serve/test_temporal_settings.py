@@ -4,6 +4,7 @@ import pytest
 from temporalio.client import Client, TLSConfig
 
 from meshflow import MeshflowError
+from meshflow._journal.queue import queue_at
 from meshflow.durable.temporal import TemporalQueue
 from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
@@ -42,3 +43,9 @@ def test_a_bad_setting_is_refused_by_name():
         TemporalQueue("localhost:7233", task_queue=" ")
     with pytest.raises(TypeError, match="ssl"):
         TemporalQueue("localhost:7233", ssl=True)
+
+
+def test_a_flag_changes_only_its_own_setting_of_an_apps_queue():
+    queue = TemporalQueue("a:1", namespace="shop", task_queue="support")
+    assert repr(queue_at(queue, "b:2", None)) == repr(queue).replace("a:1", "b:2")
+    assert repr(queue_at(queue, None, "sales")) == repr(queue).replace("support", "sales")

@@ -32,7 +32,7 @@ class Activities:
         try:
             return await self._with_heartbeats(self._attempts.attempt, run_id)
         except anyio.get_cancelled_exc_class():
-            # Any other cancel means that Temporal has given up on this worker, which suspends.
+            # After any other cancel, as for a lost heartbeat, Temporal sends the activity again.
             if (details := activity.cancellation_details()) and details.cancel_requested:
                 await self.stop(run_id)
             raise

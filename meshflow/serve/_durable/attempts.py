@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import MeshflowError, RunTimeout
+from meshflow._data.errors import MeshflowError
+from meshflow._engine.durable.background import beside
+from meshflow._engine.failures import timed_out
 from meshflow._engine.stream import Stream
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import FINISHED
@@ -29,6 +32,8 @@ from meshflow.serve._runs.runner import STOPPED
 from meshflow.serve._runs.store import StoreError
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.view import ClientView
+
+T = TypeVar("T")
 
 MAX_TRIES = 5
 """How often running a run is taken up without progress."""
@@ -85,30 +90,32 @@ class Launcher:
 
     async def resume(self, lease: Lease, taken: Taken, *, by_worker: bool) -> DurableRunner:
         """In the background. If the run must not go on, the attempt only ends it."""
-        job, cause = Job.from_entries(taken.entries), _cause_to_end(taken)
-        options = await self._settings_in_background(taken, is_needed=cause is None)
-        is_finished = taken.status in FINISHED
+        job = Job.from_entries(taken.entries)
+        options = await _while_renewing(
+            self.served, lease, partial(self._background_settings, taken)
+        )
+        is_stopped = taken.run.is_stopped or (await self.served.find(lease.run_id)).is_stopped
+        cause, is_finished = _cause_to_end(taken, is_stopped), taken.status in FINISHED
         if (limit := _limit(options, job)) is None:
             limit = self.config.background_timeout
-        if limit is not None and not is_finished:
+        if cause is None and limit is not None and not is_finished:
             options["timeout"] = limit - taken.seconds_spent
-            if cause is None and limit <= taken.seconds_spent:
-                cause = RunTimeout(
-                    f"the run of {self.config.node.name} timed out after {limit:g} s"
-                )
+            if limit <= taken.seconds_spent:
+                cause = timed_out(f"the run of {self.config.node.name}", limit)
         if cause is None:
             terms = self.terms(lease, taken, by_worker=by_worker, is_last=is_finished)
             return self.launch(self.open(job, options, lease), terms)
-        earlier = await self._last_stream(taken)
+        earlier = await _while_renewing(self.served, lease, partial(self._last_stream, taken))
         closing, outputs = closing_chunks(earlier, "the run ended before this call had a result")
         terms = self.terms(lease, taken, by_worker=by_worker, is_last=True)
         terms = attrs.evolve(terms, earlier=earlier + closing, earlier_outputs=outputs)
         return self.launch(self._open_ending(job, options, lease, cause), terms)
 
-    async def _settings_in_background(self, taken: Taken, *, is_needed: bool) -> RunOptions:
+    async def _background_settings(self, taken: Taken) -> RunOptions:
         """A run that is to end does so without them if need be, since they may be what fails."""
         if taken.tries > MAX_TRIES + 1:
             return {}
+        is_needed = _cause_to_end(taken, taken.run.is_stopped) is None
         try:
             options = await self.settings(taken.run.owner, taken.run.id)
             if not is_needed:
@@ -133,8 +140,10 @@ class Launcher:
             return ""
 
         options = options | {"history": job.history, "files": job.files, "timeout": None}
-        node = self.config.node
-        stream = open_run(node, job.task, options, answer_is_text=False, lease=lease, instead=end)
+        lease.is_for_ending = True
+        node, task = self.config.node, job.task
+        text = task if isinstance(task, str) else task.get("task", "")  # it may be no Crew now
+        stream = open_run(node, text, options, answer_is_text=False, lease=lease, instead=end)
         return stream
 
     async def _last_stream(self, taken: Taken) -> list[StreamChunk]:
@@ -149,6 +158,10 @@ class Launcher:
         return chunks
 
 
+async def _while_renewing(served: ServedRuns, lease: Lease, work: Callable[[], Awaitable[T]]) -> T:
+    return await beside(partial(served.keep_renewing, lease), work)
+
+
 def _is_ending(chunk: StreamChunk) -> bool:
     return chunk.is_error and chunk.node_id == 0
 
@@ -158,14 +171,17 @@ def _limit(options: RunOptions, job: Job) -> float | None:
     return job.timeout if given is None else given
 
 
-def _cause_to_end(taken: Taken) -> Exception | str | None:
+def _cause_to_end(taken: Taken, is_stopped: bool) -> Exception | str | None:
     """A failure, or the reason for a cancel, if the run must not go on."""
-    if taken.tries > MAX_TRIES and not taken.run.is_stopped:
-        return ReplicaLost(f"the run was taken up {MAX_TRIES} times, and made no progress")
+    if taken.tries > MAX_TRIES and not is_stopped:
+        return ReplicaLost(
+            f"the run was taken up {MAX_TRIES} times without progress: its server died each time, "
+            "or the attempt could not begin, as when prepare_resume raises"
+        )
     if taken.status in FINISHED and taken.tries <= MAX_TRIES:
         return None  # its server died before recording that, and it need only be replayed
-    if taken.run.is_stopped:
+    if is_stopped:
         return STOPPED
-    if taken.run.is_attached or taken.status == "failed":
+    if taken.status == "failed" or (taken.run.is_attached and taken.status != "paused"):
         return ReplicaLost(GONE)
     return None

@@ -13,12 +13,12 @@ from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun, Taken
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
-from meshflow.serve._durable.attempts import Launcher
+from meshflow.serve._durable.attempts import MAX_TRIES, Launcher
 from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import DurableRunner
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
-from meshflow.serve._web.events import log_failure
+from meshflow.serve._web.events import log_failure, logger
 
 SURVEY_SECONDS = 0.5
 RETRY_SECONDS = 2
@@ -64,8 +64,14 @@ class Dispatcher:
     async def attempt(self, run_id: str) -> str:
         if not self._replica.room:
             raise NotNow("the worker is full, or is shutting down", 0.1)
-        found = await self._take_up(run_id, by_worker=True)
-        run = found if isinstance(found, ServedRun) else await found.wait_or_suspend()
+        run: ServedRun | None
+        if isinstance(found := await self._take_up(run_id, by_worker=True), ServedRun):
+            run = found
+        else:
+            await found.ended.wait()
+            if found.is_forgotten:
+                return "ended"
+            run = found.outcome
         if run is None or not run.is_settled:
             return "due"
         return "ended" if run.has_ended else "paused"
@@ -75,20 +81,32 @@ class Dispatcher:
     async def _take_up(self, run_id: str, *, by_worker: bool) -> DurableRunner | ServedRun:
         """Returns the attempt, or the run if it needs none. Otherwise it raises `NotNow`."""
         if self._replica.has(run_id):
-            raise NotNow("an earlier attempt is still ending", 1)
+            raise NotNow("an earlier attempt is still at work", RETRY_SECONDS)
         try:
             with self._replica.place(run_id, is_limited=False):
-                lease = self._served.new_lease(run_id)
-                if isinstance(found := await self._served.take(lease), Taken):
-                    self.look_again_for(run_id)
-                    return await self.launcher.resume(lease, found, by_worker=by_worker)
-        except Exception as error:  # the lease lapses, and that counts as one of the run's tries
+                return await self._take_and_launch(run_id, by_worker)
+        except UnknownRun as error:
+            # It may be that this worker has the wrong journal or node, so the run is not given up.
+            logger.error("%s", error)
+            raise NotNow("the worker's journal has no such run of its node", 30) from None
+        except StorageError as error:
             log_failure(f"taking up the run {run_id}", error)
-        else:
+            raise NotNow("the journal is unavailable", RETRY_SECONDS) from None
+
+    async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
+        lease = self._served.new_lease(run_id)
+        if not isinstance(found := await self._served.take(lease), Taken):
             if found.is_settled:
                 return found
             raise NotNow("another attempt has the run's lease", found.lease_left)
-        raise NotNow("the run could not be taken up; the worker's log has the cause", RETRY_SECONDS)
+        self.look_again_for(run_id)
+        try:
+            return await self.launcher.resume(lease, found, by_worker=by_worker)
+        except Exception as error:
+            log_failure(f"taking up the run {run_id}", error)
+        # This was one of its tries. The waits grow, so that they outlast a short outage.
+        seconds = await self._served.put_off(lease, 2 ** min(max(found.tries - 1, 0), MAX_TRIES))
+        raise NotNow("the attempt could not begin; the worker's log has the cause", seconds)
 
     async def _take_up_if_free(self, run_id: str, is_limited: bool) -> None:
         if self._replica.room or not is_limited:

@@ -60,6 +60,7 @@ class DurableRunner(Runner):
         super().__init__(store, view, attached=terms.is_attached)
         self.outcome: ServedRun | None = None
         """The run as this attempt has left it, if that could be recorded."""
+        self.is_forgotten = False
         self._log_id = log_id(self.id, terms.number)
         self._served = served
         self._terms = terms
@@ -78,14 +79,6 @@ class DurableRunner(Runner):
         elif not self._terms.is_last:
             self._stream.suspend()
             self._suspended.set()
-
-    async def wait_or_suspend(self) -> ServedRun | None:
-        """Returns `outcome`. If this wait is cancelled, the run is suspended."""
-        try:
-            await self.ended.wait()
-        finally:
-            self.shut_down()
-        return self.outcome
 
     async def main(self) -> None:
         try:
@@ -149,7 +142,9 @@ class DurableRunner(Runner):
                 entries=entries,
                 by_worker=terms.by_worker,
             )
-        except (StorageError, Conflict, UnknownRun) as error:
+        except UnknownRun:
+            self.is_forgotten = True
+        except (StorageError, Conflict) as error:
             log_failure(f"recording the end of the run {self.id}", error)
 
     def _was_interrupted(self, result: Result[Any]) -> bool:
@@ -159,6 +154,6 @@ class DurableRunner(Runner):
         causes = {
             "paused": self._suspended.is_set(),
             "cancelled": self._is_cut,
-            "failed": self._terms.lease.has_failed and not self._terms.is_last,
+            "failed": self._terms.lease.has_failed,
         }
         return causes.get(result.status, False)

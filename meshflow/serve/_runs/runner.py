@@ -34,7 +34,8 @@ Render = Callable[[Event], str]
 
 
 def new_run_id() -> str:
-    return secrets.token_urlsafe(18)
+    run_id = secrets.token_urlsafe(18)
+    return new_run_id() if run_id.startswith("-") else run_id  # which a command takes for a flag
 
 
 def summary(status: str, usage: Usage) -> dict[str, Any]:
