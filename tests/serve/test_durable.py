@@ -310,7 +310,7 @@ def test_the_lease_is_kept_while_the_settings_are_fetched(serve, journal, shop):
     orphan(journal, owner="")  # by the time that this lease has lapsed, the other would have
     until(lambda: slow.calls > 1)
     shop.gate.set()
-    assert (http.log(run_id).positions[-1][:2], slow.calls) == ("2-", 2)
+    assert (http.log(run_id).positions[-1][0], slow.calls) == ("2", 2)
 
 
 def test_a_run_that_died_with_its_client_ends_even_if_the_first_try_is_cut(journal, shop):

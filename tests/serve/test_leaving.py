@@ -8,10 +8,11 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Route
 
-from meshflow import Agent, tool
+from meshflow import Agent, ToolCall, tool
 from meshflow.models import OpenAIChat
 from meshflow.serve import App, StreamResponse
 from tests.serve.servers import until
+from tests.serve.shop import Play
 from tests.serve.test_ag_ui import body
 from tests.serve.test_vercel import Chat, said
 from tests.support.server import DONE, HANG, Response, Server, delta, token
@@ -68,6 +69,19 @@ def test_leaving_after_a_verdict_stops_the_run_for_good(serve, server, journal, 
         data = {"messages": chat.messages} if route == "vercel" else body(resume=[entry])
         leave(http, upstream, shop, f"/{route}", data)
     http.once(chat.response.headers["x-run-id"], "cancelled")
+
+
+def test_a_client_that_left_after_its_verdict_can_fetch_what_it_missed(serve, journal, shop):
+    model = Play(["Wait. ", ToolCall("look_up")])
+    clerk = Agent("a", model=model, tools=[tool(shop.look_up, needs_approval=True)])
+    chat = Chat(http := serve(App(clerk, journal=journal, **shop.settings()))).say()
+    (part,) = chat.parts("approval-requested")
+    part["state"], part["approval"]["approved"] = "approval-responded", True
+    with connected(http, "/vercel", {"messages": chat.messages}):
+        until(lambda: shop.lookups)
+    http.once(chat.response.headers["x-run-id"], "cancelled")
+    assert (chat.send().text, chat.events[-1]["type"]) == ("Wait. ", "abort")
+    assert "may have had some effect" in part["errorText"]
 
 
 def test_leaving_your_own_vercel_endpoint_stops_the_run(serve, server, shop):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -65,10 +65,8 @@ class Launcher:
         node = self.config.node
         return open_run(node, job.task, options, answer_is_text=answer_is_text, lease=lease)
 
-    def launch(
-        self, stream: Stream[StreamChunk], terms: Terms, shown: Mapping[str, int] | None = None
-    ) -> DurableRunner:
-        seen = Seen(shown or {})
+    def launch(self, stream: Stream[StreamChunk], terms: Terms) -> DurableRunner:
+        seen = Seen(terms.shown)
         view = ClientView(stream, terms.lease.run_id, debug=self.config.debug, has_seen=seen)
         runner = DurableRunner(self.replica.store, view, self.served, terms, self.on_end)
         self.replica.launch(runner)
@@ -85,8 +83,8 @@ class Launcher:
         if (limit := _limit(options, job)) is not None:
             options["timeout"] = max(limit - taken.seconds_spent, 0)
         stream = self.open(job, options, lease, answer_is_text=answer_is_text)
-        shown = taken.entries.get(SHOWN, {}).get("counts")
-        return self.launch(stream, self.terms(lease, taken, is_attached=True), shown)
+        shown = taken.entries.get(SHOWN, {}).get("counts", {})
+        return self.launch(stream, self.terms(lease, taken, is_attached=True, shown=shown))
 
     async def resume(self, lease: Lease, taken: Taken, *, by_worker: bool) -> DurableRunner:
         """In the background. If the run must not go on, the attempt only ends it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class Terms:
     outlives_process: bool = True
     is_last: bool = False
     """It only ends the run, or replays its finished result, so nothing interrupts it."""
+    shown: Mapping[str, int] = attrs.field(factory=dict)
+    """The `tally` of what its client has from earlier attempts."""
     earlier: Sequence[StreamChunk] = ()
     """What its stream begins with."""
     earlier_outputs: Mapping[str, str] = attrs.field(factory=dict)
@@ -68,6 +71,7 @@ class DurableRunner(Runner):
         self._saved = SavedStream()
         self._suspended = anyio.Event()
         self._is_cut = False
+        self._sent_before_leaving: list[StreamChunk] | None = None
 
     def stop(self, reason: str) -> None:
         if not self._terms.is_last:
@@ -79,6 +83,11 @@ class DurableRunner(Runner):
         elif not self._terms.is_last:
             self._stream.suspend()
             self._suspended.set()
+
+    async def leave(self) -> None:
+        if self._sent_before_leaving is None:
+            self._sent_before_leaving = self._saved.chunks()
+        await super().leave()
 
     async def main(self) -> None:
         try:
@@ -133,7 +142,9 @@ class DurableRunner(Runner):
                 "ending": attrs.asdict(self.view.ending),
             }
             if terms.is_attached:
-                entries[SHOWN] = {"attempt": terms.number, "counts": tally(chunks)}
+                sent = chunks if self._sent_before_leaving is None else self._sent_before_leaving
+                counts = tally(sent) | Counter(terms.shown)
+                entries[SHOWN] = {"attempt": terms.number, "counts": counts}
         try:
             self.outcome = await self._served.settle(
                 terms.lease,

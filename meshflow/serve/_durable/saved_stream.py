@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.open_nodes import OpenNodes
 
 
 class SavedStream:
@@ -34,18 +33,18 @@ class SavedStream:
         return [attrs.evolve(item, content="".join(parts)) for item, parts in self._items if parts]
 
 
-def tally(chunks: Iterable[StreamChunk]) -> dict[str, int]:
-    """How much of each agent's text, and which calls and results, a client has got.
+def tally(chunks: Iterable[StreamChunk]) -> Counter[str]:
+    """How much of each agent's text, and which calls and results, a saved stream has.
 
-    Others may resume a run before that client does, so it need not have all that is replayed.
+    Others may resume a run before its client does, which then lacks some of what is replayed.
     """
-    counts, nodes = Counter[str](), OpenNodes()
+    counts = Counter[str]()
     for chunk in chunks:
-        if (node := nodes.add(chunk)) is not None and node.end is not None:
-            counts[f"token {chunk.node_name}"] += sum(map(len, node.parts))
+        if chunk.is_token:
+            counts[f"token {chunk.node_name}"] += len(chunk.content)
         elif chunk.kind in ("tool_call", "tool_result"):
             counts[f"{chunk.kind} {chunk.metadata['call_id']}"] = 1
-    return dict(counts)
+    return counts
 
 
 class Seen:
