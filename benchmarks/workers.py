@@ -6,6 +6,7 @@ non-zero unless every run ends once, with no effect twice. Linux only.
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import anyio
 import psycopg
 
 from meshflow import Agent, ToolCall
@@ -24,6 +26,8 @@ from tests.serve.servers import Process, Redis, until
 from tests.support.postgres import Postgres
 
 CLIENTS = 4
+TOOL_SECONDS = 0.5
+"""So that the kill finds several runs inside their tools."""
 PATIENCE = 900
 
 
@@ -48,6 +52,9 @@ class Clerk(Model):
 
 async def send(order: str) -> str:
     witness("effects", order)
+    await anyio.sleep(TOOL_SECONDS)
+    if order == os.environ["FATAL_ORDER"]:  # the worst moment: it has acted, and has no result
+        os.kill(os.getpid(), signal.SIGKILL)
     return "sent"
 
 
@@ -80,7 +87,7 @@ def lines(path):
 
 
 class Cluster:
-    def __init__(self, stack, folder, max_runs):
+    def __init__(self, stack, folder, runs, max_runs):
         self.folder = folder
         temporal = stack.enter_context(Temporal(folder, is_in_memory=True))
         redis, self.postgres = stack.enter_context(Redis(folder)), stack.enter_context(Postgres())
@@ -89,7 +96,8 @@ class Cluster:
 
         def start(*words):
             arguments = ("-m", "meshflow", *words, *flags)
-            return stack.enter_context(Process(folder, *arguments, PYTHONPATH=str(ROOT)))
+            variables = {"PYTHONPATH": str(ROOT), "FATAL_ORDER": str(runs // 2)}
+            return stack.enter_context(Process(folder, *arguments, **variables))
 
         replica = start("serve", "--port", "0")
         self.http = replica.client()
@@ -120,11 +128,7 @@ def measure(cluster, runs):
     started, cpu, first_write = time.monotonic(), cluster.cpu(), cluster.count(writes)
     with ThreadPoolExecutor(CLIENTS) as pool:
         ids = pool.map(lambda order: cluster.http.start(str(order)), range(runs))
-        killed_at = None
         while (ended := cluster.ended()) < runs and time.monotonic() < started + PATIENCE:
-            if killed_at is None and ended >= runs / 2:
-                cluster.workers[0].popen.kill()
-                killed_at = ended
             time.sleep(0.25)
         ids = list(ids)
     seconds, cpu = time.monotonic() - started, cluster.cpu() - cpu
@@ -132,7 +136,7 @@ def measure(cluster, runs):
     print("CPU for a run:", ", ".join(f"{k} {1000 * v / runs:.1f} ms" for k, v in cpu.items()))
     print(f"writing transactions for a run: {(cluster.count(writes) - first_write) / runs:.1f}")
     resumed = cluster.count("SELECT count(*) FROM meshflow_served WHERE last_attempt > 1")
-    print(f"a worker was killed after {killed_at} runs, and {resumed} were resumed")
+    print(f"{resumed} runs were resumed")
     return ids
 
 
@@ -145,7 +149,9 @@ def check(cluster, ids):
     # Or between `on_end` and the record of the end. The next attempt then only replays the run.
     repeats = sum(count - 1 for count in endings.values())
     print(f"{len(cut)} tool calls were interrupted, and {repeats} calls of on_end were repeated")
+    killed = [worker.popen.poll() for worker in cluster.workers].count(-signal.SIGKILL)
     faults = {
+        "workers killed, other than one": killed != 1,
         "not completed": sum(state["status"] != "completed" for state in states),
         "ended otherwise too": len(endings.keys() ^ {f"{run_id} completed" for run_id in ids}),
         "effects twice": sum(count > 1 for count in effects.values()),
@@ -165,7 +171,7 @@ def main():
     options = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        cluster = Cluster(stack, folder, options.max_runs)
+        cluster = Cluster(stack, folder, options.runs, options.max_runs)
         return check(cluster, measure(cluster, options.runs))
 
 

@@ -61,7 +61,9 @@ _SERVED_TABLES = (
         seconds_spent DOUBLE PRECISION NOT NULL DEFAULT 0,
         clock_since DOUBLE PRECISION
     )""",
-    """CREATE INDEX meshflow_served_by_state ON meshflow_served (node_name, state, is_stopped)""",
+    "CREATE INDEX meshflow_served_by_state ON meshflow_served (node_name, state, is_stopped)",
+    """CREATE INDEX meshflow_served_attached ON meshflow_served (node_name, state)
+        WHERE is_attached = 1""",
     """CREATE INDEX meshflow_served_untold ON meshflow_served (untold_since)
         WHERE untold_since IS NOT NULL""",
 )
