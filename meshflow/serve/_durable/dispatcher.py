@@ -85,13 +85,15 @@ class Dispatcher:
         try:
             with self._replica.place(run_id, is_limited=False):
                 return await self._take_and_launch(run_id, by_worker)
+        except NotNow:
+            raise
         except UnknownRun as error:
             # It may be that this worker has the wrong journal or node, so the run is not given up.
             logger.error("%s", error)
             raise NotNow("the worker's journal has no such run of its node", 30) from None
-        except StorageError as error:
+        except Exception as error:  # it would bring down every other run
             log_failure(f"taking up the run {run_id}", error)
-            raise NotNow("the journal is unavailable", RETRY_SECONDS) from None
+            raise NotNow("the journal cannot be used", RETRY_SECONDS) from None
 
     async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
         lease = self._served.new_lease(run_id)
@@ -126,6 +128,9 @@ class Dispatcher:
         """After a change that may call for an attempt."""
         if self._queue is None or run.is_stopped:
             self._has_news.set()
+        self._tell_soon(run)
+
+    def _tell_soon(self, run: ServedRun) -> None:
         if self._queue is not None and run.untold_since is not None:
             self._tasks.start_soon(self._tell, self._queue, run, name="meshflow queueing")
 
@@ -171,6 +176,6 @@ class Dispatcher:
         for run in [run for run in survey.unattended if not replica.has(run.id)][: replica.room]:
             self._tasks.start_soon(self._take_up_if_free, run.id, True, name="meshflow taking up")
         for run in survey.untold:
-            self.pass_on(run)
+            self._tell_soon(run)
         for run in survey.answered:
             self.pass_on(await self._served.wake(run.id))
