@@ -322,6 +322,25 @@ def test_a_run_that_died_with_its_client_ends_even_if_the_first_try_is_cut(journ
         assert (http.log(run_id).ending, clerk.model.requests) == (("ReplicaLost", "failed"), [])
 
 
+def test_a_fault_in_taking_up_one_run_leaves_the_others_alone(
+    serve, server, journal, shop, monkeypatch, caplog
+):
+    async def take(served, lease):
+        raise ValueError("a damaged row")
+
+    clerk = shop.agent(LOOK_UP, "Found it.")
+    http = serve(App(clerk, journal=journal, **shop.settings()), server)
+    at_work = http.start()
+    until(lambda: shop.lookups)
+    with monkeypatch.context() as patch:
+        patch.setattr(ServedRuns, "take", take)
+        damaged = orphan(journal)
+        until(lambda: f"taking up the run {damaged}" in caplog.text)
+    shop.gate.set()
+    assert http.once(at_work, "completed") and http.once(damaged, "completed")
+    assert shop.lookups == 2
+
+
 def test_a_run_can_be_stopped_after_a_deploy_has_changed_its_node(journal, shop):
     crew = Crew([Task("Refund {order}", agent=shop.clerk())], name="desk")
     with in_thread(App(crew, journal=journal), "uvicorn") as http:

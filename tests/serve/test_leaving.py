@@ -9,10 +9,11 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from meshflow import Agent, ToolCall, tool
+from meshflow._journal.served import ServedRuns
 from meshflow.models import OpenAIChat
 from meshflow.serve import App, StreamResponse
 from tests.serve.servers import until
-from tests.serve.shop import Play
+from tests.serve.shop import Play, by, refund
 from tests.serve.test_ag_ui import body
 from tests.serve.test_vercel import Chat, said
 from tests.support.server import DONE, HANG, Response, Server, delta, token
@@ -82,6 +83,33 @@ def test_a_client_that_left_after_its_verdict_can_fetch_what_it_missed(serve, jo
     http.once(chat.response.headers["x-run-id"], "cancelled")
     assert (chat.send().text, chat.events[-1]["type"]) == ("Wait. ", "abort")
     assert "may have had some effect" in part["errorText"]
+
+
+def test_leaving_while_waiting_for_a_run_frees_the_reader_and_spares_the_run(
+    serve, server, journal, shop, monkeypatch
+):
+    followed, survey = [[]], ServedRuns.survey
+
+    def spy(served, run_ids, **options):
+        followed.append(run_ids)
+        return survey(served, run_ids, **options)
+
+    monkeypatch.setattr(ServedRuns, "survey", spy)
+    clerk = shop.agent(refund(900), ToolCall("look_up"), "Done.")
+    chat = Chat(http := serve(App(clerk, journal=journal, **shop.settings()), server)).say()
+    run_id, (part,) = chat.response.headers["x-run-id"], chat.parts("approval-requested")
+
+    with http.follow(run_id, http.log(run_id).positions[-1]):  # at the end of the paused run
+        until(lambda: followed[-1])
+    until(lambda: not followed[-1])
+
+    assert http.answer(run_id, part["toolCallId"], **by("boss")).status_code == 202
+    part["state"], part["approval"]["approved"] = "approval-responded", True
+    with connected(http, "/vercel", {"messages": chat.messages}):  # to catch up
+        until(lambda: followed[-1])
+    until(lambda: not followed[-1])
+    shop.gate.set()
+    assert (http.once(run_id, "completed")["output"], shop.refunds) == ("Done.", [900])
 
 
 def test_leaving_your_own_vercel_endpoint_stops_the_run(serve, server, shop):

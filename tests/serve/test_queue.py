@@ -43,7 +43,5 @@ def test_runs_are_accepted_and_stopped_and_the_queue_hears_later(
     run_ids = [http.start() for _ in range(3)]
     queue.is_away = False
     until(lambda: set(run_ids) <= set(queue.told))
-    assert ([http.status(run_id) for run_id in run_ids], clerk.model.requests) == (
-        ["running"] * 3,
-        [],
-    )
+    assert [http.status(run_id) for run_id in run_ids] == ["running"] * 3
+    assert clerk.model.requests == []
