@@ -135,6 +135,7 @@ def test_every_route_but_the_page_needs_the_token(serve):
             headers = {b"authorization": given, b"connection": b"close"}
             response = client.request(method, path, json=GO, headers=headers)
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+            assert ("is wrong" in response.text) == given.startswith(b"Bearer")
     assert client.get("/").status_code == 200
 
 

@@ -33,8 +33,10 @@ class AccessPolicy:
         if self._token is not None:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             is_right = secrets.compare_digest(given.strip().encode("latin-1"), self._token)
-            if not (is_right and scheme.lower() == "bearer"):
-                raise HTTPException(401, "a bearer token is needed", {"WWW-Authenticate": "Bearer"})
+            has_token = scheme.lower() == "bearer" and given.strip()
+            if not (has_token and is_right):
+                detail = "the bearer token is wrong" if has_token else "a bearer token is needed"
+                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
 def is_loopback(name: str) -> bool:
