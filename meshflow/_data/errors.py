@@ -7,6 +7,8 @@ from typing import Any
 
 from meshflow._data.results import Result
 
+_NEED = "_meshflow_need"
+
 
 class MeshflowError(Exception):
     """Base class of every failure that meshflow itself raises during a run."""
@@ -102,6 +104,21 @@ def reworded(error: ModelError, message: str) -> ModelError:
     return ModelError(
         message, status_code=error.status_code, retryable=error.retryable, code=error.code
     )
+
+
+def nobody_to_ask(message: str, *, need: str) -> MeshflowError:
+    """For a run that cannot wait for a person. `need` says why it would, and a client may see it.
+
+    It is no subclass, since programs know these failures by the type's name in their chunks.
+    """
+    error = MeshflowError(message)
+    vars(error)[_NEED] = need
+    return error
+
+
+def need_of(error: Exception) -> str:
+    """The `need` of an error from `nobody_to_ask`, and empty for any other."""
+    return str(vars(error).get(_NEED, ""))
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from meshflow._data.errors import MeshflowError, ToolError
+from meshflow._data.errors import MeshflowError, ToolError, nobody_to_ask
 from meshflow._data.files import summary
 from meshflow._data.messages import ToolCall
 from meshflow._engine.context import Address
@@ -109,8 +109,11 @@ class ToolRound:
         if self._ctx.settings.approve is not None or (record is not None and record.can_pause):
             return
         for name in (call.request.name for call in pending if call.needs_verdict):
-            why = "" if record is None else _CANNOT_PAUSE
-            raise MeshflowError(f"the tool {name} needs approval, but the run has no approve={why}")
+            need = f"the tool {name} needs approval"
+            message = f"{need}, but the run has no approve="
+            if record is None:
+                raise nobody_to_ask(message, need=need)
+            raise MeshflowError(message + _CANNOT_PAUSE)
 
     async def _announce(self, call: PendingCall) -> None:
         if self._ctx.is_quiet and call.needs_approval:

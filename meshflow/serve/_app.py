@@ -36,10 +36,9 @@ from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest, read_json
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import json_response
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._web.view import NOBODY_MAY_ANSWER, ClientView
 
 _NO_SUCH_RUN = "there is no such run"
-_NOBODY_MAY_ANSWER = "nobody may answer: the server needs --approvals or may_answer="
 
 
 class App:
@@ -230,7 +229,7 @@ class App:
         """With `renderer`, the run's owner gets what follows."""
         config, durable, caller = self._config, self._durable, settings.get("owner", "")
         if durable is None or not config.takes_answers:
-            raise HTTPException(403, _NOBODY_MAY_ANSWER)
+            raise HTTPException(403, NOBODY_MAY_ANSWER)
         if (found := await JournaledRun.find(durable, sent.run_id)) is None:
             raise HTTPException(404, _NO_SUCH_RUN)
         run = found.run

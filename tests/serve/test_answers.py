@@ -95,6 +95,23 @@ def test_without_may_answer_nobody_answers(serve, journal, shop, has_journal):
     assert "--approvals" in response.json()["detail"]
 
 
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_run_that_has_nobody_to_ask_names_the_flag(serve, shop, debug):
+    @Flow
+    async def review(ctx, task):
+        return await ctx.ask("Is it secret?")
+
+    for node, need in [
+        (shop.clerk(), "the tool refund needs approval"),
+        (review, "the flow review has a question"),
+    ]:
+        http = serve(App(node, debug=debug))
+        (error,) = [chunk for chunk in http.log(http.start()).chunks if chunk.is_error]
+        assert error.content.startswith(f"{need}, but nobody may answer")
+        assert "--approvals" in error.content
+        assert error.metadata["type"] == "MeshflowError"
+
+
 def test_a_bad_answer_is_refused_and_leaves_the_call_waiting(serve, journal, shop):
     http = serve(App(shop.clerk(), journal=journal, **shop.settings()))
     (run_id, (call_id,)), (other_id, _) = paused(http), paused(http)
