@@ -44,6 +44,8 @@ class Call:
     files: tuple[File, ...]
     parent: Call | None = attrs.field(default=None, kw_only=True)
     address: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    kind: str = attrs.field(default="", kw_only=True)
+    """Such as `parallel team`. It is empty for a call that is only a part of its parent."""
     depth: int = attrs.field(default=0, kw_only=True)
     quiet: bool = attrs.field(default=False, kw_only=True)
     """It sends no chunks, because it or a call above it was made quietly."""

@@ -122,6 +122,7 @@ class Context(Generic[Settings]):
             parent.files if files is None else files,
             parent=parent,
             address=parent.address + keys,
+            kind=kind,
             depth=parent.depth + 1,
             quiet=parent.quiet or quiet,
             reports_to_parent=not quiet,
@@ -162,6 +163,13 @@ class Context(Generic[Settings]):
         if call.record is not None:
             call.record.note(chunk)
         run.send(chunk)
+
+    def send_detail(self, kind: str, content: str) -> None:
+        """In a detailed run, send a chunk for the nearest open node. No journal keeps it."""
+        call = self._call
+        if call.run.is_detailed and not call.quiet:
+            chunk = StreamChunk(kind, content, call.name, call.task_index, node_id=call.node_id)
+            call.run.send(chunk)
 
     def send_to_reader(self, chunk: StreamChunk) -> None:
         """Queue a chunk that `on_chunk` does not see, for a stream that turns it into an item."""

@@ -69,8 +69,13 @@ class Run:
         options: Options,
         settings: Settings,
         attempt: Attempt | None = None,
+        *,
+        kind: str = "",
+        is_detailed: bool = False,
     ) -> None:
         self.name = name
+        self.is_detailed = is_detailed
+        """Its chunks also tell where each node stands in the tree, and of failed requests."""
         self.buffer = Buffer(options.buffer_size)
         self.ending = Ending(name)
         self.send: Callable[[StreamChunk], None] = (
@@ -85,7 +90,7 @@ class Run:
         self.options = options
         self.attempt = attempt
         """Set if the run has a journal."""
-        self._root = Call(self, name, task, options.history, options.files)
+        self._root = Call(self, name, task, options.history, options.files, kind=kind)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
         self._scope: anyio.CancelScope | None = None
         """Around the root node, while that runs."""

@@ -105,6 +105,7 @@ class Node(ToolSource, Generic[T_co]):
         answer_is_text: bool = False,
         inputs: Mapping[str, str] | None = None,
         lease: Lease | None = None,
+        is_detailed: bool = False,
     ) -> Stream[StreamChunk]:
         checks.instance("task", task, str)
         options, settings = read_keywords(keywords)
@@ -118,9 +119,13 @@ class Node(ToolSource, Generic[T_co]):
 
         in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
         root: Body[Settings] = check_prices_first if in_dollars else body
-        if (attempt := attempt_for(keywords, self._kind(), inputs, lease)) is not None:
+        kind = self._kind()
+        if (attempt := attempt_for(keywords, kind, inputs, lease)) is not None:
             root = partial(after_earlier_attempts, attempt, root)
-        return Stream(Reader(Run(self.name, root, task, options, settings, attempt)))
+        run = Run(
+            self.name, root, task, options, settings, attempt, kind=kind, is_detailed=is_detailed
+        )
+        return Stream(Reader(run))
 
 
 # A public class hides these members from users, so other modules get at them through here.
@@ -147,13 +152,20 @@ def open_run(
     *,
     answer_is_text: bool,
     lease: Lease | None,
+    is_detailed: bool = False,
     instead: Body[Settings] | None = None,
 ) -> Stream[StreamChunk]:
     """`stream_chunks` or `kickoff_stream`, for a server. `instead` replaces the node's work."""
     text, body = work_of(node, task)
     inputs = None if isinstance(task, str) else task
     return node._open(
-        text, keywords, instead or body, answer_is_text=answer_is_text, inputs=inputs, lease=lease
+        text,
+        keywords,
+        instead or body,
+        answer_is_text=answer_is_text,
+        inputs=inputs,
+        lease=lease,
+        is_detailed=is_detailed,
     )
 
 

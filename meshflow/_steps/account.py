@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from meshflow._data.errors import MeshflowError
+from meshflow._data.errors import MeshflowError, ModelError, describe
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._steps.budget import Reservation
 from meshflow._steps.settings import NodeContext
@@ -147,6 +147,8 @@ class RequestAccount:
             span.__enter__()
         if span is not None:
             span.__exit__(exc_type, error, traceback)
+        if isinstance(error, ModelError) and self.usage.requests:
+            self._ctx.send_detail("request_failed", describe(error))
 
     def raise_if_stopped(self) -> Awaitable[None]:
         return self._ctx.raise_if_stopped()

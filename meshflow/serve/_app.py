@@ -34,6 +34,7 @@ from meshflow.serve._runs.responses import Attached, Renderer, as_sse, run_heade
 from meshflow.serve._runs.runner import RUN_ID, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest, read_json
+from meshflow.serve._web.details import PAGE_HEADER
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.view import NOBODY_MAY_ANSWER, ClientView
@@ -152,7 +153,9 @@ class App:
 
     async def _post_run(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        return await self._start(RunRequest.from_json(data), settings, lambda view: as_sse, {})
+        is_from_page = PAGE_HEADER in request.headers
+        wanted = attrs.evolve(RunRequest.from_json(data), is_detailed=is_from_page)
+        return await self._start(wanted, settings, lambda view: as_sse, {})
 
     async def _post_answer(self, request: Request) -> Response:
         settings, data = await self._read(request)

@@ -62,8 +62,14 @@ class Launcher:
     ) -> Stream[StreamChunk]:
         """The history and files are always the first attempt's, or the run would be another."""
         options = options | {"history": job.history, "files": job.files}
-        node = self.config.node
-        return open_run(node, job.task, options, answer_is_text=answer_is_text, lease=lease)
+        return open_run(
+            self.config.node,
+            job.task,
+            options,
+            answer_is_text=answer_is_text,
+            lease=lease,
+            is_detailed=job.is_detailed,
+        )
 
     def launch(self, stream: Stream[StreamChunk], terms: Terms) -> DurableRunner:
         seen = Seen(terms.shown)

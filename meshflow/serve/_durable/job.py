@@ -22,6 +22,7 @@ class Job:
     history: tuple[Message, ...]
     files: tuple[File, ...]
     timeout: float | None
+    is_detailed: bool = False
 
     def to_entries(self) -> dict[str, object]:
         """Each file is under the key that the run itself would give it, and so is stored once."""
@@ -38,7 +39,7 @@ class Job:
         ]
         timeout = self.timeout and min(self.timeout, sys.float_info.max)  # JSON has no infinity
         job = {"task": self.task, "history": history, "files": save(self.files), "timeout": timeout}
-        return entries | {KEY: job}
+        return entries | {KEY: job | {"detailed": self.is_detailed}}
 
     @classmethod
     def from_entries(cls, entries: Mapping[str, Any]) -> Job:
@@ -48,4 +49,5 @@ class Job:
             for saved in job["history"]
         )
         files = (File.from_dict(entries[key]) for key in job["files"])
-        return cls(job["task"], tuple(history), tuple(files), job["timeout"])
+        is_detailed = job.get("detailed", False)
+        return cls(job["task"], tuple(history), tuple(files), job["timeout"], is_detailed)

@@ -44,7 +44,8 @@ class DurableRuns:
         """Returns the run's first attempt, or only its id if it has been queued."""
         task, lease = wanted.task_for(self._config.node), self.served.new_lease(new_run_id())
         wanted.add_to(options)
-        job = Job(task, tuple(options["history"]), tuple(options["files"]), options.get("timeout"))
+        history, files = tuple(options["history"]), tuple(options["files"])
+        job = Job(task, history, files, options.get("timeout"), wanted.is_detailed)
         # Before anything is saved, since this finds fault with the options.
         stream = self._launcher.open(job, options, lease, answer_is_text=wanted.answer_is_text)
         if wanted.background and self._config.queue is not None:

@@ -23,7 +23,7 @@ class SavedStream:
             self._replies[chunk.node_id].append(chunk.content)
         elif chunk.kind == "reset":
             self._replies.pop(chunk.node_id, []).clear()
-        elif chunk.kind not in ("reasoning", "progress"):
+        elif chunk.kind not in ("reasoning", "progress", "request_failed"):
             self._items.append((chunk, parts := [chunk.content]))
             self._replies.pop(chunk.node_id, None)
             if chunk.is_token:

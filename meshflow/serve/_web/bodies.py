@@ -93,6 +93,8 @@ class RunRequest:
     background: bool = attrs.field(default=False, kw_only=True)
     answer_is_text: bool = attrs.field(default=False, kw_only=True)
     """The client cannot take text back, so the run is that of `stream_answer`."""
+    is_detailed: bool = attrs.field(default=False, kw_only=True)
+    """The client is the page. `_web/details.py` says what its chunks have beyond the usual."""
 
     @classmethod
     def from_json(cls, data: object) -> RunRequest:
@@ -104,8 +106,15 @@ class RunRequest:
     def open(self, node: Node[Any], options: RunOptions) -> Stream[StreamChunk]:
         task = self.task_for(node)
         self.add_to(options)
-        if self.answer_is_text:
-            return open_run(node, task, options, answer_is_text=True, lease=None)
+        if self.answer_is_text or self.is_detailed:
+            return open_run(
+                node,
+                task,
+                options,
+                answer_is_text=self.answer_is_text,
+                lease=None,
+                is_detailed=self.is_detailed,
+            )
         if isinstance(task, str):
             return node.stream_chunks(task, **options)
         assert isinstance(node, Crew)

@@ -9,8 +9,9 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import Blocked, describe, need_of
-from meshflow._engine.stream import Stream, failures_of, is_pausing, lease_of
+from meshflow._engine.stream import Stream, failures_of, is_detailed, is_pausing, lease_of
 from meshflow._util.json_values import snapshot
+from meshflow.serve._web.details import with_details
 from meshflow.serve._web.events import log_failure, logger
 
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
@@ -86,7 +87,16 @@ class ClientView:
         return Ending(result.status, result.finish_reason, failure)
 
     def chunk(self, chunk: StreamChunk) -> StreamChunk:
+        if chunk.kind in ("token", "reasoning"):
+            return chunk
+        chunk = self._made_safe(chunk)
+        return with_details(chunk, self.stream.result) if is_detailed(self.stream) else chunk
+
+    def _made_safe(self, chunk: StreamChunk) -> StreamChunk:
         match chunk.kind:
+            case "request_failed" if not self.debug:
+                logger.info("a request of %r failed: %r", chunk.node_name, chunk.content)
+                return attrs.evolve(chunk, content="")
             case "error":
                 kind, failures = chunk.metadata.get("type"), failures_of(self.stream)
                 content, added = self._error(kind, chunk.content, failures)

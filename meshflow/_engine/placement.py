@@ -1,0 +1,37 @@
+"""Where a node stands in its run's tree. Teams, chats and flows send no chunks of their own."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from meshflow._engine.call import Call
+
+
+def placement(call: Call) -> dict[str, Any]:
+    """For a detailed run's start chunk. `groups` are those inside its parent, outermost first."""
+    groups = [
+        {"name": each.name, "kind": each.kind, **_place(each)}
+        for each in _up_to_open_node(call)
+        if each.kind not in ("", "agent")
+    ]
+    return {**_place(call), "groups": groups[::-1]}
+
+
+def _up_to_open_node(call: Call) -> Iterator[Call]:
+    """The calls above `call`. The last is the one that opened its parent node, or the root."""
+    above = call.parent
+    while above is not None:
+        yield above
+        if above.parent is None or above.node_id != above.parent.node_id:
+            return
+        above = above.parent
+
+
+def _place(call: Call) -> dict[str, Any]:
+    """`place` is the same in every attempt. It is a hash, since a Flow's keys may be private."""
+    place = hashlib.blake2b(ascii(call.address).encode(), digest_size=8).hexdigest()
+    word, _, number = (call.address[-1] if call.address else "").partition(" ")
+    is_numbered = word in ("member", "task") and number.isdecimal()
+    return {"place": place, "position": int(number) if is_numbered else 0}

@@ -1,0 +1,42 @@
+"""What the page's runs send beyond the documented chunks. It is private, and so free to change.
+
+| Chunk                        | Also has                                                         |
+|------------------------------|------------------------------------------------------------------|
+| All but tokens and reasoning | `time`, so that a log that is read later still tells when        |
+| `node_start`, `task_start`   | `place`, `position` and `groups`, from `_engine/placement.py`    |
+| `request_failed`             | The cause, with `debug`. Only a detailed run sends this kind     |
+| `state`                      | JSON as `content`, since JavaScript would round a long integer   |
+| `done`                       | `messages`, `finish_reason`, and `value_json` for that reason    |
+
+Browsers store these chunks, so the page must go on reading those of earlier releases.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.results import Result
+from meshflow.serve._web.files import served_message
+
+PAGE_HEADER = "x-meshflow-page"
+
+
+def with_details(chunk: StreamChunk, result: Result[Any] | None) -> StreamChunk:
+    content, metadata = chunk.content, chunk.metadata | {"time": time.time()}
+    if chunk.kind == "state":
+        content = _indented(metadata["state"])
+    elif chunk.is_done and result is not None:
+        metadata["messages"] = list(map(served_message, result.messages))
+        metadata["finish_reason"] = result.finish_reason
+        if "value" in metadata:
+            metadata["value_json"] = _indented(metadata["value"])
+    return attrs.evolve(chunk, content=content, metadata=metadata)
+
+
+def _indented(value: object) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
