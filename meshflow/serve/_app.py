@@ -26,7 +26,7 @@ from meshflow.serve._durable.found import JournaledRun
 from meshflow.serve._durable.runs import DurableRuns, open_durable_replica
 from meshflow.serve._durable.verdicts import authorised_verdicts
 from meshflow.serve._frontends import ag_ui, openai, vercel, vercel_parts
-from meshflow.serve._page.route import page
+from meshflow.serve._page.routes import page
 from meshflow.serve._runs.found import FoundRun, LoggedRun
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
