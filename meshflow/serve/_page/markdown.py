@@ -1,0 +1,111 @@
+"""An answer's Markdown as a tree of elements, so that the browser never parses a model's markup."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
+
+MAX_CHARACTERS = 100_000
+MAX_DEPTH = 40
+# Tables are padded with empty cells, and a link's address can be used any number of times.
+MAX_BLOCK_TOKENS = 100_000
+MAX_LINK_CHARACTERS = 1_000_000
+
+Element: TypeAlias = list[Any]
+"""A tag, its attributes, and then its children, which are elements or texts."""
+
+_SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
+
+
+class _TooComplex(Exception):
+    pass
+
+
+def render(text: str) -> Element | None:
+    """`None` past a limit, and the page then shows plain text."""
+    if len(text) > MAX_CHARACTERS:
+        return None
+    parser = MarkdownIt("js-default")  # CommonMark with tables and strikethrough, and no HTML
+    parser.block.ruler.before("table", "limits", _check_block)
+    parser.inline.ruler.before("text", "limits", partial(_check_inline, itertools.count()))
+    tree = _Tree()
+    try:
+        tree.add(parser.parse(text.removeprefix("\ufeff")))
+    except _TooComplex:
+        return None
+    return tree.root
+
+
+# Two rules that match nothing. At its own limit of depth, the parser would drop the rest.
+
+
+def _check_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    if state.level > MAX_DEPTH or len(state.tokens) > MAX_BLOCK_TOKENS:
+        raise _TooComplex
+    return False
+
+
+def _check_inline(steps: Iterator[int], state: StateInline, silent: bool) -> bool:
+    if state.level > MAX_DEPTH or next(steps) > MAX_CHARACTERS * 2:
+        raise _TooComplex
+    return False
+
+
+class _Tree:
+    def __init__(self) -> None:
+        self.root: Element = ["div", {}]
+        self._open = [self.root]
+        self._link_characters = 0
+
+    def add(self, tokens: Iterable[Token]) -> None:
+        for token in tokens:
+            if token.hidden:  # the paragraph of an item in a tight list
+                continue
+            if token.type == "inline":
+                self.add(token.children or ())
+            elif token.nesting < 0:
+                self._open.pop()
+            elif token.nesting == 0:
+                self._open[-1].append(self._leaf(token))
+            elif len(self._open) > MAX_DEPTH:
+                raise _TooComplex
+            else:
+                self._open[-1].append(element := self._opening(token))
+                self._open.append(element)
+
+    def _opening(self, token: Token) -> Element:
+        match token.tag, token.attrs:
+            case "a", {"href": str(address)}:
+                return self._link(address)
+            case "ol", {"start": start}:
+                return ["ol", {"start": start}]
+            case tag, {"style": str(style)}:
+                return [tag, {"align": style.removeprefix("text-align:")}]
+        return [token.tag, {}]
+
+    def _leaf(self, token: Token) -> Element | str:
+        match token.type:
+            case "fence" | "code_block":
+                return ["pre", {}, ["code", {}, token.content]]
+            case "code_inline":
+                return ["code", {}, token.content]
+            case "softbreak" | "hardbreak" | "hr":
+                return [token.tag, {}]
+            case "image":  # to load it would tell its host whatever the model put in the address
+                return [*self._link(str(token.attrs["src"])), f"[image: {token.content}]"]
+        return token.content
+
+    def _link(self, address: str) -> Element:
+        """A relative address would lead to the app's own site, with the reader's cookies."""
+        self._link_characters += len(address)
+        if self._link_characters > MAX_LINK_CHARACTERS:
+            raise _TooComplex
+        return ["a", {"href": address}] if _SAFE_LINK.match(address) else ["span", {}]
