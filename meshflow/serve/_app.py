@@ -26,7 +26,7 @@ from meshflow.serve._durable.found import JournaledRun
 from meshflow.serve._durable.runs import DurableRuns, open_durable_replica
 from meshflow.serve._durable.verdicts import authorised_verdicts
 from meshflow.serve._frontends import ag_ui, openai, vercel, vercel_parts
-from meshflow.serve._page.routes import page
+from meshflow.serve._page import routes as page
 from meshflow.serve._runs.found import FoundRun, LoggedRun
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
@@ -49,7 +49,7 @@ class App:
         node: What each request runs.
         prepare: Called with each request. It may raise an `HTTPException` to refuse it.
         store: Where run logs are kept. By default, a `MemoryStore`.
-        token: A bearer token that every request but the page's must carry.
+        token: A bearer token that every request must carry, but those for the page's files.
         allowed_hosts: Names to answer to beside loopback ones. With a token and none, any.
         allowed_origins: Other sites whose pages may call it.
         max_runs: Runs at once on this replica.
@@ -104,7 +104,10 @@ class App:
         refused = (HTTPException, Conflict, UnknownRun, StoreError, StorageError)
         self._starlette = Starlette(
             routes=[
-                Route("/", page, methods=["GET"]),
+                Route("/", page.index, methods=["GET"]),
+                Route("/_page/files/{name}", page.file, methods=["GET"]),
+                Route("/_page/node", self._get_node, methods=["GET"]),
+                Route("/_page/markdown/{id}", self._get_markdown, methods=["GET"]),
                 Route("/runs", self._post_run, methods=["POST"]),
                 Route("/runs/{id}", self._get_run, methods=["GET"]),
                 Route("/runs/{id}", self._delete_run, methods=["DELETE"]),
@@ -247,6 +250,16 @@ class App:
         if runner is None:
             return durable.catching_up(run, renderer, headers)
         return Attached(runner, renderer(runner.view), headers)
+
+    # The page's own routes
+
+    async def _get_node(self, request: Request) -> Response:
+        settings = await self._config.settings_for(request)
+        return json_response(page.describe_node(self._config, settings.get("owner", "")))
+
+    async def _get_markdown(self, request: Request) -> Response:
+        run = await (await self._find(request)).describe()
+        return json_response(await page.render_markdown(run["output"]))
 
     # Routes for the owner of a run
 

@@ -189,7 +189,11 @@ def _made_of(
     return [*texts, *(output for _, output in outputs)]
 
 
+def inputs_of(crew: Crew) -> list[str]:
+    """The names that its tasks use, in order."""
+    return list(dict.fromkeys(name for task in crew.tasks for name in placeholders_in(task)))
+
+
 def missing_inputs(crew: Crew, inputs: Mapping[str, object]) -> str:
     """The names that its tasks use and `inputs` lacks, quoted for an error. Empty if none."""
-    wanted = dict.fromkeys(name for task in crew.tasks for name in placeholders_in(task))
-    return ", ".join(repr(name) for name in wanted if name not in inputs)
+    return ", ".join(repr(name) for name in inputs_of(crew) if name not in inputs)

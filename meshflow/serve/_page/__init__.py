@@ -1,1 +1,1 @@
-"""The page at `/`, and its route."""
+"""The page at `/`: its files, and the routes that only it uses."""

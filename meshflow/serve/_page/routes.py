@@ -1,39 +1,88 @@
-"""The page at `/`. It holds no secret and no data, so it needs no token."""
+"""What the page asks for. Its files hold no secret and no data, so they alone need no token."""
 
 from __future__ import annotations
 
-import base64
+import functools
 import hashlib
+import secrets
+import time
 from importlib import resources
+from pathlib import PurePath
+from typing import Any
 
+import anyio
+from anyio.lowlevel import RunVar
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-_HTML = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+from meshflow._nodes.crew.crew import Crew, inputs_of
+from meshflow._nodes.node import kind_of
+from meshflow.serve._config import Config
 
-
-def _hash_of(tag: str) -> str:
-    source = _HTML.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
+# A nonce, and not 'self': the app that mounts this one may serve scripts that are not its own.
 _POLICY = (
     "default-src 'none'",
-    f"script-src {_hash_of('script')}",
-    f"style-src {_hash_of('style')}",
+    "script-src 'nonce-{nonce}'",
+    "style-src 'nonce-{nonce}'",
     "connect-src 'self'",
-    "img-src data:",  # the icon
+    "img-src data:",  # the icons
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
     "require-trusted-types-for 'script'",  # the browser refuses to parse any string as markup
 )
-_HEADERS = {
-    "content-security-policy": "; ".join(_POLICY),
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
+_HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-cache"}
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
+
+_rendering = RunVar[anyio.CapacityLimiter]("meshflow markdown")
 
 
-async def page(request: Request) -> Response:
-    return HTMLResponse(_HTML, headers=_HEADERS)
+@functools.cache
+def _files() -> dict[str, str]:
+    folder = resources.files(__package__) / "files"
+    known = (".html", *_MEDIA_TYPES)
+    return {
+        each.name: each.read_text(encoding="utf-8")
+        for each in folder.iterdir()
+        if each.name.endswith(known)
+    }
+
+
+async def index(request: Request) -> Response:
+    nonce = secrets.token_urlsafe()
+    policy = {"content-security-policy": "; ".join(_POLICY).format(nonce=nonce)}
+    return HTMLResponse(_files()["index.html"].format(nonce=nonce), headers=_HEADERS | policy)
+
+
+async def file(request: Request) -> Response:
+    name = request.path_params["name"]
+    media_type = _MEDIA_TYPES.get(PurePath(name).suffix)
+    if media_type is None or name not in _files():
+        raise HTTPException(404, "the page has no such file")
+    return Response(_files()[name], headers=_HEADERS, media_type=media_type)
+
+
+def describe_node(config: Config, owner: str) -> dict[str, Any]:
+    node = config.node
+    identity = ascii([node.name, kind_of(node), owner])
+    return {
+        "name": node.name,
+        "kind": kind_of(node),
+        "inputs": inputs_of(node) if isinstance(node, Crew) else None,
+        "is_durable": config.is_durable,
+        "takes_answers": config.takes_answers,
+        "max_body_bytes": config.max_body_bytes,
+        "time": time.time(),
+        # So that a browser shows no conversation of another node, or of another user.
+        "conversation": hashlib.sha256(identity.encode()).hexdigest(),
+    }
+
+
+async def render_markdown(text: str) -> object:
+    """In one thread at a time, since each that is at work slows the event loop."""
+    from meshflow.serve._page import markdown
+
+    if (limiter := _rendering.get(None)) is None:
+        _rendering.set(limiter := anyio.CapacityLimiter(1))
+    return await anyio.to_thread.run_sync(markdown.render, text, limiter=limiter)

@@ -1,0 +1,77 @@
+// A turn's answer: plain text while it is written, and Markdown once it is whole.
+
+import { element, GrowingText } from "./dom.js";
+
+const TAGS = new Set(
+  "a blockquote br code div em h1 h2 h3 h4 h5 h6 hr li ol p pre s span strong table tbody td th thead tr ul".split(
+    " ",
+  ),
+);
+const BLOCKS = /^(p|h\d|ul|ol|blockquote|table)$/;
+
+/** `tree` is from serve/_page/markdown.py. Its tags and links are checked here again. */
+function build(tree) {
+  if (typeof tree === "string") return tree;
+  const [tag, { href = "", start, align }, ...children] = tree;
+  const made = element(TAGS.has(tag) ? tag : "span");
+  for (const child of children) made.append(build(child));
+  if (tag === "a" && /^(https?:\/\/|mailto:)/i.test(href)) {
+    Object.assign(made, { href, title: href, target: "_blank", rel: "noopener noreferrer" });
+  }
+  if (start !== undefined) made.start = start;
+  if (align) made.style.textAlign = align;
+  if (BLOCKS.test(tag)) made.dir = "auto";
+  if (/^h\d$/.test(tag)) made.ariaLevel = String(2 + Number(tag[1])); // beneath the page's own
+  return made;
+}
+
+export class AnswerView {
+  element = element("section.answer", { ariaLabel: "Answer" });
+  copyButton = element("button.quiet", { type: "button" }, "Copy");
+  /** Whether the reader has watched it being written. */
+  wasLive = false;
+  #source = null;
+  #growing = null;
+  #text = "";
+
+  constructor() {
+    this.copyButton.addEventListener("click", () => this.#copy());
+    this.copyButton.addEventListener("blur", () => {
+      this.copyButton.textContent = "Copy";
+    });
+  }
+
+  update({ work, record }) {
+    const { done, liveAnswer } = work;
+    // Each of these is an object that stays the same for as long as it is what should be shown.
+    const source = done?.content ? (record.markdown ?? done) : liveAnswer;
+    if (source !== this.#source) {
+      this.#source = source;
+      this.#growing = null;
+      this.element.replaceChildren(this.#elementFor(source, work));
+    }
+    this.#text = done?.content ? (done.metadata.value_json ?? done.content) : liveAnswer?.text;
+    this.#growing?.update(this.#text ?? "");
+    this.wasLive ||= Boolean(liveAnswer && !done);
+    this.element.hidden = !this.#text;
+    this.copyButton.hidden = !(this.#text && work.hasEnded);
+  }
+
+  #elementFor(source, work) {
+    if (Array.isArray(source)) return Object.assign(build(source), { className: "markdown" });
+    const isValue = source === work.done && source?.metadata.value_json;
+    this.#growing = new GrowingText(isValue ? "pre.value" : "div.plain");
+    return this.#growing.element;
+  }
+
+  /** A page that is served over plain HTTP to another machine has no clipboard. */
+  async #copy() {
+    try {
+      await navigator.clipboard.writeText(this.#text);
+      this.copyButton.textContent = "Copied";
+    } catch {
+      getSelection().selectAllChildren(this.element);
+      this.copyButton.textContent = "Selected: press Ctrl+C";
+    }
+  }
+}

@@ -1,0 +1,98 @@
+// How states, figures and data are put into words.
+
+import { setData, setText } from "./dom.js";
+
+const STATUSES = {
+  ready: ["Ready", "plain"],
+  starting: ["Starting", "live"],
+  running: ["Running", "live"],
+  reconnecting: ["Reconnecting", "warn"],
+  waiting: ["Waiting for you", "warn"],
+  paused: ["Paused", "warn"],
+  stopping: ["Stopping", "warn"],
+  completed: ["Completed", "good"],
+  handoff: ["Handed off", "good"],
+  warnings: ["Finished with warnings", "warn"],
+  partial: ["Finished with errors", "warn"],
+  length: ["Cut off", "warn"],
+  filtered: ["Filtered", "warn"],
+  early: ["Ended early", "warn"],
+  cancelled: ["Stopped", "plain"],
+  unconfirmed: ["Stop not confirmed", "bad"],
+  failed: ["Failed", "bad"],
+  lost: ["Connection lost", "bad"],
+  refused: ["Not started", "bad"],
+};
+
+export function showStatus(target, status) {
+  const [label, tone] = STATUSES[status] ?? [status, "plain"];
+  setText(target, label);
+  setData(target, "tone", tone);
+}
+
+/** What became of a reply, or "" if it ended by itself. */
+export function shortfall(finishReason) {
+  if (["", "stop", "handoff"].includes(finishReason)) return "";
+  if (finishReason === "length") return "was cut off at the model's token limit";
+  if (finishReason === "content_filter") return "was stopped by the provider's content filter";
+  return `ended early, and the provider says "${finishReason}"`;
+}
+
+export const count = (number, noun) =>
+  `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+export const joined = (...parts) => parts.filter(Boolean).join(" · ");
+
+/** Three significant digits at least, so that no cost looks like none. */
+export function cost(dollars) {
+  if (dollars === null || dollars === undefined) return "";
+  const digits = dollars > 0 ? 2 - Math.floor(Math.log10(dollars)) : 2;
+  const maximumFractionDigits = Math.min(Math.max(digits, 2), 20);
+  return `$${dollars.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits })}`;
+}
+
+export const tokens = (usage) =>
+  `${usage.estimated ? "about " : ""}${count(usage.tokens, "token")}`;
+
+export function tokensInAndOut(usage) {
+  const [input, output] = [usage.input_tokens, usage.output_tokens];
+  return `${input.toLocaleString("en")} in, ${output.toLocaleString("en")} out`;
+}
+
+export function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 59.95) return `${seconds.toFixed(1)} s`;
+  const whole = Math.round(seconds);
+  return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+}
+
+export function size(bytes) {
+  if (bytes < 1000) return count(bytes, "byte");
+  return bytes < 999_500 ? `${Math.round(bytes / 1000)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
+const hues = new Map();
+
+/** Gives each name a colour of its own. Steps of the golden angle keep neighbours far apart. */
+export function colour(target, name) {
+  if (!hues.has(name)) hues.set(name, (265 + hues.size * 137.5) % 360);
+  target.style.setProperty("--hue", hues.get(name));
+  return target;
+}
+
+/** Spells out the characters that reverse text, with which one thing can pass for another. */
+export const unmasked = (text) =>
+  text.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
+
+/** A call's arguments as names and texts. Each number keeps the digits that the model wrote. */
+export function argumentsOf(json) {
+  const exact = (_key, value, context) =>
+    typeof value === "number" ? JSON.rawJSON(context.source) : value;
+  const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+  try {
+    const entries = Object.entries(JSON.parse(json, exact) ?? {});
+    return entries.map(([name, value]) => [unmasked(name), unmasked(asText(value))]);
+  } catch {
+    return [["arguments", unmasked(json)]]; // as in a browser that has no `rawJSON`
+  }
+}

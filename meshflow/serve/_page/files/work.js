@@ -1,0 +1,241 @@
+// Folds a run's chunks into a tree of groups, agents and tool calls. It does no I/O.
+// serve/_web/details.py says what these chunks have beyond the documented ones.
+
+const TOGETHER = ["parallel team", "race team"];
+const AS_THEY_RAN = ["flow", "parallel crew", "helpers", ""];
+const FINISHES = { stop: "completed", length: "length", content_filter: "filtered" };
+
+export function statusAfter(finishReason) {
+  if (finishReason === "handoff") return "handoff";
+  return FINISHES[finishReason || "stop"] ?? "early";
+}
+
+/** A team, crew, chat or flow, or an agent's helpers. The members of a row are side by side. */
+class Group {
+  type = "group";
+  rows = [];
+
+  constructor({ kind, name = "", place = "", position = 0 }) {
+    Object.assign(this, { kind, name, place, position });
+  }
+
+  /** When its last member ended, which is `Infinity` while one is at work. */
+  get end() {
+    return latestEnd(this.rows.at(-1) ?? []);
+  }
+
+  add(member, time) {
+    const row = this.rows.at(-1);
+    const isBeside =
+      row &&
+      (TOGETHER.includes(this.kind) || (AS_THEY_RAN.includes(this.kind) && latestEnd(row) > time));
+    if (isBeside) {
+      // Members start in any order on trio.
+      row.splice(row.findLastIndex((each) => each.position <= member.position) + 1, 0, member);
+    } else {
+      this.rows.push([member]);
+    }
+    return member;
+  }
+}
+
+const latestEnd = (members) =>
+  members.reduce((latest, member) => Math.max(latest, member.end), Number.NEGATIVE_INFINITY);
+
+/** One start of an agent, or of a Crew's task. */
+class Agent {
+  type = "agent";
+  status = "running";
+  end = Number.POSITIVE_INFINITY;
+  usage = null;
+  finishReason = "";
+  error = "";
+  calls = [];
+  /** Its texts, reasoning, calls, notes and helpers, in order. */
+  parts = [];
+
+  constructor({ node_name: name, metadata }, start) {
+    const { place, position = 0, description = "", answers = false } = metadata;
+    Object.assign(this, { name, start, place, position, description, answers });
+  }
+
+  write(type, text) {
+    const last = this.parts.at(-1);
+    if (last?.type === type) last.text += text;
+    else this.parts.push({ type, text, callsBefore: this.calls.length });
+  }
+
+  /** A `reset` keeps the first `length` characters, which are always whole replies. */
+  takeBack(length, reason) {
+    this.dropRetry();
+    let offset = 0;
+    for (const part of this.parts.filter((each) => each.type === "text")) {
+      if (offset >= length) this.parts[this.parts.indexOf(part)] = { ...part, type: "withdrawn" };
+      offset += part.text.length;
+    }
+    this.parts.push({ type: "reset", reason });
+  }
+
+  /** A failed request is shown as a retry until it turns out to be the last. */
+  dropRetry() {
+    if (this.parts.at(-1)?.type === "retry") this.parts.pop();
+  }
+
+  helpers() {
+    if (this.parts.at(-1)?.type !== "group") this.parts.push(new Group({ kind: "helpers" }));
+    return this.parts.at(-1);
+  }
+}
+
+class Call {
+  type = "call";
+  status = "running";
+  end = Number.POSITIVE_INFINITY;
+  position = 0;
+  progress = "";
+  result = "";
+  files = [];
+
+  constructor({ content, node_name: caller, node_id: nodeId, metadata }, start) {
+    const { call_id: id, tool: name, needs_approval: needsApproval } = metadata;
+    Object.assign(this, { id, name, caller, start, needsApproval, arguments: content });
+    // Of the calls that belong to no agent, only a Flow's question needs no approval.
+    this.isQuestion = nodeId === 0 && !needsApproval;
+  }
+}
+
+export class Work {
+  agents = new Map();
+  calls = new Map();
+  /** What each Flow last published. */
+  states = new Map();
+  errors = [];
+  done = null;
+  /** That of the latest chunk. */
+  time = 0;
+  #groups = new Map();
+  #answerer = null;
+  #justCancelled = [];
+
+  /** `kind` is the served node's. */
+  constructor(kind) {
+    this.root = new Group({ kind });
+  }
+
+  get hasEnded() {
+    return this.done !== null && !this.isPaused;
+  }
+
+  get isPaused() {
+    return this.done?.metadata.status === "paused";
+  }
+
+  /** The text that is being written as the answer, or that was. */
+  get liveAnswer() {
+    const last = this.#answerer?.parts.findLast((part) => part.type !== "reasoning");
+    return last?.type === "text" ? last : null;
+  }
+
+  add(chunk) {
+    const { kind, content, metadata } = chunk;
+    const agent = this.agents.get(chunk.node_id);
+    const call = this.calls.get(metadata.call_id);
+    this.time = metadata.time ?? this.time;
+    switch (kind) {
+      case "token":
+        agent?.write("text", content);
+        break;
+      case "reasoning":
+        agent?.write("reasoning", content);
+        break;
+      case "reset":
+        agent?.takeBack(content.length, metadata.reason);
+        break;
+      case "request_failed":
+        agent?.parts.push({ type: "retry", reason: content });
+        break;
+      case "node_start":
+      case "task_start":
+        this.#start(chunk);
+        break;
+      case "node_end":
+      case "task_end":
+        this.#close(agent, chunk, statusAfter(metadata.finish_reason));
+        break;
+      case "node_cancelled":
+        this.#close(agent, chunk, "cancelled");
+        this.#justCancelled.push(agent);
+        return;
+      case "error":
+        this.errors.push(chunk);
+        this.#close(agent, chunk, "failed");
+        break;
+      case "tool_call":
+        this.#call(agent, new Call(chunk, this.time));
+        break;
+      case "progress":
+        if (call) call.progress = content;
+        break;
+      case "tool_result":
+        if (call) this.#finishCall(call, chunk);
+        break;
+      case "state":
+        this.states.set(chunk.node_name, content);
+        break;
+      case "done":
+        this.done = chunk;
+        if (this.isPaused) this.#pause();
+        break;
+    }
+    this.#justCancelled.length = 0;
+  }
+
+  #start(chunk) {
+    const agent = new Agent(chunk, this.time);
+    const { parent_id: parentId, groups = [] } = chunk.metadata;
+    const parent = this.agents.get(parentId);
+    const isInRoot = !parent && groups[0]?.kind === this.root.kind;
+    let group = parent?.helpers() ?? this.root;
+    for (const each of groups.slice(isInRoot ? 1 : 0)) {
+      if (!this.#groups.has(each.place)) {
+        this.#groups.set(each.place, group.add(new Group(each), this.time));
+      }
+      group = this.#groups.get(each.place);
+    }
+    this.agents.set(chunk.node_id, group.add(agent, this.time));
+    if (agent.answers) this.#answerer = agent;
+  }
+
+  #close(agent, { content, metadata }, status) {
+    if (!agent) return;
+    const finishReason = metadata.finish_reason ?? "";
+    Object.assign(agent, { status, finishReason, end: this.time, usage: metadata });
+    if (status === "failed") {
+      agent.dropRetry();
+      agent.error = content;
+    }
+  }
+
+  #call(agent, call) {
+    this.calls.set(call.id, call);
+    if (agent) {
+      agent.calls.push(call);
+      agent.parts.push(call);
+    } else {
+      this.root.add(call, this.time);
+    }
+  }
+
+  #finishCall(call, { content, metadata }) {
+    const status = metadata.failed ? "failed" : "completed";
+    Object.assign(call, { status, result: content, files: metadata.files ?? [], end: this.time });
+  }
+
+  /** A pause closes nodes as a stop does, and only its `done` tells the two apart. */
+  #pause() {
+    const waiting = [...this.calls.values()].filter((call) => call.status === "running");
+    for (const item of [...this.#justCancelled, ...waiting]) {
+      if (item) Object.assign(item, { status: "paused", end: this.time });
+    }
+  }
+}

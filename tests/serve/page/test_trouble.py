@@ -1,0 +1,148 @@
+"""Tokens, refusals, and servers that are down, frozen or cut off."""
+
+import math
+import signal
+import threading
+
+import anyio
+import pytest
+from playwright.sync_api import expect
+from starlette.exceptions import HTTPException
+
+from meshflow.serve import App
+from tests.serve.page.console import in_chromium
+from tests.serve.servers import command, model_of
+from tests.support.fakes import echo, scripted
+from tests.support.server import HANG, Response, Server, token
+
+pytestmark = in_chromium
+
+
+def test_a_wrong_token_is_called_wrong_and_the_right_one_lasts_a_reload(visit):
+    console = visit(App(echo("a"), token="sésame"))
+    field, prompt = console.page.get_by_label("Token"), console.page.locator("#login-prompt")
+    for wrong in ("open", "\u201csésame\u201d"):
+        expect(prompt).to_have_text("This server needs a token.")
+        expect(field).to_be_focused()
+        field.fill(wrong)
+        field.press("Enter")
+        expect(prompt).to_contain_text("That token is wrong")
+        field.fill("")
+        field.press("Enter")
+    field.fill(" sésame ")
+    field.press("Enter")
+    expect(console.box).to_be_focused()
+    console.send("Let in")
+    console.page.reload()
+    expect(console.answers).to_have_text("Let in")
+    expect(field).to_be_hidden()
+    assert "sésame" not in repr(console.stored())
+
+
+def test_a_message_that_is_refused_keeps_its_text_and_the_last_result(visit):
+    refusals = []
+
+    def prepare(request):
+        if refusals:
+            raise refusals.pop()
+        return {}
+
+    console = visit(App(echo("a"), prepare=prepare, max_body_bytes=2000))
+    console.send("Kept")
+    expect(console.answers.locator(".markdown")).to_be_visible()
+    refusals.append(HTTPException(402, "your credit is used up"))
+    for text, told in [("Again", "credit is used up"), (" ", "Type a"), ("x" * 2000, "takes 2 kB")]:
+        console.submit(text)
+        expect(console.problem).to_contain_text(told)
+        console.wait_for("Not started")
+        expect(console.box).to_have_value(text)
+        expect(console.answers).to_have_text(["Kept"])
+    console.send("Next")
+    expect(console.problem).to_be_hidden()
+
+
+def test_stop_gives_up_on_a_frozen_server_and_a_dead_one_starts_nothing(visit, tmp_path, stack):
+    upstream = stack.enter_context(Server(Response([token("So far"), HANG])))
+    process = stack.enter_context(command(tmp_path, **model_of(upstream)))
+    console = visit(str(process.client().base_url).rstrip("/"))
+    console.page.clock.install()
+    console.send(until="Running")
+    expect(console.answers).to_have_text("So far")
+    process.popen.send_signal(signal.SIGSTOP)
+    console.button("Stop").click()
+    console.wait_for("Stopping")
+    console.page.clock.fast_forward(5000)
+    console.wait_for("Stop not confirmed")
+
+    console.submit("While it is frozen")
+    console.wait_for("Starting")
+    console.button("Stop").click()
+    console.wait_for("Not started")
+    process.popen.send_signal(signal.SIGCONT)
+    expect(console.turns.locator(".reply .status")).to_have_text("Stopped")
+    upstream.join()
+
+    process.kill()
+    console.submit("While it is down")
+    expect(console.problem).to_contain_text("not started: the server cannot be reached")
+    console.wait_for("Not started")
+    expect(console.answers).to_have_text(["So far"])
+
+
+def test_a_background_run_that_starts_after_its_stop_is_stopped(visit, journal, shop):
+    gate, settings = threading.Event(), shop.settings()
+
+    async def prepare(request):
+        if request.method == "POST":
+            await anyio.to_thread.run_sync(gate.wait, 60)
+        return settings["prepare"](request)
+
+    console = visit(App(scripted("a", math.inf), **settings | {"prepare": prepare}))
+    console.submit()
+    console.wait_for("Starting")
+    console.button("Stop").click()
+    console.wait_for("Not started")
+    gate.set()
+    console.until(lambda: shop.ended)
+    assert shop.ended[0].status == "cancelled"
+
+
+@pytest.mark.parametrize("is_tidy", [True, False], ids=["ended", "dropped"])
+def test_a_broken_connection_does_not_look_finished(visit, is_tidy):
+    app = App(scripted("a", ["Half", math.inf]))
+    shown = threading.Event()  # a browser discards what it has not read when a connection drops
+
+    async def proxy(scope, receive, send):
+        async def cut_short(message):
+            await send(message)
+            if b'"Half"' in message.get("body", b"") and scope["method"] == "POST":
+                await anyio.to_thread.run_sync(shown.wait, 60)
+                if is_tidy:
+                    await send({"type": "http.response.body"})
+                raise OSError
+
+        await app(scope, receive, cut_short)
+
+    console = visit(proxy, "uvicorn")
+    console.page.route("**/events", lambda route: route.abort())
+    console.send(until="Running")
+    expect(console.answers).to_have_text("Half")
+    shown.set()
+    console.wait_for("Connection lost")
+    expect(console.notices).to_contain_text("incomplete")
+    console.page.unroute("**/events")
+    console.button("Reconnect").click()
+    console.wait_for("Stopped")
+    expect(console.answers).to_have_text("Half")
+
+
+def test_a_run_that_the_server_has_forgotten_keeps_what_was_seen(visit):
+    console = visit(App(scripted("a", ["Half", math.inf], "Next")))
+    console.send(until="Running")
+    console.until(lambda: "Half" in repr(console.stored()))
+    gone = {"status": 404, "json": {"detail": "there is no such run"}}
+    console.page.route("**/events", lambda route: route.fulfill(**gone))
+    console.page.reload()
+    expect(console.notices).to_contain_text("incomplete: there is no such run")
+    console.send()
+    expect(console.answers).to_have_text(["Half", "Next"])

@@ -1,0 +1,147 @@
+"""Approvals, and a Flow's questions."""
+
+import math
+import socket
+from pathlib import Path
+
+import anyio
+import pytest
+from playwright.sync_api import expect
+
+from meshflow import Agent, Flow, Team, ToolCall, tool
+from meshflow.serve import App
+from tests.serve.page.console import in_chromium, seen_by
+from tests.serve.servers import command
+from tests.serve.shop import refund
+from tests.serve.test_ag_ui import Thinker
+from tests.support.fakes import scripted
+
+pytestmark = in_chromium
+
+WAITING = "Waiting for you"
+
+
+def test_a_waiting_call_survives_a_reload_and_is_approved_in_one_click(visit, shop, server):
+    async def ponder(ctx):
+        await anyio.sleep(0.3)
+        return ""
+
+    clerk = shop.clerk()
+    thinker = Agent("thinker", model=Thinker(), instructions=ponder)
+    console = visit(App(Team([thinker, clerk]), **shop.settings()), server)
+    console.send("Refund me", until=WAITING)
+    expect(console.card("clerk").locator("> header .status")).to_have_text("Paused")
+    took = console.row("thinker").get_by_role("cell").nth(1).text_content()
+    console.page.reload()
+    expect(console.question("clerk wants to run refund").locator("dd")).to_have_text("900")
+    expect(console.button("Send")).to_be_disabled()
+    assert shop.refunds == []
+    console.button("Approve").click()
+    console.wait_for("Completed")
+    expect(console.answers).to_have_text("It is done.")
+    assert shop.refunds == [900]
+
+    # The replay has neither the reasoning nor the times.
+    console.page.reload()
+    expect(console.card("thinker").locator(".reasoning")).to_have_text("Let me see.")
+    expect(console.row("thinker").get_by_role("cell").nth(1)).to_have_text(took)
+    expect(console.card("clerk").locator(".text")).to_have_text("One moment.")
+    console.send("Thanks", until=WAITING)
+    assert seen_by(clerk)[:2] == ["Refund me", "It is done."]
+
+
+def test_each_of_several_calls_gets_its_own_verdict(visit, shop):
+    clerk = shop.agent([refund(2**53 + 1), refund(2), refund(3)], "Done")
+    console = visit(App(clerk, **shop.settings()))
+    console.send(until=WAITING)
+    questions = console.question("refund")
+    expect(questions.locator("dd")).to_have_text(["9007199254740993", "2", "3"])
+    questions.last.get_by_label("Reason").fill("Too little")
+    questions.first.get_by_role("button", name="Approve").dblclick(delay=300)
+    expect(console.card("clerk").locator(".outcome").first).to_contain_text("refunded")
+    expect(questions).to_have_count(2)
+    questions.last.get_by_label("Reason").press("Enter")
+    expect(questions).to_have_count(1)
+    console.button("Deny").click()
+    console.wait_for("Completed")
+    assert seen_by(clerk)[-2:] == ["the call was denied", "the call was denied: Too little"]
+    assert shop.refunds == [2**53 + 1]
+
+
+def test_a_call_that_waits_while_others_work_is_not_lost_and_is_asked_once(visit, shop):
+    slow = tool(shop.look_up, name="slow", needs_approval=True)
+    clerk = shop.agent(ToolCall("slow"), "Done", tools=[slow])
+    team = Team([clerk, scripted("talker", ["Still here", math.inf])], "parallel")
+    console = visit(App(team, **shop.settings()))
+    console.send(until=WAITING)
+    console.page.reload()
+    console.button("Approve").click()
+    console.until(lambda: shop.lookups)
+    with console.page.expect_response(
+        lambda response: "/runs/" in response.url and "events" not in response.url
+    ):
+        console.page.reload()
+    expect(console.card("clerk").locator(".call .status")).to_have_text("Running")
+    expect(console.button("Approve")).to_have_count(0)
+    expect(console.card("talker").locator(".text")).to_have_text("Still here")
+
+
+def test_a_flows_question_has_a_box_for_text_or_json(visit, shop):
+    @Flow
+    async def review(ctx, task):
+        return repr([await ctx.ask("Which title?"), await ctx.ask({"pick": [1, 2]})])
+
+    console = visit(App(review, **shop.settings()))
+    console.send(until=WAITING)
+    question = console.question("review asks")
+    expect(question).to_contain_text("Which title?")
+    question.get_by_label("Your answer").fill(" 1984 ")
+    question.get_by_label("Your answer").press("Control+Enter")
+    expect(question).to_contain_text("pick")
+    question.get_by_label("Send as JSON").check()
+    question.get_by_label("Your answer").fill("{")
+    console.button("Answer").click()
+    expect(question.get_by_role("alert")).to_contain_text("JSON")
+    question.get_by_label("Your answer").fill("9007199254740993")
+    console.button("Answer").click()
+    expect(console.answers).to_have_text("['1984', 9007199254740993]")
+
+
+def test_a_refused_answer_leaves_the_call_waiting_and_stop_withdraws_it(visit, shop):
+    console = visit(App(shop.clerk(), may_answer=lambda request, owner, call: False))
+    console.send(until=WAITING)
+    console.button("Approve").click()
+    expect(console.question("refund")).to_contain_text("you may not answer this call")
+    console.button("Stop").click()
+    console.wait_for("Stopped")
+    expect(console.question("refund")).to_have_count(0)
+    expect(console.card("clerk").locator(".text")).to_have_text("One moment.")
+    assert shop.refunds == []
+
+
+@pytest.mark.parametrize("has_journal", [False, True])
+def test_a_server_that_takes_no_answers_names_the_flag(visit, shop, journal, has_journal):
+    console = visit(App(shop.clerk(), journal=journal if has_journal else None))
+    console.send(until=WAITING if has_journal else "Failed")
+    expect(console.turns.locator(".reply")).to_contain_text("--approvals")
+    expect(console.button("Approve")).to_have_count(0)
+
+
+def test_a_waiting_call_outlives_its_server(visit, tmp_path, stack):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = str(spare.getsockname()[1])
+    flags = "--port", port, "--journal", "runs.db", "--approvals"
+    setup = "import team, tests.serve.shop as s; team.agent = s.Shop().clerk()"
+    root = str(Path(__file__).parents[3])
+    with command(tmp_path, *flags, setup=setup, PYTHONPATH=root) as first:
+        first.client()
+        console = visit(f"http://127.0.0.1:{port}")
+        console.send(until=WAITING)
+        expect(console.card("clerk").locator("> header .status")).to_have_text("Paused")
+    console.wait_for("Reconnecting")
+    console.button("Approve").click()
+    expect(console.question("refund")).to_contain_text("cannot be reached")
+    stack.enter_context(command(tmp_path, *flags, setup=setup, PYTHONPATH=root)).client()
+    console.button("Approve").click()
+    console.wait_for("Completed")
+    expect(console.answers).to_have_text("It is done.")

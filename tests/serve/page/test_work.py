@@ -1,0 +1,235 @@
+"""The work beneath an answer: its shape, its timeline, and what stays in view."""
+
+import math
+import re
+import threading
+
+import anyio
+import pytest
+from playwright.sync_api import expect
+
+from meshflow import (
+    Agent,
+    Crew,
+    File,
+    Flow,
+    GroupChat,
+    GroupChatManager,
+    Task,
+    Team,
+    ToolCall,
+    ToolContext,
+)
+from meshflow.models import OpenAIChat, Price, Reply
+from meshflow.serve import App
+from meshflow.testing import FunctionModel
+from tests.serve.page.console import in_chromium
+from tests.serve.test_ag_ui import adder, quiet_refund, restarter
+from tests.support.fakes import echo, scripted
+from tests.support.server import DONE, Response, Server, answer, delta, refusal, token, usage
+
+pytestmark = in_chromium
+
+LONG = "A line of the reply.\n" * 12
+
+
+def tops(console, *names):
+    return [box["top"] for box in console.boxes(*names)]
+
+
+@pytest.mark.parametrize("width", [768, 1280])
+def test_parallel_agents_after_a_planner_share_one_row(visit, width):
+    # One at a time and at once, so that only the team's structure can tell.
+    trio = Team([scripted(name, LONG) for name in "abc"], "parallel", max_concurrency=1)
+    team = Team([scripted("planner", LONG), trio, scripted("writer", "The end")])
+    console = visit(App(team), viewport={"width": width, "height": 700})
+    console.send()
+    planner, a, b, c, writer = console.boxes("planner", "a", "b", "c", "writer")
+    assert planner["bottom"] < a["top"] == b["top"] == c["top"] < a["bottom"] < writer["top"]
+    assert a["right"] < b["left"] < b["right"] < c["left"]
+    expect(console.answers).to_be_in_viewport(ratio=1)
+    assert console.bar("planner")[1] <= console.bar("a")[0] <= console.bar("writer")[0]
+    console.row("writer").get_by_role("button").click()
+    expect(console.card("writer")).to_be_in_viewport()
+    expect(console.card("writer")).to_be_focused()
+
+
+def test_sequences_inside_a_crews_parallel_task_are_columns(visit):
+    columns = Team([Team([echo("a"), echo("b")]), Team([echo("c"), echo("d")])], "parallel")
+    console = visit(App(Crew([Task("Do {task}", agent=columns)])))
+    console.send("it")
+    a, b, c, d = console.boxes(*"abcd")
+    assert a["left"] == b["left"] < c["left"] == d["left"]
+    assert a["top"] == c["top"] < b["top"]
+    expect(console.card(columns.name).locator(".description")).to_have_text("Do it")
+
+
+def test_helpers_are_under_their_caller(visit):
+    calls = [ToolCall(name, {"task": "Look"}) for name in "xy"]
+    helpers = [scripted(name, [0.1, f"From {name}"]) for name in "xy"]
+    console = visit(
+        App(Team([scripted("lead", ["Asking.", *calls], "Done"), *helpers], "hierarchical"))
+    )
+    console.send()
+    expect(console.card("lead").get_by_role("article")).to_have_count(2)
+    expect(console.card("lead").locator(".text").first).to_have_text("Asking.")
+    assert len(set(tops(console, "x", "y"))) == 1
+    expect(console.timeline.get_by_role("rowheader")).to_have_count(3)
+    expect(console.answers).to_have_text("Done")
+
+
+def test_a_flow_shows_its_latest_state_and_its_agents_as_they_ran(visit):
+    @Flow
+    async def survey(ctx, task):
+        await ctx.publish({"step": "first"})
+        await ctx.run(echo("a"), task)
+        await ctx.publish({"order": 2**53 + 1})
+        async with anyio.create_task_group() as tasks:
+            for name in "bc":
+                tasks.start_soon(ctx.run, scripted(name, ["Hm", math.inf]), task)
+
+    console = visit(App(survey))
+    console.send(until="Running")
+    a, b, c = tops(console, *"abc")
+    assert a < b == c
+    state = console.page.get_by_role("region", name="State of survey")
+    expect(state.locator("pre")).to_have_text('{ "order": 9007199254740993 }')
+    console.page.reload()
+    console.wait_for("Stopped")
+    expect(state).to_contain_text("9007199254740993")
+
+
+def test_a_long_chat_keeps_its_live_turn_in_view_and_then_its_answer(visit):
+    gate, turns = threading.Event(), []
+
+    async def speak(request):
+        turns.append(None)
+        yield f"{LONG}Turn {len(turns)}"
+        if len(turns) == 30:
+            await anyio.to_thread.run_sync(gate.wait, 60, abandon_on_cancel=True)
+
+    speakers = [Agent(name, model=FunctionModel(speak)) for name in "abc"]
+    console = visit(App(GroupChatManager(GroupChat(speakers, max_turns=30))))
+    console.send(until="Running")
+    live = console.page.get_by_text("Turn 30", exact=True)
+    for part in (live, console.button("Stop"), console.box, console.status):
+        expect(part).to_be_in_viewport(ratio=1)
+    expect(console.page.get_by_role("article").get_by_role("heading")).to_have_text([*"abc"] * 10)
+    expect(console.row("a").locator(".bar")).to_have_count(10)
+
+    console.page.locator("#scroller").evaluate("main => main.scrollTop = 2000")
+    expect(console.button("Follow the run")).to_be_visible()
+    assert console.page.locator("#scroller").evaluate("main => main.scrollTop") == 2000
+    console.button("Follow the run").click()
+    expect(live).to_be_in_viewport()
+    gate.set()
+    console.wait_for("Completed")
+    expect(console.answers).to_be_in_viewport(ratio=1)
+
+
+def test_two_dozen_agents_lose_no_token_and_have_the_timeline_as_their_overview(visit):
+    tokens = [f"{n}\n" if n % 100 == 0 else f"{n} " for n in range(1500)]
+    agents = [scripted(f"agent {n}", [*tokens, math.inf]) for n in range(24)]
+    console = visit(App(Team(agents, "parallel")), viewport={"width": 1280, "height": 800})
+    console.send(until="Running")
+    console.box.press_sequentially("Typed meanwhile")
+    texts = console.page.locator(".text")
+    expect(texts).to_have_text([re.compile("1499 $")] * 24)
+    assert set(texts.all_text_contents()) == {"".join(tokens)}
+    assert texts.first.evaluate("text => text.childElementCount") <= 16
+    expect(console.timeline.get_by_role("rowheader")).to_have_text([a.name for a in agents])
+    expect(console.timeline).to_be_in_viewport(ratio=1)
+    console.button("Stop").click()
+    console.wait_for("Stopped")
+    expect(console.box).to_have_value("Typed meanwhile")
+    ((_, record),) = console.stored()
+    assert len(record["chunks"]) == 24 * 3 + 2
+
+
+def test_calls_show_their_progress_results_and_files(visit):
+    async def search(ctx: ToolContext) -> str:
+        await ctx.progress("1 of 2")
+        await ctx.progress("2 of 2")
+        await anyio.sleep_forever()
+
+    def draw() -> File:
+        return File(b"1,2", "text/csv", name="chart.csv")
+
+    seeker = scripted("b", [ToolCall("search"), ToolCall("draw")], tools=[search, draw])
+    console = visit(App(Team([adder("a", 41), seeker], "parallel")))
+    console.send(until="Running")
+    expect(console.card("a").locator(".text")).to_have_text(["Adding.", "a is done"])
+    expect(console.card("a").locator(".outcome")).to_have_text(["42", "not today"])
+    expect(console.card("a").locator(".call .status")).to_have_text(["Completed", "Failed"])
+    expect(console.card("b").locator(".outcome").first).to_have_text("2 of 2")
+    expect(console.card("b").get_by_role("listitem")).to_contain_text("chart.csv")
+    expect(console.row("search")).to_be_visible()
+
+
+def test_a_quiet_agent_shows_only_its_call_that_needs_approval(visit):
+    console = visit(App(quiet_refund(), prepare=lambda request: {"approve": lambda call: True}))
+    console.send()
+    expect(console.turns.locator(".outcome")).to_have_text("2")
+    expect(console.turns).not_to_contain_text("Hidden")
+
+
+def test_a_reset_takes_back_only_the_abandoned_reply(visit):
+    console = visit(App(restarter("a")))
+    console.send()
+    for _ in range(2):
+        expect(console.answers).to_have_text("Right")
+        expect(console.card("a").locator(".text")).to_have_text("Kept 🙂.")
+        expect(console.card("a").locator(".withdrawn")).to_have_text("Wrong")
+        expect(console.card("a").locator(".retry")).to_have_count(1)
+        console.page.reload()
+
+
+def over_http(name, upstream):
+    model = OpenAIChat(
+        "m", base_url=upstream.url, api_key="sk-secret-key", price=Price(input=1, output=5)
+    )
+    return Agent(name, model=model)
+
+
+def test_a_providers_retry_reasoning_and_cost_are_shown(visit, stack):
+    thought = [delta(reasoning_content=text) for text in ("Let me ", "see.")]
+    reply = Response([*thought, token("Seen."), delta("stop"), usage(10, 2), DONE])
+    upstream = stack.enter_context(
+        Server(refusal(429, "slow down", {"retry-after-ms": "1"}), reply)
+    )
+    console = visit(App(over_http("a", upstream), debug=True))
+    console.send()
+    expect(console.card("a").locator(".retry")).to_contain_text("slow down")
+    expect(console.card("a").locator(".reasoning")).to_have_text("Let me see.")
+    expect(console.answers).to_have_text("Seen.")
+    expect(console.row("a").get_by_role("cell")).to_contain_text(["12", "$0.00002"])
+    summary = console.turns.locator(".work > summary")
+    expect(summary).to_contain_text("12 tokens (10 in, 2 out) · $0.00002")
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_providers_error_gives_its_cause_or_the_way_to_it(visit, stack, debug):
+    upstream = stack.enter_context(Server(refusal(401, "sk-secret-key has expired")))
+    console = visit(App(over_http("a", upstream), debug=debug))
+    console.send(until="Failed")
+    ((_, record),) = console.stored()
+    told = ["has expired"] if debug else ["ModelError", record["runId"], "--debug"]
+    for words in told:
+        expect(console.notices).to_contain_text(words)
+    console.turns.locator("summary").click()
+    expect(console.card("a").locator(".status")).to_have_text("Failed")
+    expect(console.card("a").locator(".retry")).to_have_count(0)
+    assert "sk-secret-key" not in repr(console.stored())
+
+
+def test_a_cut_or_filtered_reply_never_looks_completed(visit, stack):
+    filtered = Response([token("Well"), delta("content_filter"), usage(10, 1), DONE])
+    upstream = stack.enter_context(Server(filtered, answer("Fine")))
+    first = scripted("first", "Whole", ["Half", Reply(finish_reason="length")])
+    console = visit(App(Team([first, over_http("last", upstream)])))
+    console.send(until="Filtered")
+    expect(console.notices).to_contain_text("last was stopped by the provider's content filter")
+    expect(console.status).to_have_attribute("data-tone", "warn")
+    console.send(until="Finished with warnings")
+    expect(console.card("first").locator(".status")).to_have_text("Cut off")
+    expect(console.notices).to_contain_text("first was cut off")
