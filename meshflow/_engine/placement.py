@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from meshflow._engine.call import Call
+
+_NUMBERED = re.compile(r"(?:member|task|call|run) (\d+)")
 
 
 def placement(call: Call) -> dict[str, Any]:
@@ -32,6 +35,6 @@ def _up_to_open_node(call: Call) -> Iterator[Call]:
 def _place(call: Call) -> dict[str, Any]:
     """`place` is the same in every attempt. It is a hash, since a Flow's keys may be private."""
     place = hashlib.blake2b(ascii(call.address).encode(), digest_size=8).hexdigest()
-    word, _, number = (call.address[-1] if call.address else "").partition(" ")
-    is_numbered = word in ("member", "task") and number.isdecimal()
-    return {"place": place, "position": int(number) if is_numbered else 0}
+    own_keys = call.address[len(call.parent.address) :] if call.parent else ()
+    numbered = filter(None, map(_NUMBERED.fullmatch, own_keys))
+    return {"place": place, "position": next((int(match[1]) for match in numbered), 0)}
