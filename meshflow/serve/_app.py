@@ -36,7 +36,7 @@ from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest, read_json
 from meshflow.serve._web.details import PAGE_HEADER
 from meshflow.serve._web.events import log_failure
-from meshflow.serve._web.response import json_response
+from meshflow.serve._web.response import has_left, json_response
 from meshflow.serve._web.view import NOBODY_MAY_ANSWER, ClientView
 
 _NO_SUCH_RUN = "there is no such run"
@@ -158,6 +158,9 @@ class App:
         settings, data = await self._read(request)
         is_from_page = PAGE_HEADER in request.headers
         wanted = attrs.evolve(RunRequest.from_json(data), is_detailed=is_from_page)
+        # A page that has been reloaded meanwhile would never learn the id by which to stop it.
+        if is_from_page and wanted.background and await has_left(request.receive):
+            raise HTTPException(400, "the client has left")
         return await self._start(wanted, settings, lambda view: as_sse, {})
 
     async def _post_answer(self, request: Request) -> Response:

@@ -65,11 +65,12 @@ async def file(request: Request) -> Response:
 
 def describe_node(config: Config, owner: str) -> dict[str, Any]:
     node = config.node
-    identity = ascii([node.name, kind_of(node), owner])
+    inputs = inputs_of(node) if isinstance(node, Crew) else None
+    identity = ascii([node.name, kind_of(node), inputs, owner])
     return {
         "name": node.name,
         "kind": kind_of(node),
-        "inputs": inputs_of(node) if isinstance(node, Crew) else None,
+        "inputs": inputs,
         "is_durable": config.is_durable,
         "takes_answers": config.takes_answers,
         "max_body_bytes": config.max_body_bytes,

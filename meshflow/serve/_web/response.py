@@ -60,6 +60,13 @@ async def disconnect(receive: Receive) -> None:
         await anyio.lowlevel.checkpoint()
 
 
+async def has_left(receive: Receive) -> bool:
+    """Once the body has been read. Starlette's `is_disconnected` is never true on trio."""
+    with anyio.move_on_after(0.005) as scope:
+        await disconnect(receive)
+    return not scope.cancelled_caught
+
+
 def json_response(
     data: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:

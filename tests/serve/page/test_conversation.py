@@ -51,7 +51,7 @@ def test_a_stopped_turn_is_carried_and_a_failed_or_refused_one_is_not(visit, sho
     assert [result.status for result in shop.ended] == ["cancelled"]
     expect(console.turns.locator("summary")).to_contain_text("tokens")
     console.send("Fail", until="Failed")
-    expect(console.notices).to_contain_text("will not carry this turn")
+    expect(console.notices).to_contain_text("will not remember this turn")
     console.send("My homework", until="Failed")
     expect(console.notices).to_contain_text(f"desk: {REASON}")
     console.send("Last")
@@ -169,7 +169,8 @@ def test_a_file_can_be_dropped_or_pasted(visit):
 
 
 def test_a_crew_has_a_field_for_each_input_and_no_other(visit):
-    console = visit(App(Crew([Task("Study {topic} for {__proto__}", agent=echo("a"))])))
+    student = scripted("a", "Studied", "Studied again")
+    console = visit(App(Crew([Task("Study {topic} for {__proto__}", agent=student)])))
     fields = console.page.get_by_role("textbox")
     expect(fields).to_have_count(2)
     console.page.get_by_label("topic").fill(" tides ")
@@ -177,8 +178,16 @@ def test_a_crew_has_a_field_for_each_input_and_no_other(visit):
     expect(console.problem).to_have_text('Fill in "__proto__" first.')
     console.page.keyboard.type("sailors")
     console.page.keyboard.press("Control+Enter")
-    expect(console.answers).to_have_text("Study tides for sailors")
+    console.wait_for("Completed")
     expect(console.turns.locator(".message dd")).to_have_text(["tides", "sailors"])
+    console.page.get_by_label("topic").fill("winds")
+    console.page.reload()
+    console.button("Run").click()
+    expect(console.answers).to_have_text(["Studied", "Studied again"])
+    assert [seen_by(student, n) for n in (0, 1)] == [
+        ["Study tides for sailors"],
+        ["Study winds for sailors"],
+    ]
 
     console = visit(App(Crew([Task("{task} in {tongue}", agent=echo("a"))])))
     console.page.get_by_label("tongue").fill("Welsh")
@@ -223,3 +232,29 @@ def test_it_works_without_storage_and_says_so(visit):
     console.send("Hello")
     expect(console.problem).to_contain_text("a reload will lose it")
     expect(console.answers).to_have_text("Hello")
+
+
+def test_a_failed_turn_can_be_tried_again_with_its_files(visit):
+    reader = scripted("reader", ValueError(), "Read")
+    console = visit(App(reader))
+    console.attach("notes.txt", b"notes")
+    console.send("Read this", until="Failed")
+    console.button("Try again").click()
+    expect(console.answers).to_have_text("Read")
+    assert reader.model.requests[0].messages == reader.model.requests[1].messages
+    expect(console.button("Try again")).to_have_count(0)
+
+
+def test_a_tab_that_fell_behind_does_not_undo_a_finished_turn(visit, shop):
+    first = visit(App(shop.agent(["Half", ToolCall("look_up")], "Whole")))
+    first.send(until="Running")
+    first.until(lambda: "Half" in repr(first.stored()))
+    first.page.context.route("**/events", lambda route: route.fulfill(status=403))
+    second = first.new_tab()
+    second.wait_for("Connection lost")
+    shop.gate.set()
+    first.until(lambda: "markdown" in first.stored()[0][1])
+    first.send("Again")
+    expect(second.answers.first).to_have_text("Whole")
+    first.page.reload()
+    expect(first.answers).to_have_text(["Whole", "Whole"])

@@ -3,14 +3,17 @@
 import math
 import signal
 import threading
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 from playwright.sync_api import expect
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.routing import Mount
 
 from meshflow.serve import App
-from tests.serve.page.console import in_chromium
+from tests.serve.page.console import in_chromium, seen_by
 from tests.serve.servers import command, model_of
 from tests.support.fakes import echo, scripted
 from tests.support.server import HANG, Response, Server, token
@@ -98,13 +101,68 @@ def test_a_background_run_that_starts_after_its_stop_is_stopped(visit, journal, 
         return settings["prepare"](request)
 
     console = visit(App(scripted("a", math.inf), **settings | {"prepare": prepare}))
-    console.submit()
+    with console.page.expect_request("**/runs"):
+        console.submit()
     console.wait_for("Starting")
     console.button("Stop").click()
     console.wait_for("Not started")
     gate.set()
     console.until(lambda: shop.ended)
     assert shop.ended[0].status == "cancelled"
+
+
+def test_a_reload_while_a_background_run_is_starting_starts_none(visit, server, shop):
+    arrived, gate, statuses = threading.Event(), threading.Event(), []
+
+    async def prepare(request):
+        if request.method == "POST":
+            arrived.set()
+            await anyio.to_thread.run_sync(gate.wait, 60)
+        return {}
+
+    app = App(scripted("a", math.inf), **shop.settings() | {"prepare": prepare})
+
+    async def watched(scope, receive, send):
+        async def note(message):
+            statuses.append((scope.get("method"), message.get("status")))
+            await send(message)
+
+        await app(scope, receive, note)
+
+    console = visit(watched, server)
+    console.submit("Not lost")
+    console.until(arrived.is_set)
+    console.page.reload()
+    expect(console.box).to_have_value("Not lost")
+    gate.set()
+    console.until(lambda: ("POST", 400) in statuses)
+
+
+def test_a_server_that_has_changed_is_noticed_at_the_next_message(visit, shop):
+    clerk = shop.clerk()
+    apps = [App(clerk), App(clerk, may_answer=lambda *_: True), App(other := scripted("b", "Hi"))]
+
+    async def current(scope, receive, send):
+        await apps[0](scope, receive, send)
+
+    @asynccontextmanager
+    async def lifespan(_):
+        async with apps[0].lifespan(), apps[1].lifespan(), apps[2].lifespan():
+            yield
+
+    console = visit(Starlette(routes=[Mount("", current)], lifespan=lifespan))
+    console.send(until="Failed")
+    apps.pop(0)
+    console.button("Try again").click()
+    console.button("Approve").click()
+    console.wait_for("Completed")
+    apps.pop(0)
+    console.submit("Hello")
+    expect(console.problem).to_contain_text("The server has changed")
+    expect(console.turns).to_have_count(0)
+    console.button("Send").click()
+    console.wait_for("Completed")
+    assert seen_by(other) == ["Hello"]
 
 
 @pytest.mark.parametrize("is_tidy", [True, False], ids=["ended", "dropped"])
@@ -143,6 +201,7 @@ def test_a_run_that_the_server_has_forgotten_keeps_what_was_seen(visit):
     gone = {"status": 404, "json": {"detail": "there is no such run"}}
     console.page.route("**/events", lambda route: route.fulfill(**gone))
     console.page.reload()
-    expect(console.notices).to_contain_text("incomplete: there is no such run")
+    expect(console.notices).to_contain_text("no longer has this run")
+    console.wait_for("Stopped")
     console.send()
     expect(console.answers).to_have_text(["Half", "Next"])

@@ -66,6 +66,7 @@ def test_each_of_several_calls_gets_its_own_verdict(visit, shop):
     console.wait_for("Completed")
     assert seen_by(clerk)[-2:] == ["the call was denied", "the call was denied: Too little"]
     assert shop.refunds == [2**53 + 1]
+    expect(console.turns.locator(".call .status")).to_have_text(["Approved", "Denied", "Denied"])
 
 
 def test_a_call_that_waits_while_others_work_is_not_lost_and_is_asked_once(visit, shop):
@@ -73,6 +74,7 @@ def test_a_call_that_waits_while_others_work_is_not_lost_and_is_asked_once(visit
     clerk = shop.agent(ToolCall("slow"), "Done", tools=[slow])
     team = Team([clerk, scripted("talker", ["Still here", math.inf])], "parallel")
     console = visit(App(team, **shop.settings()))
+    console.page.route("**/runs/*", lambda route: route.fulfill(status=503), times=1)
     console.send(until=WAITING)
     console.page.reload()
     console.button("Approve").click()
@@ -112,8 +114,12 @@ def test_a_refused_answer_leaves_the_call_waiting_and_stop_withdraws_it(visit, s
     console.send(until=WAITING)
     console.button("Approve").click()
     expect(console.question("refund")).to_contain_text("you may not answer this call")
+    expect(console.card("clerk").locator("> header .status")).to_have_text("Paused")
+    used = console.row("clerk").get_by_role("cell").nth(2).text_content()
     console.button("Stop").click()
     console.wait_for("Stopped")
+    expect(console.card("clerk").locator(".status")).to_have_text(["Stopped", "Stopped"])
+    expect(console.row("clerk").get_by_role("cell").nth(2)).to_have_text(used)
     expect(console.question("refund")).to_have_count(0)
     expect(console.card("clerk").locator(".text")).to_have_text("One moment.")
     assert shop.refunds == []
@@ -145,3 +151,47 @@ def test_a_waiting_call_outlives_its_server(visit, tmp_path, stack):
     console.button("Approve").click()
     console.wait_for("Completed")
     expect(console.answers).to_have_text("It is done.")
+
+
+def test_a_verdict_that_comes_too_late_says_so(visit, shop):
+    first = visit(App(shop.clerk(), **shop.settings()))
+    first.send(until=WAITING)
+    second, held = first.new_tab(), []
+    second.page.route("**/answers", lambda route: held.append(route))
+    second.button("Deny").click()
+    first.button("Approve").click()
+    second.wait_for("Completed")
+    held[0].continue_()
+    expect(second.notices).to_contain_text("Your answer to refund came too late")
+
+
+def test_a_slow_verdict_takes_no_focus_and_a_long_call_keeps_its_name_in_view(visit, shop):
+    write = tool(lambda text: "", name="write", needs_approval=True, parameters={"type": "object"})
+    clerk = shop.agent([refund(1), ToolCall("write", {"text": "A line.\n" * 150})], tools=[write])
+    console, held = visit(App(clerk, **shop.settings())), []
+    console.page.route("**/answers", lambda route: held.append(route))
+    console.send(until=WAITING)
+    expect(console.page).to_have_title("Waiting for you · clerk · meshflow")
+    console.question("refund").get_by_label("Reason").press("Enter")
+    reason = console.question("write").get_by_label("Reason")
+    reason.fill("Too long")
+    console.until(lambda: held)
+    held[0].continue_()
+    expect(console.question("refund")).to_have_count(0)
+    expect(reason).to_be_focused()
+    expect(console.question("write")).to_be_in_viewport(ratio=1)
+
+
+def test_helpers_keep_their_places_through_an_approval(visit, shop):
+    helpers = [shop.clerk("x"), shop.agent("At once", name="y"), shop.clerk("z")]
+    lead = shop.agent(
+        [ToolCall(name, {"task": "Go"}) for name in "xyz"], "Done", name="lead", tools=helpers
+    )
+    console = visit(App(lead, **shop.settings()))
+    console.send(until=WAITING)
+    for name in "xz":
+        console.question(f"{name} wants").get_by_role("button", name="Approve").click()
+    console.wait_for("Completed")
+    expect(console.card("lead").get_by_role("article").get_by_role("heading")).to_have_text(
+        [*"xyz"]
+    )

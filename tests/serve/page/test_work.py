@@ -118,7 +118,7 @@ def test_a_long_chat_keeps_its_live_turn_in_view_and_then_its_answer(visit):
     expect(console.row("a").locator(".bar")).to_have_count(10)
 
     console.page.locator("#scroller").evaluate("main => main.scrollTop = 2000")
-    expect(console.button("Follow the run")).to_be_visible()
+    expect(console.button("Follow the run")).to_have_css("opacity", "1")
     assert console.page.locator("#scroller").evaluate("main => main.scrollTop") == 2000
     console.button("Follow the run").click()
     expect(live).to_be_in_viewport()
@@ -233,3 +233,36 @@ def test_a_cut_or_filtered_reply_never_looks_completed(visit, stack):
     console.send(until="Finished with warnings")
     expect(console.card("first").locator(".status")).to_have_text("Cut off")
     expect(console.notices).to_contain_text("first was cut off")
+
+
+def test_following_resumes_at_the_end_and_a_click_on_older_work_stays_put(visit):
+    more = threading.Semaphore(0)
+
+    async def write(request):
+        for part in range(3):
+            yield f"{LONG * 4}Part {part}\n"
+            await anyio.to_thread.run_sync(more.acquire, True, 60, abandon_on_cancel=True)
+
+    writer = Agent("writer", model=FunctionModel(write))
+    console = visit(App(Team([echo("planner"), writer])))
+    main = console.page.locator("#scroller")
+    console.send(until="Running")
+    expect(console.answers.get_by_text("Part 0")).to_be_in_viewport()
+    main.evaluate("main => main.scrollTop = 0")
+    expect(console.button("Follow the run")).to_have_css("opacity", "1")
+    main.evaluate("main => main.scrollTop = main.scrollHeight")
+    more.release()
+    expect(console.answers.get_by_text("Part 1")).to_be_in_viewport()
+
+    console.button("New").click()
+    console.wait_for("Ready")
+    console = visit(App(Team([echo("a"), echo("b")])))
+    console.send("One")
+    console.send("Two")
+    summary = console.turns.first.locator("summary")
+    summary.scroll_into_view_if_needed()
+    top = summary.bounding_box()["y"]
+    summary.click()
+    expect(console.turns.first.get_by_role("table")).to_be_visible()
+    console.page.wait_for_function("() => follow.className === ''")
+    assert summary.bounding_box()["y"] == top

@@ -2,18 +2,15 @@
 
 import { element, GrowingText } from "./dom.js";
 
-const TAGS = new Set(
-  "a blockquote br code div em h1 h2 h3 h4 h5 h6 hr li ol p pre s span strong table tbody td th thead tr ul".split(
-    " ",
-  ),
-);
+const TAGS =
+  /^(a|blockquote|br|code|em|h[1-6]|hr|li|[ou]l|p|pre|s|strong|table|tbody|thead|t[dhr]|div)$/;
 const BLOCKS = /^(p|h\d|ul|ol|blockquote|table)$/;
 
 /** `tree` is from serve/_page/markdown.py. Its tags and links are checked here again. */
 function build(tree) {
   if (typeof tree === "string") return tree;
   const [tag, { href = "", start, align }, ...children] = tree;
-  const made = element(TAGS.has(tag) ? tag : "span");
+  const made = element(TAGS.test(tag) ? tag : "span");
   for (const child of children) made.append(build(child));
   if (tag === "a" && /^(https?:\/\/|mailto:)/i.test(href)) {
     Object.assign(made, { href, title: href, target: "_blank", rel: "noopener noreferrer" });
@@ -26,7 +23,7 @@ function build(tree) {
 }
 
 export class AnswerView {
-  element = element("section.answer", { ariaLabel: "Answer" });
+  element = element("section.answer", { ariaLabel: "Answer", ariaLive: "polite" });
   copyButton = element("button.quiet", { type: "button" }, "Copy");
   /** Whether the reader has watched it being written. */
   wasLive = false;
@@ -53,6 +50,7 @@ export class AnswerView {
     this.#text = done?.content ? (done.metadata.value_json ?? done.content) : liveAnswer?.text;
     this.#growing?.update(this.#text ?? "");
     this.wasLive ||= Boolean(liveAnswer && !done);
+    this.element.ariaBusy = String(!work.hasEnded); // a screen reader waits for the whole
     this.element.hidden = !this.#text;
     this.copyButton.hidden = !(this.#text && work.hasEnded);
   }

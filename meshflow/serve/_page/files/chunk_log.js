@@ -63,7 +63,14 @@ export class Inheritance {
         });
       }
     }
-    return [...restored, this.#retimed(chunk)];
+    return [...restored, this.#retimed(this.#withUsage(chunk))];
+  }
+
+  /** A run that is stopped while it is paused closes its nodes without knowing what they used. */
+  #withUsage(chunk) {
+    const usage = this.#byNodeId.get(chunk.node_id)?.agent?.usage;
+    const isUnknown = chunk.kind === "node_cancelled" && chunk.metadata.time === undefined;
+    return isUnknown && usage ? { ...chunk, metadata: { ...usage, time: undefined } } : chunk;
   }
 
   #retimed(chunk) {

@@ -1,18 +1,9 @@
 // The form for the next message: its text, a Crew's inputs, and files.
 
 import { byId, element, setChildren } from "./dom.js";
+import { tabStorage } from "./storage.js";
+import { button, fileChip } from "./widgets.js";
 import { size, unmasked } from "./words.js";
-
-export function fileChip({ name, size: bytes }, ...more) {
-  const label = element("bdi", {}, unmasked(name || "unnamed"));
-  return element(
-    "li",
-    {},
-    label,
-    bytes === null ? null : element("small", {}, size(bytes)),
-    ...more,
-  );
-}
 
 export class Composer {
   #node = null;
@@ -21,13 +12,19 @@ export class Composer {
   #files = new Map();
   #onProblem;
 
-  constructor({ onSubmit, onProblem }) {
+  constructor({ onSubmit, onEdit, onProblem }) {
     const form = byId("composer");
     this.#onProblem = onProblem;
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       onSubmit();
     });
+    form.addEventListener("input", ({ target }) => {
+      if (target.dataset.input) tabStorage.set(`draft ${target.dataset.input}`, target.value);
+      onEdit();
+    });
+    // The second half of a double click would find the box empty.
+    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     form.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.isComposing) return;
       event.preventDefault();
@@ -61,6 +58,8 @@ export class Composer {
     for (const name of node.inputs ?? ["task"]) {
       const field = name === "task" ? task : element("textarea", { rows: 1, dir: "auto" });
       if (field !== task) byId("inputs").append(element("label", {}, name, field));
+      field.dataset.input = name;
+      field.value ||= tabStorage.get(`draft ${name}`);
       this.#fields.set(name, field);
     }
     task.hidden = !this.#fields.has("task");
@@ -87,8 +86,11 @@ export class Composer {
     );
     const files = await Promise.all(attached.map(read));
     await send(isCrew ? { inputs: given, files } : { task: given.task, files });
-    // A Crew's inputs stay, for another try with one of them changed.
-    if (byId("task").value === new Map(texts).get("task")) byId("task").value = "";
+    // A Crew's other inputs stay, for another run with one of them changed.
+    const task = this.#fields.get("task");
+    if (!task) return;
+    if (task.value.trim() === given.task.trim()) task.value = "";
+    tabStorage.set("draft task", task.value);
     for (const file of attached) this.#detach(file);
   }
 
@@ -100,15 +102,11 @@ export class Composer {
         this.#onProblem(`${name} is ${size(file.size)}, and the server takes ${size(limit)}.`);
         continue;
       }
-      const remove = element(
-        "button.quiet",
-        { type: "button", ariaLabel: `Remove ${file.name}` },
-        "×",
-      );
-      remove.addEventListener("click", () => {
+      const remove = button("button.quiet", "×", () => {
         this.#detach(file);
         this.focus();
       });
+      remove.ariaLabel = `Remove ${file.name}`;
       this.#files.set(file, fileChip(file, remove));
     }
     setChildren(byId("attached"), [...this.#files.values()]);

@@ -5,6 +5,9 @@ import { Storage } from "./storage.js";
 import { Turn } from "./turn.js";
 import { size } from "./words.js";
 
+/** The server has been restarted with another node, or now knows the caller as another user. */
+export class NodeChanged extends Error {}
+
 export class Conversation {
   turns = [];
   isLoaded = false;
@@ -34,11 +37,15 @@ export class Conversation {
     return this.isStarting || this.turns.some((turn) => turn.isActive);
   }
 
-  /** Adds the stored turns that it lacks, and follows each run that has not ended. */
+  /** Takes what is stored and new to this tab, and follows each run that has not ended. */
   async load() {
     for (const record of await this.#context.storage.load()) {
-      const isKnown = this.turns.some((turn) => turn.record.runId === record.runId);
-      if (!isKnown) this.turns.push(new Turn(record, this.#context));
+      const index = this.turns.findIndex((turn) => turn.record.runId === record.runId);
+      if (index < 0) {
+        this.turns.push(new Turn(record, this.#context));
+      } else if (record.hasEnded && this.turns[index].lostTo) {
+        this.turns[index] = new Turn(record, this.#context);
+      }
     }
     this.isLoaded = true;
     for (const turn of this.turns) turn.follow();
@@ -48,63 +55,71 @@ export class Conversation {
   /** `message` has a `task` or `inputs`, and `files`. Throws a sentence if no run was started. */
   async send(message) {
     const { storage, onChange } = this.#context;
-    const { body, filesLeftOut } = requestFor(message, this.turns, this.node);
-    const response = await this.#start(body);
-    const record = {
-      ...message,
-      filesLeftOut,
-      runId: response.headers.get("X-Run-Id"),
-      startedAt: Math.max(Date.now(), (this.turns.at(-1)?.record.startedAt ?? 0) + 1),
-      lastEventId: "",
-      chunks: [],
-    };
-    const turn = new Turn(record, this.#context);
-    this.turns.push(turn);
-    storage.add(record).then(() => this.#otherTabs.postMessage("added"));
-    turn.follow(this.node.is_durable ? null : response);
-    onChange();
-  }
-
-  async #start(body) {
-    const { server, onChange } = this.#context;
     this.#starting = new AbortController();
-    const { signal } = this.#starting;
     onChange();
-    // To hang up would not stop a background run, so its id is waited for even after a Stop.
-    const request = server.start(body, this.node.is_durable ? null : signal);
-    const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
     try {
-      return await Promise.race([request, stopped]);
-    } catch (error) {
-      if (!signal.aborted) throw new Error(`The run was not started: ${causeOf(error)}.`);
-      request.then((response) => this.#abandon(response.headers.get("X-Run-Id"))).catch(() => {});
-      throw new Error("The run was stopped before the server had answered.");
+      const { response, ...started } = await this.#start(message, this.#starting.signal);
+      const startedAt = Math.max(Date.now(), (this.turns.at(-1)?.record.startedAt ?? 0) + 1);
+      const record = { ...message, ...started, startedAt, lastEventId: "", chunks: [] };
+      const turn = new Turn(record, this.#context);
+      this.turns.push(turn);
+      storage.add(record).then(() => this.#tellOtherTabs("added"));
+      turn.follow(record.isBackground ? null : response);
     } finally {
       this.#starting = null;
       onChange();
     }
   }
 
+  async #start(message, signal) {
+    const { server } = this.#context;
+    const notStarted = (error) => {
+      throw signal.aborted
+        ? signal.reason
+        : new Error(`The run was not started: ${causeOf(error)}.`);
+    };
+    // The server may have been restarted with other flags, as the page itself may have advised.
+    const node = await server.describeNode(signal).catch(notStarted);
+    if (node.conversation !== this.node.conversation) {
+      throw new NodeChanged(`The server has changed, so this is now its page for ${node.name}.`);
+    }
+    Object.assign(this.node, node);
+    const { body, filesLeftOut } = requestFor(message, this.turns, node);
+    // To hang up may not stop a background run, so its id is waited for even after a Stop.
+    const request = server.start(body, node.is_durable ? null : signal);
+    const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
+    const response = await Promise.race([request, stopped]).catch((error) => {
+      request.then((late) => this.#abandon(runIdOf(late))).catch(() => {});
+      notStarted(error);
+    });
+    return { response, runId: runIdOf(response), isBackground: node.is_durable, filesLeftOut };
+  }
+
   stop() {
-    this.#starting?.abort();
+    this.#starting?.abort(new Error("The run was stopped before the server had answered."));
     for (const turn of this.turns) turn.stop();
   }
 
   async clear() {
-    this.#starting?.abort();
+    this.#starting?.abort(new Error());
     for (const { work, record } of this.turns) {
-      if (!work.hasEnded && this.node.is_durable) this.#abandon(record.runId);
+      if (record.isBackground && !work.hasEnded) this.#abandon(record.runId);
     }
     this.#forget();
     await this.#context.storage.clear();
-    this.#otherTabs.postMessage("cleared");
+    this.#tellOtherTabs("cleared");
   }
 
   /** Hangs up, which stops an attached run. */
   close() {
-    this.#otherTabs.onmessage = null;
-    if (!this.node.is_durable) this.#starting?.abort();
+    this.#otherTabs?.close();
+    this.#otherTabs = null;
+    this.#starting?.abort(new Error());
     for (const turn of this.turns) turn.close();
+  }
+
+  #tellOtherTabs(news) {
+    this.#otherTabs?.postMessage(news);
   }
 
   #forget() {
@@ -119,9 +134,14 @@ export class Conversation {
   }
 }
 
+const runIdOf = (response) => response.headers.get("X-Run-Id");
+
+/** A Crew without `{task}` takes no message, so each of its runs is a job of its own. */
+export const converses = (node) => node.inputs?.includes("task") ?? true;
+
 /** Earlier files go again while they fit, and the model is told of those that do not. */
 function requestFor({ task, inputs, files }, turns, node) {
-  const history = turns.flatMap(messagesWithFiles);
+  const history = converses(node) ? turns.flatMap(messagesWithFiles) : [];
   const request = { task, inputs, files, history, background: node.is_durable };
   const filesLeftOut = [];
   let bytes = new Blob([JSON.stringify(request)]).size;

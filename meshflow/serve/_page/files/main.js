@@ -1,39 +1,41 @@
-// Connects the parts, and paints.
+// Connects the parts.
 //
-//   server.js, storage.js         requests to the App; IndexedDB
-//   conversation.js, turn.js      what is sent; following, stopping and answering a run
-//   work.js, chunk_log.js         a run's chunks as a tree, and as they are stored
-//   composer.js, *_view.js        the form; the elements that show all of the above
+//   server.js, storage.js            requests to the App; what the browser keeps
+//   conversation.js                  the turns, and what is sent
+//   turn.js, pending_calls.js        following and stopping a run; answering it
+//   work.js, chunk_log.js            a run's chunks as a tree, and as they are stored
+//   composer.js                      the form
+//   screen.js, *_view.js             the elements that show all of the above
 
-import { AutoScroll } from "./auto_scroll.js";
 import { Composer } from "./composer.js";
-import { Conversation } from "./conversation.js";
-import { byId, memoize, setChildren, setEnabled, setText } from "./dom.js";
+import { Conversation, NodeChanged } from "./conversation.js";
+import { byId, setText } from "./dom.js";
+import { Screen } from "./screen.js";
 import { causeOf, Server } from "./server.js";
-import { TurnView } from "./turn_view.js";
-import { showStatus } from "./words.js";
-
-// However fast tokens come, they are painted at most this often. The timeline moves more slowly.
-const PAINT_MS = 40;
-const TICK_MS = 250;
 
 const server = new Server(askForToken);
-const composer = new Composer({ onSubmit: send, onProblem: showProblem });
-const autoScroll = new AutoScroll(byId("scroller"), schedulePaint);
-const changedTurns = new Set();
-const viewOf = memoize(
-  (turn) => new TurnView(turn, conversation.node, { onChange: schedulePaint, onAnswered }),
-);
+const composer = new Composer({
+  onSubmit: () => send(() => composer.submit((message) => conversation.send(message))),
+  onEdit: clearProblem,
+  onProblem: showProblem,
+});
+const screen = new Screen(server, {
+  onRetry: ({ record: { task, inputs, files } }) =>
+    send(() => conversation.send({ task, inputs, files })),
+  onIdle: () => composer.focus(),
+});
 
 let conversation = null;
 let isSending = false;
-let wasRefused = false;
-let isPaintScheduled = false;
-let lastTurn = null;
-let tick = null;
 
 function showProblem(text) {
   setText(byId("problem"), text);
+}
+
+function clearProblem() {
+  showProblem("");
+  screen.wasRefused = false;
+  screen.schedule();
 }
 
 function askForToken(hadOne) {
@@ -55,114 +57,55 @@ async function connect() {
   }
   byId("login").hidden = true;
   if (node.conversation !== conversation?.node.conversation) {
+    const onChange = (turn) => screen.schedule(turn);
     conversation?.close();
-    conversation = new Conversation(server, node, {
-      onChange: schedulePaint,
-      onProblem: showProblem,
-    });
-    showNode(node);
+    conversation = new Conversation(server, node, { onChange, onProblem: showProblem });
+    screen.show(conversation);
+    composer.show(node);
   }
+  composer.focus();
   await conversation.load();
   return true;
 }
 
-function showNode(node) {
-  document.title = `${node.name} · meshflow`;
-  setText(byId("name"), node.name);
-  setText(byId("kind"), node.kind);
-  setText(byId("invitation"), `Try ${node.name}`);
-  composer.show(node);
-  composer.focus();
-}
-
-async function send() {
-  if (isSending || conversation?.isBusy) return;
+/** `start` sends a message, or throws a sentence that says why it could not. */
+async function send(start) {
+  if (isSending) return;
+  if (conversation?.isBusy) return showProblem("Wait for the run to end first, or press Stop.");
   isSending = true;
-  showProblem("");
+  clearProblem();
   try {
-    wasRefused = !(conversation || (await connect()));
-    if (!wasRefused) await composer.submit((message) => conversation.send(message));
-    autoScroll.resume();
+    screen.wasRefused = !(conversation || (await connect()));
+    if (!screen.wasRefused) await start();
+    screen.follow();
   } catch (error) {
-    wasRefused = true;
+    screen.wasRefused = Boolean(error.message);
     showProblem(error.message);
+    if (error instanceof NodeChanged) await connect();
   } finally {
     isSending = false;
-    schedulePaint();
+    screen.schedule();
   }
 }
 
-/** The form that had the focus is going. Another call's Approve must not take its place. */
-function onAnswered() {
-  composer.focus();
-  autoScroll.resume();
-  schedulePaint();
-}
-
-function schedulePaint(changedTurn = null) {
-  if (changedTurn) changedTurns.add(changedTurn);
-  if (isPaintScheduled) return;
-  isPaintScheduled = true;
-  setTimeout(() => requestAnimationFrame(paint), PAINT_MS);
-}
-
-function paint() {
-  const turns = conversation?.turns ?? [];
-  const last = turns.at(-1);
-  isPaintScheduled = false;
-  for (const turn of turns) {
-    if (changedTurns.has(turn) || last !== lastTurn) {
-      viewOf(turn).update({ now: server.now, isLast: turn === last });
-    }
-  }
-  changedTurns.clear();
-  lastTurn = last;
-  setChildren(
-    byId("turns"),
-    turns.map((turn) => viewOf(turn).element),
-  );
-  byId("welcome").hidden = !conversation?.isLoaded || turns.length > 0;
-  paintControls(last);
-  if (last) autoScroll.show(viewOf(last).element, viewOf(last).focalPoint);
-  clearTimeout(tick);
-  if (last?.isActive && !last.work.isPaused) tick = setTimeout(schedulePaint, TICK_MS, last);
-}
-
-function paintControls(last) {
-  const isBusy = Boolean(conversation?.isBusy);
-  let status = wasRefused ? "refused" : (last?.status ?? "ready");
-  if (isBusy) status = conversation.turns.findLast((turn) => turn.isActive)?.status ?? "starting";
-  showStatus(byId("status"), status);
-  setEnabled(byId("stop"), isBusy);
-  setEnabled(byId("send"), !isBusy);
-  const view = last && viewOf(last);
-  const isAway = last && !autoScroll.isOn && !autoScroll.isInView(view.landmark);
-  byId("follow").hidden = !isAway;
-  setText(byId("follow"), isBusy ? "Follow the run" : "Go to the answer");
-}
-
-byId("stop").addEventListener("click", () => conversation?.stop());
+byId("stop").addEventListener("click", () => {
+  clearProblem();
+  conversation?.stop();
+});
 byId("new").addEventListener("click", () => {
-  wasRefused = false;
-  showProblem("");
+  clearProblem();
   conversation?.clear();
   composer.focus();
 });
-byId("follow").addEventListener("click", () => {
-  autoScroll.resume();
-  byId("scroller").focus({ preventScroll: true });
-  schedulePaint();
-});
-byId("login").addEventListener("submit", async (event) => {
+byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   server.useToken(byId("token").value);
-  showProblem("");
-  if (await connect()) composer.focus();
+  clearProblem();
+  connect();
 });
 
 // A browser may keep a page that was left, and with it the connection to its run.
 addEventListener("pagehide", () => conversation?.close());
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
-paint();
 connect();

@@ -1,12 +1,24 @@
 // What a turn has to say beside its answer, as pairs of a tone and a sentence.
 
+import { converses } from "./conversation.js";
+import { causeOf } from "./server.js";
 import { count, shortfall } from "./words.js";
 
 const MOST_LISTED = 3;
 const CLIENT_LEFT = "cancelled: the client left";
 
-export function noticesOf(turn) {
-  return [...ofFiles(turn), ...ofErrors(turn), ...ofShortfalls(turn.work), ...ofEnding(turn)];
+export function noticesOf(turn, node) {
+  const sources = [ofFiles, ofAnswers, ofErrors, ofShortfalls, ofEnding];
+  const isLeftOut = converses(node) && !turn.isActive && !turn.messages.length;
+  const ofHistory = isLeftOut ? [["plain", "The agents will not remember this turn."]] : [];
+  return [...sources.flatMap((source) => source(turn)), ...ofHistory];
+}
+
+function ofAnswers({ pendingCalls }) {
+  return [...pendingCalls.tooLate].map(([{ name }, reason]) => [
+    "bad",
+    `Your answer to ${name} came too late, and had no effect: ${reason}.`,
+  ]);
 }
 
 function ofFiles({ record: { filesLeftOut } }) {
@@ -16,7 +28,8 @@ function ofFiles({ record: { filesLeftOut } }) {
 
 function ofErrors({ work, record }) {
   const notices = work.errors.flatMap(({ node_name: name, content, metadata }) => {
-    if (metadata.type !== "Cancelled") return [["bad", `${name}: ${content}`]];
+    const named = metadata.type === "RunTimeout" ? content : `${name}: ${content}`;
+    if (metadata.type !== "Cancelled") return [["bad", named]];
     if (record.isStopAsked) return [];
     if (content !== CLIENT_LEFT) return [["plain", `The run was ${content}.`]];
     return [["plain", "The run stopped when the page was left, or lost its connection."]];
@@ -24,7 +37,7 @@ function ofErrors({ work, record }) {
   return shortened(notices, "error");
 }
 
-function ofShortfalls({ agents, done }) {
+function ofShortfalls({ work: { agents, done } }) {
   const notices = [...agents.values()]
     .filter((agent) => shortfall(agent.finishReason))
     .map((agent) => ["warn", `The reply of ${agent.name} ${shortfall(agent.finishReason)}.`]);
@@ -34,17 +47,16 @@ function ofShortfalls({ agents, done }) {
   return shortened(notices, "warning");
 }
 
-function ofEnding(turn) {
-  const { status, work, record, lostBecause } = turn;
-  const leftOut = "Later messages will not carry this turn.";
+function ofEnding({ status, work, record, lostTo, isForgotten }) {
+  if (isForgotten) {
+    return [["warn", "The server no longer has this run, so this is only what the page had seen."]];
+  }
+  const cause = lostTo ? `: ${causeOf(lostTo)}` : "";
   if (status === "unconfirmed") {
-    const cause = lostBecause ? `: ${lostBecause}` : "";
     return [["bad", `The server has not confirmed that the run ${record.runId} stopped${cause}.`]];
   }
-  if (status === "lost") return [["bad", `This turn is incomplete: ${lostBecause}. ${leftOut}`]];
-  if (!work.hasEnded) return [];
-  if (!turn.messages.length) return [["plain", leftOut]];
-  const isEmpty = status !== "cancelled" && !work.done.content;
+  if (status === "lost") return [["bad", `This turn is incomplete${cause}.`]];
+  const isEmpty = work.hasEnded && !work.done.content && !["cancelled", "failed"].includes(status);
   return isEmpty ? [["plain", "The answer is empty."]] : [];
 }
 

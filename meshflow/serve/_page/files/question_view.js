@@ -2,13 +2,14 @@
 
 import { element, setText } from "./dom.js";
 import { causeOf } from "./server.js";
+import { notice } from "./widgets.js";
 import { argumentsOf } from "./words.js";
 
 const NOBODY_MAY_ANSWER =
-  "This server takes no answers. Start it with --approvals, or give its App a may_answer.";
+  "This server takes no answers. Start it with --approvals, or give its App a may_answer, and reload.";
 
 export class QuestionView {
-  #problem = element("p.notice", { role: "alert" });
+  #problem = Object.assign(notice("bad"), { role: "alert" });
   #isSending = false;
   #answer;
 
@@ -18,10 +19,9 @@ export class QuestionView {
       ? `${call.caller} asks`
       : `${call.caller} wants to run ${call.name}`;
     this.#answer = answer;
-    this.#problem.dataset.tone = "bad";
     this.element = element(
       "form.question",
-      { ariaLabel: title, noValidate: true },
+      { ariaLabel: title, noValidate: true, tabIndex: -1 },
       element("h3", {}, title),
       detailsOf(call),
     );

@@ -1,6 +1,9 @@
 // Requests to the App. Every address is relative, so that the page works under a prefix.
 
-const TOKEN_KEY = `meshflow token ${location.pathname}`;
+import { tabStorage } from "./storage.js";
+
+/** How long a server may take to stop a run, before the page gives up waiting. */
+export const STOP_MS = 5000;
 
 /** The server has answered, and said no. */
 export class Refusal extends Error {
@@ -20,27 +23,18 @@ export const causeOf = (error) =>
   error instanceof Refusal ? error.message : "the server cannot be reached";
 
 export class Server {
-  #token = "";
+  #token = tabStorage.get("token");
   #clockOffset = 0;
   #onUnauthorized;
 
   /** `onUnauthorized` is told of each 401, and whether that request had a token. */
   constructor(onUnauthorized) {
     this.#onUnauthorized = onUnauthorized;
-    try {
-      this.#token = sessionStorage.getItem(TOKEN_KEY) ?? "";
-    } catch {
-      // Storage is turned off.
-    }
   }
 
   useToken(token) {
     this.#token = token.trim();
-    try {
-      sessionStorage.setItem(TOKEN_KEY, this.#token);
-    } catch {
-      // It then lasts until the next reload.
-    }
+    tabStorage.set("token", this.#token);
   }
 
   /** The server's time, in seconds, which is what chunks have. */
@@ -48,8 +42,8 @@ export class Server {
     return Date.now() / 1000 + this.#clockOffset;
   }
 
-  async describeNode() {
-    const node = await (await this.#request("GET", "_page/node")).json();
+  async describeNode(signal) {
+    const node = await (await this.#request("GET", "_page/node", { signal })).json();
     this.#clockOffset = node.time - Date.now() / 1000;
     return node;
   }
@@ -64,7 +58,8 @@ export class Server {
   }
 
   stop(runId) {
-    return this.#request("DELETE", `runs/${runId}`, { keepalive: true });
+    const signal = AbortSignal.timeout(STOP_MS);
+    return this.#request("DELETE", `runs/${runId}`, { keepalive: true, signal });
   }
 
   /** `json` is sent as it is, since parsing it would round its numbers. */

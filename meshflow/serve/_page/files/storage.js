@@ -1,4 +1,4 @@
-// A conversation's turns, in the browser's IndexedDB. Later releases must read what this writes.
+// What the browser keeps. Later releases must read the turns that this one writes.
 
 const FORMAT = 1;
 
@@ -8,6 +8,23 @@ const result = (request) =>
     request.onerror = () => reject(request.error);
   });
 
+/** Texts that last until the tab is closed, or not at all if storage is turned off. */
+export const tabStorage = {
+  get: (name) => attempt(() => sessionStorage.getItem(tabKey(name))) ?? "",
+  set: (name, text) => attempt(() => sessionStorage.setItem(tabKey(name), text)),
+};
+
+const tabKey = (name) => `meshflow ${location.pathname} ${name}`;
+
+function attempt(work) {
+  try {
+    return work();
+  } catch {
+    return null;
+  }
+}
+
+/** A conversation's turns, in IndexedDB. */
 export class Storage {
   #conversation;
   #onFailure;
@@ -28,11 +45,12 @@ export class Storage {
     return this.#with((turns) => turns.put(record, this.#keyOf(record)));
   }
 
-  /** Does not bring back a turn that another tab has cleared. */
+  /** Another tab may have cleared the turn, or have seen its end. Neither is undone. */
   update(record) {
     return this.#with(async (turns) => {
       const key = this.#keyOf(record);
-      if (await result(turns.count(key))) turns.put(record, key);
+      const stored = await result(turns.get(key));
+      if (stored && (record.hasEnded || !stored.hasEnded)) turns.put(record, key);
     });
   }
 

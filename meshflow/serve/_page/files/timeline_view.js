@@ -1,6 +1,7 @@
 // When each agent and tool ran, and what it used.
 
 import { element, memoize, setChildren, setData, setText } from "./dom.js";
+import { colour } from "./widgets.js";
 import * as words from "./words.js";
 import { cardOf, statusOf } from "./work_view.js";
 
@@ -51,7 +52,7 @@ class RowView {
     });
     const cells = [element("th", { scope: "row" }, name), element("td", {}, this.#bars)];
     this.element = element(`tr.of-${first.type}`, {}, ...cells, ...this.#figures);
-    words.colour(this.element, first.caller ?? first.name);
+    colour(this.element, first.caller ?? first.name);
   }
 
   update({ items, depth }, { start, end }, frame) {

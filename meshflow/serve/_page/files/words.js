@@ -1,34 +1,31 @@
 // How states, figures and data are put into words.
 
-import { setData, setText } from "./dom.js";
-
 const STATUSES = {
-  ready: ["Ready", "plain"],
-  starting: ["Starting", "live"],
-  running: ["Running", "live"],
-  reconnecting: ["Reconnecting", "warn"],
-  waiting: ["Waiting for you", "warn"],
-  paused: ["Paused", "warn"],
-  stopping: ["Stopping", "warn"],
-  completed: ["Completed", "good"],
-  handoff: ["Handed off", "good"],
-  warnings: ["Finished with warnings", "warn"],
-  partial: ["Finished with errors", "warn"],
-  length: ["Cut off", "warn"],
-  filtered: ["Filtered", "warn"],
-  early: ["Ended early", "warn"],
-  cancelled: ["Stopped", "plain"],
-  unconfirmed: ["Stop not confirmed", "bad"],
-  failed: ["Failed", "bad"],
-  lost: ["Connection lost", "bad"],
-  refused: ["Not started", "bad"],
+  ready: ["plain", "Ready"],
+  starting: ["live", "Starting"],
+  running: ["live", "Running"],
+  reconnecting: ["warn", "Reconnecting"],
+  waiting: ["warn", "Waiting for you"],
+  paused: ["warn", "Paused"],
+  stopping: ["warn", "Stopping"],
+  completed: ["good", "Completed"],
+  approved: ["good", "Approved"],
+  denied: ["warn", "Denied"],
+  handoff: ["good", "Handed off"],
+  warnings: ["warn", "Finished with warnings"],
+  partial: ["warn", "Finished with errors"],
+  length: ["warn", "Cut off"],
+  filtered: ["warn", "Filtered"],
+  early: ["warn", "Ended early"],
+  cancelled: ["plain", "Stopped"],
+  unconfirmed: ["bad", "Stop not confirmed"],
+  failed: ["bad", "Failed"],
+  lost: ["bad", "Connection lost"],
+  forgotten: ["bad", "Gone from the server"],
+  refused: ["bad", "Not started"],
 };
 
-export function showStatus(target, status) {
-  const [label, tone] = STATUSES[status] ?? [status, "plain"];
-  setText(target, label);
-  setData(target, "tone", tone);
-}
+export const toneAndLabelOf = (status) => STATUSES[status] ?? ["plain", status];
 
 /** What became of a reply, or "" if it ended by itself. */
 export function shortfall(finishReason) {
@@ -69,15 +66,6 @@ export function duration(seconds) {
 export function size(bytes) {
   if (bytes < 1000) return count(bytes, "byte");
   return bytes < 999_500 ? `${Math.round(bytes / 1000)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
-}
-
-const hues = new Map();
-
-/** Gives each name a colour of its own. Steps of the golden angle keep neighbours far apart. */
-export function colour(target, name) {
-  if (!hues.has(name)) hues.set(name, (265 + hues.size * 137.5) % 360);
-  target.style.setProperty("--hue", hues.get(name));
-  return target;
 }
 
 /** Spells out the characters that reverse text, with which one thing can pass for another. */

@@ -5,6 +5,10 @@ const TOGETHER = ["parallel team", "race team"];
 const AS_THEY_RAN = ["flow", "parallel crew", "helpers", ""];
 const FINISHES = { stop: "completed", length: "length", content_filter: "filtered" };
 
+// A call that did not run has a failed result, and only meshflow's own words in it tell why.
+const DENIED = /^the call was denied/;
+const INTERRUPTED = /^(cancelled before it|the run ended before this call)/;
+
 export function statusAfter(finishReason) {
   if (finishReason === "handoff") return "handoff";
   return FINISHES[finishReason || "stop"] ?? "early";
@@ -92,6 +96,7 @@ class Call {
   status = "running";
   end = Number.POSITIVE_INFINITY;
   position = 0;
+  hasResult = false;
   progress = "";
   result = "";
   files = [];
@@ -101,6 +106,24 @@ class Call {
     Object.assign(this, { id, name, caller, start, needsApproval, arguments: content });
     // Of the calls that belong to no agent, only a Flow's question needs no approval.
     this.isQuestion = nodeId === 0 && !needsApproval;
+  }
+
+  get mayWait() {
+    return this.needsApproval || this.isQuestion;
+  }
+
+  finish({ content, metadata }, end) {
+    let status = this.needsApproval ? "approved" : "completed";
+    if (metadata.failed) status = "failed";
+    if (metadata.failed && INTERRUPTED.test(content)) status = "cancelled";
+    if (metadata.failed && this.needsApproval && DENIED.test(content)) status = "denied";
+    Object.assign(this, {
+      status,
+      end,
+      hasResult: true,
+      result: content,
+      files: metadata.files ?? [],
+    });
   }
 }
 
@@ -177,7 +200,7 @@ export class Work {
         if (call) call.progress = content;
         break;
       case "tool_result":
-        if (call) this.#finishCall(call, chunk);
+        call?.finish(chunk, this.time);
         break;
       case "state":
         this.states.set(chunk.node_name, content);
@@ -224,11 +247,6 @@ export class Work {
     } else {
       this.root.add(call, this.time);
     }
-  }
-
-  #finishCall(call, { content, metadata }) {
-    const status = metadata.failed ? "failed" : "completed";
-    Object.assign(call, { status, result: content, files: metadata.files ?? [], end: this.time });
   }
 
   /** A pause closes nodes as a stop does, and only its `done` tells the two apart. */

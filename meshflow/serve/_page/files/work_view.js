@@ -1,10 +1,11 @@
 // The cards of a run's agents, laid out in the shape of its team.
 //
 // A view has an `element`, and an `update` that is called in each frame of a live run. That takes
-// the `frame`: the `liveAnswer`, the ids of the calls that are `waiting`, and `isLost`.
+// the `frame`: the `liveAnswer`, the ids of the calls that are `waiting`, and the status of
+// whatever is `unfinished` if the page no longer follows the run.
 
-import { fileChip } from "./composer.js";
 import { element, GrowingText, memoize, setChildren, setData, setText } from "./dom.js";
+import { colour, fileChip, showStatus } from "./widgets.js";
 import * as words from "./words.js";
 
 const WRITERS_PER_FRAME = 6;
@@ -26,7 +27,10 @@ const CAPTIONS = {
 /** What an agent or a call has come to, as far as this page knows. */
 export function statusOf(item, frame) {
   if (frame.waiting.has(item.id)) return "waiting";
-  return item.status === "running" && frame.isLost ? "lost" : item.status;
+  if (!["running", "paused"].includes(item.status)) return item.status;
+  if (frame.unfinished) return frame.unfinished;
+  const waits = item.status === "running" && item.calls?.some(({ id }) => frame.waiting.has(id));
+  return waits ? "waiting" : item.status;
 }
 
 function rendered(item, frame) {
@@ -106,7 +110,7 @@ class AgentView {
       this.#body,
       this.#usage,
     );
-    words.colour(this.element, name);
+    colour(this.element, name);
   }
 
   update(frame) {
@@ -114,7 +118,7 @@ class AgentView {
     const status = statusOf(this.#agent, frame);
     const shortfall = words.shortfall(finishReason);
     setData(this.element, "status", status);
-    words.showStatus(this.#status, status);
+    showStatus(this.#status, status);
     setText(this.#pointer, `${usage ? "Wrote" : "Writing"} the answer, above.`);
     setText(this.#note, error || (shortfall && `The reply ${shortfall}.`));
     setData(this.#note, "tone", error ? "bad" : "warn");
@@ -139,6 +143,7 @@ class CallView {
   #status = element("span.status");
   #outcome = element("p.outcome", { dir: "auto" });
   #files = element("ul.files");
+  #isFinal = false;
 
   constructor(call) {
     const hasArguments = call.arguments.trim() !== "{}";
@@ -154,12 +159,13 @@ class CallView {
   }
 
   update(frame) {
-    const { status, progress, result, files } = this.#call;
+    const { hasResult, progress, result, files } = this.#call;
     const shown = statusOf(this.#call, frame);
-    if (status !== "running" && this.element.dataset.status === shown) return;
+    if (this.#isFinal) return;
+    this.#isFinal = hasResult;
     setData(this.element, "status", shown);
-    words.showStatus(this.#status, shown);
-    setText(this.#outcome, ["completed", "failed"].includes(status) ? result : progress);
+    showStatus(this.#status, shown);
+    setText(this.#outcome, hasResult ? result : progress);
     if (files.length) this.#files.replaceChildren(...files.map((file) => fileChip(file)));
   }
 }
