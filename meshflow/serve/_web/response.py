@@ -61,7 +61,11 @@ async def disconnect(receive: Receive) -> None:
 
 
 async def has_left(receive: Receive) -> bool:
-    """Once the body has been read. Starlette's `is_disconnected` is never true on trio."""
+    """Once the body has been read.
+
+    Starlette's `is_disconnected` reads in a cancelled scope, and so never finds a disconnect on
+    trio. Use that once it does.
+    """
     with anyio.move_on_after(0.005) as scope:
         await disconnect(receive)
     return not scope.cancelled_caught
