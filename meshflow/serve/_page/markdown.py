@@ -15,9 +15,7 @@ from markdown_it.token import Token
 
 MAX_CHARACTERS = 100_000
 MAX_DEPTH = 40
-# Tables are padded with empty cells, and a link's address can be used any number of times.
-MAX_BLOCK_TOKENS = 100_000
-MAX_LINK_CHARACTERS = 1_000_000
+MAX_BLOCK_TOKENS = 100_000  # a short text can have many, since tables are padded with empty cells
 
 Element: TypeAlias = list[Any]
 """A tag, its attributes, and then its children, which are elements or texts."""
@@ -29,11 +27,18 @@ class _TooComplex(Exception):
     pass
 
 
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        """Any other stays text. A relative one would lead to the app's own site, with cookies."""
+        return _SAFE_LINK.match(url) is not None
+
+
 def render(text: str) -> Element | None:
     """`None` past a limit, and the page then shows plain text."""
     if len(text) > MAX_CHARACTERS:
         return None
-    parser = MarkdownIt("js-default")  # CommonMark with tables and strikethrough, and no HTML
+    parser = _Parser("js-default")  # CommonMark with tables and strikethrough, and no HTML
+    parser.disable("reference")  # it would hide a list of sources, such as "[1]: https://..."
     parser.block.ruler.before("table", "limits", _check_block)
     parser.inline.ruler.before("text", "limits", partial(_check_inline, itertools.count()))
     tree = _Tree()
@@ -63,7 +68,6 @@ class _Tree:
     def __init__(self) -> None:
         self.root: Element = ["div", {}]
         self._open = [self.root]
-        self._link_characters = 0
 
     def add(self, tokens: Iterable[Token]) -> None:
         for token in tokens:
@@ -83,8 +87,8 @@ class _Tree:
 
     def _opening(self, token: Token) -> Element:
         match token.tag, token.attrs:
-            case "a", {"href": str(address)}:
-                return self._link(address)
+            case "a", {"href": address}:
+                return ["a", {"href": address}]
             case "ol", {"start": start}:
                 return ["ol", {"start": start}]
             case tag, {"style": str(style)}:
@@ -100,12 +104,5 @@ class _Tree:
             case "softbreak" | "hardbreak" | "hr":
                 return [token.tag, {}]
             case "image":  # to load it would tell its host whatever the model put in the address
-                return [*self._link(str(token.attrs["src"])), f"[image: {token.content}]"]
+                return ["a", {"href": token.attrs["src"]}, f"[image: {token.content}]"]
         return token.content
-
-    def _link(self, address: str) -> Element:
-        """A relative address would lead to the app's own site, with the reader's cookies."""
-        self._link_characters += len(address)
-        if self._link_characters > MAX_LINK_CHARACTERS:
-            raise _TooComplex
-        return ["a", {"href": address}] if _SAFE_LINK.match(address) else ["span", {}]

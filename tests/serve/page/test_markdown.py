@@ -15,6 +15,11 @@ def test_crlf_and_a_byte_order_mark_change_nothing():
     assert render(text)[-1] == ["p", {}, "A line", ["br", {}], "and the next"]
 
 
+@pytest.mark.parametrize("text", ["[1]: https://example.com/one", "[the guide](docs/guide.md)"])
+def test_a_source_and_a_relative_link_stay_as_they_were_written(text):
+    assert render(text) == ["div", {}, ["p", {}, text]]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -23,9 +28,8 @@ def test_crlf_and_a_byte_order_mark_change_nothing():
         "*a " * 200 + "b" + " a*" * 200,
         "[" * 10_000,
         ("|a" * 300 + "\n" + "|-" * 300 + "\n" + "a\n" * 200 + "\n") * 9,
-        f"[a]: http://{'a' * 20_000}\n\n" + "[a] " * 100,
     ],
-    ids=["long", "quotes", "emphasis", "brackets", "empty cells", "one link again and again"],
+    ids=["long", "quotes", "emphasis", "brackets", "empty cells"],
 )
 def test_past_a_limit_there_is_no_tree_rather_than_a_part_of_one(text):
     assert render(text) is None
@@ -41,7 +45,7 @@ def test_no_text_makes_an_image_a_script_or_an_unsafe_link(text):
             "div|p|a|span|em|strong|s|code|pre|br|hr|h.|[uo]l|li|blockquote|t.*", tag
         )
         assert attributes.keys() <= {"href", "start", "align"}
-        assert attributes.get("href", "http://").startswith("http://")
+        assert (attributes.get("href") or "http://").startswith("http://")
         for child in children:
             if not isinstance(child, str):
                 check(*child)
