@@ -33,7 +33,7 @@ def _up_to_open_node(call: Call) -> Iterator[Call]:
 
 
 def _place(call: Call) -> dict[str, Any]:
-    """`place` is the same in every attempt. It is a hash, since a Flow's keys may be private."""
+    """`place` is the same in every attempt. As a hash it is short, and quotes no Flow's key."""
     place = hashlib.blake2b(ascii(call.address).encode(), digest_size=8).hexdigest()
     own_keys = call.address[len(call.parent.address) :] if call.parent else ()
     numbered = filter(None, map(_NUMBERED.fullmatch, own_keys))

@@ -30,7 +30,7 @@ from meshflow.serve._page import routes as page
 from meshflow.serve._runs.found import FoundRun, LoggedRun
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
-from meshflow.serve._runs.responses import Attached, Renderer, as_sse, run_header
+from meshflow.serve._runs.responses import Attached, Renderer, as_sse, run_header, undetailed
 from meshflow.serve._runs.runner import RUN_ID, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest, read_json
@@ -183,7 +183,7 @@ class App:
         wanted, respond = openai.begin(data, self._config.node.name)
         settings["approve"] = settings.get("approve") or openai.deny
         # It can be neither paused nor resumed, so a journal would only cost time.
-        return respond(await self._start_plain(wanted, settings))
+        return respond(await self._start_plain(wanted, settings, could_pause=False))
 
     async def _get_models(self, request: Request) -> Response:
         await self._config.settings_for(request)
@@ -202,7 +202,7 @@ class App:
         headers: dict[str, str],
     ) -> Response:
         if isinstance(wanted, Answers):
-            return await self._answer(request, settings, wanted, renderer, headers)
+            return await self._answer(request, settings, wanted, undetailed(renderer), headers)
         return await self._start(wanted, settings, renderer, headers)
 
     async def _start(
@@ -212,7 +212,7 @@ class App:
             settings["timeout"] = self._config.background_timeout
         started: Runner | str
         if self._durable is None:
-            started = await self._start_plain(wanted, settings)
+            started = await self._start_plain(wanted, settings, could_pause=True)
         else:
             owner = settings.pop("owner", "")
             started = await self._durable.start(wanted, settings, owner)
@@ -222,9 +222,12 @@ class App:
             return _accepted(started.id)
         return Attached(started, renderer(started.view), headers)
 
-    async def _start_plain(self, wanted: RunRequest, settings: RunSettings) -> Runner:
+    async def _start_plain(
+        self, wanted: RunRequest, settings: RunSettings, *, could_pause: bool
+    ) -> Runner:
         owner, config = settings.pop("owner", ""), self._config
-        view = ClientView(wanted.open(config.node, settings), new_run_id(), debug=config.debug)
+        stream = wanted.open(config.node, settings)
+        view = ClientView(stream, new_run_id(), debug=config.debug, could_pause=could_pause)
         return await self._replica.start(view, owner, attached=not wanted.background)
 
     async def _answer(

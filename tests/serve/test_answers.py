@@ -110,6 +110,10 @@ def test_a_run_that_has_nobody_to_ask_names_the_flag(serve, shop, debug):
         assert error.content.startswith(f"{need}, but nobody may answer")
         assert "--approvals" in error.content
         assert error.metadata["type"] == "MeshflowError"
+    # This route never pauses, so the flag would not help.
+    asked = {"model": "m", "messages": [{"role": "user", "content": "go"}]}
+    told = http.post("/v1/chat/completions", json=asked).json()["error"]["message"]
+    assert "--approvals" not in told
 
 
 def test_a_bad_answer_is_refused_and_leaves_the_call_waiting(serve, journal, shop):

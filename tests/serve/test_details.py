@@ -8,8 +8,10 @@ import pytest
 from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall
 from meshflow.models import Fallback, OpenAIChat
 from meshflow.serve import App
+from meshflow.serve._frontends.conversation import approval_id
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import Events
+from tests.serve.test_ag_ui import body
 from tests.support.fakes import echo, scripted
 from tests.support.server import Server, answer, refusal
 
@@ -46,7 +48,7 @@ def test_a_start_names_the_groups_between_it_and_its_parent(serve, server):
     assert len({start["place"] for start in found.values()}) == len(found)
 
 
-def test_a_flows_keys_stay_private_and_its_state_keeps_every_digit(serve):
+def test_a_flows_keys_are_not_sent_and_its_state_keeps_every_digit(serve):
     @Flow
     async def flow(ctx, task):
         await ctx.publish({"order": 2**53 + 1})
@@ -93,3 +95,18 @@ def test_a_later_attempt_is_detailed_too_and_has_the_same_places(serve, journal,
     ]
     assert places[0] == places[1]
     assert list(places[0]) == ["first", "clerk"]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_another_front_end_that_answers_gets_none_of_it(serve, journal, shop, is_late):
+    http = serve(App(Team([echo("first"), shop.clerk()]), journal=journal, **shop.settings()))
+    run_id = http.start(headers=AS_PAGE)
+    call_id = http.once(run_id, "paused")["pending"][0]["call_id"]
+    if is_late:
+        http.answer(run_id, call_id)
+        http.once(run_id, "completed")
+    resume = {"interruptId": approval_id(run_id, call_id), "status": "resolved"}
+    text = http.post("/ag-ui", json=body(resume=[resume | {"payload": {"approved": True}}])).text
+    assert "It is done." in text
+    assert '"time"' not in text
+    assert '"opaque"' not in text

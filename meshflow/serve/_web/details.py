@@ -25,6 +25,8 @@ from meshflow.serve._web.files import served_message
 
 PAGE_HEADER = "x-meshflow-page"
 
+_KEYS = ("time", "place", "position", "groups", "messages", "value_json")
+
 
 def with_details(chunk: StreamChunk, result: Result[Any] | None) -> StreamChunk:
     content, metadata = chunk.content, chunk.metadata | {"time": time.time()}
@@ -36,6 +38,15 @@ def with_details(chunk: StreamChunk, result: Result[Any] | None) -> StreamChunk:
         if "value" in metadata:
             metadata["value_json"] = _indented(metadata["value"])
     return attrs.evolve(chunk, content=content, metadata=metadata)
+
+
+def without_details(chunk: StreamChunk) -> StreamChunk:
+    """For another front end, which may answer a run that the page has begun."""
+    if "time" not in chunk.metadata:
+        return chunk
+    added = (*_KEYS, "finish_reason") if chunk.is_done else _KEYS
+    kept = {key: value for key, value in chunk.metadata.items() if key not in added}
+    return attrs.evolve(chunk, metadata=kept)
 
 
 def _indented(value: object) -> str:

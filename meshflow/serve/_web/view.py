@@ -67,6 +67,8 @@ class ClientView:
     stream: Stream[Any]
     run_id: str = ""
     debug: bool = attrs.field(default=False, kw_only=True)
+    could_pause: bool = attrs.field(default=False, kw_only=True)
+    """Whether it would wait for a person, if only its App took answers."""
     has_seen: Callable[[StreamChunk], bool] = attrs.field(default=lambda _: False, kw_only=True)
 
     @property
@@ -123,7 +125,7 @@ class ClientView:
             if isinstance(error, Blocked):
                 reason = str(error.reason).strip() or "blocked"  # a subclass's `str` may say more
                 return reason, {"blocked": True, "is_task": bool(error.is_task)}
-            if self.run_id:
+            if self.could_pause:
                 return f"{need_of(error)}, but {NOBODY_MAY_ANSWER}", {}
         if self.debug or kind in _PLAIN_ERRORS:
             return message, {}
