@@ -72,7 +72,7 @@ def trip_planner():
 def main():
     with in_thread(App(trip_planner()), "uvicorn") as http, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1120, "height": 1010}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1120, "height": 1030}, device_scale_factor=1.5)
         page.goto(str(http.base_url))
         page.get_by_label("Message").fill(TASK)
         page.get_by_role("button", name="Send").click()

@@ -158,7 +158,7 @@ def test_a_server_that_has_changed_is_noticed_at_the_next_message(visit, shop):
     console.wait_for("Completed")
     apps.pop(0)
     console.submit("Hello")
-    expect(console.problem).to_contain_text("The server has changed")
+    expect(console.problem).to_contain_text("has changed")
     expect(console.turns).to_have_count(0)
     console.button("Send").click()
     console.wait_for("Completed")
@@ -205,3 +205,33 @@ def test_a_run_that_the_server_has_forgotten_keeps_what_was_seen(visit):
     console.wait_for("Stopped")
     console.send()
     expect(console.answers).to_have_text(["Half", "Next"])
+
+
+def test_a_token_that_expires_can_be_replaced_and_new_loses_no_run_meanwhile(visit, shop):
+    settings, right = shop.settings(), {"token": None}
+
+    def prepare(request):
+        if request.headers.get("authorization") != right["token"]:
+            raise HTTPException(401, "expired")
+        return settings["prepare"](request)
+
+    console = visit(App(shop.clerk(), **settings | {"prepare": prepare}))
+    console.send(until="Waiting for you")
+    right["token"] = "Bearer renewed"
+    console.button("Approve").click()
+    expect(console.page.get_by_label("Token")).to_be_focused()
+    console.page.keyboard.type("ren")
+    with console.page.expect_response("**/runs/*"):  # another 401
+        console.button("New").click()
+    expect(console.problem).to_contain_text("could not be stopped")
+    console.page.get_by_label("Token").focus()
+    console.page.keyboard.type("ewed\n")
+    console.wait_for("Stopped")
+    assert (shop.ended[-1].status, shop.refunds) == ("cancelled", [])
+
+
+def test_half_a_surrogate_pair_does_not_block_the_next_message(visit):
+    console = visit(App(scripted("a", ["Hi \ud83d"], "Fine")))
+    console.send()
+    console.send()
+    expect(console.answers.last).to_have_text("Fine")

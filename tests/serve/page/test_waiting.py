@@ -179,6 +179,7 @@ def test_a_slow_verdict_takes_no_focus_and_a_long_call_keeps_its_name_in_view(vi
     held[0].continue_()
     expect(console.question("refund")).to_have_count(0)
     expect(reason).to_be_focused()
+    expect(console.question("write").locator("dt")).to_contain_text("1,200 characters")
     expect(console.question("write")).to_be_in_viewport(ratio=1)
 
 

@@ -213,7 +213,7 @@ def test_a_providers_error_gives_its_cause_or_the_way_to_it(visit, stack, debug)
     console = visit(App(over_http("a", upstream), debug=debug))
     console.send(until="Failed")
     ((_, record),) = console.stored()
-    told = ["has expired"] if debug else ["ModelError", record["runId"], "--debug"]
+    told = ["has expired", record["runId"]] if debug else ["ModelError", record["runId"], "--debug"]
     for words in told:
         expect(console.notices).to_contain_text(words)
     console.turns.locator("summary").click()
@@ -266,3 +266,14 @@ def test_following_resumes_at_the_end_and_a_click_on_older_work_stays_put(visit)
     expect(console.turns.first.get_by_role("table")).to_be_visible()
     console.page.wait_for_function("() => follow.className === ''")
     assert summary.bounding_box()["y"] == top
+
+
+def test_a_chain_of_tasks_beside_a_slow_one_is_a_column(visit):
+    slow = Task("Wait", agent=scripted("slow", ["Hm", math.inf]))
+    first = Task("First", agent=scripted("a", [0.05, "One"]))
+    second = Task("Second", agent=echo("b"), context=[first])
+    console = visit(App(Crew([slow, first, second], process="parallel")))
+    console.button("Run").click()
+    waiter, a, b = console.boxes("slow", "a", "b")
+    assert waiter["right"] < a["left"] == b["left"]
+    assert waiter["top"] == a["top"] < b["top"]

@@ -4,7 +4,6 @@ import { element, GrowingText } from "./dom.js";
 
 const TAGS =
   /^(a|blockquote|br|code|em|h[1-6]|hr|li|[ou]l|p|pre|s|strong|table|tbody|thead|t[dhr]|div)$/;
-const BLOCKS = /^(p|h\d|ul|ol|blockquote|table)$/;
 
 /** `tree` is from serve/_page/markdown.py. Its tags and links are checked here again. */
 function build(tree) {
@@ -17,7 +16,7 @@ function build(tree) {
   }
   if (start !== undefined) made.start = start;
   if (align) made.style.textAlign = align;
-  if (BLOCKS.test(tag)) made.dir = "auto";
+  if (tag === "div") for (const block of made.children) block.dir = "auto";
   if (/^h\d$/.test(tag)) made.ariaLevel = String(2 + Number(tag[1])); // beneath the page's own
   return made;
 }

@@ -81,7 +81,7 @@ export class Conversation {
     // The server may have been restarted with other flags, as the page itself may have advised.
     const node = await server.describeNode(signal).catch(notStarted);
     if (node.conversation !== this.node.conversation) {
-      throw new NodeChanged(`The server has changed, so this is now its page for ${node.name}.`);
+      throw new NodeChanged("The node or the user has changed. This is the new conversation.");
     }
     Object.assign(this.node, node);
     const { body, filesLeftOut } = requestFor(message, this.turns, node);
@@ -97,13 +97,18 @@ export class Conversation {
 
   stop() {
     this.#starting?.abort(new Error("The run was stopped before the server had answered."));
-    for (const turn of this.turns) turn.stop();
+    for (const turn of this.turns.filter((each) => each.isActive)) turn.stop();
   }
 
+  /** A background run that could not be stopped is kept in sight, unless the reader insists. */
   async clear() {
     this.#starting?.abort(new Error());
-    for (const { work, record } of this.turns) {
-      if (record.isBackground && !work.hasEnded) this.#abandon(record.runId);
+    const going = this.turns.filter(({ record, work }) => record.isBackground && !work.hasEnded);
+    const insists = going.every((turn) => turn.record.isStopAsked);
+    const stopped = Promise.all(going.map((turn) => this.#abandon(turn.record.runId)));
+    if (!insists && (await stopped).includes(false)) {
+      for (const turn of going) turn.stop();
+      return this.#onProblem("The run could not be stopped. Press New again to leave it behind.");
     }
     this.#forget();
     await this.#context.storage.clear();
@@ -127,10 +132,16 @@ export class Conversation {
     this.#context.onChange();
   }
 
-  #abandon(runId) {
-    this.#context.server.stop(runId).catch((error) => {
-      if (error.status !== 404) this.#onProblem(`The run ${runId} may go on: ${causeOf(error)}.`);
-    });
+  /** Returns whether the run is known to stop. */
+  async #abandon(runId) {
+    try {
+      await this.#context.server.stop(runId);
+    } catch (error) {
+      if (error.status === 404) return true;
+      this.#onProblem(`The run ${runId} may go on: ${causeOf(error)}.`);
+      return false;
+    }
+    return true;
   }
 }
 
@@ -138,6 +149,9 @@ const runIdOf = (response) => response.headers.get("X-Run-Id");
 
 /** A Crew without `{task}` takes no message, so each of its runs is a job of its own. */
 export const converses = (node) => node.inputs?.includes("task") ?? true;
+
+/** The server refuses half a surrogate pair, which a model may have written. */
+const wellFormed = (_key, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
 /** Earlier files go again while they fit, and the model is told of those that do not. */
 function requestFor({ task, inputs, files }, turns, node) {
@@ -156,7 +170,7 @@ function requestFor({ task, inputs, files }, turns, node) {
     const limit = size(node.max_body_bytes);
     throw new Error(`This comes to ${size(bytes)}, and the server takes ${limit}. ${advice}`);
   }
-  return { body: JSON.stringify(request), filesLeftOut };
+  return { body: JSON.stringify(request, wellFormed), filesLeftOut };
 }
 
 /** The server sends only summaries of files. In the first message, ours follow its own. */

@@ -41,6 +41,7 @@ function clearProblem() {
 function askForToken(hadOne) {
   const wrong = "That token is wrong. Enter it again, without any quotes around it.";
   setText(byId("login-prompt"), hadOne ? wrong : "This server needs a token.");
+  if (!byId("login").hidden) return; // the reader may be typing one
   byId("login").hidden = false;
   byId("token").select();
   byId("token").focus();
@@ -100,6 +101,7 @@ byId("new").addEventListener("click", () => {
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   server.useToken(byId("token").value);
+  byId("token").select();
   clearProblem();
   connect();
 });

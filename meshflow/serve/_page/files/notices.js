@@ -34,7 +34,10 @@ function ofErrors({ work, record }) {
     if (content !== CLIENT_LEFT) return [["plain", `The run was ${content}.`]];
     return [["plain", "The run stopped when the page was left, or lost its connection."]];
   });
-  return shortened(notices, "error");
+  const lacksId =
+    work.done?.metadata.status === "failed" && !String(notices).includes(record.runId);
+  const ofId = lacksId ? [["plain", `The run's id is ${record.runId}.`]] : [];
+  return [...shortened(notices, "error"), ...ofId];
 }
 
 function ofShortfalls({ work: { agents, done } }) {

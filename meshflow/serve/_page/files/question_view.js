@@ -3,7 +3,7 @@
 import { element, setText } from "./dom.js";
 import { causeOf } from "./server.js";
 import { notice } from "./widgets.js";
-import { argumentsOf } from "./words.js";
+import { argumentsOf, count } from "./words.js";
 
 const NOBODY_MAY_ANSWER =
   "This server takes no answers. Start it with --approvals, or give its App a may_answer, and reload.";
@@ -91,6 +91,11 @@ function detailsOf(call) {
   const entries = argumentsOf(call.arguments);
   if (call.isQuestion) return element("p.asked", { dir: "auto" }, entries[0][1]);
   const list = element("dl");
-  for (const [name, text] of entries) list.append(element("dt", {}, name), element("dd", {}, text));
+  for (const [name, text] of entries) {
+    // A long one scrolls, and a phone shows no scrollbar.
+    const isLong = text.length > 150 || text.split("\n", 6).length > 5;
+    const length = isLong ? element("small", {}, count(text.length, "character")) : null;
+    list.append(element("dt", {}, name, length), element("dd", { dir: "auto" }, text));
+  }
   return list;
 }

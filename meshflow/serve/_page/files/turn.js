@@ -71,7 +71,10 @@ export class Turn {
 
   /** Reads the run to its end, from `firstResponse` if the run is attached to one. */
   async follow(firstResponse = null) {
-    if (this.#connection) return;
+    if (this.#connection) {
+      if (this.record.isStopAsked) this.#sendStop(); // there may be a new token
+      return;
+    }
     this.lostTo = null;
     let response = firstResponse;
     let failures = 0;
@@ -89,7 +92,7 @@ export class Turn {
 
   /** The connection stays open for the closing chunks, which have the usage. */
   stop() {
-    if (!this.isActive || this.record.isStopAsked) return;
+    if (this.work.hasEnded || this.record.isStopAsked) return;
     this.record.isStopAsked = true;
     this.#save();
     this.#sendStop();

@@ -30,17 +30,29 @@ class Group {
 
   add(member, time) {
     const row = this.rows.at(-1);
-    const isBeside =
-      row &&
-      (TOGETHER.includes(this.kind) || (AS_THEY_RAN.includes(this.kind) && latestEnd(row) > time));
-    if (isBeside) {
+    const overlaps = AS_THEY_RAN.includes(this.kind) && this.end > time;
+    if (!(row && (overlaps || TOGETHER.includes(this.kind)))) {
+      this.rows.push([member]);
+    } else if (overlaps && this.kind !== "helpers" && row.some((each) => each.end <= time)) {
+      columnIn(row, time).add(member, time);
+    } else {
       // Members start in any order on trio.
       row.splice(row.findLastIndex((each) => each.position <= member.position) + 1, 0, member);
-    } else {
-      this.rows.push([member]);
     }
     return member;
   }
+}
+
+/** Of the member that ended last before `time`, so that a chain beside a slow task is one column. */
+function columnIn(row, time) {
+  const end = latestEnd(row.filter((each) => each.end <= time));
+  const index = row.findIndex((each) => each.end === end);
+  if (row[index].kind !== "column") {
+    const column = new Group({ kind: "column", position: row[index].position });
+    column.add(row[index], time);
+    row[index] = column;
+  }
+  return row[index];
 }
 
 const latestEnd = (members) =>

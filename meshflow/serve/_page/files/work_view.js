@@ -74,7 +74,7 @@ class GroupView {
         children.push(this.#handoffAfter(members));
       }
     }
-    this.element.classList.toggle("bare", isWrapper);
+    this.element.classList.toggle("bare", isWrapper || kind === "column");
     setChildren(this.element, children);
   }
 
