@@ -11,7 +11,6 @@ import anyio
 from meshflow._data.chunks import StreamChunk, token_chunk
 from meshflow._data.errors import leaves
 from meshflow._engine.call import Call
-from meshflow._engine.placement import placement
 
 
 class OpenNode:
@@ -41,6 +40,8 @@ class OpenNode:
         if not call.quiet:
             metadata = {"parent_id": call.node_id, **(self._metadata or {})}
             if run.is_detailed:
+                from meshflow._engine.placement import placement
+
                 metadata |= placement(call)
             self._id = call.node_id = next(run.node_ids)
             run.send_all(run.ending.went_on())
