@@ -41,12 +41,10 @@ def render(text: str) -> Element | None:
     parser.disable("reference")  # it would hide a list of sources, such as "[1]: https://..."
     parser.block.ruler.before("table", "limits", _check_block)
     parser.inline.ruler.before("text", "limits", partial(_check_inline, itertools.count()))
-    tree = _Tree()
     try:
-        tree.add(parser.parse(text.removeprefix("\ufeff")))
+        return _tree(parser.parse(text.removeprefix("\ufeff")))
     except _TooComplex:
         return None
-    return tree.root
 
 
 # Two rules that match nothing. At its own limit of depth, the parser would drop the rest.
@@ -64,45 +62,48 @@ def _check_inline(steps: Iterator[int], state: StateInline, silent: bool) -> boo
     return False
 
 
-class _Tree:
-    def __init__(self) -> None:
-        self.root: Element = ["div", {}]
-        self._open = [self.root]
+def _tree(blocks: Iterable[Token]) -> Element:
+    open_elements: list[Element] = [["div", {}]]
+    for token in _shown(blocks):
+        if token.nesting < 0:
+            open_elements.pop()
+        elif token.nesting == 0:
+            open_elements[-1].append(_leaf(token))
+        elif len(open_elements) > MAX_DEPTH:
+            raise _TooComplex
+        else:
+            open_elements[-1].append(element := [token.tag, _attributes(token)])
+            open_elements.append(element)
+    return open_elements[0]
 
-    def add(self, tokens: Iterable[Token]) -> None:
-        for token in tokens:
-            if token.hidden:  # the paragraph of an item in a tight list
-                continue
-            if token.type == "inline":
-                self.add(token.children or ())
-            elif token.nesting < 0:
-                self._open.pop()
-            elif token.nesting == 0:
-                self._open[-1].append(self._leaf(token))
-            elif len(self._open) > MAX_DEPTH:
-                raise _TooComplex
-            else:
-                self._open[-1].append(element := self._opening(token))
-                self._open.append(element)
 
-    def _opening(self, token: Token) -> Element:
-        match token.tag, token.attrs:
-            case "a", {"href": address}:
-                return ["a", {"href": address}]
-            case "ol", {"start": start}:
-                return ["ol", {"start": start}]
-            case tag, {"style": str(style)}:
-                return [tag, {"align": style.removeprefix("text-align:")}]
-        return [token.tag, {}]
+def _shown(blocks: Iterable[Token]) -> Iterator[Token]:
+    for token in blocks:
+        if token.type == "inline":
+            yield from token.children or ()
+        elif not token.hidden:  # as the paragraph of an item in a tight list is
+            yield token
 
-    def _leaf(self, token: Token) -> Element | str:
-        match token.type:
-            case "fence" | "code_block":
-                return ["pre", {}, ["code", {}, token.content]]
-            case "code_inline":
-                return ["code", {}, token.content]
-            case "softbreak" | "hardbreak" | "hr":
-                return [token.tag, {}]
-            case "image":  # to load it would tell its host whatever the model put in the address
-                return ["a", {"href": token.attrs["src"]}, f"[image: {token.content}]"]
-        return token.content
+
+def _attributes(token: Token) -> dict[str, object]:
+    match token.attrs:
+        case {"href": address}:
+            return {"href": address}
+        case {"start": start}:
+            return {"start": start}
+        case {"style": str(style)}:
+            return {"align": style.removeprefix("text-align:")}
+    return {}
+
+
+def _leaf(token: Token) -> Element | str:
+    match token.type:
+        case "fence" | "code_block":
+            return ["pre", {}, ["code", {}, token.content]]
+        case "code_inline":
+            return ["code", {}, token.content]
+        case "softbreak" | "hardbreak" | "hr":
+            return [token.tag, {}]
+        case "image":  # to load it would tell its host whatever the model put in the address
+            return ["a", {"href": token.attrs["src"]}, f"[image: {token.content}]"]
+    return token.content
