@@ -3,15 +3,14 @@
 .venv/bin/python -m scripts.page_screenshot
 """
 
-import shutil
-
 import anyio
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from meshflow import Agent, Team, ToolCall, ToolContext, Usage
 from meshflow.models import Price
 from meshflow.serve import App
 from meshflow.testing import ScriptedModel
+from tests.serve.page.console import chromium
 from tests.serve.servers import in_thread
 
 TASK = "Plan a weekend in Paris for two, by train from London."
@@ -70,13 +69,12 @@ def trip_planner():
 
 
 def main():
-    with in_thread(App(trip_planner()), "uvicorn") as http, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with in_thread(App(trip_planner()), "uvicorn") as http, chromium() as browser:
         page = browser.new_page(viewport={"width": 1120, "height": 1030}, device_scale_factor=1.5)
         page.goto(str(http.base_url))
         page.get_by_label("Message").fill(TASK)
         page.get_by_role("button", name="Send").click()
-        expect(page.locator(".markdown")).to_be_visible(timeout=30_000)
+        expect(page.locator(".markdown")).to_be_visible()
         page.mouse.move(0, 0)
         page.screenshot(path="docs/page.png")
 

@@ -1,6 +1,7 @@
 // A turn's answer: plain text while it is written, and Markdown once it is whole.
 
 import { element, GrowingText } from "./dom.js";
+import { button } from "./widgets.js";
 
 const TAGS =
   /^(a|blockquote|br|code|em|h[1-6]|hr|li|[ou]l|p|pre|s|strong|table|tbody|thead|t[dhr]|div)$/;
@@ -23,7 +24,7 @@ function build(tree) {
 
 export class AnswerView {
   element = element("section.answer", { ariaLabel: "Answer", ariaLive: "polite" });
-  copyButton = element("button.quiet", { type: "button" }, "Copy");
+  copyButton = button("button.quiet", "Copy", () => this.#copy());
   /** Whether the reader has watched it being written. */
   wasLive = false;
   #source = null;
@@ -31,7 +32,6 @@ export class AnswerView {
   #text = "";
 
   constructor() {
-    this.copyButton.addEventListener("click", () => this.#copy());
     this.copyButton.addEventListener("blur", () => {
       this.copyButton.textContent = "Copy";
     });

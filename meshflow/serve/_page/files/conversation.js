@@ -29,12 +29,8 @@ export class Conversation {
     this.#otherTabs.onmessage = ({ data }) => (data === "cleared" ? this.#forget() : this.load());
   }
 
-  get isStarting() {
-    return this.#starting !== null;
-  }
-
   get isBusy() {
-    return this.isStarting || this.turns.some((turn) => turn.isActive);
+    return this.#starting !== null || this.turns.some((turn) => turn.isActive);
   }
 
   /** Takes what is stored and new to this tab, and follows each run that has not ended. */

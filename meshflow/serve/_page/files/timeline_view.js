@@ -1,7 +1,7 @@
 // When each agent and tool ran, and what it used.
 
 import { element, memoize, setChildren, setData, setText } from "./dom.js";
-import { colour } from "./widgets.js";
+import { button, colour } from "./widgets.js";
 import * as words from "./words.js";
 import { cardOf, statusOf } from "./work_view.js";
 
@@ -45,11 +45,11 @@ class RowView {
   #barOf = memoize(() => element("span.bar"));
 
   constructor(first) {
-    const name = element("button", { type: "button", title: first.name }, first.name);
-    name.addEventListener("click", () => {
+    const name = button("button", first.name, () => {
       cardOf(this.#latest).scrollIntoView({ block: "center" });
       cardOf(this.#latest).focus({ preventScroll: true });
     });
+    name.title = first.name;
     const cells = [element("th", { scope: "row" }, name), element("td", {}, this.#bars)];
     this.element = element(`tr.of-${first.type}`, {}, ...cells, ...this.#figures);
     colour(this.element, first.caller ?? first.name);

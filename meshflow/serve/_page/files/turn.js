@@ -3,6 +3,7 @@
 import { ChunkLog, Inheritance } from "./chunk_log.js";
 import { PendingCalls } from "./pending_calls.js";
 import { Refusal, readEvents, STOP_MS } from "./server.js";
+import { shortfall } from "./words.js";
 import { statusAfter, Work } from "./work.js";
 
 const SAVE_MS = 1000;
@@ -214,7 +215,7 @@ export class Turn {
 function finalStatus({ done, agents }) {
   const { status, finish_reason: finishReason } = done.metadata;
   if (status !== "completed") return status;
-  const isCut = (agent) => ["length", "filtered", "early"].includes(agent.status);
+  const isCut = (agent) => shortfall(agent.finishReason);
   const ofAnswer = statusAfter(finishReason);
   return ofAnswer === "completed" && [...agents.values()].some(isCut) ? "warnings" : ofAnswer;
 }

@@ -19,8 +19,8 @@ class Group {
   type = "group";
   rows = [];
 
-  constructor({ kind, name = "", place = "", position = 0 }) {
-    Object.assign(this, { kind, name, place, position });
+  constructor({ kind, name = "", position = 0 }) {
+    Object.assign(this, { kind, name, position });
   }
 
   /** When its last member ended, which is `Infinity` while one is at work. */
