@@ -1,18 +1,21 @@
 """What the page's runs send beyond the documented chunks, and that no other run does."""
 
 import json
+import math
 import time
 
 import pytest
 
 from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall
+from meshflow._nodes.node import open_run
 from meshflow.models import Fallback, OpenAIChat
 from meshflow.serve import App
 from meshflow.serve._frontends.conversation import approval_id
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import Events
 from tests.serve.test_ag_ui import body
-from tests.support.fakes import echo, scripted
+from tests.support.fakes import Witness, echo, live_tasks, scripted
+from tests.support.leaving import WAYS
 from tests.support.server import Server, answer, refusal
 
 AS_PAGE = {"X-Meshflow-Page": "1"}
@@ -110,3 +113,21 @@ def test_another_front_end_that_answers_gets_none_of_it(serve, journal, shop, is
     assert "It is done." in text
     assert '"time"' not in text
     assert '"opaque"' not in text
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+async def test_leaving_a_detailed_run_at_any_chunk_stops_everything(leave):
+    def open_stream():
+        replies = ModelError("down"), ["Half", ModelError("cut")], ["Again", math.inf]
+        model = Fallback(*map(ScriptedModel, replies), midstream=True)
+        team, options = Team([Agent("a", model=model)]), {**witness.hooks, "buffer_size": 1}
+        return open_run(team, "go", options, answer_is_text=False, lease=None, is_detailed=True)
+
+    kinds = ["node_start", "request_failed", "token", "request_failed", "reset", "token"]
+    for count in range(1, len(kinds) + 1):
+        witness, before = Witness(), live_tasks()
+        seen, _ = await leave(open_stream, count, True)
+        assert [chunk.kind for chunk in seen[:count]] == kinds[:count]
+        assert witness.check() == "cancelled"
+        assert live_tasks() <= before
