@@ -15,6 +15,7 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine.stream import Stream
+from meshflow._http.connections import Connections
 from meshflow._nodes.agent import Agent
 from meshflow._nodes.chat.manager import GroupChatManager
 from meshflow._nodes.chat.rules import ChatMessage, GroupChat
@@ -38,6 +39,7 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "ChatMessage",
+    "Connections",
     "Crew",
     "File",
     "Flow",

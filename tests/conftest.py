@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.transports"]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -12,9 +12,9 @@ ROOT = Path(__file__).parent.parent
 
 PUBLIC = {
     "meshflow": """
-        Agent AgentContext Blocked Budget BudgetExceeded ChatMessage Crew File Flow FlowContext
-        GroupChat GroupChatManager MeshflowError Message ModelError Node OutputError Result
-        RunOptions RunTimeout Stream StreamChunk Task Team ToolCall ToolContext ToolError
+        Agent AgentContext Blocked Budget BudgetExceeded ChatMessage Connections Crew File Flow
+        FlowContext GroupChat GroupChatManager MeshflowError Message ModelError Node OutputError
+        Result RunOptions RunTimeout Stream StreamChunk Task Team ToolCall ToolContext ToolError
         Usage tool
     """,
     "meshflow.models": """

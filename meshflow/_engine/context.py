@@ -15,7 +15,7 @@ from meshflow._engine import nesting
 from meshflow._engine.call import Call
 from meshflow._engine.group import Group, open_group
 from meshflow._engine.open_node import OpenNode
-from meshflow._engine.resources import Pool
+from meshflow._http.pool import Pool
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
@@ -255,9 +255,10 @@ class Context(Generic[Settings]):
         """The run's one resource under `key`: entered on first use, left when the run ends."""
         return self._call.run.resources.get(key, open)
 
-    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
-        """The run's one pool under `key`: made on first use, closed when the run ends."""
-        return self._call.run.resources.pool(key, make)
+    @property
+    def pool(self) -> Pool:
+        """The run's own idle connections, which close when it ends."""
+        return self._call.run.resources.pool
 
     def tool_call(self) -> AbstractContextManager[None]:
         """Around a tool call, in its own task. Runs that it starts are nested until it ends."""

@@ -8,14 +8,13 @@ from typing import Any, TypeVar, cast
 
 import anyio
 import attrs
-from anyio.abc import AsyncResource
 
 from meshflow._data.errors import MeshflowError, leaves
+from meshflow._http.pool import Pool
 from meshflow._util.host import protected
 from meshflow._util.task_group import TaskGroup
 
 T = TypeVar("T")
-Pool = TypeVar("Pool", bound=AsyncResource)
 
 CLOSE_SECONDS = 10
 
@@ -35,22 +34,22 @@ class Resources:
     """A resource that is a context manager has a task of its own, since its scopes must be left by
     the task that entered them, and the agent that asked first may finish long before the others.
 
-    A pool has no scopes and only needs closing, so it is kept without the cost of a task.
+    The pool has no scopes and only needs closing, so it is kept without the cost of a task.
     """
 
     def __init__(self, tasks: TaskGroup, on_error: Callable[[BaseException], None]) -> None:
         self._tasks = tasks
         self._on_error = on_error
         self._slots: dict[Hashable, _Slot] = {}
-        self._pools: dict[Hashable, Any] = {}
+        self._pool: Pool | None = None
         self._closing = anyio.Event()
 
-    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
+    @property
+    def pool(self) -> Pool:
         if self._closing.is_set():
             raise MeshflowError(_CLOSED)
-        if key not in self._pools:
-            self._pools[key] = make()
-        return cast(Pool, self._pools[key])
+        self._pool = self._pool or Pool()
+        return self._pool
 
     async def get(self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         if key not in self._slots:
@@ -70,11 +69,10 @@ class Resources:
         for slot in self._slots.values():
             slot.scope.deadline = anyio.current_time() + (CLOSE_SECONDS if slot.is_open else 0)
 
-    async def close_pools(self) -> None:
-        while self._pools:
+    async def close_pool(self) -> None:
+        if self._pool is not None:
             try:
-                with anyio.move_on_after(CLOSE_SECONDS, shield=True):
-                    await self._pools.popitem()[1].aclose()
+                await self._pool.aclose()
             except BaseException as error:
                 self._on_error(error)
                 if isinstance(error, GeneratorExit):

@@ -287,7 +287,7 @@ class Run:
         finally:
             self._scope = None
             self.resources.close()
-        await self.resources.close_pools()
+        await self.resources.close_pool()
 
     def _execute_root(self) -> Awaitable[object]:
         work = partial(self._root.execute, *self._work)

@@ -12,6 +12,7 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
 from meshflow._engine.options import Options
+from meshflow._http.connections import Connections, check_open
 from meshflow._journal.journal import Journal
 from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._steps.budget import Budget
@@ -37,6 +38,7 @@ class RunOptions(TypedDict, total=False):
         buffer_size: How many chunks may be unread before the agents wait. 64 by default.
         journal: Saves the run as it goes. It needs a `run_id`.
         run_id: The run's name in the journal. If the journal has it, it is resumed.
+        connections: Open `Connections`, whose idle ones its models use and add to.
     """
 
     history: Iterable[Message]
@@ -52,6 +54,7 @@ class RunOptions(TypedDict, total=False):
     buffer_size: int
     journal: Journal | None
     run_id: str | None
+    connections: Connections | None
 
 
 def read_keywords(keywords: RunOptions) -> tuple[Options, Settings]:
@@ -62,4 +65,6 @@ def read_keywords(keywords: RunOptions) -> tuple[Options, Settings]:
     rest: dict[str, Any] = {k: v for k, v in keywords.items() if k not in ("journal", "run_id")}
     options = Options(**{key: rest.pop(key) for key in attrs.fields_dict(Options) if key in rest})
     rest["middleware"] = checked_middleware(rest.get("middleware", ()))
+    if (connections := keywords.get("connections")) is not None:
+        check_open(connections)
     return options, Settings(**rest, call_ids=call_ids(options.history))

@@ -10,6 +10,7 @@ import attrs
 
 from meshflow._data.messages import ToolCall
 from meshflow._engine.context import Context
+from meshflow._http.connections import Connections
 from meshflow._steps.budget import Budget
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
@@ -42,6 +43,7 @@ class Settings:
     budget: Budget | None = None
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()
+    connections: Connections | None = None
     answer_is_text: bool = False
     """The reader gets the answer as bare text, so it cannot be told to take any back."""
     call_ids: set[str] = attrs.field(factory=set)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
 from types import TracebackType
 from typing import Self
 
 from meshflow._engine.context import Address
-from meshflow._engine.resources import Pool
+from meshflow._http.connections import pool_of
+from meshflow._http.pool import Pool
 from meshflow._steps.account import RequestAccount
 from meshflow._steps.settings import NodeContext
 from meshflow.models._base import Request
@@ -57,8 +57,10 @@ class Step:
     def account(self, billing: Billing, request: Request, *, is_wrapper: bool) -> RequestAccount:
         return RequestAccount(self.ctx, billing, request, self._text, is_wrapper=is_wrapper)
 
-    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
-        return self.ctx.pool(key, make)
+    @property
+    def pool(self) -> Pool:
+        shared = self.ctx.settings.connections
+        return self.ctx.pool if shared is None else pool_of(shared)
 
 
 def current_step() -> Step | None:

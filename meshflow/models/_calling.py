@@ -11,13 +11,13 @@ may pass on any `Request` and any `Emit`, from any of its tasks.
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import attrs
-from anyio.abc import AsyncResource
 
+from meshflow._http.pool import Pool
 from meshflow._util import checks
 from meshflow._util.variables import Setting
 from meshflow.models._base import Emit, Model, Reply, Request
@@ -25,7 +25,6 @@ from meshflow.models._billing import Billing, RemoteModel, billing_of, wrapped_b
 from meshflow.models._meter import Account, Meter
 from meshflow.models._names import check_model, resolve_model
 
-Pool = TypeVar("Pool", bound=AsyncResource)
 M = TypeVar("M", bound=Model)
 
 Generate = Callable[[Request, Emit], Awaitable[Reply]]
@@ -40,8 +39,9 @@ class Payer(Protocol):
 
     def account(self, billing: Billing, request: Request, *, is_wrapper: bool) -> Account: ...
 
-    def pool(self, key: Hashable, make: Callable[[], Pool]) -> Pool:
-        """The run's one pool under `key`: made on first use, closed when the run ends."""
+    @property
+    def pool(self) -> Pool:
+        """Where its requests find idle connections."""
 
 
 @attrs.frozen(weakref_slot=False)

@@ -12,6 +12,9 @@ from tests.models.wire import TOKEN, block, stop
 from tests.support.fakes import Witness, live_tasks, no_cycle_collector
 from tests.support.leaving import WAYS
 from tests.support.server import HANG, Response, Server, answer, refusal, token
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 LENGTH = 13  # four chunks for each agent that finishes, and five from those that do not
 

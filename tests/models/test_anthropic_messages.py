@@ -10,6 +10,9 @@ from meshflow.models._names import resolve_model
 from tests.models import wire
 from tests.models.wire import block, body, named, stop
 from tests.support.server import HANG, Response, Server, refusal
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 HELLO = block(0, {"type": "text", "text": "Hel"}, {"text": "lo"})
 CALL = {"type": "tool_use", "id": "a", "name": "double"}

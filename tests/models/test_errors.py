@@ -13,6 +13,9 @@ from meshflow.testing import ScriptedModel
 from tests.models import test_http_clock as clock
 from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, named, stop
 from tests.support.server import CUT, DONE, HANG, Response, Server, answer, delta, event, refusal
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 SOON = {"retry-after-ms": "1"}
 OVER = "You exceeded your current quota, please check your plan and billing details."

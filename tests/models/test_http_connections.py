@@ -18,6 +18,9 @@ from meshflow.models import OpenAIChat
 from meshflow.models._wire.concurrency import Spool
 from tests.support.server import CUT, DONE, HANG, Response, Server, answer, delta, refusal, token
 from tests.support.sinks import Through
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 
 def agents(count, server, **settings):

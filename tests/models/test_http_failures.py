@@ -26,6 +26,9 @@ from tests.support.server import (
     token,
     usage,
 )
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 SOON = {"retry-after-ms": "1"}
 JSON = {"content-type": "application/json"}
@@ -71,7 +74,7 @@ async def test_a_failure_names_the_model_and_the_cause_and_closes_the_socket(cau
     with Server(response) as server:
         result = await outcome(server.url, max_retries=0, stall_timeout=patience)
         await server.wait_closed()
-    with pytest.raises(ModelError, match=f"^model 'tiny' at http://127.0.0.1:[0-9]+: .*{cause}"):
+    with pytest.raises(ModelError, match=f"^model 'tiny' at https?://127.0.0.1:[0-9]+: .*{cause}"):
         raise result.error
     assert (result.error.status_code, result.error.retryable) == (status, retryable)
     assert len(str(result.error)) < 700
@@ -108,7 +111,7 @@ async def test_an_echoed_credential_appears_nowhere(echo, userinfo):
         key = {"api_key": "SECRET-2", "headers": {"x-key": "SECRET-3", "x-also": "SECRET-2"}}
         error = (await outcome(url, max_retries=0, **key)).error
         shown = "".join(traceback.format_exception(error)) + repr(OpenAIChat("m", base_url=url))
-    assert "***" in str(error)
+    assert "***" in str(error) or "not valid HTTP" in str(error)  # httptools quotes nothing
     assert "SEC" not in shown
     assert server.requests[0].headers["authorization"].split()[1] not in shown
     assert error.__cause__ is error.__context__ is None
@@ -198,7 +201,7 @@ def test_a_hint_is_read_in_each_of_its_forms(monkeypatch, headers, seconds):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("own_client", [False, True])
-async def test_a_urls_credentials_are_sent_but_not_logged(own_client, caplog):
+async def test_a_urls_credentials_are_sent_but_not_logged(own_client, transport, caplog):
     caplog.set_level("DEBUG")
     with Server(answer("ok")) as server:
         url = server.url.replace("//", "//me:SECRET-1@") + "/SECRET-2-in-a-long-path?key=SECRET-3"
@@ -206,5 +209,6 @@ async def test_a_urls_credentials_are_sent_but_not_logged(own_client, caplog):
             await outcome(url, http_client=client if own_client else None)
             await client.get(f"{server.url}?not=ours")
     assert server.requests[0].path.endswith("?key=SECRET-3")
-    assert f"POST http://***@127.0.0.1:{server.port}/v1/***/chat/completions?*** " in caplog.text
+    logged = f"://***@127.0.0.1:{server.port}/v1/***/chat/completions?*** "
+    assert (logged in caplog.text) == (own_client or "httpx2" in transport)
     assert "SECRET" not in caplog.text and "?not=ours" in caplog.text

@@ -8,6 +8,9 @@ from meshflow import Agent, Message, ModelError, ToolCall, Usage
 from meshflow.models import OpenAIChat, Price, Request, ToolSpec
 from meshflow.models._names import resolve_model
 from tests.support.server import DONE, Response, Server, answer, delta, refusal, token
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 
 async def run(model, **options):

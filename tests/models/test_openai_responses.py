@@ -9,6 +9,9 @@ from meshflow.models._openai.responses_parser import ResponsesParser
 from tests.models import wire
 from tests.models.wire import body, item, named
 from tests.support.server import Response, Server
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 token = wire.TOKEN["responses"]
 COMPLETED = wire.ENDING["responses"]

@@ -13,6 +13,9 @@ from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses
 from tests.models.test_sse import cut
 from tests.models.wire import ENDING, MODELS, OPENING, PARSERS, RECORDED, TOKEN, body, parse
 from tests.support.server import DONE, Response, Server, delta, refusal, token
+from tests.support.transports import on_every_transport
+
+pytestmark = on_every_transport
 
 KEY = "sk-SECRET"
 

@@ -77,10 +77,14 @@ class Received:
 class Server:
     """Plays its responses in order, and the last one ever after.
 
-    A response may also be a function that makes one from the `Received`.
+    A response may also be a function that makes one from the `Received`. `tls` is the server's
+    `ssl.SSLContext`.
     """
 
-    def __init__(self, *responses):
+    tls = None
+
+    def __init__(self, *responses, tls=None):
+        self.tls = tls or self.tls
         self.requests = []
         self.connections = 0
         """How many were ever accepted."""
@@ -92,7 +96,7 @@ class Server:
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._listener.setblocking(False)
         self.port = self._listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}/v1"
 
     def __enter__(self):
         self._acceptor = threading.Thread(target=self._listen, name="server", daemon=True)
@@ -104,12 +108,16 @@ class Server:
         socket.create_connection(("127.0.0.1", self.port)).close()  # wakes the acceptor
         self._acceptor.join()
         self._listener.close()
+        self.hang_up()
+        for thread in self._threads:
+            thread.join()
+
+    def hang_up(self):
+        """End every connection, as a server does with those that have been idle for long."""
         with self._changed:
             for connection in self._open:
                 with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
-        for thread in self._threads:
-            thread.join()
+                    socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath any TLS
 
     @property
     def open_connections(self):
@@ -141,6 +149,10 @@ class Server:
             while True:
                 connection, _ = self._listener.accept()
                 connection.setblocking(True)
+                if self.tls:
+                    connection = self.tls.wrap_socket(
+                        connection, server_side=True, do_handshake_on_connect=False
+                    )
                 self.connections += not self._stopping
                 self._open.add(connection)
                 thread = threading.Thread(

@@ -6,7 +6,6 @@ import abc
 import json
 import weakref
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, ClassVar
 
 import anyio
@@ -16,8 +15,8 @@ from meshflow._data.errors import ModelError
 from meshflow._data.messages import Message
 from meshflow._data.usage import Price, Usage
 from meshflow._http.headers import checked_headers
+from meshflow._http.pool import Pool
 from meshflow._http.proxies import proxy_for
-from meshflow._http.transport import Clients
 from meshflow._util import checks
 from meshflow._util.environment import tidy
 from meshflow.models._base import Emit, Reply, Request
@@ -108,7 +107,7 @@ class HTTPModel(RemoteModel):
         self._stall_timeout = stall_timeout
         self._max_concurrency = max_concurrency
         self._http_client = http_client
-        self._proxy = proxy_for(self._url)
+        self._proxy = proxy_for(self._url) if http_client is None else None
         self._require_end_marker = require_end_marker
         self._learnt: set[str] = set()
         # An entry lasts only while a request refers to it, so no finished loop is kept alive.
@@ -184,14 +183,14 @@ class HTTPModel(RemoteModel):
         if self._http_client is not None:
             return await self._sender(self._http_client).reply(request, emit)
         if (payer := current_payer()) is not None:
-            clients = payer.pool((Clients, self._proxy), partial(Clients, self._proxy))
-            return await self._sender(clients).reply(request, emit)
-        async with Clients(self._proxy) as clients:
-            return await self._sender(clients).reply(request, emit)
+            return await self._sender(payer.pool).reply(request, emit)
+        async with Pool() as pool:
+            return await self._sender(pool).reply(request, emit)
 
-    def _sender(self, source: Clients | httpx2.AsyncClient) -> Sender:
+    def _sender(self, source: Pool | httpx2.AsyncClient) -> Sender:
         return Sender(
             source=source,
+            proxy=self._proxy,
             origin=self._origin,
             billing=self._billing(),
             build=self._outgoing,

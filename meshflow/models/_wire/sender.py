@@ -11,9 +11,10 @@ import httpx2
 
 from meshflow._data.errors import ModelError, reworded
 from meshflow._http import retry
-from meshflow._http.proxies import may_be_to_blame
+from meshflow._http.pool import Pool
+from meshflow._http.proxies import Proxy, may_be_to_blame
 from meshflow._http.secrets import presentable
-from meshflow._http.transport import Clients, Exchange
+from meshflow._http.transport import Exchange
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing
 from meshflow.models._calling import open_meter
@@ -27,7 +28,8 @@ from meshflow.models._wire.transfer import Transfer
 
 @attrs.frozen(kw_only=True)
 class Sender:
-    source: Clients | httpx2.AsyncClient
+    source: Pool | httpx2.AsyncClient
+    proxy: Proxy | None
     origin: str
     billing: Billing
     build: Callable[[Request, Quirks], httpx2.Request]
@@ -44,7 +46,8 @@ class Sender:
     async def reply(self, request: Request, emit: Emit) -> Reply:
         quirks, retries, reuse = frozenset((*self.learnt, *self.profile.quirks)), 0, True
         while True:
-            outgoing, exchange = self.build(request, quirks), Exchange(self.source, reuse=reuse)
+            outgoing = self.build(request, quirks)
+            exchange = Exchange(self.source, self.proxy, reuse=reuse)
             transfer = Transfer(
                 exchange,
                 outgoing,
@@ -91,8 +94,8 @@ class Sender:
         # A new error, chained to nothing: what it came from may quote the key.
         cause = presentable(cause, outgoing) + self.advice(cause)
         route = self.origin
-        if exchange.proxy is not None:
-            route += f", through {exchange.proxy}"
+        if self.proxy is not None:
+            route += f", through {self.proxy}"
             if not meter.has_output and may_be_to_blame(outgoing.url, failure.status_code):
                 route += f" (add {outgoing.url.host} to NO_PROXY to connect directly)"
         raise reworded(failure, f"model {self.billing.name!r} at {route}: {cause}")

@@ -12,9 +12,10 @@ import httpx2
 from meshflow._data.errors import ModelError, reworded
 from meshflow._data.files import File
 from meshflow._data.usage import Usage
+from meshflow._http.failures import NETWORK_ERRORS, network_failure
 from meshflow._http.secrets import presentable
 from meshflow._http.sse import EventSplitter
-from meshflow._http.transport import NETWORK_ERRORS, Exchange, network_failure
+from meshflow._http.transport import Exchange
 from meshflow._util.host import fast_clock
 from meshflow._util.task_group import TaskGroup
 from meshflow.models._base import Reply

@@ -16,8 +16,8 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from meshflow._data.errors import MeshflowError, ToolError, describe, leaves
 from meshflow._data.files import File
+from meshflow._http.failures import network_failure
 from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
-from meshflow._http.transport import network_failure
 from meshflow._util.host import NativeTimeout, current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow.tools.mcp._listing import list_tools, mend_listing

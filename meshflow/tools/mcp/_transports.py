@@ -15,11 +15,11 @@ import httpx2
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from meshflow._http.by_httpx2 import new_client
 from meshflow._http.headers import checked_headers
 from meshflow._http.logs import current_url, hide_urls_in
 from meshflow._http.proxies import proxy_for
 from meshflow._http.secrets import SHORTEST_SECRET, secrets_in
-from meshflow._http.transport import new_client
 from meshflow._util import checks
 from meshflow._util.environment import tidy
 from meshflow._util.redaction import redact
@@ -88,7 +88,7 @@ def over_http(url: str, headers: Mapping[str, str]) -> Transport:
 
     @contextlib.asynccontextmanager
     async def open() -> AsyncIterator[Any]:
-        client = new_client(proxy_for(address))
+        client = await new_client(proxy_for(address))
         client.headers.update(checked)
         client.timeout = httpx2.Timeout(None)  # `timeout` and `connect_timeout` are the limits
         client.event_hooks = {"request": [_note_url], "response": [_note_status]}
