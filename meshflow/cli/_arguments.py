@@ -188,6 +188,11 @@ def _add_app(parser: argparse.ArgumentParser) -> None:
         "$TEMPORAL_NAMESPACE, $TEMPORAL_API_KEY and $TEMPORAL_TLS* are read",
     )
     parser.add_argument("--task-queue", metavar="NAME", help="Temporal's (default: meshflow)")
+    parser.add_argument(
+        "--fast",
+        action="store_true",
+        help="read the models' replies with httptools, at less CPU; it needs the `fast` extra",
+    )
     _add_backend(parser)
 
 

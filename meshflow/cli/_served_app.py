@@ -43,6 +43,7 @@ def served_app(arguments: argparse.Namespace, **changes: Any) -> Iterator[App]:
             wanted = "a node, such as an Agent or a Team, or else an App"
             target = load_object(arguments.target, Node | App, wanted)
             app = target if isinstance(target, App) else App(target)
+            changes["fast"] = arguments.fast
             changes["queue"] = _queue(arguments, config_of(app).queue)
             needs_journal = changes["queue"] and config_of(app).journal is None
             if arguments.journal is not None or needs_journal:

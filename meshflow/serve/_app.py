@@ -62,6 +62,7 @@ class App:
             request may give the verdict. Without it nobody may.
         queue: A `TemporalQueue`, whose workers then run the background runs.
         debug: Show clients the text of exceptions.
+        fast: As for `Connections`, which the App opens for its runs to share.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class App:
         may_answer: MayAnswer | None = None,
         queue: RunQueue | None = None,
         debug: bool = False,
+        fast: bool = False,
     ) -> None:
         self._config = Config(
             node=node,
@@ -97,6 +99,7 @@ class App:
             may_answer=may_answer,
             queue=queue,
             debug=debug,
+            fast=fast,
         )
         self._current: Replica | None = None
         self._durable: DurableRuns | None = None
@@ -136,13 +139,14 @@ class App:
         config = self._config
         config.check_models()
         try:
-            if config.is_durable:
-                async with open_durable_replica(config) as (self._current, self._durable):
-                    yield
-            else:
-                name = config.node.name
-                async with open_replica(name, config.store, config.max_runs) as self._current:
-                    yield
+            async with config.connections:
+                if config.is_durable:
+                    async with open_durable_replica(config) as (self._current, self._durable):
+                        yield
+                else:
+                    name = config.node.name
+                    async with open_replica(name, config.store, config.max_runs) as self._current:
+                        yield
         finally:
             self._current = self._durable = None
 
@@ -225,10 +229,10 @@ class App:
     async def _start_plain(
         self, wanted: RunRequest, settings: RunSettings, *, could_pause: bool
     ) -> Runner:
-        owner, config = settings.pop("owner", ""), self._config
+        owner, config, replica = settings.pop("owner", ""), self._config, self._replica
         stream = wanted.open(config.node, settings)
         view = ClientView(stream, new_run_id(), debug=config.debug, could_pause=could_pause)
-        return await self._replica.start(view, owner, attached=not wanted.background)
+        return await replica.start(view, owner, attached=not wanted.background)
 
     async def _answer(
         self,

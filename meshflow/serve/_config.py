@@ -9,6 +9,7 @@ import attrs
 from starlette.requests import Request
 
 from meshflow._data.messages import ToolCall
+from meshflow._http.connections import Connections
 from meshflow._journal.journal import Journal, is_in_memory
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node, agents_of
@@ -51,13 +52,20 @@ class Config:
     may_answer: MayAnswer | None
     queue: RunQueue | None
     debug: bool
+    fast: bool
     owners_may_answer: bool = False
     """The command's `--approvals`."""
     access: AccessPolicy = attrs.field(init=False)
+    connections: Connections = attrs.field(init=False)
+    """Open for the App's lifespan."""
 
     @access.default
     def _access(self) -> AccessPolicy:
         return AccessPolicy(self.token, self.allowed_hosts, self.allowed_origins)
+
+    @connections.default
+    def _connections(self) -> Connections:
+        return Connections(fast=self.fast)
 
     def __attrs_post_init__(self) -> None:
         checks.instance("node", self.node, Node)  # type: ignore[type-abstract]
@@ -113,21 +121,20 @@ class Config:
 
     async def settings_for(self, request: Request) -> RunSettings:
         self.access.check(request)
-        if self.prepare is None:
-            return {}
-        return self._checked("prepare", await settled(self.prepare(request)))
+        given: RunSettings = {} if self.prepare is None else await settled(self.prepare(request))
+        return self._completed("prepare", given)
 
     async def settings_to_resume(self, owner: str, run_id: str) -> RunOptions:
-        if self.prepare_resume is None:
-            return {}
-        given: RunSettings = await settled(self.prepare_resume(owner, run_id))
-        settings = self._checked("prepare_resume", given)
+        given: RunSettings = {}
+        if self.prepare_resume is not None:
+            given = await settled(self.prepare_resume(owner, run_id))
+        settings = self._completed("prepare_resume", given)
         settings.pop("owner", None)
         return settings
 
-    def _checked(self, source: str, settings: RunSettings) -> RunSettings:
+    def _completed(self, source: str, settings: RunSettings) -> RunSettings:
         checks.instance(f"what {source} returns", settings, dict)
         checks.instance("owner", settings.get("owner", ""), str)
         if self.is_durable and (settings.get("journal") or settings.get("run_id")):
             raise ValueError(f"this App journals its runs itself, so {source} must give no other")
-        return settings.copy()
+        return settings | {"connections": settings.get("connections") or self.connections}

@@ -120,7 +120,7 @@ def test_a_worker_that_is_told_to_stop_hands_its_run_on(make_fleet):
     reader = Reader(http.start("one two"), http.base_url)
     fleet.inside("one")
     worker.popen.send_signal(signal.SIGTERM)
-    (successor,) = fleet.workers()
+    (successor,) = fleet.workers(1, "--fast")
     fleet.finish("one")
     assert (worker.wait(), fleet.inside("two")) == (0, successor.popen.pid)
     fleet.finish("two")
