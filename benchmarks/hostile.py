@@ -25,7 +25,7 @@ class Server:
     async def serve(self, reader, writer):
         self.connections += 1
         with suppress(OSError, asyncio.IncompleteReadError):
-            while await self.reply((await read_request(reader)).split("/")[1], reader, writer):
+            while await self.reply((await read_request(reader))[0].split("/")[1], reader, writer):
                 pass
         self.connections -= 1
         writer.close()

@@ -50,11 +50,10 @@ def whole(data):
 
 
 async def read_request(reader):
-    """Read the next request, and return its path."""
+    """Read the next request, and return its path and body."""
     head = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower()
     length = head.partition("content-length:")[2].partition("\r\n")[0] or 0
-    await reader.readexactly(int(length))
-    return head.split()[1]
+    return head.split()[1], await reader.readexactly(int(length))
 
 
 class Server:
@@ -64,7 +63,7 @@ class Server:
     async def serve(self, reader, writer):
         with suppress(OSError, asyncio.IncompleteReadError):
             while True:
-                path = await read_request(reader)
+                path, _ = await read_request(reader)
                 if path == "/open":
                     writer.write(whole(self.open))
                     continue
@@ -86,18 +85,18 @@ class Server:
         writer.write(ending(tokens))
 
 
-async def listen(serve):
-    async with await asyncio.start_server(serve, "127.0.0.1", 0, backlog=4096) as server:
+async def listen(serve, tls=None):
+    async with await asyncio.start_server(serve, "127.0.0.1", 0, backlog=4096, ssl=tls) as server:
         print(server.sockets[0].getsockname()[1], flush=True)
         await asyncio.to_thread(sys.stdin.read)  # until the parent is gone
 
 
 @contextmanager
-def running(module="benchmarks.server"):
+def running(module="benchmarks.server", *arguments):
     """Start the server, and give its address."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 10_000) if most > 0 else 10_000, most))
-    command = [sys.executable, "-m", module]
+    command = [sys.executable, "-m", module, *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}"

@@ -10,6 +10,8 @@ import attrs
 
 from benchmarks import server, workloads
 
+HEADING = f"{'Microseconds of CPU per token':<53}meshflow  baseline  ratio  limit"
+
 
 @attrs.frozen
 class Work:
@@ -38,13 +40,13 @@ def compare(title, ours, baseline, limit, rounds=9):
         ][1:]  # the first round pays for imports
         cost, base = (statistics.median(column) for column in zip(*pairs, strict=True))
         ratio = statistics.median(a / b for a, b in pairs)
-        within &= ratio <= limit
-        print(f"{title:<44}{backend:<9}{cost:>8.1f}{base:>10.1f}{ratio:>7.2f}{limit:>7.1f}")
+        within &= limit is None or ratio <= limit
+        print(f"{title:<44}{backend:<9}{cost:>8.1f}{base:>10.1f}{ratio:>7.2f}{limit or '':>7}")
     return within
 
 
 def main():
-    print(f"{'Microseconds of CPU per token':<53}meshflow  baseline  ratio  limit")
+    print(HEADING)
     with server.running() as address:
         burst, short, paced = (f"{address}/{how}/v1" for how in ("2000/0", "100/0", "100/20"))
         results = [

@@ -17,9 +17,9 @@ def ssl_context():
     return httpx2.create_ssl_context()
 
 
-async def count_tokens(node):
+async def count_tokens(node, **options):
     count = 0
-    async for chunk in node.stream_chunks("go"):
+    async for chunk in node.stream_chunks("go", **options):
         if chunk.is_token:
             count += 1
     return count
