@@ -108,6 +108,7 @@ class ChildRuns:
                 text,
                 history=seen,
                 files=given,
+                kind=kind_of(node),
                 record=record,
                 quiet=quiet,
                 check=check,

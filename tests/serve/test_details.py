@@ -51,6 +51,17 @@ def test_a_start_names_the_groups_between_it_and_its_parent(serve, server):
     assert len({start["place"] for start in found.values()}) == len(found)
 
 
+def test_a_team_that_a_flow_runs_is_a_group(serve):
+    @Flow
+    async def flow(ctx, task):
+        await ctx.run(echo("first"), task)
+        return await ctx.run(Team([echo("a"), echo("b")], "parallel"), task)
+
+    found = starts(chunks_of(serve(App(flow))))
+    assert shape(found["first"]) == [("flow", 0), 1]
+    assert shape(found["b"]) == [("flow", 0), ("parallel team", 2), 1]
+
+
 def test_a_flows_keys_are_not_sent_and_its_state_keeps_every_digit(serve):
     @Flow
     async def flow(ctx, task):
