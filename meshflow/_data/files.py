@@ -67,7 +67,7 @@ class File:
 
     def _label(self, media_type: str, name: str) -> None:
         self._name = fix_surrogates(checks.instance("a file's name", name, str))
-        plain = checks.instance("media_type", media_type, str).partition(";")[0].strip().lower()
+        plain = _essence(checks.instance("media_type", media_type, str))
         if not _MEDIA_TYPE.fullmatch(plain):
             raise ValueError(f"media_type must be like 'image/png', not {media_type[:100]!r}")
         self._media_type = "image/jpeg" if plain == "image/jpg" else plain
@@ -160,6 +160,11 @@ class File:
         return f"<File {self._name!r}, {self._media_type}, {size}>"
 
 
+def _essence(media_type: str) -> str:
+    """`text/csv` for `Text/CSV; charset=utf-8`."""
+    return media_type.partition(";")[0].strip().lower()
+
+
 def _decoded(encoded: bytes) -> bytes:
     try:
         return base64.b64decode(b"".join(encoded.split()), validate=True)
@@ -177,7 +182,7 @@ def type_by_suffix(name: str) -> str | None:
 
 def likeliest_type(stated: str | None, name: str) -> str | None:
     """The suffix of `name` counts for more than a type that is sent for want of a better one."""
-    plain = stated.partition(";")[0].strip().lower() if isinstance(stated, str) else stated
+    plain = _essence(stated) if isinstance(stated, str) else stated
     return (plain in _VAGUE_TYPES and type_by_suffix(name)) or stated
 
 

@@ -68,12 +68,16 @@ class ToolCall:
         return parsed or {}
 
 
+def new_call_id() -> str:
+    return f"call_{os.urandom(12).hex()}"
+
+
 def with_ids(calls: Iterable[ToolCall], taken: set[str]) -> tuple[ToolCall, ...]:
     """`calls`, with new ids for any that are missing or `taken`. Adds their ids to `taken`."""
     unique = []
     for call in calls:
         if not call.id or call.id in taken:
-            call = attrs.evolve(call, id=f"call_{os.urandom(12).hex()}")
+            call = attrs.evolve(call, id=new_call_id())
         taken.add(call.id)
         unique.append(call)
     return tuple(unique)

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 
@@ -28,6 +28,9 @@ CLAIM_POLL_SECONDS = 0.05
 VERDICT_POLL_SECONDS = 0.25
 RENEWALS_PER_LEASE = 4
 RUNS_PER_COMMIT = 500
+
+Waiter: TypeAlias = tuple[float, Future[None]]
+"""A commit that is awaited: the deadline for its retries, and where its outcome goes."""
 
 
 class Lease:
@@ -58,8 +61,7 @@ class Lease:
         """Called, from any thread, when `verdicts` or `lost` has changed."""
         self.written_at = time.monotonic()
         self.changes = Changes()
-        self.waiters: list[tuple[float, Future[None]]] = []
-        """The commits that are awaited, each with its deadline."""
+        self.waiters: list[Waiter] = []
         self._writer = writer
 
     @property
@@ -145,7 +147,7 @@ class Writer:
 
     # Writing
 
-    def schedule(self, lease: Lease, waiter: tuple[float, Future[None]] | None = None) -> None:
+    def schedule(self, lease: Lease, waiter: Waiter | None = None) -> None:
         with self.lock:
             if waiter is not None:
                 lease.waiters.append(waiter)
@@ -165,7 +167,7 @@ class Writer:
             for future in waiters:
                 future.set_exception(closed)
 
-    def _take(self, lease: Lease) -> tuple[Write, list[tuple[float, Future[None]]]]:
+    def _take(self, lease: Lease) -> tuple[Write, list[Waiter]]:
         write = Write(
             serial=lease.claimed.serial,
             attempt=lease.claimed.attempt,
@@ -189,7 +191,7 @@ class Writer:
         if more:  # as a new job, so that one thread serves reads and claims too
             self._submit()
 
-    def _write(self, batch: list[tuple[Lease, Write, list[tuple[float, Future[None]]]]]) -> None:
+    def _write(self, batch: list[tuple[Lease, Write, list[Waiter]]]) -> None:
         writes = [write for _, write, _ in batch]
         try:
             outcomes = self.database.transact(
@@ -213,7 +215,7 @@ class Writer:
         self,
         lease: Lease,
         write: Write,
-        waiters: list[tuple[float, Future[None]]],
+        waiters: list[Waiter],
         error: Exception,
         is_transient: bool,
     ) -> None:
@@ -242,7 +244,10 @@ class Writer:
             lease.verdicts = lease.verdicts | verdicts
             lease.on_news()
         for future in waiters:
-            future.set_exception(lease.lost) if lease.lost else future.set_result(None)
+            if lease.lost:
+                future.set_exception(lease.lost)
+            else:
+                future.set_result(None)
 
     # Renewing. It has a thread, so that a busy event loop does not lose its runs.
 

@@ -224,7 +224,7 @@ def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_
 
 
 def list_runs(
-    tx: Transaction, *, status: str | None = None, run_id: str | None = None
+    tx: Transaction, *, status: str | None, run_id: str | None
 ) -> list[tuple[RunInfo, list[Question]]]:
     filters = {name: value for name, value in (("status", status), ("id", run_id)) if value}
     rows = tx.execute(

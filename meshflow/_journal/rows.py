@@ -8,7 +8,7 @@ import attrs
 
 from meshflow._data.files import File
 from meshflow._data.messages import ToolCall
-from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._data.usage import Usage
 
 Key: TypeAlias = tuple[int, str]
 """The number of a node within its run, and the name of one of its entries."""
@@ -48,7 +48,7 @@ class RunState:
     """What each write sets in the run's own row."""
 
     status: str
-    usage: Usage = NO_USAGE
+    usage: Usage
     reported: int
     """The last attempt whose usage some result has reported, with that of all before it."""
     is_leased: bool = True

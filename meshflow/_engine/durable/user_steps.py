@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from meshflow._data.errors import MeshflowError
-from meshflow._data.messages import ToolCall
+from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._engine.context import Context
 from meshflow._engine.durable import endings
 from meshflow._engine.durable.record import Record
@@ -50,7 +49,7 @@ async def ask(ctx: Context[Any], question: object, record: Record) -> Any:
     key = record.key_for_writing("question")
     if (asked := questions.get(key)) is None:
         record.require_unfinished(())
-    new = ToolCall("ask", {"question": question}, id=f"call_{os.urandom(12).hex()}")
+    new = ToolCall("ask", {"question": question}, id=new_call_id())
     call = new if asked is None else asked.call
     if questions.ask(key, call, ctx.name, is_ask=True):
         await attempt.commit()
