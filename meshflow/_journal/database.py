@@ -51,7 +51,7 @@ class Database(abc.ABC):
     Args:
         name: For errors. It holds no password.
         threads: With none, each transaction runs at once, in the thread that asks for it.
-        patience: Seconds for which a transient failure is retried.
+        timeout: Seconds for which a transient failure is retried.
     """
 
     begin_writing: ClassVar[str]
@@ -61,9 +61,9 @@ class Database(abc.ABC):
     is_shared: ClassVar[bool]
     """Whether it may have tables that are not ours."""
 
-    def __init__(self, name: str, threads: int, patience: float) -> None:
+    def __init__(self, name: str, threads: int, timeout: float) -> None:
         self.name = name
-        self.patience = patience
+        self.timeout = timeout
         self._pool = ThreadPoolExecutor(threads, "meshflow journal") if threads else None
         self._inline = threading.RLock()
         self._idle: list[Any] = []
@@ -171,7 +171,7 @@ class Database(abc.ABC):
 
         A cancellation waits for the try at hand. If that is committed, `then` gets its result.
         """
-        deadline, stop = time.monotonic() + self.patience, threading.Event()
+        deadline, stop = time.monotonic() + self.timeout, threading.Event()
         await anyio.lowlevel.checkpoint_if_cancelled()
         future = self.submit(
             lambda: self._retrying(lambda: self.transact(work, writes=writes), deadline, stop)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from meshflow._journal.lease import Lease, Writer
 
 MAX_RUN_ID = 200
-LEAST_PATIENCE = 5
+MIN_TIMEOUT_SECONDS = 5
 """Seconds for which a locked or absent database is waited for, however short the lease."""
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
@@ -108,12 +108,12 @@ def _open(location: str | os.PathLike[str], lease: float) -> Database:
         raise TypeError(
             f"a journal's location must be a path or a URL, not {type(location).__name__}"
         )
-    text, patience = trimmed(os.fspath(location)), max(lease, LEAST_PATIENCE)
+    text, timeout = trimmed(os.fspath(location)), max(lease, MIN_TIMEOUT_SECONDS)
     url = _URL.match(text)
     if url and url[1].lower() in ("postgresql", "postgres"):
         from meshflow._journal.postgres import Postgres
 
-        return Postgres(f"postgresql://{text[url.end() :].rstrip('/')}", patience, lease)
+        return Postgres(f"postgresql://{text[url.end() :].rstrip('/')}", timeout, lease)
     if names_a_server(text) or not text:
         shown = re.sub(r"(?s)(://|[:=]).*", r"\1...", text)
         raise ValueError(
@@ -123,7 +123,7 @@ def _open(location: str | os.PathLike[str], lease: float) -> Database:
     from meshflow._journal.sqlite import MEMORY, SQLite
 
     return SQLite(
-        None if text.lower() == MEMORY else Path(os.path.expanduser(text)).absolute(), patience
+        None if text.lower() == MEMORY else Path(os.path.expanduser(text)).absolute(), timeout
     )
 
 

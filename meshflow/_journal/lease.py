@@ -120,7 +120,7 @@ class Lease:
     async def commit(self, *, retry: bool = True) -> None:
         """Wait until all that is queued has been written. After a failure it is still queued."""
         future = Future[None]()
-        deadline = time.monotonic() + self._writer.database.patience * retry
+        deadline = time.monotonic() + self._writer.database.timeout * retry
         self._writer.schedule(self, (deadline, future))
         await finished(future)
         self.has_failed |= future.exception() is not None
@@ -220,11 +220,11 @@ class Writer:
         is_transient: bool,
     ) -> None:
         now = time.monotonic()
-        patient = [waiter for waiter in waiters if is_transient and waiter[0] > now]
+        retrying = [waiter for waiter in waiters if is_transient and waiter[0] > now]
         with self.lock:
             lease.changes = write.changes.followed_by(lease.changes)
-            lease.waiters += patient
-            if patient:
+            lease.waiters += retrying
+            if retrying:
                 self._due[lease] = None
         for deadline, future in waiters:
             if not is_transient or deadline <= now:

@@ -38,7 +38,7 @@ class Postgres(Database):
     lock_schema = "SELECT pg_advisory_xact_lock(hashtext('meshflow_format'))"
     is_shared = True
 
-    def __init__(self, url: str, patience: float, lease: float) -> None:
+    def __init__(self, url: str, timeout: float, lease: float) -> None:
         try:
             given: dict[str, Any] | None = conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
@@ -50,11 +50,11 @@ class Postgres(Database):
             )
         port = f":{given['port']}" if "port" in given else ""
         name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
-        super().__init__(name, CONNECTIONS, patience)
+        super().__init__(name, CONNECTIONS, timeout)
         self._lease = lease
         self._secrets = [given[key] for key in ("password", "sslpassword") if given.get(key)]
         # These notice a server that has vanished without closing the connection.
-        silence = round(min(patience, LONGEST_SILENCE))
+        silence = round(min(timeout, LONGEST_SILENCE))
         self._parameters = {
             "application_name": "meshflow",
             "connect_timeout": silence,
@@ -77,7 +77,7 @@ class Postgres(Database):
         connection = psycopg.connect(autocommit=True, **self._parameters)
         try:
             # The first two free the rows of an owner that froze in the middle of a transaction.
-            with _cut_off_after(self.patience, connection):
+            with _cut_off_after(self.timeout, connection):
                 connection.execute(
                     "SELECT set_config('idle_in_transaction_session_timeout', %(wait)s, false),"
                     " set_config('tcp_user_timeout', %(wait)s, false),"
@@ -94,7 +94,7 @@ class Postgres(Database):
     def _in_transaction(
         self, connection: Any, work: Callable[[Transaction], T], *, writes: bool
     ) -> T:
-        with _cut_off_after(self.patience, connection):
+        with _cut_off_after(self.timeout, connection):
             return super()._in_transaction(connection, work, writes=writes)
 
     def _diagnose(self, error: Exception) -> tuple[str, bool] | None:

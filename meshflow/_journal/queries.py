@@ -123,7 +123,7 @@ def write(
     """Returns each write's unread verdicts, or `None` if its attempt no longer owns the run."""
     serials = [each.serial for each in writes]
     owners = tx.execute(
-        f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({marks(serials)})"
+        f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({placeholders(serials)})"
         " ORDER BY serial {for_update}",
         *serials,
     )
@@ -191,13 +191,13 @@ def _verdicts(tx: Transaction, serials: Sequence[int], condition: str) -> dict[i
     found = defaultdict[int, dict[Key, Any]](dict)
     if serials:
         sql = "SELECT run, node, key, verdict FROM meshflow_questions WHERE verdict IS NOT NULL"
-        rows = tx.execute(f"{sql} {condition} AND run IN ({marks(serials)})", *serials)
+        rows = tx.execute(f"{sql} {condition} AND run IN ({placeholders(serials)})", *serials)
         for serial, node, key, verdict in rows.fetchall():
             found[serial][node, key] = loads(verdict)
     return found
 
 
-def marks(values: Sequence[object]) -> str:
+def placeholders(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 

@@ -25,7 +25,7 @@ from meshflow._data.usage import Usage
 from meshflow._journal import queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load_usage, loads
-from meshflow._journal.queries import KEPT, PENDING, marks
+from meshflow._journal.queries import KEPT, PENDING, placeholders
 from meshflow._journal.rows import ENDED, FINISHED, RUN_NODE, Question
 
 NOBODY = ""
@@ -134,7 +134,7 @@ def survey(tx: Transaction, node: str, followed: Sequence[str], has_queue: bool)
         followed=[
             run
             for ids in batches
-            for run in _select(tx, node, f"id IN ({marks(ids)}) AND {KEPT}", *ids)
+            for run in _select(tx, node, f"id IN ({placeholders(ids)}) AND {KEPT}", *ids)
         ],
         stopped=_select(tx, node, "state IN ('due', 'running') AND is_stopped = 1"),
         unattended=unattended,
@@ -266,7 +266,7 @@ def settle(
     if state in ENDED:
         tx.execute("UPDATE meshflow_questions SET is_open = 0 WHERE run = ?", run.serial)
     tx.execute(
-        f"UPDATE meshflow_runs SET status = CASE WHEN status IN ({marks(FINISHED)})"
+        f"UPDATE meshflow_runs SET status = CASE WHEN status IN ({placeholders(FINISHED)})"
         " AND ? = 'running' THEN status ELSE ? END, leased_until = 0, updated = {now},"
         " expires = {now} + CAST(? AS DOUBLE PRECISION) WHERE serial = ?",
         *(*FINISHED, *["running" if state == "due" else state] * 2),

@@ -27,13 +27,13 @@ class SQLite(Database):
     lock_schema = None
     is_shared = False
 
-    def __init__(self, path: Path | None, patience: float) -> None:
-        super().__init__(MEMORY if path is None else str(path), 0 if path is None else 1, patience)
+    def __init__(self, path: Path | None, timeout: float) -> None:
+        super().__init__(MEMORY if path is None else str(path), 0 if path is None else 1, timeout)
         self._path = path
         if path is not None:
             _create_privately(path)
         # A file that is no journal is refused now. No connection is kept, so a fork may follow.
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         self._retrying(lambda: self.transact(has_tables, writes=False), deadline, threading.Event())
         if path is not None:
             self._idle.pop().close()
@@ -72,7 +72,7 @@ class SQLite(Database):
             return None
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-            return f"another process has kept it locked for {self.patience:g} s", True
+            return f"another process has kept it locked for {self.timeout:g} s", True
         if code == sqlite3.SQLITE_NOTADB:
             return "the file is not a meshflow journal", False
         if code == sqlite3.SQLITE_IOERR:

@@ -307,7 +307,7 @@ async def test_a_lock_that_is_soon_released_is_waited_for(tmp_path, monkeypatch)
 @pytest.mark.slow
 @both
 async def test_a_lock_that_stays_stops_the_run_with_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal_module, "LEAST_PATIENCE", 0)
+    monkeypatch.setattr(journal_module, "MIN_TIMEOUT_SECONDS", 0)
     with Journal(path := tmp_path / "runs.db", lease=0.3) as journal:
         runs, (agent, holder) = Runs(journal), locking(path)
         with closing(holder):

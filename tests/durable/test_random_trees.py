@@ -21,8 +21,8 @@ from tests.support.trees import Builder, Fault, Pushing, delay, trees
 @pytest.fixture(autouse=True, scope="module")
 def _short_waits():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(user_calls, "QUIET_SECONDS", 0.002)
-        patch.setattr(return_order, "PATIENCE_SECONDS", 0.2)
+        patch.setattr(user_calls, "IDLE_SECONDS", 0.002)
+        patch.setattr(return_order, "STALL_SECONDS", 0.2)
         yield
 
 

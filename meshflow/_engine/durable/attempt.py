@@ -58,7 +58,7 @@ class Attempt:
         self._is_at_work = False
         self._failure: Exception | None = None
         """Why nothing can be written."""
-        self._is_handed_over = False
+        self._outcome_is_unsaved = False
         self._waiters: set[_Waiter] = set()
         self._until_suspended: set[anyio.CancelScope] = set()
 
@@ -209,7 +209,7 @@ class Attempt:
     @property
     def usage_by_model(self) -> dict[str, Usage]:
         """What this attempt's result reports. If it cannot record that, the next one does."""
-        is_reporting = hasattr(self, "spending") and not self._is_handed_over
+        is_reporting = hasattr(self, "spending") and not self._outcome_is_unsaved
         return dict(self.spending.unreported) if is_reporting else {}
 
     def amend(self, result: Result[Any]) -> Result[Any]:
@@ -229,7 +229,7 @@ class Attempt:
     async def save_outcome(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
         """With `is_reported`, give the lease back too. Returns a failure that is news."""
         lease = self.lease
-        if not lease.is_claimed or self._is_handed_over:
+        if not lease.is_claimed or self._outcome_is_unsaved:
             return None
         status: str = result.status
         if self.is_finished or isinstance(result.fatal_error, RunChanged):
@@ -247,7 +247,7 @@ class Attempt:
         try:
             await lease.commit(retry=self._failure is None)
         except Exception as error:
-            self._is_handed_over = True
+            self._outcome_is_unsaved = True
             lease.abandon()
             is_known = self._failure is not None and self._failure is self.run.ending.cause
             return None if is_known else error

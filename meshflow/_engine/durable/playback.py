@@ -28,8 +28,8 @@ def failures_in(call: Call) -> list[Exception]:
 
 def branch_of(record: Record, call: Call, *, is_for_parent: bool) -> Branch:
     """The parent of a quiet call gets nothing of it but the chunks of calls that need approval."""
-    is_told = call.reports_to_parent or not is_for_parent
-    errors = failures_in(call) if is_told else []
+    is_visible = call.reports_to_parent or not is_for_parent
+    errors = failures_in(call) if is_visible else []
     positions = {id(error): position for position, error in enumerate(errors)}
     texts: dict[str, int] = {}  # a reply comes again in its closing chunk, and in the outputs
 
@@ -40,13 +40,13 @@ def branch_of(record: Record, call: Call, *, is_for_parent: bool) -> Branch:
         {**chunk.to_dict(), "content": numbered(chunk.content), "error": positions.get(id(error))}
         for chunk, error in record.chunks
     ]
-    outputs = {name: numbered(text) for name, text in call.outputs.items() if is_told}
+    outputs = {name: numbered(text) for name, text in call.outputs.items() if is_visible}
     return {
         "chunks": chunks,
         "outputs": outputs,
         "texts": list(texts),
         "errors": list(map(save_exception, errors)),
-        "is_blocked": is_told and call.task_is_blocked,
+        "is_blocked": is_visible and call.task_is_blocked,
     }
 
 

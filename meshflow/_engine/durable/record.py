@@ -93,10 +93,10 @@ class Record:
             if not (changed := differences(entry["fingerprint"], identity)):
                 return known
             if not entry.get("replaceable"):
-                raise self.attempt.changed(f"{self.place_of(keys)} was saved with {changed}")
+                raise self.attempt.changed(f"{self.quoted_address(keys)} was saved with {changed}")
         return None
 
-    def place_of(self, keys: Keys) -> str:
+    def quoted_address(self, keys: Keys) -> str:
         above = [key for record in reversed(list(self.lineage())) for key in record.keys]
         return repr(" / ".join((*above, *keys)))
 
@@ -198,7 +198,9 @@ class Record:
 
     def require_unfinished(self, keys: Keys) -> None:
         if self.number is not None and self.attempt.is_finished:
-            raise self.attempt.changed(f"it has finished, and did so without {self.place_of(keys)}")
+            raise self.attempt.changed(
+                f"it has finished, and did so without {self.quoted_address(keys)}"
+            )
 
     async def begin_step(self, keys: Keys = ()) -> None:
         """Before a step that is not in the journal."""

@@ -10,7 +10,7 @@ import anyio
 
 from meshflow._engine.durable.record import Record
 
-PATIENCE_SECONDS = 1.0
+STALL_SECONDS = 1.0
 
 
 class ReturnOrder:
@@ -51,7 +51,7 @@ class ReturnOrder:
     async def wait_for_turn(self, record: Record) -> None:
         number = record.number
         while number in self._line and next(iter(self._line)) != number:
-            with anyio.move_on_after(PATIENCE_SECONDS) as scope:
+            with anyio.move_on_after(STALL_SECONDS) as scope:
                 await self._turns[number].wait()
             while scope.cancelled_caught and self._is_lost(first := next(iter(self._line))):
                 self._remove(first)
@@ -67,7 +67,7 @@ class ReturnOrder:
             return False
         if number in self._open:
             return not self._open[number][0].is_replaying
-        return self.elapsed > self._began_before[number] + PATIENCE_SECONDS / 2
+        return self.elapsed > self._began_before[number] + STALL_SECONDS / 2
 
     def leave(self, record: Record) -> None:
         self._open.pop(record.number, None)

@@ -32,7 +32,7 @@ class Timeouts:
         left = 0 if deadline is None else deadline - anyio.current_time()
         await record.sleep(max(left, 2 * seconds) + SLACK_SECONDS)
         raise record.attempt.changed(
-            f"{owner} cancelled its call {record.place_of(())} and went on, "
+            f"{owner} cancelled its call {record.quoted_address(())} and went on, "
             "but has not cancelled it this time"
         )
 

@@ -24,7 +24,7 @@ from meshflow._engine.durable.user_steps import is_in_step_of
 T = TypeVar("T")
 Work = Callable[[Record], Awaitable[T]]
 
-QUIET_SECONDS = 1.0
+IDLE_SECONDS = 1.0
 """Code that has made no call for this long no longer keeps the run from pausing."""
 
 
@@ -93,8 +93,8 @@ class RepeatedCalls:
         self._ended: set[Keys] = set()
         self._is_counted = True
         """Whether the code itself counts as working."""
-        self._quiet_at = 0.0
-        self._stirred = anyio.Event()
+        self._idle_at = 0.0
+        self._was_active = anyio.Event()
         self._watcher: anyio.TaskInfo | None = None
         self._watcher_ended = self._was_interrupted = False
 
@@ -104,9 +104,9 @@ class RepeatedCalls:
         self._activity, self._order = activity, ReturnOrder(self._record)
         self._own_task = anyio.get_current_task().id
         self._timeouts = Timeouts()
-        self._stir()
+        self._mark_active()
         try:
-            value = await beside(self._watch, partial(beside, self._rest_when_quiet, code))
+            value = await beside(self._watch, partial(beside, self._mark_idle_after_a_while, code))
         except Exception as error:
             if self._is_step and not self._record.attempt.run.is_stopping():
                 endings.retract(self._record, error)
@@ -115,7 +115,7 @@ class RepeatedCalls:
             self._save_endings(only_failures=True)
             raise
         finally:
-            self._stir()
+            self._mark_active()
         self._save_endings()
         self._timeouts.went_on()
         return value
@@ -130,23 +130,23 @@ class RepeatedCalls:
         finally:
             self._watcher_ended = True
 
-    async def _rest_when_quiet(self) -> None:
+    async def _mark_idle_after_a_while(self) -> None:
         while True:
-            await self._stirred.wait()
-            await anyio.sleep_until(quiet_at := self._quiet_at)
-            if self._quiet_at == quiet_at:
-                self._stirred = anyio.Event()
+            await self._was_active.wait()
+            await anyio.sleep_until(idle_at := self._idle_at)
+            if self._idle_at == idle_at:
+                self._was_active = anyio.Event()
                 self._save_endings()
-                self._rest()
+                self._mark_idle()
 
-    def _stir(self) -> None:
-        self._quiet_at = anyio.current_time() + QUIET_SECONDS
-        self._stirred.set()
+    def _mark_active(self) -> None:
+        self._idle_at = anyio.current_time() + IDLE_SECONDS
+        self._was_active.set()
         if not self._is_counted:
             self._is_counted = True
             self._activity.add(1)
 
-    def _rest(self) -> None:
+    def _mark_idle(self) -> None:
         if self._is_counted and self._record.can_pause and (self._open_calls or not self._is_step):
             self._is_counted = False
             self._activity.add(-1)
@@ -179,9 +179,9 @@ class RepeatedCalls:
             self._other_tasks.add(anyio.get_current_task())
         self._open_calls += 1
         self._activity.add(1)
-        self._stir()
+        self._mark_active()
         if not self._other_tasks:
-            self._rest()
+            self._mark_idle()
         try:
             with within(self._activity):
                 return await self._perform(record, work)
@@ -197,7 +197,7 @@ class RepeatedCalls:
             self._ended.add(keys)
             self._order.leave(record)
             self._open_calls -= 1
-            self._stir()
+            self._mark_active()
             self._activity.add(-1)
 
     def _keys_for(self, key: str | None, is_own: bool) -> Keys:
@@ -235,17 +235,17 @@ class RepeatedCalls:
 
     async def _take_turn(self, record: Record, failure: Exception | None) -> None:
         record.end(failure)
-        place = self._order.join(record)
+        entry = self._order.join(record)
 
         def save() -> None:
             if failure is not None:
                 endings.save_failed(record)
-            if place is not None:
-                record.put("returned", place)
+            if entry is not None:
+                record.put("returned", entry)
 
         if failure is None:
             save()
-            if place is not None and self._other_tasks:
+            if entry is not None and self._other_tasks:
                 await record.attempt.commit()
         await self._order.wait_for_turn(record)
         await self._timeouts.before_return(record)
