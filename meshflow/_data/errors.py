@@ -107,9 +107,10 @@ def reworded(error: ModelError, message: str) -> ModelError:
 
 
 def nobody_to_ask(message: str, *, need: str) -> MeshflowError:
-    """For a run that cannot wait for a person. `need` says why it would, and a client may see it.
+    """The error of a run that needs a person's answer and has no way to get one.
 
-    It is no subclass, since programs know these failures by the type's name in their chunks.
+    `need` says what the answer is for, and a server may show it to its client. The error is a
+    plain `MeshflowError`, not a subclass, because programs match that name in `error` chunks.
     """
     error = MeshflowError(message)
     vars(error)[_NEED] = need

@@ -181,7 +181,7 @@ def type_by_suffix(name: str) -> str | None:
 
 
 def likeliest_type(stated: str | None, name: str) -> str | None:
-    """The suffix of `name` counts for more than a type that is sent for want of a better one."""
+    """`stated`, unless it is missing or vague and the suffix of `name` gives a type."""
     plain = _essence(stated) if isinstance(stated, str) else stated
     return (plain in _VAGUE_TYPES and type_by_suffix(name)) or stated
 

@@ -20,6 +20,8 @@ class NodeState:
 
 
 class OpenNodes:
+    """The nodes and tool calls that have started and not ended, in the chunks given to `add`."""
+
     def __init__(self) -> None:
         self.nodes: dict[int, NodeState] = {}
         """By `node_id`, in the order of their starts."""

@@ -34,10 +34,11 @@ class Activity:
         self.working, self.waiting = 1, 0
         self.parent = parent
         self.places: set[Place] = set() if parent is None else parent.places
-        """All of the run's."""
+        """The places of all the run's members. Every `Activity` of the run shares this set."""
         self._on_idle = on_idle
 
     def add(self, working: int, waiting: int = 0) -> None:
+        """Change the counts here and above. Each that is left with no worker calls `on_idle`."""
         activity: Activity | None = self
         while activity is not None:
             activity.working += working

@@ -35,7 +35,7 @@ MAX_CALLS = 100_000
 
 @attrs.define(eq=False)
 class Call:
-    """The engine's record. The node itself sees only a `Context`."""
+    """The engine's state for one call. The node itself sees only a `Context`."""
 
     run: Run
     name: str
@@ -61,6 +61,7 @@ class Call:
 
     messages: list[Message] = attrs.field(init=False)
     amend: Callable[[Result[Any]], Result[Any]] | None = attrs.field(default=None, init=False)
+    """Applied to each result that is made for this call."""
     record: Record | None = attrs.field(default=None, init=False)
     """Set in a run with a journal."""
     outputs: dict[str, str] = attrs.field(factory=dict, init=False)
@@ -189,7 +190,8 @@ class Call:
         """Mark this call's task, and each task above it from which this one was made."""
         blocked, is_by_a_model = self.task.strip().casefold(), False
         for call in self._listeners():
-            # Beneath a tool call, a model wrote the task. A user's "ok" is in it only by chance.
+            # A model wrote any task beneath a tool call. That may contain an outer task, such as
+            # a user's "ok", by chance, so from there upwards only an exact match counts.
             is_by_a_model |= call is not self and bool(call.messages[-1].tool_calls)
             task = call.task.strip().casefold()
             call.task_is_blocked |= task == blocked or (task in blocked and not is_by_a_model)
@@ -234,7 +236,8 @@ class Call:
         self, status: Status, error: Exception | None, fatal_error: Exception | None
     ) -> Result[Any]:
         answer = self._answer if status in ("completed", "partial") else None
-        # With nothing else to show, the task is what led to the refusal, however it was reworded.
+        # If a guard refused a task before this call had any other message, this call's task is to
+        # blame, even if the refused one was worded differently.
         only_blocked = len(self.messages) == 1 and _blocks_a_task(fatal_error)
         first = 1 if self.task_is_blocked or only_blocked else 0
         result = Result(
@@ -253,6 +256,7 @@ class Call:
         return result if self.amend is None else self.amend(result)
 
     def _transcript(self) -> list[Message]:
+        """`messages`, with the deciding child's tool calls and results put before the answer."""
         kept = [message for message in self._deciders_transcript if _is_tool_use(message)]
         if not kept or any(map(_is_tool_use, self.messages)):
             return self.messages

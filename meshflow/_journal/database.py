@@ -69,7 +69,7 @@ class Database(abc.ABC):
         self._idle: list[Any] = []
         self._is_closed = False
         self._process: int | None = None
-        """The one in which its threads were started."""
+        """The id of the process in which its threads were started."""
         self._close_idle = weakref.finalize(self, _close_all, self._idle)
 
     @abc.abstractmethod
@@ -90,7 +90,7 @@ class Database(abc.ABC):
     # In one of the threads
 
     def transact(self, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
-        """One try."""
+        """Do `work` in a transaction, without retries."""
         connection = None
         try:
             with suppress(IndexError):

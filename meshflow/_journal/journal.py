@@ -1,4 +1,4 @@
-"""The public face of a journal. Whatever is slow to import waits until one is made."""
+"""The public `Journal`. Modules that are slow to import are imported only once one is made."""
 
 from __future__ import annotations
 
@@ -148,7 +148,7 @@ def checked_run_id(run_id: object) -> str:
 
 
 def lease_on(journal: Journal, run_id: str) -> Lease:
-    """Nothing happens until it is claimed."""
+    """A lease that touches the database only once it is claimed."""
     from meshflow._journal.lease import Lease
 
     return Lease(journal._writer, run_id)

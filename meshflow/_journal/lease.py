@@ -49,9 +49,9 @@ class Lease:
         self.owner = os.urandom(8).hex()
         self.is_reserved = is_reserved
         self.is_for_ending = False
-        """The attempt only ends the run, which it may do whatever has become of the code."""
+        """The attempt only ends the run, so its fingerprint need not match the saved one."""
         self.has_failed = False
-        """The database has failed it, or has refused it as the owner."""
+        """A claim or a commit has failed, because of the database or of another owner."""
         self.verdicts: dict[Key, Any] = {}
         """As last read from the database."""
         self.reads_verdicts = False
@@ -88,7 +88,8 @@ class Lease:
         give_up = time.monotonic() + writer.lease
         while isinstance(found := await writer.database.run(attempt, then=self._accept), Holder):
             first = first or found
-            # An attempt that has its result is about to let go, so that one is waited for.
+            # A holder that has changed has been renewed or replaced, so it is alive. But one that
+            # has its result is about to give the lease back, so wait for that.
             if found != first and (found.status == "running" or time.monotonic() > give_up):
                 raise RunTaken(f"the run {self.run_id!r} is at work elsewhere")
             await anyio.sleep(CLAIM_POLL_SECONDS)

@@ -25,7 +25,7 @@ CONNECTIONS = 4
 LONGEST_SILENCE = 60
 """Seconds after which a connection is given up, however long the lease."""
 
-# A refused connection has no SQLSTATE, so those that no wait will mend are known by their words.
+# A refused connection has no SQLSTATE, so a lasting refusal is known by its message.
 _REFUSED = re.compile(r"authentication failed|does not exist|no password|pg_hba|permission denied")
 _DISK_FULL = "53100"
 

@@ -49,7 +49,7 @@ def create(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int 
     ).rowcount
     if not created:
         return None
-    # So old runs go at least as fast as new ones come.
+    # Each new run deletes some expired ones, so that those do not pile up.
     _delete(tx, f"{_EXPIRED} ORDER BY expires LIMIT {EXPIRED_AT_ONCE}")
     return serial
 

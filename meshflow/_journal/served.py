@@ -98,14 +98,17 @@ class ServedRuns:
         return await self._database.run(work)
 
     async def keep_renewing(self, lease: Lease) -> NoReturn:
-        """Until the attempt claims `lease`, from when the journal's own thread does this."""
+        """Renew a reserved `lease`. Once it is claimed, the journal's own thread does that."""
         while True:
             await anyio.sleep(self._writer.lease / RENEWALS_PER_LEASE)
             with suppress(StorageError):
                 await self._extend(lease, self._writer.lease, lease.owner)
 
     async def put_off(self, lease: Lease, leases: float) -> float:
-        """Give up an attempt that has not begun. Returns the seconds until the next may."""
+        """Give up an attempt that has not begun, and delay the next by `leases` lease periods.
+
+        Returns that delay in seconds.
+        """
         await self._extend(lease, seconds := self._writer.lease * leases, served_queries.NOBODY)
         return seconds
 
@@ -171,7 +174,7 @@ class ServedRuns:
         def work(tx: Transaction) -> ServedRun:
             run = self._find(tx, run_id)
             change(tx, run)
-            return served_queries.find(tx, self._node, run_id) or run  # `ttl` may be 0
+            return served_queries.find(tx, self._node, run_id) or run  # expired, if `ttl` is 0
 
         return await self._database.run(work)
 

@@ -29,7 +29,7 @@ from meshflow._journal.queries import KEPT, PENDING, placeholders
 from meshflow._journal.rows import ENDED, FINISHED, RUN_NODE, Question
 
 NOBODY = ""
-"""Has the lease of a run that is put off until later."""
+"""The `owner` of a run whose next attempt has been put off."""
 ROWS_AT_ONCE = 200
 GRACE_TO_TELL = 2
 """Seconds for which telling the queue is left to the server that made the change."""
@@ -170,7 +170,10 @@ def create(
 
 
 def wake(tx: Transaction, run: ServedRun) -> None:
-    """After a verdict. An attempt that is at work reads that by itself, or else `settle` does."""
+    """Make a paused run due if it has an unread verdict.
+
+    A running one is left alone: its attempt reads the verdict, or else `settle` makes it due.
+    """
     tx.execute(
         "UPDATE meshflow_served SET state = 'due', untold_since = {now}"
         f" WHERE run = ? AND state = 'paused' AND EXISTS ({_UNREAD_VERDICTS} AND run = ?)",

@@ -51,7 +51,7 @@ class SQLite(Database):
             check_same_thread=False,
         )
         try:
-            # Each commit reaches the disk, which on macOS takes the second of these.
+            # Make each commit reach the disk. macOS needs `fullfsync` for that.
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")
             if not self._in_transaction(connection, has_tables, writes=False):

@@ -243,7 +243,7 @@ class AgentLoop:
     def _read(self, shape: OutputShape, text: str) -> object:
         call = self._final_call
         if call is None or call.is_node:
-            return shape.read(text)  # a model wrote it, if only that of a node used as a tool
+            return shape.read(text)  # a model wrote it: the agent's, or that of a node tool
         if text != call.result.content and not isinstance(call.value, str):
             return shape.read_result(text, None)  # middleware has changed it, as Redact does
         return shape.read_result(text, call.value)

@@ -64,7 +64,10 @@ class ChildRuns:
         return RepeatedCalls(record, self._owner, self._is_beneath)
 
     def _is_beneath(self) -> bool:
-        """As in a tool that is defined inside a flow, and uses that flow's context."""
+        """Whether the current task is in another node's step.
+
+        A tool is, if it is defined inside a flow and uses that flow's context.
+        """
         step = current_step()
         return step is not None and step.ctx is not self._ctx and step.address != step.ctx.address
 
@@ -220,7 +223,7 @@ class ChildRuns:
 
 
 def _checked_key(key: str | int | None) -> str | None:
-    """Any other object's text may hold its address in memory, which differs in each attempt."""
+    """Other types are refused: their text may hold a memory address, which a resume changes."""
     if not isinstance(key, str | int | None):
         raise TypeError(f"key must be a str or an int, not {type(key).__name__}")
     return None if key is None else str(key)

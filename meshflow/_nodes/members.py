@@ -35,7 +35,7 @@ def agents_in(nodes: Iterable[Node[Any]]) -> dict[str | int, Any]:
 
 
 def by_name(nodes: Iterable[Node[Any]]) -> dict[str, Node[Any]]:
-    """Nodes that are to be told apart by name, as composites need not be elsewhere."""
+    """For members that are chosen by name. Elsewhere, only agents need distinct names."""
     named: dict[str, Node[Any]] = {}
     for node in nodes:
         known = named.setdefault(node.name, node)

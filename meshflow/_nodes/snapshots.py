@@ -75,7 +75,8 @@ class Snapshots:
             data = jiter.from_json(json, partial_mode="trailing-strings", allow_inf_nan=False)
         except ValueError:
             return _NOTHING
-        # jiter leaves out a number such as `1.`, though the last snapshot had its `1`.
+        # jiter 0.21 leaves out an unfinished number such as `1.`, though the last snapshot had
+        # its `1`. This check can go once jiter keeps the digits that it has read.
         if _OPEN_NUMBER.search(text[-3:]) and data == jiter.from_json(json, partial_mode="on"):
             return _NOTHING
         return data.get("value", _NOTHING) if self._is_wrapped and isinstance(data, dict) else data

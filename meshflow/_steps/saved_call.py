@@ -22,7 +22,11 @@ INTERRUPTED = (
 
 
 class SavedCall:
-    """Making one adds what the journal knows to a `call` that has been checked."""
+    """A tool call's entry in the journal.
+
+    Make it after `call.check()`. It changes `call.action` and `call.needs_approval` to agree with
+    what earlier attempts saved.
+    """
 
     def __init__(self, record: Record, call: PendingCall) -> None:
         assert record.number is not None
@@ -95,9 +99,10 @@ class SavedCall:
             raise
 
     async def skip_if_given_up(self, number: int) -> bool:
-        """Before each run of the tool. Middleware may follow a node's failed run with another.
+        """Save the node's failed runs so far. If run `number` is one, play it back and say so.
 
-        A resume must go on with that other one, whose tools may have acted.
+        Middleware may run a node tool again after it has failed. A resume must skip the failed
+        run and go on with the later one, whose tools may have acted.
         """
         record = self._record
         for child in record.children_of_step(self._call.keys):
@@ -114,7 +119,7 @@ class SavedCall:
         record, call, attempt = self._record, self._call, self._attempt
         children = record.children_of_step(call.keys)
         if call.may_repeat and any(child.was_cut_short for child in children):
-            return  # the tool has made a result out of the stop, and will do better next time
+            return  # the result only reflects the stop, so let a resume run the tool again
         saved: dict[str, Any] = {"message": attempt.contents.save_message(call.result)}
         if branches := self._skipped + playback.branches_of(children):
             saved["branches"] = branches

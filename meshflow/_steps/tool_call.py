@@ -47,7 +47,7 @@ class PendingCall:
         self.action: Action | Exception
         """Set by `check`: what runs it, or why it cannot run."""
         self.stage = "the call did not start, since checking it"
-        """What to blame in the result if an exception is raised now."""
+        """If an exception is raised now, the result is this text followed by `raised TYPE`."""
         self.value: object = None
         """What the tool returned, without its files. Kept only for a final tool."""
         self.is_final = self.tool is not None and self.tool.final

@@ -1,4 +1,4 @@
-"""Reading settings as people really write them."""
+"""Reading settings and environment variables, without stray quotes or spaces."""
 
 from __future__ import annotations
 

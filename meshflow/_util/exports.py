@@ -1,4 +1,4 @@
-"""Making what private modules define look at home in the public ones."""
+"""Giving what private modules define the `__module__` of the public one that exports it."""
 
 from __future__ import annotations
 

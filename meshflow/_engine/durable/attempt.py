@@ -37,7 +37,12 @@ class _Waiter:
 
 
 class Attempt:
-    """`kind` is the root node's, and `inputs` are a Crew's."""
+    """Runs the root call under the run's lease, and saves how it ended.
+
+    Args:
+        kind: The root node's, for the run's fingerprint.
+        inputs: Those of a Crew's `kickoff`, which are saved with the task.
+    """
 
     # These exist once the run is claimed.
     run: Run
@@ -201,7 +206,9 @@ class Attempt:
                 else:
                     self.set_state(status=status)
         finally:
-            if self._is_at_work:  # it was cancelled from outside, which no shielded waiter sees
+            # If the work is not over, a scope around the run was cancelled. Tasks that wait under
+            # a shield do not see that, so stop the run, which wakes them.
+            if self._is_at_work:
                 self.run.stop("")
 
     # Ending
@@ -227,7 +234,11 @@ class Attempt:
         return self._root is None or self._root.is_replaying
 
     async def save_outcome(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
-        """With `is_reported`, give the lease back too. Returns a failure that is news."""
+        """Write the run's status. With `is_reported`, give the lease back too.
+
+        If the write fails, this returns the error, unless the journal's failure is already what
+        stopped the run.
+        """
         lease = self.lease
         if not lease.is_claimed or self._outcome_is_unsaved:
             return None
@@ -235,7 +246,8 @@ class Attempt:
         if self.is_finished or isinstance(result.fatal_error, RunChanged):
             status = lease.claimed.status
         elif lease.claimed.status == "paused" and status not in FINISHED and self._only_replayed:
-            status = "paused"  # or a reader who looked and left would make it expire
+            # Otherwise a reader who left during the replay would end the run, and it would expire.
+            status = "paused"
         if isinstance(result.fatal_error, RunChanged):
             while self.contents.added:  # the old code may make other calls at these addresses
                 self.contents.allow_replacing(self.contents.added.pop())

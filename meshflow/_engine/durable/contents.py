@@ -88,8 +88,9 @@ class Contents:
         """If a later attempt makes another call at this address, that is no `RunChanged`.
 
         Args:
-            only_on_failure: It cleaned up, and is the same only as another call that does. A
-                step's fingerprint is too little to tell "mark as failed" from "mark as done".
+            only_on_failure: The call cleaned up after a failure, so it matches only a later call
+                that is also made while an exception is being handled. A step's fingerprint is
+                only its name, which cannot tell "mark as failed" from "mark as done".
         """
         if (entry := self.get(node, "node")) is not None:
             flags = {"replaceable": True, "only_on_failure": only_on_failure}

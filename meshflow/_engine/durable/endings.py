@@ -54,10 +54,11 @@ async def fail_again(record: Record) -> None:
 
 
 def retract(record: Record, error: Exception) -> None:
-    """`record` is failing. If it only put off a child's failure, let a resume try that child again.
+    """Delete the saved endings of the children that may have caused `record` to fail with `error`.
 
-    A failure stays saved if a later call has made progress, which may have had effects. But not for
-    a call that merely cleaned up, in an `except` or a `finally` clause.
+    `record` did not go on without them after all, so a resume should try them again. An ending
+    stays if a later call has made progress, since that may have had effects. A call that only
+    cleaned up, in an `except` or a `finally` clause, does not count as such a later call.
     """
     children, contents = record.children, record.attempt.contents
     causes = {id(each) for each in (error, *leaves(error))}
@@ -73,7 +74,7 @@ def retract(record: Record, error: Exception) -> None:
     binding = [child for child in children if child.number and not cleans_up(child)]
     if any(id(child.failure) in causes for child in ended) or any(map(cleans_up, children)):
         binding = [c for c in binding if c.number and contents.has_progress(c.number)]
-    else:  # nothing links it to a child, so only what no call has followed may be its cause
+    else:  # `error` leads to no child, so suspect only the endings that no other call followed
         ended = [child for child in ended if child.is_from_user_code]
     since = max((child.began_at for child in binding), default=0)
     if retracted := [child for child in ended if child.ended_at > since]:

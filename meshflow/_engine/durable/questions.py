@@ -21,7 +21,7 @@ class Questions:
         return self._asked.get(key)
 
     def ask(self, key: Key, call: ToolCall, node_name: str, *, is_ask: bool = False) -> bool:
-        """Returns whether that is news to the journal, which must then be committed."""
+        """Queue the question, unless it is open or answered. If this returns true, commit."""
         if key in self._open or self.has_verdict(key):
             return False
         question = Question(

@@ -143,7 +143,10 @@ class Record:
         self.failure, self.ended_at = failure, next_moment()
 
     def note(self, chunk: StreamChunk, error: Exception | None = None) -> None:
-        """Before `chunk` is sent. The root is never played back, so it keeps none."""
+        """Keep `chunk` for playback, and mark it if it is replayed. Call this before sending it.
+
+        The root is never played back, so it keeps no chunks.
+        """
         if self.is_replaying and chunk.kind in _FRAMING:
             chunk.metadata["replayed"] = True
         if chunk.kind not in _FLEETING:
@@ -157,7 +160,7 @@ class Record:
         return None if self.number is None else self.attempt.contents.get(self.number, key)
 
     def put(self, key: str, value: dict[str, Any]) -> None:
-        """Queue a write. It is safe before anything that is put later is."""
+        """Queue a write. It is committed no later than anything that is put after it."""
         if self.number is not None:
             self.attempt.contents.put(self.key_for_writing(key)[0], key, value)
 
@@ -174,7 +177,7 @@ class Record:
         return self.number, key
 
     async def save(self, key: str, value: dict[str, Any]) -> None:
-        """Put what has been paid for, and wait for the write whatever is cancelled meanwhile."""
+        """`put` and commit under a shield, so that a cancellation loses no finished work."""
         if self.number is not None:
             self.put(key, value)
             with anyio.CancelScope(shield=True):
@@ -189,7 +192,7 @@ class Record:
         return saved["value"]  # type: ignore[no-any-return]
 
     def withdraw_questions(self) -> None:
-        """Those at and beneath this call, which will not go on."""
+        """Close the open questions at and beneath this call, because it will not go on."""
         if (number := self.number) is not None:
             lineage = self.attempt.contents.lineage
             self.attempt.questions.withdraw(lambda key: number in lineage(key[0]))
@@ -213,7 +216,7 @@ class Record:
             await self._wait_if_suspended()
 
     async def sleep(self, seconds: float) -> None:
-        """For a wait that is no work, so that `suspend` does not wait for it."""
+        """Sleep, but let `suspend` cut the sleep short and pause the run."""
         await self._wait_if_suspended()
         with self.attempt.until_suspended() if self._can_be_suspended else nullcontext():
             await anyio.sleep(seconds)
@@ -230,7 +233,7 @@ class Record:
     # Requests
 
     def estimate(self, model: str, usage: Usage) -> Key:
-        """It stands if the process dies before the request has ended."""
+        """Save a request's estimated usage, which counts if the process dies before `charge`."""
         return self._put_usage(None, model, usage, is_final=False)
 
     def charge(self, estimate: Key | None, model: str, usage: Usage) -> None:

@@ -63,6 +63,7 @@ class ReturnOrder:
             self._remove(number)
 
     def _is_lost(self, number: int | None) -> bool:
+        """Whether to stop waiting for a call: it is doing new work, or is late in beginning."""
         if number is None or number in self._turns:
             return False
         if number in self._open:

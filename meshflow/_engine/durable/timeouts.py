@@ -13,7 +13,7 @@ SHIELDED_SECONDS = 0.25
 
 
 class Timeouts:
-    """Make it outside the code's own cancel scopes."""
+    """The deadlines that the user's code sets. Make this before that code opens any scope."""
 
     def __init__(self) -> None:
         self._outer_deadline = anyio.current_effective_deadline()
@@ -27,7 +27,10 @@ class Timeouts:
     # Within a call
 
     async def wait_to_be_cancelled(self, record: Record, seconds: float, owner: str) -> NoReturn:
-        """Only the code's own scope can cancel a call, as it did after `seconds` the first time."""
+        """Wait for the user's code to cancel this call, as it first did after `seconds`.
+
+        Raises `RunChanged` if it does not.
+        """
         deadline = self._own_deadline()
         left = 0 if deadline is None else deadline - anyio.current_time()
         await record.sleep(max(left, 2 * seconds) + SLACK_SECONDS)

@@ -123,7 +123,10 @@ class RepeatedCalls:
     # Whether the code is at work, and whether it is being stopped
 
     async def _watch(self) -> None:
-        """This task must not sleep for a set time: on trio, waking is a cancellation too."""
+        """Sleep, so that `_is_cancelled` can ask whether this task has been cancelled.
+
+        It cannot share a task with a timed sleep, because trio ends those by a cancellation.
+        """
         self._watcher = anyio.get_current_task()
         try:
             await anyio.sleep_forever()
@@ -152,13 +155,13 @@ class RepeatedCalls:
             self._activity.add(-1)
 
     def _is_cancelled(self) -> bool:
-        """From outside the code. The watcher is outside all its scopes, and so its shields too."""
+        """Whether a scope around the user's code is cancelled, even if that code is shielded."""
         if self._watcher is None:
             return self._record.attempt.run.is_stopping()
         return self._watcher_ended or self._watcher.has_pending_cancellation()
 
     def _is_cleaning_up(self) -> bool:
-        """As opposed to going on as usual beneath a shield."""
+        """Whether the code is unwinding from a cancellation, and not going on under a shield."""
         is_unwinding = not isinstance(sys.exception(), Exception | None)
         return self._was_interrupted or (is_unwinding and self._is_cancelled())
 
@@ -262,7 +265,10 @@ class RepeatedCalls:
 
 
 def _keep_order_of_outputs(record: Record, outputs: dict[str, str]) -> None:
-    """It depends on timing, and the code may join them into its next task."""
+    """Save or restore the order of `outputs`.
+
+    That order depends on timing, and the user's code may join the outputs into its next task.
+    """
     if (saved := record.get("outputs")) is not None:
         outputs.update({name: outputs.pop(name) for name in saved["names"] if name in outputs})
     elif len(outputs) > 1:

@@ -24,7 +24,7 @@ _FIRST_KEY = re.compile(r"""\{\s*["']?(\w+)["']?\s*:""")
 
 
 class OutputShape:
-    """Providers take only objects, so any other type goes under `value`."""
+    """An `output_type`. Providers take only object schemas, so any other goes under `value`."""
 
     def __init__(self, kind: Any) -> None:
         self._kind = kind
@@ -70,7 +70,7 @@ class OutputShape:
         raise ValueError(problem)
 
     def read_result(self, text: str, value: object) -> Any:
-        """A tool's `value`, written as `text`. Code means what it says, so all of it must fit."""
+        """Read a tool's `value`, written as `text`. Unlike a model's reply, all of it must fit."""
         if isinstance(value, str):
             with suppress(ValueError):
                 return self._bare.parse(json.dumps(text), strict=True)
