@@ -110,9 +110,12 @@ def tool_from(source: ToolSource) -> Tool:
 def wire_name(name: str) -> str:
     """`name` as providers accept it. Where letters are lost, a checksum keeps names apart."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if name.isascii() and len(name) <= 64:
-        return plain
-    return f"{plain[:55]}_{zlib.crc32(ascii(name).encode()):08x}"
+    return plain if name.isascii() and len(name) <= 64 else with_checksum(plain, name)
+
+
+def with_checksum(stem: str, name: str) -> str:
+    """The start of `stem` and a checksum of `name`, in at most 64 characters."""
+    return f"{stem[:55]}_{zlib.crc32(ascii(name).encode()):08x}"
 
 
 def with_name(name: str, description: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import zlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Self, TypedDict, Unpack
@@ -16,7 +15,15 @@ from pydantic_core import from_json
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._util import checks
-from meshflow.tools._base import Action, GetResource, Tool, Toolset, wire_name, with_name
+from meshflow.tools._base import (
+    Action,
+    GetResource,
+    Tool,
+    Toolset,
+    wire_name,
+    with_checksum,
+    with_name,
+)
 from meshflow.tools.mcp._connection import Connection, open_connection
 from meshflow.tools.mcp._transports import Transport, over_http, over_stdio
 
@@ -156,7 +163,7 @@ def _aliases(names: list[str], prefix: str) -> dict[str, str]:
     for name in names:
         alias = wire_name(prefix + name)
         if alias in taken and not (name and alias == prefix + name):
-            alias = f"{alias[:55]}_{zlib.crc32(ascii(name).encode()):08x}"
+            alias = with_checksum(alias, name)
         taken.add(alias)
         aliases[name] = alias
     return aliases
