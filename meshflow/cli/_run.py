@@ -28,7 +28,7 @@ from meshflow.cli._question import can_ask
 from meshflow.cli._target import load_target
 from meshflow.cli._terminal import one_line, say
 from meshflow.models._base import Model
-from meshflow.models._names import check_default_model, resolve_model
+from meshflow.models._names import check_default_model, default_model_name, resolve_model
 
 REFRESH_SECONDS = 0.1
 CTRL_C = "interrupted"
@@ -122,7 +122,7 @@ def _choose_model(arguments: argparse.Namespace, node: Node[Any]) -> Model | Non
         return resolve_model(arguments.model)
     agents = agents_of(node).values()
     without = [agent.name for agent in agents if agent.model is None]
-    if os.environ.get("MESHFLOW_MODEL", "").strip():
+    if default_model_name():
         if without:
             check_default_model(without[0])
         return None

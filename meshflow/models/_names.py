@@ -16,6 +16,11 @@ def prefixes() -> list[str]:
     return sorted([*PROFILES, "local", "openai-responses"])
 
 
+def default_model_name() -> str:
+    """The model string in `$MESHFLOW_MODEL`, which is empty if that is not set."""
+    return os.environ.get("MESHFLOW_MODEL", "").strip()
+
+
 def check_model(model: Model | str | None) -> None:
     """Refuse what can never name a model, without importing or contacting anything."""
     if isinstance(model, str):
@@ -26,7 +31,7 @@ def check_model(model: Model | str | None) -> None:
 
 def check_default_model(agent: str) -> None:
     """For an agent that has no model of its own."""
-    if not (default := os.environ.get("MESHFLOW_MODEL", "").strip()):
+    if not (default := default_model_name()):
         raise ValueError(
             f"the agent {agent} has no model: pass it model='PROVIDER:NAME', or set "
             f"MESHFLOW_MODEL; the providers are {', '.join(prefixes())}"
@@ -61,7 +66,7 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
     """The model itself, the one that a string names, or the one in `$MESHFLOW_MODEL`."""
     if isinstance(model, Model):
         return model
-    text = model or os.environ.get("MESHFLOW_MODEL", "").strip()
+    text = model or default_model_name()
     if not text:
         raise ModelError(
             "no model is set: pass model='PROVIDER:NAME' to the Agent or to the run, or set "
