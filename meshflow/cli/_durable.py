@@ -58,7 +58,7 @@ def explain_pause(journal: Journal, arguments: argparse.Namespace) -> None:
     lines = [f"the run {arguments.run_id} is paused"]
     for info, questions in anyio.run(partial(details_of, journal, run_id=arguments.run_id)):
         for each in questions:
-            lines += how_to_answer(arguments.journal, info.id, each.to_dict(), is_ask=each.is_ask)
+            lines += how_to_answer(arguments.journal, info.id, each)
     say("\n".join([*lines, how_to_resume(arguments)]))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._journal.journal import Journal, names_a_server, trimmed
+from meshflow._journal.rows import Question
 from meshflow.cli._exits import UsageError
 from meshflow.cli._terminal import exact
 
@@ -44,13 +45,11 @@ def command_line(journal: str | None, words: Iterable[str], last: Iterable[str] 
     return exact(shlex.join(["meshflow", *words, *flag, *fence, *operands]))
 
 
-def how_to_answer(
-    journal: str | None, run_id: str, call: Mapping[str, str], *, is_ask: bool
-) -> Iterator[str]:
-    caller, arguments = exact(call["node_name"]), exact(call["arguments"])
-    if is_ask:
+def how_to_answer(journal: str | None, run_id: str, question: Question) -> Iterator[str]:
+    caller, arguments = exact(question.node_name), exact(question.arguments)
+    if question.is_ask:
         yield f"{caller} asks {arguments}"
     else:
-        yield f"{caller} wants to call {exact(call['tool'])} with {arguments}"
-    for verdict in [["--value", "JSON"]] if is_ask else [["--approve"], ["--deny"]]:
-        yield "  " + command_line(journal, ["runs", "answer", *verdict], [run_id, call["call_id"]])
+        yield f"{caller} wants to call {exact(question.tool)} with {arguments}"
+    for verdict in [["--value", "JSON"]] if question.is_ask else [["--approve"], ["--deny"]]:
+        yield "  " + command_line(journal, ["runs", "answer", *verdict], [run_id, question.call_id])

@@ -70,8 +70,7 @@ async def show(journal: Journal, arguments: argparse.Namespace) -> int:
     print(f"updated  {_when(info)}")
     print(f"usage    {usage.tokens} tokens in {usage.requests} requests{cost}")
     for each in questions:
-        lines = how_to_answer(arguments.journal, info.id, each.to_dict(), is_ask=each.is_ask)
-        print("", *lines, sep="\n")
+        print("", *how_to_answer(arguments.journal, info.id, each), sep="\n")
     return _exits.OK
 
 
