@@ -6,6 +6,8 @@ import json
 import sys
 from contextlib import suppress
 
+MAX_LINE_CHARACTERS = 200
+
 # Every escape sequence starts with a control character. Spelling those out needs no state, so it
 # makes no difference how a sequence is divided between tokens.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
@@ -21,9 +23,9 @@ def exact(text: str) -> str:
     return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
 
 
-def one_line(text: str, limit: int = 200) -> str:
-    line = " ".join(printable(text[:limit]).split())
-    return line if len(text) <= limit else f"{line}..."
+def one_line(text: str) -> str:
+    line = " ".join(printable(text[:MAX_LINE_CHARACTERS]).split())
+    return line if len(text) <= MAX_LINE_CHARACTERS else f"{line}..."
 
 
 def say(message: str) -> None:

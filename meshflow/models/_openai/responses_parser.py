@@ -36,7 +36,6 @@ class _Event(msgspec.Struct, gc=False):
     item: Any = None
     response: Any = None
     summary_index: Any = None
-    error: Any = None
 
 
 class _Part(msgspec.Struct, gc=False):

@@ -114,8 +114,8 @@ def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:
         # A task that a guard has refused must not come back as history, which no guard checks.
         if index < last_user and any(map(_tells_of_a_refused_task, messages[index : index + 2])):
             continue
-        read = _user_message if message.role == "user" else _replies
-        yield ClientMessage(message.role, partial(read, index, message.parts))
+        read = partial(_user_message, index) if message.role == "user" else _replies
+        yield ClientMessage(message.role, partial(read, message.parts))
 
 
 def _tells_of_a_refused_task(message: _Message) -> bool:
@@ -133,7 +133,7 @@ def _user_message(index: int, parts: list[_Part]) -> list[Message]:
     return [Message("user", text, files=files)]
 
 
-def _replies(index: int, parts: list[_Part]) -> list[Message]:
+def _replies(parts: list[_Part]) -> list[Message]:
     """One message of the client's holds a whole run: replies, with their calls and results."""
     groups: list[list[_Part]] = [[]]
     for part in parts:
