@@ -24,7 +24,9 @@ class Quirk(enum.StrEnum):
 
 @attrs.frozen(kw_only=True)
 class Profile:
-    """The defaults are for a server of which nothing is known, and so are the safest choices.
+    """A provider's address, its environment variables, and what it demands of a request.
+
+    The defaults are for a server of which nothing is known, and so are the safest choices.
 
     Args:
         origin: Its scheme and host. Empty where each customer has their own.
@@ -49,6 +51,7 @@ class Profile:
         schemas_with_tools: An output schema leaves its models free to call tools.
         ask_for_encrypted_reasoning: Responses gives that only on request.
         tools_need_responses: A pattern for the models whose tools Chat refuses.
+        quirks: The changes to a request that it is known to need.
     """
 
     origin: str = ""

@@ -95,7 +95,10 @@ class AnthropicMessages(HTTPModel):
         self._cache = checks.instance("cache", cache, bool)
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
-        """The server pauses a long use of its own tools, and goes on if it is sent its reply."""
+        """Write one reply through `emit`, in more than one request if the server pauses it.
+
+        The server pauses a long use of its own tools, and goes on once it is sent the reply so far.
+        """
         self._check_thinking(request)
         reply, pauses = await super().generate(request, emit), 0
         while reply.finish_reason == "pause_turn" and not reply.tool_calls:
@@ -113,7 +116,10 @@ class AnthropicMessages(HTTPModel):
         return reply
 
     def _check_thinking(self, request: Request) -> None:
-        """Thinking cannot be off for just the forced call, since it cannot start within a turn."""
+        """Refuse a `tool_choice` together with enabled thinking, as the server would.
+
+        Turning thinking off for that one request is no cure, since it cannot start within a turn.
+        """
         match self._extra_body:
             case {"thinking": {"type": "enabled"}} if request.tool_choice is not None:
                 raise ModelError(

@@ -53,6 +53,7 @@ class _Delta(msgspec.Struct, gc=False):
 
 
 class _Start(msgspec.Struct, gc=False):
+    # Some fields are here only to have their types checked. `reply` reads them from the block.
     type: str
     id: str | None = None
     name: str | None = None
@@ -123,7 +124,11 @@ class MessagesParser(Parser):
         return []
 
     def _open(self, message: _Message) -> list[Piece]:
-        """It is empty, unless the server has the reply already, as for a call made by its code."""
+        """Read `message_start`, whose message usually has no content.
+
+        It holds the whole reply if the server has that already, as when code that the server runs
+        calls one of our tools.
+        """
         blocks = message.content if isinstance(message.content, list) else []
         is_whole = bool(blocks and message.stop_reason)
         self._read_usage(message.usage, final=is_whole)

@@ -118,7 +118,10 @@ class _Worker:
             return step()
 
     async def join(self) -> None:
-        """anyio waits for a thread, except when asyncio's own `task.cancel()` ends the wait."""
+        """Wait until no step is running in a thread.
+
+        `run` has usually waited already, but asyncio's own `task.cancel()` ends that wait early.
+        """
         self._closed = True
         cancelled = None
         while self._at_work.locked():

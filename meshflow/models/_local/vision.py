@@ -14,7 +14,7 @@ _OF_IMAGES = frozenset({"pixel_values", "pixel_attention_mask", "image_sizes"})
 
 
 def needs_vision(config: Any) -> bool:
-    """A model that transformers can also load for text alone is loaded that way."""
+    """Whether to load a model with its vision. Not if transformers can load it for text alone."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     kind = type(config)

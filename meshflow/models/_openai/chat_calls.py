@@ -94,7 +94,7 @@ class Calls:
         return id in self._by_id
 
     def add_extra_content(self, extra_content: dict[str, Any]) -> None:
-        """What came beside the calls is for the latest, or else for the first to come."""
+        """Give a delta's own `extra_content` to the latest call, or else to the next one."""
         if self._calls:
             self._calls[-1].extra_content = extra_content
         else:
@@ -112,7 +112,7 @@ class Calls:
         return self._by_id.get(id, unfinished)
 
     def finish(self) -> Iterator[tuple[Call, str]]:
-        """Each call with its arguments. One that was found within another has only its name."""
+        """Each call with its arguments. A call that is split off from another has no id."""
         for call, following in zip_longest(self._calls, self._calls[1:]):
             goes_on = following and following.ids_vary and following.name == call.name
             if goes_on and call.fragments == ["{}"]:

@@ -24,14 +24,20 @@ _CREDENTIAL = re.compile(r"auth|key|token", re.IGNORECASE)
 
 @attrs.frozen(repr=False)
 class Access:
+    """The URL of a model's requests, its provider's profile, and where to look for its key."""
+
     profile: Profile
     url: httpx2.URL
     _sources: tuple[Profile, ...]
-    """Those whose variables may hold the key, in order."""
+    """The profiles whose environment variables may hold the key, in the order to try them."""
 
     @classmethod
     def find(cls, provider: str | None, default: str, base_url: str | None, path: str) -> Access:
-        """With no `provider`, the variables are those of `default`, and the host decides."""
+        """Work out the URL and the profile for a protocol whose requests go to `path`.
+
+        With no `provider`, this reads the environment variables of the provider `default`, and
+        picks the profile by the URL's host.
+        """
         name = default if provider is None else checks.choice("provider", provider, PROFILES)
         source, setting = PROFILES[name], "base_url"
         if not base_url:

@@ -17,12 +17,12 @@ _SPACE = re.compile(r"\s*")
 
 
 def calls_from(name: str, id: str, fragments: Sequence[str]) -> list[ToolCall]:
-    """An id that they share is replaced later."""
+    """The calls in `fragments`. If there are several, `Parser._reply` makes their ids unique."""
     return [ToolCall(name, arguments, id=id) for arguments in split_arguments(fragments)]
 
 
 def split_arguments(fragments: Sequence[str]) -> list[str]:
-    """Those of each call in `fragments`. Usually there is one, which may be broken."""
+    """The JSON arguments of each call in `fragments`: usually one text, which may be broken."""
     text = "".join(fragments)
     objects = objects_in(text)
     if not objects and len(fragments) > 1:

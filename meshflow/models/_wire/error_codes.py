@@ -43,7 +43,10 @@ _AUTH = re.compile(
 
 
 def own_words(error: object, key: str = "", depth: int = 0) -> Iterator[str]:
-    """What the provider says in `error`. Other fields may repeat a prompt, or a model's output."""
+    """The messages and codes in a parsed error, each as `field: text`.
+
+    Only known fields are read, since others may repeat a prompt or a model's output.
+    """
     if isinstance(error, str):
         yield f"{key}: {error}"
     elif isinstance(error, list | dict) and depth < _MAX_DEPTH:

@@ -1,4 +1,4 @@
-"""What sending files takes, whatever the protocol. No I/O."""
+"""Checking and encoding the files of a request, for any protocol. No I/O."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LONGER_THAN_A_WORD = 48
 
 @attrs.frozen(kw_only=True)
 class Carrier:
-    """The files that a protocol has a form for, besides texts.
+    """Which files a protocol can send. Text files need no support, since they are sent as text.
 
     Args:
         name: What errors call it.
@@ -75,7 +75,10 @@ def with_texts_inline(message: Message) -> Message:
 
 
 def with_notes_for_a_tools_files(message: Message) -> Message:
-    """For a model that cannot see. A user's files stay, since the task is about them."""
+    """Replace the images and PDFs in a tool's result with notes, for a model that cannot see.
+
+    A user's files stay, since the task is about them.
+    """
     unseen = [file for file in message.files if not has_text(file)]
     if message.role != "tool" or not unseen:
         return message
@@ -142,7 +145,10 @@ def hidden(cause: str, files: Sequence[File]) -> str:
 
 
 def _base64_of_ends(data: bytes) -> str:
-    """It begins and ends as the base64 of all of `data` does, since three bytes make one group."""
+    """A short base64 text that begins and ends as that of all of `data` would.
+
+    Base64 encodes three bytes at a time, so the middle is cut out in whole groups of three.
+    """
     return base64.b64encode(
         data if len(data) < 15 else data[:6] + data[-6 - len(data) % 3 :]
     ).decode()

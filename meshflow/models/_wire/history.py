@@ -46,11 +46,11 @@ def for_server(
     """`messages` as a server will take them. Each keeps only the opaque data of `provider`.
 
     Args:
-        call_id: A pattern for the ids that it takes.
-        any_order: It needs neither alternating roles nor a single system message.
-        drop_signed_reasoning: It has refused that, as belonging to another conversation.
-        drop_tools_files: Its model cannot see, so the images and PDFs of tools become notes.
-        files_in_results: It takes images and PDFs in a tool's result.
+        call_id: A pattern for the ids of tool calls that the server takes.
+        any_order: The server needs neither alternating roles nor a single system message.
+        drop_signed_reasoning: The server has refused the signed reasoning in this history.
+        drop_tools_files: The model cannot see, so the images and PDFs of tools become notes.
+        files_in_results: The server takes images and PDFs in a tool's result.
     """
     if has_files := any(message.files for message in messages):
         if drop_tools_files:
@@ -67,7 +67,10 @@ def for_server(
 
 
 def _with_files_after_results(messages: list[Message], any_order: bool) -> Iterator[Message]:
-    """Nothing may come between the results of one reply, so their files follow the last."""
+    """Move the files of tool results into a user message.
+
+    That message follows the last result of a reply, since servers allow nothing between results.
+    """
     for role, grouped in itertools.groupby(messages, lambda message: message.role):
         group = list(grouped)
         if role != "tool" or not (files := files_in(group)):
@@ -88,7 +91,7 @@ def _with_note_for_files(result: Message) -> Message:
 
 
 def _with_own_opaque(messages: list[Message], provider: str, drop_signed: bool) -> list[Message]:
-    """Reasoning that was dropped once stays dropped.
+    """Keep only the opaque data of `provider`, without reasoning that an earlier request dropped.
 
     A signature is valid only after the messages that the model saw when it wrote it. So sending the
     old reasoning again would make the server refuse the newer reasoning too.
@@ -167,7 +170,7 @@ def _alternating(messages: list[Message]) -> Iterator[Message]:
 
 
 def _merged(group: list[Message]) -> Message:
-    """Only the last can have calls, since their results follow them."""
+    """Join messages of one role. Only the last can have calls, since results follow each call."""
     if len(group) == 1:
         return group[0]
     texts = (message.content for message in group if message.content.strip())

@@ -11,7 +11,10 @@ OLLAMA_PORT = 11434
 
 
 def ollama_url(host: str) -> str:
-    """Ollama's own rules: every part is optional, and a scheme brings its usual port."""
+    """The base URL for a value of `OLLAMA_HOST`, in which every part is optional.
+
+    The default port is Ollama's if there is no scheme, and otherwise that of the scheme.
+    """
     if "://" not in host:
         address, slash, path = host.partition("/")
         if _is_ipv6(address):

@@ -39,7 +39,7 @@ class Parser(abc.ABC):
 
     def __init__(self, provider: str, quirks: Quirks = frozenset()) -> None:
         self.finish_reason = ""
-        """Once there is one, the reply is whole, though its usage may be yet to come."""
+        """Once this is set the reply is whole, though its usage may be yet to come."""
         self.ended = False
         """The protocol's last event has arrived."""
         self.is_failing = False
@@ -52,6 +52,7 @@ class Parser(abc.ABC):
         self._quirks = quirks
         self._size = self._kept_characters = self._kept_values = 0
         self._suspect = False
+        """msgspec has refused an event, so from now on a piece may end in half a surrogate pair."""
         self._halves: dict[Kind, str] = {}
         self._think = ThinkSplitter()
 
@@ -61,7 +62,7 @@ class Parser(abc.ABC):
 
     @abc.abstractmethod
     def reply(self) -> Reply:
-        """What the events came to."""
+        """The tool calls, finish reason and usage, once the last event has been read."""
 
     def feed(self, name: bytes, data: bytes) -> list[Piece]:
         try:

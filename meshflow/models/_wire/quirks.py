@@ -44,7 +44,7 @@ _CANNOT_SEE = re.compile(
 
 
 def shown_by(refusal: str, status: int | None, request: Request, profile: Profile) -> set[str]:
-    """What to do differently, to judge by a server's words."""
+    """The quirks that may cure a refusal, to judge by its message and status."""
     # llama.cpp says this with a 500, and OpenRouter with a 404.
     if _CANNOT_SEE.search(refusal):
         return {Quirk.NO_FILES_IN_RESULTS}
@@ -76,5 +76,8 @@ def remember(known: set[str], helped: Quirks) -> None:
 
 @functools.lru_cache(maxsize=MAX_REMEMBERED)
 def learnt_by_string(url: str, name: str) -> set[str]:
-    """A string makes a new model at each use, so what those learn is kept here."""
+    """The set of learnt quirks for the model `name` at `url`. The cache is what stores it.
+
+    A model string makes a new model object at each use, and those objects share this set.
+    """
     return set()

@@ -28,13 +28,20 @@ def check_choice(request: Request, model: str) -> None:
 
 
 def asks_for_one_call(request: Request, quirks: Quirks) -> bool:
-    """Servers refuse the field without tools. An agent runs the calls in order in any case."""
+    """Whether to send the field that turns off parallel tool calls.
+
+    Servers refuse it in a request without tools. Leaving it out is safe, since the agent then runs
+    the calls in order itself.
+    """
     is_wanted = bool(request.tools) and not request.parallel_tools
     return is_wanted and Quirk.NO_PARALLEL_FIELD not in quirks
 
 
 def advice_on_choice(cause: str) -> str:
-    """To repeat the request without the choice would let the model answer without the call."""
+    """What to add to the error of a server that refuses `tool_choice`.
+
+    The request is not retried without the field, since the model could then skip the call.
+    """
     if not _REFUSED.search(cause):
         return ""
     return " (leave out tool_choice; some models take it if their thinking is off)"
