@@ -55,7 +55,7 @@ class Approvals(Display):
             self._callers.pop(call.id, None)
 
     def deny_waiting(self) -> None:
-        """Cancelling the run does not reach a question that is beneath a shielded tool."""
+        """Deny all open questions, since a cancel does not reach those beneath a shielded tool."""
         for question in self._questions.values():
             question.scope.cancel()
 

@@ -21,7 +21,7 @@ from meshflow.cli._terminal import say
 
 @contextmanager
 def journal_for(arguments: argparse.Namespace) -> Iterator[Journal | None]:
-    """Gives `arguments` a `run_id`, if a journal is named without one."""
+    """Open the journal, if the flags ask for one. A missing `arguments.run_id` is made up."""
     if arguments.journal is None and arguments.run_id is None:
         yield None
         return
@@ -41,7 +41,7 @@ def saved_start(journal: Journal | None, arguments: argparse.Namespace) -> Start
 
 @contextmanager
 def sigterm_suspends(stream: Stream[Any]) -> Iterator[None]:
-    """A second SIGTERM ends the process at once."""
+    """The first SIGTERM suspends the run. A second ends the process at once."""
 
     def suspend(*_: object) -> None:
         signal.signal(signal.SIGTERM, previous)
@@ -63,7 +63,7 @@ def explain_pause(journal: Journal, arguments: argparse.Namespace) -> None:
 
 
 def how_to_resume(arguments: argparse.Namespace) -> str:
-    """The journal has the task and its files. The code and the model are never taken from there."""
+    """The command to paste. It repeats the target and the model, but the journal has the task."""
     flags = {name: getattr(arguments, name) for name in ("target", "pattern", "model", "run_id")}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
     return "To resume it:\n  " + command_line(arguments.journal, ["run", *words])

@@ -78,7 +78,7 @@ async def answer(journal: Journal, arguments: argparse.Namespace) -> int:
     call_id, verdict = arguments.call_id.strip(), _verdict(arguments)
     if (question := await _pending(journal, arguments.run_id, arguments.call_id)) is not None:
         call_id = question.call_id
-        # A reason would be a true value to a Flow, and any text denies a tool.
+        # A Flow would take a denial's reason for its answer, and a text value would deny a tool.
         if question.is_ask and arguments.value is None:
             raise ValueError("that is a Flow's question; answer it with --value JSON")
         if not question.is_ask and arguments.value is not None:
@@ -96,7 +96,7 @@ async def forget(journal: Journal, arguments: argparse.Namespace) -> int:
 
 
 async def _pending(journal: Journal, run_id: str, typed: str) -> Question | None:
-    """A model chooses the id, and it is printed with what is invisible spelled out."""
+    """The waiting call whose id is `typed`, either as the model wrote it or as it is printed."""
     found = await details_of(journal, run_id=run_id)
     questions = [question for _, questions in found for question in questions]
     matches = [each for each in questions if typed in (each.call_id, exact(each.call_id))]

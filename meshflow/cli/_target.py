@@ -22,7 +22,7 @@ def load_target(text: str) -> Node[Any]:
 
 
 def load_object(text: str, kind: Any, wanted: str) -> Any:
-    """`wanted` is how to say `kind`, which is as for `isinstance`."""
+    """Import MODULE:NAME, which must be an instance of `kind`. Errors call that `wanted`."""
     path, _, attribute = (part.strip() for part in text.partition(":"))
     # A shell completes `./app/team.py`, which means the module `app.team`.
     name = os.path.normpath(path).removesuffix(".py").replace(os.sep, ".")

@@ -13,7 +13,7 @@ from meshflow.models import Request
 
 
 def _size(messages: Sequence[Message]) -> int:
-    """Estimates are rounded down, so one is added to make a sum of these an upper bound."""
+    """In tokens. Estimates are rounded down, so one is added to make a sum an upper bound."""
     return Request(tuple(messages)).estimate() + 1
 
 
@@ -47,7 +47,7 @@ class Conversation:
         self._sums = list(itertools.accumulate(self._sizes, initial=0))
         self._fixed = attrs.evolve(request, messages=self._system).estimate() + 1
         self.least_size = self._fixed + (0 if self._task is None else self._sizes[self._task])
-        """Of what is never cut."""
+        """The tokens of what is never cut: the system messages, the tools and the task."""
 
     def _opening(self, cut: int) -> int | None:
         """The one unit from before `cut` that is kept: the task, or what began that turn."""

@@ -57,7 +57,7 @@ class InputGuard(Middleware):
         return outcome
 
     def _key(self, ctx: AgentContext[Any]) -> str:
-        """For a journal, so that a resume does not pay for the check again."""
+        """The key under which a journal saves the check, so that a resume does not repeat it."""
         guards = ctx.state.setdefault(InputGuard, [])
         if self not in guards:
             guards.append(self)

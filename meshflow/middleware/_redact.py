@@ -52,7 +52,10 @@ class Redact(Middleware):
         return attrs.evolve(reply, opaque={}, tool_calls=[*map(self._clean, reply.tool_calls)])
 
     def _clean(self, call: ToolCall) -> ToolCall:
-        """A call's opaque data is usually a bare signature, which its provider demands back."""
+        """Drop a call's opaque data only if the pattern matches it.
+
+        That data is usually a bare signature, which its provider demands back.
+        """
         holds_some = self._pattern.search(json.dumps(call.opaque, ensure_ascii=False))
         return attrs.evolve(call, opaque={}) if holds_some else call
 

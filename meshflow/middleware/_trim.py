@@ -104,7 +104,7 @@ class _Memory:
 
 
 async def _summarize(text: str, ctx: AgentContext[Any], summarizer: Node[Any], room: int) -> str:
-    """In halves, if the summarizer cannot read it all. `room` is the summary's size in tokens."""
+    """Summarize `text` in `room` tokens, half at a time if the summarizer cannot read it all."""
     longest, half = 4 * room, len(text) // 2
     try:
         prompt = _SUMMARIZE.format(words=room // 2) + text
@@ -120,7 +120,11 @@ async def _summarize(text: str, ctx: AgentContext[Any], summarizer: Node[Any], r
 
 
 def _key(summarizer: Node[Any], room: int, text: str) -> str:
-    """For a journal. Another text has another key, so no new setting or wording stops a resume."""
+    """The key under which a journal saves a summary.
+
+    It depends on the text, so a resume with other settings or wording makes a new summary, and
+    does not fail on the saved one.
+    """
     about = ascii((type(summarizer).__name__, summarizer.name, room)) + text
     return f"Trim {hashlib.sha256(about.encode(errors='replace')).hexdigest()[:32]}"
 

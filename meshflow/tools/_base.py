@@ -40,7 +40,7 @@ Action = Callable[[CallSite], Awaitable[object]]
 
 @attrs.frozen(eq=False)
 class Tool:
-    """What `tool()` returns."""
+    """What `tool()` returns. See there for the settings."""
 
     spec: ToolSpec
     prepare: Callable[[ToolCall], Action] = attrs.field(repr=False)

@@ -1,4 +1,7 @@
-"""A function's parameters as a schema and a validator. Import this where it is used."""
+"""A function's parameters as a schema and a validator.
+
+Import this only inside functions, so that `import meshflow` does not load msgspec.
+"""
 
 from __future__ import annotations
 
@@ -100,7 +103,7 @@ class TypedParameters(_Parameters):
                 field.setdefault("description", note)
             if p.default is None:
                 field.pop("default", None)
-            # Not any string: it may be a key or an address.
+            # A string is shown as a default only if it is a choice: others may be secrets.
             elif (
                 isinstance(p.default, int)
                 or _is_finite(p.default)
@@ -138,7 +141,10 @@ def _as_struct(parameters: list[Parameter]) -> Any:
 
 
 def _default(p: Parameter) -> object:
-    """The validator has to know of `None` and of a `Field`. Any other is left to the function."""
+    """The default to give the validator: `None`, a pydantic `Field`, or else `UNSET`.
+
+    An `UNSET` argument is left out of the call, so the function applies its own default.
+    """
     if p.default is p.empty:
         return msgspec.NODEFAULT
     is_field = comes_from(p.default, "pydantic.fields", "pydantic.v1.fields")

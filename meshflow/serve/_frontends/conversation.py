@@ -78,5 +78,5 @@ def answers_to(given: Sequence[tuple[str, object, object]], *, answer_is_text: b
 
 
 def verdict_of(approved: bool, reason: object) -> bool | str:
-    """Any text denies, so an approval's reason is dropped."""
+    """A tool's verdict. The reason for an approval is dropped, since any text would deny."""
     return approved or (reason if isinstance(reason, str) and reason.strip() else False)

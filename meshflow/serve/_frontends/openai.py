@@ -145,7 +145,7 @@ class _Completion:
 
     @property
     def _sender(self) -> dict[str, str]:
-        """If the client sends this back, a handoff team goes on with the same member."""
+        """The last reply's `name`. If it is sent back, a handoff team goes on with that member."""
         result = self._view.stream.result
         assert result is not None
         replies = [message for message in result.messages if message.role == "assistant"]

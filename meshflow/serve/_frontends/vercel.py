@@ -93,7 +93,7 @@ def begin(data: object) -> tuple[RunRequest | Answers, Renderer]:
 
 
 def _approvals(body: _Body) -> list[_Approval]:
-    """Those that the user has just given. Any in other messages are only history."""
+    """The verdicts that the user has just given. Any in other messages are only history."""
     named = [each for each in body.messages if each.id == body.message_id] or body.messages
     if not named or named[-1].role != "assistant" or body.trigger == "regenerate-message":
         return []

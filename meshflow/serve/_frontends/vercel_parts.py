@@ -45,7 +45,7 @@ class Translator:
         """The id of each text or reasoning part that is open, by its type and its node."""
         self._sent_lengths: dict[int, int] = {}
         self._calls: set[str] = set()
-        """Those that are shown, and have no result yet."""
+        """The ids of the tool calls that have been sent, and have no result yet."""
         self._held: dict[str, StreamChunk] = {}
         """Calls that may wait for a verdict. See `_ask`."""
         self._is_started = self._is_in_step = self._is_step_over = False
@@ -171,9 +171,10 @@ class Translator:
         return self._denied is None or approval in self._denied
 
     def _ask(self, pending: list[str]) -> Parts:
-        """The client sends verdicts by itself only if nothing else in the last step is unfinished.
+        """Send the calls that were held back, and ask for a verdict on those that are `pending`.
 
-        A leader's call of the member that asks would be. So these calls get a step of their own.
+        The pending calls get a step of their own. The client sends verdicts by itself only if
+        nothing else in the last step is unfinished, as a leader's call of the asking member is.
         """
         asked = [self._held.pop(call_id) for call_id in pending if call_id in self._held]
         for call in self._held.values():
@@ -218,5 +219,5 @@ def _arguments(text: str) -> object:
 
 
 def _sender(chunk: StreamChunk | None) -> dict[str, Any]:
-    """It comes back in the history, by which a handoff team knows who goes on."""
+    """Metadata that names the node. The client sends it back, which a handoff team needs."""
     return {} if chunk is None else {"providerMetadata": {"meshflow": {"sender": chunk.node_name}}}

@@ -29,12 +29,12 @@ class _TooComplex(Exception):
 
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        """Any other stays text. A relative one would lead to the app's own site, with cookies."""
+        """Allow only web and mail links. A relative one would reach the app, with its cookies."""
         return _SAFE_LINK.match(url) is not None
 
 
 def render(text: str) -> Element | None:
-    """`None` past a limit, and the page then shows plain text."""
+    """The tree, or `None` if `text` is too long or complex. The page then shows plain text."""
     if len(text) > MAX_CHARACTERS:
         return None
     parser = _Parser("js-default")  # CommonMark with tables and strikethrough, and no HTML
@@ -47,7 +47,8 @@ def render(text: str) -> Element | None:
         return None
 
 
-# Two rules that match nothing. At its own limit of depth, the parser would drop the rest.
+# These two rules match nothing, and only enforce our limits. markdown-it has a limit of depth too,
+# but silently drops the text beyond it.
 
 
 def _check_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:

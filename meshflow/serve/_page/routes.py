@@ -81,7 +81,7 @@ def describe_node(config: Config, owner: str) -> dict[str, Any]:
 
 
 async def render_markdown(text: str) -> object:
-    """In one thread at a time, since each that is at work slows the event loop."""
+    """Render in a thread, one text at a time, since each busy thread slows the event loop."""
     from meshflow.serve._page import markdown
 
     if (limiter := _rendering.get(None)) is None:

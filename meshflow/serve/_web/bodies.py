@@ -41,7 +41,7 @@ async def read_json(request: Request, limit: int) -> Any:
         data = msgspec.json.decode(body.decode("utf-8-sig"))
     except (ValueError, msgspec.DecodeError, RecursionError, ClientDisconnect) as error:
         raise HTTPException(400, f"the body is not JSON: {error}") from None
-    # A form on another site can send anything but this.
+    # This stops cross-site forms, which can send any body but not this Content-Type.
     media_type = request.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise HTTPException(415, "the Content-Type must be application/json")

@@ -86,9 +86,10 @@ def _collect_objects(value: object, found: list[dict[str, Any]]) -> None:
 
 
 def _names_a_url(part: dict[str, Any]) -> bool:
-    """Opaque data goes to the provider as it is, so it could hold a file in the provider's form.
+    """Whether `part` gives a file by URL, in a form that a provider would fetch.
 
-    Other URLs, such as those of citations, are not fetched, and belong to an honest history.
+    Opaque data goes to the provider as it is. Other URLs, such as those of citations, are not
+    fetched, and belong to an honest history.
     """
     for key, value in part.items():
         url = value.get("url") if isinstance(value, dict) else value
@@ -99,7 +100,10 @@ def _names_a_url(part: dict[str, Any]) -> bool:
 
 
 def _speaks_for_the_server(part: dict[str, Any]) -> bool:
-    """A file id would be read with the server's key. Those of citations and results are not."""
+    """Whether `part` is a system message, or a file that would be read with the server's key.
+
+    The file ids in citations and in results are allowed, since the provider does not read those.
+    """
     match part:
         case {"role": "system" | "developer"}:
             return True

@@ -32,8 +32,11 @@ CLOSE_SECONDS = 2
 async def open_connection(
     name: str, transport: Transport, timeout: float | None
 ) -> AsyncIterator[Connection]:
-    """The SDK gets a task of its own. Around the caller's block, its task groups would cancel
-    that block when the server fails, and wrap whatever the block raises."""
+    """Connect for the length of the block, with the SDK's client in a task of its own.
+
+    Around the caller's block, the SDK's task groups would cancel that block when the server fails,
+    and wrap whatever the block raises.
+    """
     connection = Connection(name, transport)
     failure = None
     try:

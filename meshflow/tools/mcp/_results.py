@@ -64,7 +64,10 @@ def _parsed(text: str) -> object:
 
 
 def _read(block: types.ContentBlock) -> str | File:
-    """Bytes that some protocol would refuse become a note, or they would fail the agent."""
+    """A block as a file if every protocol can send it, and else as text.
+
+    A file that the model's protocol refuses would fail the agent.
+    """
     match block:
         case types.ImageContent():
             stored = {"media_type": block.mime_type, "data": block.data}
@@ -84,7 +87,7 @@ def _read(block: types.ContentBlock) -> str | File:
 
 
 def _name_in(uri: str) -> str:
-    """A name is shown in chunks and spans, and the rest of a URI may hold a token or the bytes."""
+    """The last segment of the path. Chunks and spans show it, and the rest may hold a token."""
     return "" if is_data_url(uri) else unquote(re.split(r"[?#]", uri)[0].rpartition("/")[2])
 
 

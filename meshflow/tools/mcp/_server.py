@@ -125,7 +125,7 @@ class MCPServer(Toolset):
         ]
 
     def _check_names(self, connection: Connection) -> None:
-        """Otherwise a slip in `needs_approval` would let the real tool run unasked."""
+        """Refuse unknown names, or a typo in `needs_approval` would let a tool run unasked."""
         for setting, names in (("only", self._only), ("needs_approval", self._needs_approval)):
             for name in names if isinstance(names, tuple) else ():
                 if name not in connection.tools:

@@ -6,6 +6,9 @@
 //   work.js, chunk_log.js            a run's chunks as a tree, and as they are stored
 //   composer.js                      the form
 //   screen.js, *_view.js             the elements that show all of the above
+//   notices.js, words.js             the sentences and figures in those elements
+//   auto_scroll.js                   keeping the live part in view
+//   dom.js, widgets.js               building and updating elements
 
 import { Composer } from "./composer.js";
 import { Conversation, NodeChanged } from "./conversation.js";
