@@ -34,7 +34,8 @@ def instrument(
     """Trace all runs from now on, through `tracer_provider` or else the global one.
 
     With `capture_content`, spans hold prompts, replies, tool data and the messages of errors.
-    Those of the nodes and models that `Middleware.model` itself runs never do.
+    The spans of whatever `Middleware.model` runs itself never hold content, since a guard shows its
+    judge text that it may refuse.
     """
     tracing.tracer = _Tracer(trace.get_tracer("meshflow", None, tracer_provider), capture_content)
 

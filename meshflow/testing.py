@@ -58,7 +58,7 @@ class FunctionModel(Model):
 
 
 class ScriptedModel(Model):
-    """Plays `replies` in order, one for each request, and records the requests.
+    """Plays `replies` in order, one for each request, and records the requests in `requests`.
 
     A reply is a text, which is streamed a word at a time, or one step or a list of steps:
 

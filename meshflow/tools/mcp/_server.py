@@ -89,7 +89,15 @@ class MCPServer(Toolset):
         cwd: str | os.PathLike[str] | None = None,
         **settings: Unpack[_Settings],
     ) -> Self:
-        """A subprocess, run without a shell. It inherits `PATH`, `HOME` and little but `env`."""
+        """A server that is started as a subprocess, without a shell.
+
+        Args:
+            command: The program to run.
+            args: Its arguments, each given separately.
+            env: Its environment variables. It inherits only a few, such as `PATH` and `HOME`.
+            cwd: The folder to run it in.
+            settings: The keywords that `MCPServer` lists.
+        """
         transport = over_stdio(command, args, env or {}, cwd)
         settings.setdefault("name", transport.name)
         return cls(transport=transport, **settings)
@@ -98,7 +106,13 @@ class MCPServer(Toolset):
     def http(
         cls, url: str, *, headers: Mapping[str, str] | None = None, **settings: Unpack[_Settings]
     ) -> Self:
-        """A server that speaks streamable HTTP at `url`."""
+        """A server that speaks streamable HTTP.
+
+        Args:
+            url: Its endpoint, such as `http://localhost:8000/mcp`.
+            headers: Sent with every request, such as `Authorization`.
+            settings: The keywords that `MCPServer` lists.
+        """
         transport = over_http(url, headers or {})
         settings.setdefault("name", transport.name)
         return cls(transport=transport, **settings)
