@@ -46,7 +46,7 @@ class Trim(Middleware):
         if (memory := ctx.state.get(self)) is None:
             memory = ctx.state[self] = _Memory(self._tokens)
             if ctx.reply_number > 1:  # as in a resume, whose journal has the latest summary
-                await self._fit(ctx, _as_it_was_before(request), memory)
+                await self._fit(ctx, _previous_request(request), memory)
         trimmed = await self._fit(ctx, request, memory)
         if (size := trimmed.estimate()) > self._tokens:
             raise MeshflowError(
@@ -129,7 +129,7 @@ def _key(summarizer: Node[Any], room: int, text: str) -> str:
     return f"Trim {hashlib.sha256(about.encode(errors='replace')).hexdigest()[:32]}"
 
 
-def _as_it_was_before(request: Request) -> Request:
+def _previous_request(request: Request) -> Request:
     """The request to which the agent's latest reply was the answer."""
     replies = (i for i, message in enumerate(request.messages) if message.role == "assistant")
     return attrs.evolve(request, messages=request.messages[: max(replies, default=None)])

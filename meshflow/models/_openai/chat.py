@@ -81,11 +81,11 @@ class OpenAIChat(OpenAIModel):
 
     def _advice(self, cause: str) -> str:
         if _POINTS_TO_RESPONSES.search(cause):
-            return use_responses(self.name)
+            return responses_advice(self.name)
         return super()._advice(cause)
 
 
-def use_responses(name: str) -> str:
+def responses_advice(name: str) -> str:
     return f" (use OpenAIResponses({name!r}) in place of OpenAIChat)"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from meshflow._data.errors import ModelError
 from meshflow.models._base import Emit, Reply, Request
-from meshflow.models._openai.chat import OpenAIChat, use_responses
+from meshflow.models._openai.chat import OpenAIChat, responses_advice
 from meshflow.models._openai.responses import OpenAIResponses
 from meshflow.models._wire.model import share_quirks
 
@@ -30,7 +30,9 @@ class ChatOrResponses(OpenAIChat):
             try:
                 return await super().generate(request, emit)
             except ModelError as error:
-                if error.status_code is None or not str(error).endswith(use_responses(self.name)):
+                if error.status_code is None or not str(error).endswith(
+                    responses_advice(self.name)
+                ):
                     raise
         responses = OpenAIResponses(self.name, **self._settings)
         share_quirks(responses)

@@ -42,7 +42,7 @@ _AUTH = re.compile(
 )
 
 
-def own_words(error: object, key: str = "", depth: int = 0) -> Iterator[str]:
+def error_texts(error: object, key: str = "", depth: int = 0) -> Iterator[str]:
     """The messages and codes in a parsed error, each as `field: text`.
 
     Only known fields are read, since others may repeat a prompt or a model's output.
@@ -53,7 +53,7 @@ def own_words(error: object, key: str = "", depth: int = 0) -> Iterator[str]:
         items = error.items() if isinstance(error, dict) else ((key, each) for each in error)
         for name, value in items:
             if isinstance(error, list) or name in _OWN_FIELDS:
-                yield from own_words(value, name, depth + 1)
+                yield from error_texts(value, name, depth + 1)
 
 
 def code_of(text: str, status: int | None, *, is_brief: bool) -> str:

@@ -10,7 +10,7 @@ import httpx2
 
 from meshflow._data.errors import ModelError
 from meshflow._http import retry
-from meshflow.models._wire.error_codes import code_of, own_words
+from meshflow.models._wire.error_codes import code_of, error_texts
 
 MAX_ERROR_BYTES = 64 * 1024
 
@@ -25,7 +25,7 @@ class Refusal(ModelError):
     def __init__(
         self, message: str, document: object, status: int | None, *, transient: bool
     ) -> None:
-        text = "\n".join(own_words(document))[:MAX_ERROR_BYTES]
+        text = "\n".join(error_texts(document))[:MAX_ERROR_BYTES]
         self.wait = retry.delay_named_in(text)
         is_brief = self.wait is not None and self.wait <= retry.LONGEST_HINT
         code = code_of(text, status, is_brief=is_brief)

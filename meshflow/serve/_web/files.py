@@ -43,7 +43,7 @@ def history_message(data: dict[str, Any]) -> Message:
     _collect_objects(message.opaque, opaque)
     if any(file.url for file in message.files) or any(map(_names_a_url, opaque)):
         raise ValueError(_NO_URLS)
-    if any(map(_speaks_for_the_server, opaque)):
+    if any(map(_is_system_message_or_file_id, opaque)):
         raise ValueError("opaque data cannot hold a system message or a provider's file id")
     if not entries:
         return message
@@ -99,7 +99,7 @@ def _names_a_url(part: dict[str, Any]) -> bool:
     return False
 
 
-def _speaks_for_the_server(part: dict[str, Any]) -> bool:
+def _is_system_message_or_file_id(part: dict[str, Any]) -> bool:
     """Whether `part` is a system message, or a file that would be read with the server's key.
 
     The file ids in citations and in results are allowed, since the provider does not read those.
