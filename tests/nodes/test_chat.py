@@ -1,6 +1,7 @@
 import pytest
 
-from meshflow import GroupChat, GroupChatManager, Team
+from meshflow import GroupChat, GroupChatManager, Message, Team, ToolCall
+from meshflow._nodes.chat import view
 from meshflow._nodes.choosing import named_in
 from meshflow.testing import ScriptedModel
 from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted
@@ -45,6 +46,31 @@ async def test_a_member_who_speaks_twice_is_asked_to_continue():
     a = scripted("a", "A1", "A2")
     await manager([a], max_turns=2).run("go")
     assert seen_by(a)[1:] == [("assistant", "A1"), ("user", "Continue.")]
+
+
+async def test_a_view_that_has_grown_is_the_one_that_the_whole_chat_would_give():
+    order = "abbacccabacb"
+    history = [
+        Message("user", "before"),
+        Message("assistant", "", "a", [ToolCall("look", id="1")]),
+        Message("tool", "found", "look", call_id="1"),
+        Message("assistant", "A0", "a"),
+    ]
+    members = {name: scripted(name, *"1234") for name in "abc"}
+    rules = {"max_turns": len(order), "speaker_selection": lambda turns, _: order[len(turns)]}
+    result = await manager(members.values(), **rules).run("go", history=history)
+    for turn, name in enumerate(order):
+        whole = view.as_seen_among(set("abc") - {name}, history + result.messages[: turn + 1])
+        assert list(members[name].model.requests.pop(0).messages) == whole
+
+
+@pytest.mark.parametrize("selection", ["round_robin", "auto"])
+async def test_a_turn_is_written_out_once_for_each_reader(selection, monkeypatch):
+    written, attributed = [], view._attributed
+    monkeypatch.setattr(view, "_attributed", lambda said: written.append(said) or attributed(said))
+    model = ScriptedModel(*"abc" * 30)
+    await manager(speaker_selection=selection, max_turns=90, model=model).run("go")
+    assert 90 < len(written) <= 3 * 90
 
 
 async def test_a_team_is_one_member():

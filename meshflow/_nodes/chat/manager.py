@@ -21,7 +21,7 @@ from meshflow._nodes.chat.rules import (
     ends_with_word,
     name_of,
 )
-from meshflow._nodes.chat.view import as_seen_among, attributed
+from meshflow._nodes.chat.view import Views
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.members import agents_in, check_identity, name_after
 from meshflow._nodes.node import AgentMap, Node, body_of, kind_of
@@ -83,11 +83,14 @@ class GroupChatManager(Node[Any]):
     async def _execute(self, ctx: NodeContext, *, announce: bool = False) -> Result[Any]:
         turns: list[ChatMessage] = []
         speaker = None
+        # In a chat that is itself a member of one, its earlier turns are under its own name.
+        names = [self.name, *(member.name for member in self.chat.agents)]
+        views = Views(names, ctx.history, ctx.messages)
         with Step(ctx):  # for the user's own functions
             while True:
-                speaker, selected_by = await self._next_speaker(ctx, turns, speaker)
+                speaker, selected_by = await self._next_speaker(ctx, views, turns, speaker)
                 member = self.chat.agents[speaker]
-                result = await self._give_turn(ctx, member, turns)
+                result = await self._give_turn(ctx, views, turns, member)
                 metadata = {**result.usage.to_dict(), "selected_by": selected_by}
                 turns.append(ChatMessage(member.name, result.output, len(turns), metadata))
                 if announce:
@@ -97,12 +100,12 @@ class GroupChatManager(Node[Any]):
                 await ctx.pace()
 
     async def _next_speaker(
-        self, ctx: NodeContext, turns: list[ChatMessage], last: int | None
+        self, ctx: NodeContext, views: Views, turns: list[ChatMessage], last: int | None
     ) -> tuple[int, str]:
         names = [member.name for member in self.chat.agents]
 
         async def select() -> tuple[int, str, str]:
-            position, how = await self._select(ctx, turns, last)
+            position, how = await self._select(ctx, views, turns, last)
             return position, names[position], how
 
         position, name, how = await ctx.decide(f"speaker {len(turns)}", select)
@@ -111,7 +114,7 @@ class GroupChatManager(Node[Any]):
         return position if names[position : position + 1] == [name] else names.index(name), how
 
     async def _select(
-        self, ctx: NodeContext, turns: list[ChatMessage], last: int | None
+        self, ctx: NodeContext, views: Views, turns: list[ChatMessage], last: int | None
     ) -> tuple[int, str]:
         """The next speaker's position among the members, and how it was arrived at."""
         chat, how = self.chat, self.chat.speaker_selection
@@ -129,18 +132,16 @@ class GroupChatManager(Node[Any]):
                     f"speaker_selection chose {name!r}, but must choose from {', '.join(names)}"
                 )
             return allowed[names.index(name)], "function"
-        so_far, keys = "\n\n".join(map(attributed, ctx.messages)), (f"speaker {len(turns)}",)
+        so_far, keys = views.as_text(), (f"speaker {len(turns)}",)
         chosen, _ = await choose(ctx, keys, self._selector, so_far, prompts.WHO_SPEAKS, members)
         if chosen is None:
             return in_order, "fallback"
         return allowed[members.index(chosen)], "auto"
 
     async def _give_turn(
-        self, ctx: NodeContext, member: Node[Any], turns: list[ChatMessage]
+        self, ctx: NodeContext, views: Views, turns: list[ChatMessage], member: Node[Any]
     ) -> Result[Any]:
-        # In a chat that is itself a member of one, its earlier turns are under its own name.
-        others = {self.name, *(other.name for other in self.chat.agents)} - {member.name}
-        *history, latest = as_seen_among(others, [*ctx.history, *ctx.messages])
+        *history, latest = views.for_turn_of(member.name)
 
         def record(result: Result[Any]) -> None:
             if result.status in ("completed", "partial"):

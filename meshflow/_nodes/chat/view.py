@@ -1,15 +1,47 @@
-"""A chat as one of its members sees it."""
+"""A chat as its members and its moderator see it."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from meshflow._data.messages import Message
 from meshflow._nodes import prompts
 from meshflow._nodes.views import with_calls_as_text
 
 _GO_ON = Message("user", prompts.GO_ON)
+
+
+class Views:
+    """Each reader's view of one chat. It is kept, so only what was said since is added to it."""
+
+    def __init__(
+        self, names: Iterable[str], history: Sequence[Message], messages: Sequence[Message]
+    ) -> None:
+        self._names = set(names)
+        self._history = history
+        self._messages = messages
+        """The chat's own list, which grows."""
+        self._seen: dict[str, list[Message]] = {}
+        self._read: dict[str, int] = {}
+        """How many of the messages are in each member's view."""
+        self._lines: list[str] = []
+
+    def for_turn_of(self, name: str) -> list[Message]:
+        """The turn must be added to the messages before this is called again."""
+        if name in self._seen:
+            # These begin with its own last turn, so none merges with what it has seen.
+            unread = self._messages[self._read[name] :]
+        else:
+            unread = [*self._history, *self._messages]
+        self._read[name] = len(self._messages)
+        seen = self._seen.setdefault(name, [])
+        seen += as_seen_among(self._names - {name}, unread)
+        return seen
+
+    def as_text(self) -> str:
+        self._lines += map(_attributed, self._messages[len(self._lines) :])
+        return "\n\n".join(self._lines)
 
 
 def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message]:
@@ -29,7 +61,7 @@ def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message
         if heard:
             said = list(group)
             files = [file for message in said for file in message.files]
-            seen.append(Message("user", "\n\n".join(map(attributed, said)), files=files))
+            seen.append(Message("user", "\n\n".join(map(_attributed, said)), files=files))
             continue
         for message in group:
             if seen and seen[-1].role == message.role == "assistant":
@@ -38,5 +70,5 @@ def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message
     return seen if seen[-1].role == "user" else [*seen, _GO_ON]
 
 
-def attributed(message: Message) -> str:
+def _attributed(message: Message) -> str:
     return message.content if message.role == "user" else f"{message.sender}: {message.content}"
