@@ -26,6 +26,7 @@ from meshflow.serve._web.view import ClientView
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
 from tests.serve.test_files import INLINE, PHOTO, SENT, URL, draw
+from tests.support.fakes import FOREVER
 
 EVENT = TypeAdapter(core.Event)
 
@@ -79,6 +80,21 @@ def restarter(name):
     return Agent(name, model=Fallback(first, ScriptedModel("Right"), midstream=True), tools=[add])
 
 
+def stammerer(times, ending="Right"):
+    """Each of its runs says "Wrong", takes that back, and goes on with `ending`."""
+    first = ScriptedModel(*[["Wrong", ModelError("x")]] * times)
+    second = ScriptedModel(*["Right"] * (times - 1), ending)
+    member = Agent("a", model=Fallback(first, second, midstream=True))
+
+    @Flow
+    async def flow(ctx, task):
+        for _ in range(times):
+            result = await ctx.run(member, task)
+        return result.output
+
+    return flow
+
+
 def body(*messages, **fields):
     messages = messages or [{"role": "user", "content": "Go"}]
     numbered = [{"id": f"m{i}", **message} for i, message in enumerate(messages)]
@@ -90,6 +106,7 @@ class Client:
 
     def __init__(self, text):
         assert text.isascii()
+        self.size = len(text)
         self.events = [json.loads(line[6:]) for line in text.splitlines() if line[:6] == "data: "]
         self.messages, self._open, self._seen = {}, set(), set()
         first, *middle, self.last = self.events
@@ -133,7 +150,8 @@ class Client:
             case "TOOL_CALL_RESULT":
                 self.messages[key] = {**event, "id": key}
             case "MESSAGES_SNAPSHOT":
-                self.messages = {message["id"]: message for message in event["messages"]}
+                thoughts = [m for m in self.messages.values() if m["role"] == "reasoning"]
+                self.messages = {m["id"]: m for m in (*event["messages"], *thoughts)}
 
     def said(self, name):
         return [m["content"] for m in self.messages.values() if m.get("name") == name]
@@ -335,6 +353,49 @@ async def test_a_reset_takes_back_only_the_abandoned_reply():
     assert client.said("b") == ["Kept 🙂.", "Right"]
     assert client.messages["m0"]["content"] == "Go"
     assert sum(m["role"] == "tool" for m in client.messages.values()) == 3
+
+
+@pytest.mark.anyio
+async def test_a_reset_that_takes_back_no_text_sends_no_snapshot():
+    class Doubter(Thinker):
+        async def generate(self, request, emit):
+            await emit.reasoning("Hmm")
+            await emit.reset(ModelError("x"))
+            return await super().generate(request, emit)
+
+    client = await read(Agent("a", model=Doubter()))
+    assert len(client.all("REASONING_END")) == 2
+    assert client.said("a") == ["Seen."]
+    assert not client.all("MESSAGES_SNAPSHOT")
+
+
+@pytest.mark.anyio
+async def test_the_first_resets_are_shown_at_once_however_large_the_thread():
+    client = await read(stammerer(32), body({"role": "user", "content": "Go " * 10_000}))
+    after = [client.events[i + 2] for i, e in enumerate(client.events) if e.get("delta") == "Wrong"]
+    assert [event["type"] for event in after] == ["MESSAGES_SNAPSHOT"] * 32
+
+
+@pytest.mark.anyio
+async def test_many_resets_cost_bytes_in_proportion():
+    few, many = await read(stammerer(50)), await read(stammerer(500))
+    assert many.size < 12 * few.size
+    assert len(many.all("MESSAGES_SNAPSHOT")) > len(few.all("MESSAGES_SNAPSHOT"))
+    assert many.said("a") == ["Right"] * 500
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("ending", "cancel_at", "right"),
+    [("Right", None, 40), (OSError("down"), None, 39), (FOREVER, 39 * 5 + 3, 39)],
+    ids=["completed", "failed", "cancelled"],
+)
+async def test_a_snapshot_that_was_put_off_comes_before_the_last_event(ending, cancel_at, right):
+    data = body({"role": "user", "content": "Go " * 30_000})  # more than all other events
+    client = await read(stammerer(40, ending), data, cancel_at)
+    assert len(client.all("MESSAGES_SNAPSHOT")) == 32 + 2
+    assert client.events[-2]["type"] == "MESSAGES_SNAPSHOT"
+    assert client.said("a") == ["Right"] * right
 
 
 @pytest.mark.anyio

@@ -46,6 +46,9 @@ class _Speaker:
     start: core.BaseEvent | None = None
     """Until it is sent. That of a replayed node waits for something that the client lacks."""
     replies: list[_Reply] = attrs.Factory(list)
+    """Those that a reset may yet cut."""
+    length: int = 0
+    """Of the text in its replies."""
     calls: dict[str, _Reply] = attrs.Factory(dict)
     """The reply that made each call that is under way, by the model's id."""
     seen_length: int = 0
@@ -71,6 +74,42 @@ class _Speaker:
         if (reply := self.writing) is not None:
             self.writing = None
             yield core.TextMessageEndEvent(message_id=reply.id, subagent_run_id=self.id)
+
+    def take_back(self, kept: int) -> None:
+        """Cut its text down to that length, at a cost that depends only on what is cut."""
+        while self.length > kept:
+            reply = self.replies.pop()
+            text = "".join(reply.parts)
+            self.length -= len(text)
+            reply.parts.clear()
+            if self.length < kept:
+                reply.parts.append(text[: kept - self.length])
+                self.replies.append(reply)
+                self.length = kept
+
+
+@attrs.define
+class _Allowance:
+    """Each snapshot repeats every message, so one for every reset would cost quadratic bytes.
+
+    Beyond the first few, snapshots get only as many bytes as the other events have had.
+    """
+
+    free: int = 32
+    balance: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.balance >= 0
+
+    def earn(self, size: int) -> None:
+        self.balance += size
+
+    def spend(self, size: int) -> None:
+        if self.free:
+            self.free -= 1
+        else:
+            self.balance -= size
 
 
 class Translator:
@@ -98,10 +137,18 @@ class Translator:
         """Each node's latest reply, whichever attempt sent it. The most recent is last."""
         self._questions: set[str] = set()
         self._is_started = False
+        self._allowance = _Allowance()
+        self._owes_snapshot = False
+        """Whether the client has text that has been taken back."""
 
     def render(self, event: Event) -> str:
-        # The protocol's own encoder leaves U+2028 bare, and fails on half a surrogate pair.
-        return "".join(sse(to_line(e.model_dump(by_alias=True))) for e in self._events(event[1]))
+        text = "".join(map(_frame, self._events(event[1])))
+        self._allowance.earn(len(text))
+        if self._owes_snapshot and self._allowance.has_room:
+            snapshot = _frame(self._catch_up())
+            self._allowance.spend(len(snapshot))
+            text += snapshot
+        return text
 
     def _events(self, chunk: StreamChunk) -> Events:
         if not self._is_started:
@@ -200,6 +247,7 @@ class Translator:
             yield from self._reply(speaker)
             reply = speaker.replies[-1]
             reply.parts.append(text)
+            speaker.length += len(text)
             yield core.TextMessageContentEvent(
                 message_id=reply.id, delta=text, subagent_run_id=speaker.id
             )
@@ -218,9 +266,10 @@ class Translator:
     def _call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
         if not speaker.calls:  # otherwise it is one more call of the same reply
             yield from self._reply(speaker)  # even without text, so that the message has a name
+        reply = speaker.writing or next(reversed(speaker.calls.values()))
         yield from speaker.end_message()
         call_id, name = self._call_id(chunk.metadata["call_id"]), chunk.metadata["tool"]
-        reply = speaker.calls[chunk.metadata["call_id"]] = speaker.replies[-1]
+        speaker.calls[chunk.metadata["call_id"]] = reply
         function = core.FunctionCall(name=name, arguments=chunk.content)
         reply.calls.append(core.ToolCall(id=call_id, function=function))
         yield core.ToolCallStartEvent(
@@ -253,9 +302,13 @@ class Translator:
     def _reset(self, speaker: _Speaker, kept: int) -> Events:
         yield from speaker.end_message()
         kept = max(kept - speaker.seen_length, 0)
-        for reply in speaker.replies:
-            text = "".join(reply.parts)[:kept]
-            reply.parts, kept = [text], kept - len(text)
+        if kept < speaker.length:
+            speaker.take_back(kept)
+            self._owes_snapshot = True
+
+    def _catch_up(self) -> core.BaseEvent:
+        self._owes_snapshot = False
+        self._replies = [(by, r) for by, r in self._replies if r.parts or r.calls or r.results]
         messages = list(self._request.messages)
         for author, reply in self._replies:
             if (text := "".join(reply.parts)) or reply.calls:
@@ -268,9 +321,11 @@ class Translator:
                 )
                 messages.append(said)
             messages += reply.results
-        yield _snapshot(messages)
+        return _snapshot(messages)
 
     def _finish(self, done: StreamChunk) -> Events:
+        if self._owes_snapshot:
+            yield self._catch_up()
         ending = self._view.ending
         usage = core.TokenUsage(
             input_tokens=done.metadata["input_tokens"],
@@ -328,6 +383,11 @@ class Translator:
             tool_call_id=self._call_id(call["call_id"]),
             response_schema=None if is_question else _VERDICT,
         )
+
+
+def _frame(event: core.BaseEvent) -> str:
+    # The protocol's own encoder leaves U+2028 bare, and fails on half a surrogate pair.
+    return sse(to_line(event.model_dump(by_alias=True)))
 
 
 def _snapshot(messages: Iterable[core.Message]) -> core.BaseEvent:
