@@ -347,6 +347,21 @@ async def test_reasoning_is_a_message_of_its_own():
 
 
 @pytest.mark.anyio
+async def test_a_delta_is_what_its_model_would_give_but_needs_none(monkeypatch):
+    dumped, dump = [], core.BaseEvent.model_dump
+
+    def counted(event, **options):
+        dumped.append(event)
+        return dump(event, **options)
+
+    monkeypatch.setattr(core.BaseEvent, "model_dump", counted)
+    client = await read(Team([Agent("a", model=Thinker()), agent("b", ["word "] * 200)]))
+    assert len(dumped) < 20 < 200 < len(client.events)
+    for event in client.events:
+        assert json.dumps(event) == json.dumps(dump(EVENT.validate_python(event), by_alias=True))
+
+
+@pytest.mark.anyio
 async def test_a_reset_takes_back_only_the_abandoned_reply():
     client = await read(Team([adder("a", 1), restarter("b")], "parallel"))
     assert client.said("a") == ["Adding.", "a is done"]

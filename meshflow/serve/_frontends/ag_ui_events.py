@@ -17,7 +17,10 @@ from meshflow.serve._runs.runner import Event
 from meshflow.serve._web.events import sse, to_line
 from meshflow.serve._web.view import RunView
 
-Events = Iterator[core.BaseEvent]
+Fields = dict[str, object]
+"""An event as it is sent. A message's deltas share theirs, which saves a model for each token."""
+
+Events = Iterator[core.BaseEvent | Fields]
 
 _VERDICT = {
     "type": "object",
@@ -55,6 +58,8 @@ class _Speaker:
     """How much of its text the client had before this stream."""
     writing: _Reply | None = None
     thought_id: str | None = None
+    text_delta: Fields = attrs.Factory(dict)
+    thought_delta: Fields = attrs.Factory(dict)
 
     def announce(self) -> Events:
         if (start := self.start) is not None:
@@ -238,6 +243,9 @@ class Translator:
             reply = speaker.writing = _Reply(next(self._ids))
             speaker.replies.append(reply)
             self._replies.append((speaker, reply))
+            speaker.text_delta = core.TextMessageContentEvent(
+                message_id=reply.id, delta="", subagent_run_id=speaker.id
+            ).model_dump(by_alias=True)
             yield core.TextMessageStartEvent(
                 message_id=reply.id, role="assistant", name=speaker.name, subagent_run_id=speaker.id
             )
@@ -245,23 +253,21 @@ class Translator:
     def _say(self, speaker: _Speaker, text: str) -> Events:
         if text:
             yield from self._reply(speaker)
-            reply = speaker.replies[-1]
-            reply.parts.append(text)
+            speaker.replies[-1].parts.append(text)
             speaker.length += len(text)
-            yield core.TextMessageContentEvent(
-                message_id=reply.id, delta=text, subagent_run_id=speaker.id
-            )
+            yield speaker.text_delta | {"delta": text}
 
     def _think(self, speaker: _Speaker, text: str) -> Events:
-        if (thought := speaker.thought_id) is None:
+        if speaker.thought_id is None:
             thought = speaker.thought_id = next(self._ids)
+            speaker.thought_delta = core.ReasoningMessageContentEvent(
+                message_id=thought, delta="", subagent_run_id=speaker.id
+            ).model_dump(by_alias=True)
             yield core.ReasoningStartEvent(message_id=thought, subagent_run_id=speaker.id)
             yield core.ReasoningMessageStartEvent(
                 message_id=thought, role="reasoning", subagent_run_id=speaker.id
             )
-        yield core.ReasoningMessageContentEvent(
-            message_id=thought, delta=text, subagent_run_id=speaker.id
-        )
+        yield speaker.thought_delta | {"delta": text}
 
     def _call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
         if not speaker.calls:  # otherwise it is one more call of the same reply
@@ -385,9 +391,9 @@ class Translator:
         )
 
 
-def _frame(event: core.BaseEvent) -> str:
+def _frame(event: core.BaseEvent | Fields) -> str:
     # The protocol's own encoder leaves U+2028 bare, and fails on half a surrogate pair.
-    return sse(to_line(event.model_dump(by_alias=True)))
+    return sse(to_line(event if isinstance(event, dict) else event.model_dump(by_alias=True)))
 
 
 def _snapshot(messages: Iterable[core.Message]) -> core.BaseEvent:
