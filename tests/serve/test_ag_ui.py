@@ -160,11 +160,11 @@ class Client:
         return [event for event in self.events if event["type"] == kind]
 
 
-async def read(node, data=None, cancel_at=None, **options):
+async def read(node, data=None, cancel_at=None, has_seen=lambda _: False, **options):
     order, renderer = begin(data or body(), is_flow=isinstance(node, Flow))
     frames = []
     async with order.open(node, {"buffer_size": 1, **options}) as stream:
-        render = renderer(view := ClientView(stream))
+        render = renderer(view := ClientView(stream, has_seen=has_seen))
         async for chunk in stream:
             frames.append(render((len(frames) + 1, view.chunk(chunk), "")))
             if len(frames) == cancel_at:
@@ -368,6 +368,28 @@ async def test_a_reset_takes_back_only_the_abandoned_reply():
     assert client.said("b") == ["Kept 🙂.", "Right"]
     assert client.messages["m0"]["content"] == "Go"
     assert sum(m["role"] == "tool" for m in client.messages.values()) == 3
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("saw_the_reset", [False, True])
+async def test_text_taken_back_before_a_pause_does_not_shift_a_later_reset(saw_the_reset):
+    class Waverer(Model):
+        name = "waverer"
+
+        async def generate(self, request, emit):
+            is_first = len(request.messages) == 1
+            await emit("Old" if is_first else "Wrong")
+            await emit.reset(ModelError("x"))
+            await emit("Kept" if is_first else "Right")
+            return Reply(tool_calls=[ToolCall("refuse")] if is_first else [])
+
+    def has_seen(chunk):
+        return chunk.content == "Old" or (
+            saw_the_reset and (chunk.kind, chunk.content) == ("reset", "")
+        )
+
+    client = await read(Agent("a", model=Waverer(), tools=[refuse]), has_seen=has_seen)
+    assert client.said("a") == ["Kept", "Right"]
 
 
 @pytest.mark.anyio

@@ -169,6 +169,8 @@ class Translator:
             self._open(node)
         self._note(chunk)
         speaker = None if node is None else self._speakers[node]
+        if speaker is not None and chunk.kind == "reset":
+            speaker.seen_length = min(speaker.seen_length, len(chunk.content))
         is_closing = node is not None and node.end is not None
         if self._view.has_seen(chunk) and not (is_closing and speaker and speaker.start is None):
             if speaker is not None and chunk.is_token:
@@ -209,7 +211,7 @@ class Translator:
                 caller = self._quiet_callers.pop(chunk.metadata["call_id"], _Speaker(None, ""))
                 yield self._result(caller, chunk)
             case "reset", _Speaker() as speaker:
-                yield from self._reset(speaker, len(chunk.content))
+                yield from self._reset(speaker, len(chunk.content) - speaker.seen_length)
             case _ if node is not None and node.end is not None:
                 is_paused = bool(self._view.answer_to) and self._view.is_pausing
                 yield from _close(self._speakers.pop(node), chunk, is_paused)
@@ -307,7 +309,6 @@ class Translator:
 
     def _reset(self, speaker: _Speaker, kept: int) -> Events:
         yield from speaker.end_message()
-        kept = max(kept - speaker.seen_length, 0)
         if kept < speaker.length:
             speaker.take_back(kept)
             self._owes_snapshot = True
