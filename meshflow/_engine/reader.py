@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -65,6 +65,15 @@ class Reader:
                 await self.close()
             raise
         raise StopAsyncIteration
+
+    @protected
+    def read_ready(self, convert: Callable[[StreamChunk], Any] | None) -> Iterator[Any]:
+        """All that `read` would give without waiting. For the scoped form only."""
+        buffer = self.run.buffer
+        for _ in range(buffer.unread):
+            chunk = buffer.take()
+            if (item := chunk if convert is None else convert(chunk)) is not None:
+                yield None if item is NONE_ITEM else item
 
     @protected
     async def close(self) -> None:

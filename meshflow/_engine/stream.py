@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
@@ -161,9 +161,9 @@ def raising(stream: Stream[StreamChunk], pick: Callable[[StreamChunk], U | None]
     return Stream(stream._reader, convert)
 
 
-def unread_count(stream: Stream[StreamChunk]) -> int:
-    """How many chunks can be read without waiting."""
-    return stream._reader.run.buffer.unread
+def read_ready(stream: Stream[U]) -> Iterator[U]:
+    """The items that have arrived, from a stream in `async with`."""
+    return stream._reader.read_ready(stream._convert)
 
 
 def total_usage_of(stream: Stream[Any]) -> Usage:
@@ -172,7 +172,7 @@ def total_usage_of(stream: Stream[Any]) -> Usage:
 
 
 def lease_of(stream: Stream[Any]) -> Lease | None:
-    """That of a durable run."""
+    """`None` unless the run has a journal."""
     attempt = stream._reader.run.attempt
     return None if attempt is None else attempt.lease
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._engine.stream import Stream, failures_of, lease_of
+from meshflow._engine.stream import Stream, failures_of, lease_of, read_ready
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
 from meshflow.serve._frontends.vercel_parts import HEADERS, Translator
 from meshflow.serve._web.events import (
+    chunk_line,
     log_failure,
     log_failures,
     sse,
@@ -54,11 +56,15 @@ class StreamResponse(LiveResponse):
         stream, failure, is_done = self._stream, None, False
         vercel = Translator(self._view) if self._format == "vercel" else None
         render = self._frame if vercel is None else vercel.render
+        frames: list[str] = []  # all that has arrived shares one write
         try:
             async with stream:
-                async for item in stream:
-                    is_done = isinstance(item, StreamChunk) and item.is_done
-                    if text := render(self._for_client(item)):
+                async for first in stream:
+                    for item in itertools.chain([first], read_ready(stream)):
+                        is_done = isinstance(item, StreamChunk) and item.is_done
+                        frames.append(render(self._for_client(item)))
+                    text, frames = "".join(frames), []
+                    if text:
                         await write(text)
         except Exception as error:  # from a stream that has no `error` chunks, or from its `map`
             failure = error
@@ -68,12 +74,14 @@ class StreamResponse(LiveResponse):
             log_failures("a run", stream)
         told = None if failure is None else self._view.failure(failure)
         if vercel is not None and not is_done:
-            await write(vercel.finish(Ending("failed", "", told) if told else self._view.ending))
+            frames.append(vercel.finish(Ending("failed", "", told) if told else self._view.ending))
         elif vercel is None and told is not None:
             chunk = StreamChunk(
                 "error", told.message, metadata={"type": told.type, **told.metadata}
             )
-            await write(("event: error\n" if self._format == "sse" else "") + self._frame(chunk))
+            frames.append(("event: error\n" if self._format == "sse" else "") + self._frame(chunk))
+        if text := "".join(frames):
+            await write(text)
 
     def _for_client(self, item: object) -> object:
         if isinstance(item, StreamChunk):
@@ -81,7 +89,7 @@ class StreamResponse(LiveResponse):
         return item if isinstance(item, str) else snapshot("an item of the stream", item)
 
     def _frame(self, item: object) -> str:
-        line = to_line(item.to_dict() if isinstance(item, StreamChunk) else item)
+        line = chunk_line(item) if isinstance(item, StreamChunk) else to_line(item)
         return sse(line) if self._format == "sse" else f"{line}\n"
 
     def _was_sent_before_a_pause(self, chunk: StreamChunk) -> bool:

@@ -19,7 +19,7 @@ from meshflow._util import checks
 from meshflow._util.extras import needing_extra
 from meshflow.serve._runs.store import (
     LEASE_SECONDS,
-    READ_EVENTS,
+    READ_BYTES,
     Record,
     RunLogs,
     Store,
@@ -37,6 +37,8 @@ FORMAT = "1"
 # A follower holds one while it waits. Runs must never have to queue behind followers.
 MAX_CONNECTIONS = 20_000
 SPARE_CONNECTIONS = 1000
+# A read that waits cannot be limited in bytes, so it takes only a few events.
+FIRST_READ_EVENTS = 4
 
 # Each script gets the three keys, then the ttl and the lease in milliseconds, then its own values.
 _TOUCH = """
@@ -70,12 +72,30 @@ local run = redis.call('HMGET', KEYS[1], 'format', 'owner', 'length', 'summary',
 if not run[1] or redis.call('XLEN', KEYS[2]) < (tonumber(run[3]) or 0) then return nil end
 return {run, redis.call('EXISTS', KEYS[3])}
 """
-_RENEW = f"""
-local run = redis.call('HMGET', KEYS[1], 'format', 'finished', 'stop')
-if not run[1] or run[2] then return nil end
-{_TOUCH}
-return run[3] and 1 or 0
+_READ = f"""
+local events, size = {{}}, 0
+repeat
+    local more = redis.call('XRANGE', KEYS[2], '0-' .. (ARGV[3] + #events + 1), '+', 'COUNT', 32)
+    for _, entry in ipairs(more) do
+        events[#events + 1], size = entry[2][2], size + #entry[2][2]
+        if size >= {READ_BYTES} then return events end
+    end
+until #more < 32
+return events
 """
+# This one gets the keys of many runs. It answers with a character for each: see `_STOPS`.
+_RENEW = f"""
+local function renew(KEYS)
+    local run = redis.pcall('HMGET', KEYS[1], 'format', 'finished', 'stop')
+    if not run[1] or run[2] then return '-' end
+    {_TOUCH}
+    return run[3] and '1' or '0'
+end
+local stops = {{}}
+for n = 1, #KEYS, 3 do stops[#stops + 1] = renew({{KEYS[n], KEYS[n + 1], KEYS[n + 2]}}) end
+return table.concat(stops)
+"""
+_STOPS = {"0": False, "1": True, "-": None}
 _STOP = "if redis.call('EXISTS', KEYS[1]) == 1 then redis.call('HSET', KEYS[1], 'stop', 1) end"
 
 
@@ -116,23 +136,26 @@ class _RedisLogs(RunLogs):
         self._ttl = ttl
 
     async def create(self, run_id: str, owner: str, summary: str) -> None:
-        await self._run(_CREATE, run_id, owner, summary)
+        await self._run(_CREATE, [run_id], owner, summary)
 
     async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
     ) -> bool:
-        return bool(await self._run(_APPEND, run_id, after, summary, int(finished), *events))
+        return bool(await self._run(_APPEND, [run_id], after, summary, int(finished), *events))
 
     async def read(self, run_id: str, after: int, wait: float) -> list[str]:
         key = self._key(run_id, "events")
         with _as_store_error():
             streams = await self._client.xread(
-                {key: f"0-{after}"}, count=READ_EVENTS, block=int(wait * 1000) or None
+                {key: f"0-{after}"}, count=FIRST_READ_EVENTS, block=int(wait * 1000) or None
             )
-        return [str(entry.field_values["chunk"]) for entry in (streams or {}).get(key, ())]
+        events = [str(entry.field_values["chunk"]) for entry in (streams or {}).get(key, ())]
+        if len(events) == FIRST_READ_EVENTS and sum(map(len, events)) < READ_BYTES:
+            events += await self._run(_READ, [run_id], after + len(events))
+        return events
 
     async def record(self, run_id: str) -> Record | None:
-        if (found := await self._run(_RECORD, run_id)) is None:
+        if (found := await self._run(_RECORD, [run_id])) is None:
             return None
         (version, owner, length, summary, finished), leased = found
         if version != FORMAT:
@@ -145,18 +168,17 @@ class _RedisLogs(RunLogs):
             leased=bool(leased),
         )
 
-    async def renew(self, run_id: str) -> bool | None:
-        stop = await self._run(_RENEW, run_id)
-        return None if stop is None else bool(stop)
+    async def renew(self, run_ids: Sequence[str]) -> list[bool | None]:
+        return [_STOPS[stop] for stop in await self._run(_RENEW, run_ids)]
 
     async def request_stop(self, run_id: str) -> None:
-        await self._run(_STOP, run_id)
+        await self._run(_STOP, [run_id])
 
     def _key(self, run_id: str, part: str) -> str:
         return f"{self._prefix}:{{{run_id}}}:{part}"
 
-    async def _run(self, script: str, run_id: str, *values: str | int) -> Any:
-        keys = [self._key(run_id, part) for part in ("run", "events", "lease")]
+    async def _run(self, script: str, run_ids: Sequence[str], *values: str | int) -> Any:
+        keys = [self._key(each, part) for each in run_ids for part in ("run", "events", "lease")]
         times = int(self._ttl * 1000), int(LEASE_SECONDS * 1000)
         with _as_store_error():
             return await self._client.eval(script, keys, [*times, *values])

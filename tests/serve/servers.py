@@ -26,7 +26,7 @@ HASTE = {
     "_runs.store.RETRY_SECONDS": 1.5,
     "_runs.memory.LEASE_SECONDS": 2,
     "redis.LEASE_SECONDS": 2,
-    "_runs.runner.POLL_SECONDS": 0.05,
+    "_runs.leases.POLL_SECONDS": 0.05,
     "_runs.following.WAIT_SECONDS": 0.1,
     "_durable.dispatcher.SURVEY_SECONDS": 0.05,
 }

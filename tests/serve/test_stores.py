@@ -1,6 +1,7 @@
 """What every store promises, the bounds of the one in memory, and Redis's stored format."""
 
 import json
+import math
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from meshflow import Agent
 from meshflow.serve import App, MemoryStore
 from meshflow.serve._runs.store import LEASE_SECONDS, Record, StoreError, open_store, with_retries
 from meshflow.serve.redis import RedisStore
-from meshflow.testing import FunctionModel
+from meshflow.testing import FunctionModel, ScriptedModel
 from tests.serve.asgi import Call
 from tests.serve.servers import Redis
 from tests.support.fakes import echo
@@ -47,19 +48,55 @@ async def test_a_log_grows_only_at_its_end_and_only_until_it_is_finished(store):
         assert await store.record("r") == Record(
             owner="ann", length=3, summary="over", finished=True, leased=True
         )
-        assert await store.renew("r") is None
+        assert await store.renew(["r"]) == [None]
 
 
 @pytest.mark.anyio
 async def test_a_stop_is_kept_and_an_unknown_run_stays_unknown(store):
     async with with_a_log(store) as store:
-        assert await store.renew("r") is False
+        await store.create("s", "ann", "new")
         await store.request_stop("r")
-        assert [await store.renew("r"), await store.renew("r")] == [True, True]
         await store.request_stop("other")
+        for _ in range(2):
+            assert await store.renew(["s", "other", "r"]) == [False, None, True]
         assert not await store.append("other", 0, ["a"], "", False)
-        assert [await store.renew("other"), await store.record("other")] == [None, None]
+        assert await store.record("other") is None
         assert await store.read("other", 0, 0) == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("sizes", [[10] * 20_000, [100_000] * 20, [10] * 50 + [100_000] * 20])
+async def test_reads_are_limited_in_bytes_and_add_up_to_the_log(store, sizes):
+    events, reads = [f"{number:<{size}}" for number, size in enumerate(sizes)], []
+    async with with_a_log(store) as store:
+        for at in range(0, len(events), 1000):
+            await store.append("r", at, events[at : at + 1000], "", False)
+        while more := await store.read("r", sum(map(len, reads)), 0):
+            reads.append(more)
+    assert [event for read in reads for event in read] == events
+    assert len(reads) <= 21
+    assert all(sum(map(len, read[4:-1])) < 2**16 for read in reads)
+
+
+@pytest.mark.anyio
+async def test_one_trip_renews_every_lease_and_a_lost_log_stops_only_its_run(redis, haste):
+    app, runs = (
+        App(Agent("a", model=ScriptedModel(*[[math.inf]] * 30)), store=RedisStore(redis.url)),
+        [],
+    )
+    async with app.lifespan():
+        for _ in range(30):
+            call = await Call(app, "POST", "/runs", {"task": "go", "background": True}).run()
+            runs.append(json.loads(call.body)["id"])
+        logs, trips = app._replica.store, []
+        renew = logs.renew
+        logs.renew = lambda run_ids: (trips.append(len(run_ids)), renew(run_ids))[1]
+        lost, stopped = (app._replica.runners[run_id] for run_id in runs[:2])
+        redis.call("SET", f"meshflow:{{{lost.id}}}:run", "not a hash")
+        await logs.request_stop(stopped.id)
+        await lost.ended.wait()
+        await stopped.ended.wait()
+        assert (trips[0], list(app._replica.runners)) == (30, runs[2:])
 
 
 @pytest.mark.anyio
@@ -134,7 +171,7 @@ async def test_in_memory_a_lease_lapses_and_a_log_expires(autojump_clock):
     async with with_a_log(MemoryStore(ttl=100)) as store:
         await anyio.sleep(LEASE_SECONDS + 1)
         assert not (await store.record("r")).leased
-        await store.renew("r")
+        await store.renew(["r"])
         assert (await store.record("r")).leased
         await anyio.sleep(99)
         assert await store.record("r")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +17,8 @@ from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
 from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
 from meshflow.serve._runs import following
-from meshflow.serve._runs.store import READ_EVENTS, RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import log_failure, sse, to_line
+from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
+from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
 from meshflow.serve._web.response import Write
 
 _EVENT_ID = re.compile(r"(\d{1,9})(s?)-(\d{1,18})", re.ASCII)
@@ -45,14 +46,44 @@ class Position:
         return (self.attempt, self.count) == (run.attempt, length)
 
 
+class _Lines(list[str]):
+    """Unlike a list, it can be weakly referred to."""
+
+
+class SavedEvents:
+    """Streams from the journal, of which all the readers of one attempt hold a single copy."""
+
+    def __init__(self, served: ServedRuns) -> None:
+        self._served = served
+        self._in_use = weakref.WeakValueDictionary[tuple[str, int], _Lines]()
+        self._lock = anyio.Lock()
+
+    async def read(self, run: ServedRun) -> list[str] | None:
+        """`None` if the journal has another attempt's."""
+        async with self._lock:
+            if (lines := self._in_use.get((run.id, run.attempt))) is None:
+                _, saved = await self._served.read(run.id, STREAM)
+                if saved["attempt"] == run.attempt:
+                    lines = _Lines(map(to_line, saved["chunks"]))
+                    self._in_use[run.id, run.attempt] = lines
+            return lines
+
+
 class Follower:
     """One reader. Its `run` is kept up to date from outside, by one query for all followers."""
 
     def __init__(
-        self, served: ServedRuns, logs: RunLogs, name: str, run: ServedRun, at: Position
+        self,
+        served: ServedRuns,
+        saved: SavedEvents,
+        logs: RunLogs,
+        name: str,
+        run: ServedRun,
+        at: Position,
     ) -> None:
         self.run_id = run.id
         self._served = served
+        self._saved = saved
         self._logs = logs
         self._name = name
         self._run: ServedRun | None = run
@@ -93,14 +124,12 @@ class Follower:
         is_in_saved = (self._at.attempt, self._at.is_saved) == (run.attempt, True)
         if outcome["logged"] and not is_in_saved and await self._from_log(run, write):
             return True
-        _, saved = await self._served.read(run.id, STREAM)
-        if saved["attempt"] != run.attempt:
+        if (lines := await self._saved.read(run)) is None:
             return False
-        chunks = saved["chunks"]
-        start = self._at.count if is_in_saved and self._at.count < len(chunks) else 0
-        for at in range(start, len(chunks), READ_EVENTS):
-            events = list(map(to_line, chunks[at : at + READ_EVENTS]))
+        at = self._at.count if is_in_saved and self._at.count < len(lines) else 0
+        while events := one_read(lines, at):
             await self._write(write, Position(run.attempt, True, at), events)
+            at += len(events)
         return True
 
     async def _from_log(self, run: ServedRun, write: Write) -> bool:
@@ -121,7 +150,7 @@ class Follower:
 
     async def _write(self, write: Write, after: Position, events: list[str]) -> None:
         restart = StreamChunk("restart", node_name=self._name)
-        frames = [sse(to_line(restart.to_dict()))] if self._at.count and after != self._at else []
+        frames = [sse(chunk_line(restart))] if self._at.count and after != self._at else []
         prefix = f"{after.attempt}{'s' * after.is_saved}"
         frames += (sse(event, f"{prefix}-{n}") for n, event in enumerate(events, after.count + 1))
         await write("".join(frames))

@@ -64,7 +64,7 @@ class DurableRunner(Runner):
         self.outcome: ServedRun | None = None
         """The run as this attempt has left it, if that could be recorded."""
         self.is_forgotten = False
-        self._log_id = log_id(self.id, terms.number)
+        self.log_id = log_id(self.id, terms.number)
         self._served = served
         self._terms = terms
         self._on_end = on_end
@@ -95,15 +95,17 @@ class DurableRunner(Runner):
         finally:
             self._on_end(self)
 
-    async def _run(self, helpers: TaskGroup) -> None:
-        helpers.start_soon(self._cut_if_slow_to_suspend, name="meshflow suspending")
-        try:
-            await self.create_log("")
-        except StoreError as error:
-            self._lose_log(error)
-        if self._terms.earlier:
-            await self._log(list(self._terms.earlier))
-        await super()._run(helpers)
+    async def _run(self) -> None:
+        async with TaskGroup() as tasks:
+            tasks.start_soon(self._cut_if_slow_to_suspend, name="meshflow suspending")
+            try:
+                await self.create_log("")
+            except StoreError as error:
+                self.lose_log(error)
+            if self._terms.earlier:
+                await self._log(list(self._terms.earlier))
+            await super()._run()
+            tasks.cancel_scope.cancel()
 
     async def _cut_if_slow_to_suspend(self) -> None:
         await self._suspended.wait()

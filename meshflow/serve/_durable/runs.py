@@ -18,7 +18,7 @@ from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
 from meshflow.serve._durable.catching_up import catch_up, refuse_if_up_to_date
 from meshflow.serve._durable.dispatcher import Dispatcher
-from meshflow.serve._durable.following import Follower, Position
+from meshflow.serve._durable.following import Follower, Position, SavedEvents
 from meshflow.serve._durable.job import Job
 from meshflow.serve._runs.replica import Replica, open_replica
 from meshflow.serve._runs.responses import Following, Renderer, run_header
@@ -39,6 +39,7 @@ class DurableRuns:
         self._config = config
         self._replica = replica
         self._launcher = dispatcher.launcher
+        self._saved = SavedEvents(served)
 
     async def start(self, wanted: RunRequest, options: RunOptions, owner: str) -> Runner | str:
         """Returns the run's first attempt, or only its id if it has been queued."""
@@ -104,7 +105,8 @@ class DurableRuns:
         """It may end without a `done`, and the reader then connects again."""
 
         async def produce(until_shutdown: anyio.CancelScope, write: Write) -> None:
-            follower = Follower(self.served, self._replica.store, self._config.node.name, run, at)
+            logs, name = self._replica.store, self._config.node.name
+            follower = Follower(self.served, self._saved, logs, name, run, at)
             self.dispatcher.followers.add(follower)
             try:
                 with until_shutdown, suppress(UnknownRun):

@@ -13,7 +13,7 @@ from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
 from meshflow.serve._runs.runner import summary
 from meshflow.serve._runs.store import Record, RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import log_failure, sse, to_line
+from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
 from meshflow.serve._web.response import Write
 
 WAIT_SECONDS = 1
@@ -64,7 +64,7 @@ class LogReader:
         """An ending for one reader. It is not in the log, and so has no positions."""
         error = error_chunk(message, kind, self.name, _UNKNOWN)
         done = done_chunk(self.name, Result(status=status, usage=_UNKNOWN))
-        return "".join(sse(to_line(chunk.to_dict())) for chunk in (error, done))
+        return "".join(sse(chunk_line(chunk)) for chunk in (error, done))
 
     async def chunks(self, run_id: str) -> list[StreamChunk]:
         """The whole log so far."""
@@ -78,7 +78,7 @@ class LogReader:
         known = json.loads(record.summary)["usage"]
         fields = known.keys() & attrs.fields_dict(Usage)  # an earlier release wrote fewer
         usage = Usage(**{name: known[name] for name in fields}) + _UNKNOWN
-        ending = [to_line(chunk.to_dict()) for chunk in _ending(chunks, self.name, usage)]
+        ending = [chunk_line(chunk) for chunk in _ending(chunks, self.name, usage)]
         state = to_line(summary("failed", usage))
         # If this is refused, another reader was quicker, or the replica is alive after all.
         await with_retries(self.store.append, run_id, record.length, ending, state, True)

@@ -12,11 +12,11 @@ import attrs
 from meshflow._util import checks
 from meshflow.serve._runs.store import (
     LEASE_SECONDS,
-    READ_EVENTS,
     Record,
     RunLogs,
     Store,
     StoreError,
+    one_read,
 )
 
 # Roughly what Python needs beside the text itself.
@@ -78,7 +78,8 @@ class _MemoryLogs(RunLogs):
             return False
         size = sum(map(len, events)) + _BYTES_PER_EVENT * len(events)
         size += len(summary) - len(log.summary)
-        if not finished:  # the ending always fits, since it lets the log be dropped
+        # The ending always fits, since it lets the log be dropped.
+        if not finished and self._size + size > self._max_bytes:
             self._make_room(size)
         self._size += size
         log.size += size
@@ -89,14 +90,22 @@ class _MemoryLogs(RunLogs):
             log.grown = None
         return True
 
+    async def append_with_retries(
+        self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
+    ) -> bool:
+        try:  # it cannot hang, and a deadline would cost several times as much as the append
+            return await self.append(run_id, after, events, summary, finished)
+        except StoreError:
+            return await super().append_with_retries(run_id, after, events, summary, finished)
+
     async def read(self, run_id: str, after: int, wait: float) -> list[str]:
         if (log := self._find(run_id)) is None:
             return []
-        with anyio.move_on_after(wait):
-            if len(log.events) <= after:
+        if len(log.events) <= after:
+            with anyio.move_on_after(wait):
                 log.grown = log.grown or anyio.Event()
                 await log.grown.wait()
-        return log.events[after : after + READ_EVENTS]
+        return one_read(log.events, after)
 
     async def record(self, run_id: str) -> Record | None:
         if (log := self._find(run_id)) is None:
@@ -109,9 +118,8 @@ class _MemoryLogs(RunLogs):
             leased=log.leased,
         )
 
-    async def renew(self, run_id: str) -> bool | None:
-        log = self._touch(run_id)
-        return None if log is None else log.stop_requested
+    async def renew(self, run_ids: Sequence[str]) -> list[bool | None]:
+        return [None if log is None else log.stop_requested for log in map(self._touch, run_ids)]
 
     async def request_stop(self, run_id: str) -> None:
         if (log := self._find(run_id)) is not None:

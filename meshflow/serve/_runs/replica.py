@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.following import Cursor, LogReader
+from meshflow.serve._runs.leases import keep_leases
 from meshflow.serve._runs.runner import SHUTTING_DOWN, STOPPED, Runner
 from meshflow.serve._runs.store import RunLogs, Store, open_store, with_retries
 from meshflow.serve._web.response import Write
@@ -34,6 +35,8 @@ class Replica:
         self._starting: set[str] = set()
         self._followers: dict[anyio.CancelScope, str | None] = {}
         self._is_closing = False
+        self._renewing = anyio.CancelScope()
+        """Around the task that keeps the leases, which lasts as long as there are runners."""
 
     @property
     def room(self) -> int:
@@ -57,6 +60,9 @@ class Replica:
 
     def launch(self, runner: Runner) -> None:
         self._tasks.start_soon(self._keep, runner, name="meshflow served run")
+        if not self.runners:
+            self._renewing = anyio.CancelScope()
+            self._tasks.start_soon(self._keep_leases, self._renewing, name="meshflow leases")
         self.runners[runner.id] = runner
         if self._is_closing:
             runner.shut_down()
@@ -112,6 +118,12 @@ class Replica:
             await runner.main()
         finally:
             del self.runners[runner.id]
+            if not self.runners:
+                self._renewing.cancel()
+
+    async def _keep_leases(self, scope: anyio.CancelScope) -> None:
+        with scope:
+            await keep_leases(self.store, self.runners.values())
 
     def _refusal(self, what: str, limit: int) -> HTTPException:
         if self._is_closing:

@@ -19,8 +19,8 @@ LEASE_SECONDS = 10
 """A run whose replica has not been heard from for this long is taken to be dead."""
 RETRY_SECONDS = 5
 """How long a store may be out of reach. With the last chance, it is shorter than a lease."""
-READ_EVENTS = 500
-"""The most that one read gives."""
+READ_BYTES = 64 * 1024
+"""A read ends once it has this much, since a reader whose client has stalled holds on to it."""
 
 
 class StoreError(MeshflowError):
@@ -66,6 +66,11 @@ class RunLogs(abc.ABC):
         So a log never has a gap, and of two writers who would end it, one fails.
         """
 
+    async def append_with_retries(
+        self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
+    ) -> bool:
+        return await with_retries(self.append, run_id, after, events, summary, finished)
+
     @abc.abstractmethod
     async def read(self, run_id: str, after: int, wait: float) -> list[str]:
         """Some of the events past position `after`, waiting up to `wait` seconds for one."""
@@ -75,12 +80,21 @@ class RunLogs(abc.ABC):
         """`None` if there is no such run, or no longer."""
 
     @abc.abstractmethod
-    async def renew(self, run_id: str) -> bool | None:
-        """Extend the lease. Returns whether a stop is requested; `None` if the log is closed."""
+    async def renew(self, run_ids: Sequence[str]) -> list[bool | None]:
+        """Extend leases. Tells of each run whether a stop is requested; `None` if it is closed."""
 
     @abc.abstractmethod
     async def request_stop(self, run_id: str) -> None:
         """Keep the request until the run's replica next renews its lease."""
+
+
+def one_read(events: Sequence[str], after: int) -> list[str]:
+    """The first of the events past position `after`, as far as `READ_BYTES`."""
+    end, size = after, 0
+    while end < len(events) and size < READ_BYTES:
+        size += len(events[end])
+        end += 1
+    return list(events[after:end])
 
 
 async def with_retries(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:

@@ -7,6 +7,7 @@ import logging
 import traceback
 from typing import Any
 
+from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import leaves
 from meshflow._engine.stream import Stream, failures_of
 
@@ -33,6 +34,17 @@ def log_failures(what: str, stream: Stream[Any]) -> None:
 def to_line(data: object) -> str:
     """JSON in ASCII, in which nothing can pass for the end of a line."""
     return _encode(data)
+
+
+def chunk_line(chunk: StreamChunk) -> str:
+    """`to_line(chunk.to_dict())`, at a fifth of the cost for a chunk such as a token."""
+    if chunk.metadata:
+        return to_line(chunk.to_dict())
+    return (
+        f'{{"kind":{_encode(chunk.kind)},"content":{_encode(chunk.content)},'
+        f'"node_name":{_encode(chunk.node_name)},"task_index":{chunk.task_index:d},'
+        f'"metadata":{{}},"node_id":{chunk.node_id:d}}}'
+    )
 
 
 def sse(data: str, event_id: int | str | None = None) -> str:

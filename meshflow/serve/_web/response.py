@@ -9,6 +9,7 @@ import anyio
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from meshflow._util.host import fast_clock
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._web.events import to_line
 
@@ -79,26 +80,35 @@ def json_response(
 
 
 class _Client:
-    """The other end of a response. Once it is gone, `scope` is cancelled."""
+    """The other end of a response. Once it is gone, `scope` is cancelled.
+
+    One task writes the body, and another the heartbeats. They keep out of each other's way with
+    two attributes, which cost each token much less than a lock would.
+    """
 
     def __init__(self, send: Send, scope: anyio.CancelScope) -> None:
         self._send = send
         self._scope = scope
-        self._writing = anyio.Lock(fast_acquire=True)
-        self._last_write = anyio.current_time()
-        self._is_finishing = False
+        self._now = fast_clock()
+        self._last_write = self._now()
+        self._is_writing = self._is_finishing = False
+        self._beat_sent: anyio.Event | None = None
+        """While a heartbeat is being written."""
 
-    async def send(self, message: Message) -> None:
-        async with self._writing:
-            self._last_write = anyio.current_time()
-            try:
-                await self._send(message)
-            except OSError:  # how some servers report a disconnect
-                self._scope.cancel()
-                await anyio.lowlevel.checkpoint()
+    async def send(self, message: Message, *, is_beat: bool = False) -> None:
+        while self._beat_sent is not None and not is_beat:
+            await self._beat_sent.wait()
+        self._is_writing, self._last_write = True, self._now()
+        try:
+            await self._send(message)
+        except OSError:  # how some servers report a disconnect
+            self._scope.cancel()
+            await anyio.lowlevel.checkpoint()
+        finally:
+            self._is_writing = False
 
-    async def write(self, text: str) -> None:
-        await self.send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+    def write(self, text: str) -> Awaitable[None]:
+        return self.send(_body(text))
 
     async def finish(self) -> None:
         self._is_finishing = True
@@ -113,12 +123,21 @@ class _Client:
 
     async def beat(self, text: str, seconds: float) -> None:
         while True:
-            await anyio.sleep_until(self._last_write + seconds)
-            if anyio.current_time() >= self._last_write + seconds:
-                await self.write(text)
+            since = self._now() if self._is_writing or self._is_finishing else self._last_write
+            await anyio.sleep_until(since + seconds)
+            is_due = self._now() >= self._last_write + seconds
+            if is_due and not (self._is_writing or self._is_finishing):
+                sent = self._beat_sent = anyio.Event()
+                await self.send(_body(text), is_beat=True)
+                self._beat_sent = None
+                sent.set()
 
     async def give_up_if_stalled(self) -> None:
         while True:
             await anyio.sleep(WRITE_SECONDS / 4)
-            if self._writing.locked() and anyio.current_time() > self._last_write + WRITE_SECONDS:
+            if self._is_writing and self._now() > self._last_write + WRITE_SECONDS:
                 self._scope.cancel()
+
+
+def _body(text: str) -> Message:
+    return {"type": "http.response.body", "body": text.encode(), "more_body": True}
