@@ -81,7 +81,7 @@ async def test_leaving_a_reply_of_several_requests_closes_every_socket(
 
 
 CLOSED_TOO_SOON = """
-import asyncio, gc, sys, warnings, weakref
+import asyncio, gc, sys, threading, warnings, weakref
 from meshflow import Agent
 from meshflow.models import OpenAIChat
 
@@ -94,6 +94,9 @@ loop.run_until_complete(main())
 with warnings.catch_warnings(record=True) as caught:
     loop.close()
 loop = weakref.ref(loop)
+for thread in threading.enumerate()[1:]:  # the one that loaded httpcore2 refers to the loop
+    thread.join()
+thread = None
 gc.collect()
 print(loop(), *(warning.message for warning in caught), flush=True)
 sys.stdin.read()

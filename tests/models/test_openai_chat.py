@@ -72,7 +72,7 @@ async def test_openai_variables_reach_an_openai_model_and_never_ollama(monkeypat
         monkeypatch.setenv("OPENAI_API_KEY", '\ufeff"sk-secret"\r\n')
         monkeypatch.setenv("OPENAI_ORG_ID", "org")
         monkeypatch.setenv("OPENAI_PROJECT_ID", "project")
-        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.port}")
+        monkeypatch.setenv("OLLAMA_HOST", server.url.removesuffix("/v1").removeprefix("http://"))
         await run("openai:m")
         await run(resolve_model("ollama:llama3.2:1b", max_tokens=5))
     openai, ollama = server.requests
