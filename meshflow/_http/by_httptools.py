@@ -112,8 +112,9 @@ class _ResponseReader:
         )
 
     async def read_head(self) -> httpx2.Response:
-        while self._response is None:
-            await self._read()
+        if opening := await anext(self):  # it returns at the end of the head, even with no body
+            self._parts.append(opening)
+        assert self._response is not None
         return self._response
 
     def __aiter__(self) -> Self:
@@ -124,7 +125,21 @@ class _ResponseReader:
         while not parts:
             if self._is_complete:
                 raise StopAsyncIteration
-            await self._read()
+            if self._failure is not None:
+                raise httpx2.RemoteProtocolError(self._failure)
+            if self._overhead > MAX_HEADER_BYTES:
+                raise httpx2.RemoteProtocolError(f"headers of over {MAX_HEADER_BYTES >> 10} KiB")
+            try:
+                data = await self._receive()
+                self._overhead += len(data)
+                self._parser.feed_data(data)
+            except anyio.EndOfStream:
+                self._on_end_of_stream()
+            except _BROKEN as error:
+                raise httpx2.ReadError(str(error)) from error
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+                self._failure = f"it is not valid HTTP ({describe(error)})"
+                self._is_reusable = False
         body = b"".join(parts)
         parts.clear()
         self._overhead = 0
@@ -134,22 +149,6 @@ class _ResponseReader:
         """Returns whether the connection is ready for another request."""
         del self._parser  # which refers back to this
         return self._is_reusable
-
-    async def _read(self) -> None:
-        if self._failure is not None:
-            raise httpx2.RemoteProtocolError(self._failure)
-        if self._overhead > MAX_HEADER_BYTES:
-            raise httpx2.RemoteProtocolError(f"headers of over {MAX_HEADER_BYTES >> 10} KiB")
-        try:
-            data = await self._receive()
-            self._overhead += len(data)
-            self._parser.feed_data(data)
-        except anyio.EndOfStream:
-            self._on_end_of_stream()
-        except _BROKEN as error:
-            raise httpx2.ReadError(str(error)) from error
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._failure, self._is_reusable = f"it is not valid HTTP ({describe(error)})", False
 
     def _on_end_of_stream(self) -> None:
         if self._response is None:
@@ -173,7 +172,7 @@ class _ResponseReader:
         headers, self._headers = self._headers, []
         if (status := self._parser.get_status_code()) >= 200:  # or the real one is yet to come
             self._response = httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(b""))
-            self._overhead = 0
+            self._parts.append(b"")
 
     def on_message_complete(self) -> None:
         if self._response is not None:

@@ -36,6 +36,10 @@ class Exchange:
         self._connection: Connection | None = None
         self._decoded: AsyncGenerator[bytes] | None = None
 
+    @property
+    def runs_user_code(self) -> bool:
+        return not isinstance(self._source, Pool)
+
     async def __aenter__(self) -> Self:
         return self
 

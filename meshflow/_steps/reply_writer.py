@@ -5,13 +5,14 @@ from __future__ import annotations
 from meshflow._data.errors import describe
 from meshflow._engine.open_node import OpenNode
 from meshflow._steps.settings import NodeContext
-from meshflow.models._meter import misuse_of_emit
+from meshflow.models._meter import OwnEmit, misuse_of_emit
 
 
-class ReplyWriter:
+class ReplyWriter(OwnEmit):
     """Implements `Emit`. Without `can_reset`, the reader has no way to take text back."""
 
     def __init__(self, ctx: NodeContext, node: OpenNode, *, can_reset: bool) -> None:
+        self.runs_user_code = ctx.has_on_chunk
         self._ctx = ctx
         self._node = node
         self._can_reset = can_reset

@@ -42,6 +42,12 @@ class Account(Protocol):
     def raise_if_stopped(self) -> Awaitable[None]: ...
 
 
+class OwnEmit:
+    """An `Emit` of meshflow's, which knows what it passes the text on to."""
+
+    runs_user_code: bool
+
+
 class Meter:
     """The `Emit` of one request. It counts each piece, and passes it on to the caller's `Emit`.
 
@@ -59,6 +65,7 @@ class Meter:
     ) -> None:
         self.has_output = False
         """Whether any text or reasoning of this request has been passed on."""
+        self.runs_user_code = not isinstance(emit, OwnEmit) or emit.runs_user_code
         self._billing = billing
         self._request = request
         self._emit = emit

@@ -16,7 +16,7 @@ from meshflow._http.failures import NETWORK_ERRORS, network_failure
 from meshflow._http.secrets import presentable
 from meshflow._http.sse import EventSplitter
 from meshflow._http.transport import Exchange
-from meshflow._util.host import fast_clock
+from meshflow._util.host import fast_clock, protected
 from meshflow._util.task_group import TaskGroup
 from meshflow.models._base import Reply
 from meshflow.models._meter import Meter
@@ -62,6 +62,10 @@ class Transfer:
         self._watching = anyio.CancelScope()
         self._spool: Spool | None = None
         self._emit_failed = False
+        self._failure: Exception | None = None
+        """To be raised outside the task group, which would wrap it."""
+        self._cut_off: ModelError | None = refusals.stalled(self._stall_timeout)
+        """Why the body ended early. It is a stall unless the reader says otherwise."""
 
     async def run(self, meter: Meter, place: Place | None) -> Reply:
         """Whatever `meter` raises comes out as it is. Any other failure is a `ModelError`."""
@@ -86,30 +90,38 @@ class Transfer:
         raise failure
 
     async def _receive_unless_stalled(self, place: Place | None) -> None:
-        failure: Exception | None = None
-        cut_off: ModelError | None = refusals.stalled(self._stall_timeout)
         async with TaskGroup() as tasks:
             self._scope = tasks.cancel_scope
-            tasks.start_soon(self._watch, name="meshflow stall watchdog")
-            try:
-                await self._receive(tasks, place)
-                cut_off = None
-            except Exception as error:
-                if self._emit_failed or not isinstance(error, NETWORK_ERRORS):
-                    failure = error  # raised outside the task group, which would wrap it
-                else:
-                    cut_off = network_failure(error, self._exchange.proxy)
-                    if self._exchange.response is None:
-                        self._meter.settle(Usage())
-            self._watching.cancel()
-            if self._spool is not None:
-                self._spool.scope.cancel()
+            # Each token resumes every coroutine of the task that reads it, and a new task has few.
+            # But the user's code may hold a lock or a context variable that belongs to this one.
+            if self._meter.runs_user_code or self._exchange.runs_user_code:
+                tasks.start_soon(self._watch, name="meshflow stall watchdog")
+                await self._try_receiving(tasks, place)
+            else:
+                tasks.start_soon(self._try_receiving, tasks, place, name="meshflow reply reader")
+                await self._watch()
 
-        if failure is not None:
-            raise failure
+        if self._failure is not None:
+            raise self._failure
         # Losing the connection after the finish reason loses at most the usage.
-        if cut_off is not None and not (self._parser.finish_reason or self._parser.ended):
-            raise cut_off
+        if self._cut_off is not None and not (self._parser.finish_reason or self._parser.ended):
+            raise self._cut_off
+
+    @protected
+    async def _try_receiving(self, tasks: TaskGroup, place: Place | None) -> None:
+        try:
+            await self._receive(tasks, place)
+            self._cut_off = None
+        except Exception as error:
+            if self._emit_failed or not isinstance(error, NETWORK_ERRORS):
+                self._failure = error
+            else:
+                self._cut_off = network_failure(error, self._exchange.proxy)
+                if self._exchange.response is None:
+                    self._meter.settle(Usage())
+        self._watching.cancel()
+        if self._spool is not None:
+            self._spool.scope.cancel()
 
     async def _watch(self) -> None:
         left = self._stall_timeout

@@ -64,10 +64,14 @@ class Attached(LiveResponse):
             if text := "".join(map(self._render, events)):  # or it would put off the heartbeat
                 await write(text)
 
-        async with TaskGroup() as tasks:
-            tasks.start_soon(self._leave_once_cancelled, name="meshflow leaving")
+        async def relay() -> None:
             await self._runner.relay(deliver)
             tasks.cancel_scope.cancel()
+
+        async with TaskGroup() as tasks:
+            # In a new task, or each token would resume all the server's and Starlette's coroutines.
+            tasks.start_soon(relay, name="meshflow relay")
+            await self._leave_once_cancelled()
 
     async def _leave_once_cancelled(self) -> None:
         """Hypercorn on trio shields its writes, so one to a stalled client may never return."""
