@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshflow import Flow, ModelError, Team
+from meshflow import Agent, Flow, ModelError, OutputError, Team
 from meshflow.models import Fallback
 from meshflow.serve import App
 from meshflow.testing import ScriptedModel
@@ -125,3 +125,18 @@ def test_a_run_that_has_ended_lets_its_client_clear_the_interrupts(serve, journa
     assert (last.last["type"], last.last["outcome"]) == ("RUN_FINISHED", {"type": "cancelled"})
     assert (last.said("clerk"), shop.refunds) == ([], [900] * (how == "failed"))
     assert len(last.all("TOOL_CALL_RESULT")) == (how == "deleted")
+
+
+@pytest.mark.parametrize("refused", ["No", "Far too long an answer"])
+def test_a_resume_adds_neither_a_refused_reply_nor_its_correction(serve, journal, shop, refused):
+    def validate(ctx, text):
+        if text == refused:
+            raise OutputError("try again")
+
+    planner = Agent("planner", model=ScriptedModel(refused, "A plan."), validate=validate)
+    http = serve(App(Team([planner, shop.clerk()]), journal=journal, **shop.settings()))
+    first = begin(http)
+    assert first.said("planner") == ["A plan."]
+    second = Client(resume(http, first, True).text)
+    added = [m["content"] for m in second.messages.values() if m["role"] != "user"]
+    assert added == ["refunded 900", "It is done."]

@@ -105,7 +105,8 @@ class ClientView:
                 return attrs.evolve(chunk, content=content, metadata=chunk.metadata | added)
             case "reset" if not self.debug:
                 logger.info("%r starts again: %r", chunk.node_name, chunk.metadata.get("reason"))
-                return attrs.evolve(chunk, metadata={"reason": "the reply is being written again"})
+                reason = {"reason": "the reply is being written again"}
+                return attrs.evolve(chunk, metadata=chunk.metadata | reason)
             case "done" if value := self._value():
                 return attrs.evolve(chunk, metadata=chunk.metadata | value)
         return chunk
