@@ -1,7 +1,8 @@
 """Nested runs against a hostile server, left in random ways: `python -m benchmarks.soak [RUNS]`.
 
-It needs the `test` extra and uvloop. It fails unless every run keeps the chunk grammar, nothing
-warns or logs, and tasks, descriptors, connections and memory return to where they began.
+The runs use each kind of connection, with a journal and without. It needs the `test` extra and
+uvloop. It fails unless every run ends properly, nothing warns or logs, and tasks, descriptors,
+connections and memory return to where they began.
 """
 
 import collections
@@ -9,20 +10,34 @@ import gc
 import logging
 import random
 import sys
+import tempfile
 import time
 import warnings
+from functools import partial
 
 import anyio
 
 from benchmarks import server
 from benchmarks.gauges import ask_server, descriptors, resident_bytes
-from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team
+from meshflow import (
+    Agent,
+    Connections,
+    Crew,
+    Flow,
+    GroupChat,
+    GroupChatManager,
+    ModelError,
+    Task,
+    Team,
+)
+from meshflow.durable import Journal
 from meshflow.models import Fallback, OpenAIChat
 from tests.support import leaving
 from tests.support.fakes import Witness, live_tasks
 
 WORKERS = 20
 WARM_UP = 1000
+JOURNALED = 0.25
 SLACK_BYTES = 8_000_000
 LOOPS = {
     "asyncio": {"backend": "asyncio"},
@@ -72,43 +87,64 @@ WAYS = [
 ]
 
 
-async def run_many(nodes, runs, dice):
+async def run_watched(leave, node, options):
+    witness = Witness()
+    await leave(lambda: node.stream_chunks("go", **options, **witness.hooks))
+    await witness.wait()
+    kinds = {chunk.metadata["type"] for chunk in witness.chunks if chunk.is_error}
+    assert kinds <= {"Cancelled", "ModelError"}
+    return witness.check()
+
+
+async def run_unwatched(leave, node, options):
+    """With no `on_chunk`, replies are read in tasks of their own."""
+
+    async def on_end(result):
+        results.append(result)
+        ended.set()
+
+    results, ended = [], anyio.Event()
+    await leave(lambda: node.stream_chunks("go", on_end=on_end, **options))
+    await ended.wait()
+    (result,) = results
+    assert isinstance(result.error, ModelError | None)
+    return result.status
+
+
+async def run_many(nodes, runs, dice, journal):
     statuses, remaining = collections.Counter(), iter(range(runs))
 
     async def run_one():
-        node, witness = dice.choice(nodes), Witness()
-        options = {"buffer_size": dice.choice([1, 64]), **witness.hooks}
-        await dice.choice(WAYS)(
-            lambda: node.stream_chunks("go", **options), dice.randint(1, 30), dice.random() < 0.5
-        )
-        await witness.wait()
-        statuses[witness.check()] += 1
-        assert {c.metadata["type"] for c in witness.chunks if c.is_error} <= {
-            "Cancelled",
-            "ModelError",
-        }
+        options = {"buffer_size": dice.choice([1, 64]), "connections": dice.choice(connections)}
+        if dice.random() < JOURNALED:
+            options |= {"journal": journal, "run_id": f"{dice.getrandbits(64):x}"}
+        leave = partial(dice.choice(WAYS), count=dice.randint(1, 30), scoped=dice.random() < 0.5)
+        run = dice.choice([run_watched, run_unwatched])
+        statuses[await run(leave, dice.choice(nodes), options)] += 1
 
     async def work():
         for _ in remaining:
             await run_one()
 
-    async with anyio.create_task_group() as tasks:
-        for _ in range(WORKERS):
-            tasks.start_soon(work)
+    async with Connections() as usual, Connections(fast=True) as fast:
+        connections = [None, usual, fast, fast]
+        async with anyio.create_task_group() as tasks:
+            for _ in range(WORKERS):
+                tasks.start_soon(work)
     await anyio.sleep(0.5)  # for the server to notice
     return statuses
 
 
-async def soak(address, runs):
+async def soak(address, runs, journal):
     def holdings():
         # Before any collection, which would close what had been left open.
         return len(live_tasks()), descriptors(), ask_server(f"{address}/open")
 
     nodes, dice, start = build_nodes(address), random.Random(0), time.monotonic()
-    await run_many(nodes, WARM_UP, dice)
+    await run_many(nodes, WARM_UP, dice, journal)
     before, memory, objects = holdings(), resident_bytes(), len(gc.get_objects())
     with anyio.fail_after(900):
-        statuses = await run_many(nodes, runs, dice)
+        statuses = await run_many(nodes, runs, dice, journal)
     after, growth = holdings(), resident_bytes() - memory
     print(f"  {dict(statuses)} in {time.monotonic() - start:.0f} s")
     print(f"  tasks, descriptors, connections: {before} before, {after} after")
@@ -125,7 +161,8 @@ def main(runs=20_000):
     with server.running("benchmarks.hostile") as address:
         for name, options in LOOPS.items():
             print(name, flush=True)
-            clean &= anyio.run(soak, address, runs, **options)
+            with tempfile.TemporaryDirectory() as folder, Journal(f"{folder}/runs.db") as journal:
+                clean &= anyio.run(soak, address, runs, journal, **options)
             print(f"  warnings and log records: {len(complaints)}", *complaints[:5], sep="\n    ")
             clean &= not complaints
             complaints.clear()
