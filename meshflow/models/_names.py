@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import meshflow.models
 from meshflow._data.errors import ModelError
 from meshflow._util import checks
+from meshflow._util.environment import environment
 from meshflow.models._base import Model
 from meshflow.models._profiles import PROFILES
 
@@ -18,7 +18,7 @@ def prefixes() -> list[str]:
 
 def default_model_name() -> str:
     """The model string in `$MESHFLOW_MODEL`, which is empty if that is not set."""
-    return os.environ.get("MESHFLOW_MODEL", "").strip()
+    return environment("MESHFLOW_MODEL")
 
 
 def check_model(model: Model | str | None) -> None:

@@ -82,6 +82,11 @@ async def test_openai_variables_reach_an_openai_model_and_never_ollama(monkeypat
     assert (ollama.json["model"], ollama.json["max_tokens"]) == ("llama3.2:1b", 5)
 
 
+def test_the_default_model_is_read_as_an_env_file_leaves_it(monkeypatch):
+    monkeypatch.setenv("MESHFLOW_MODEL", '\ufeff"ollama:llama3.2"\r\n')
+    assert resolve_model(None).name == "llama3.2"
+
+
 @pytest.mark.parametrize(
     ("host", "base"),
     [
