@@ -19,6 +19,8 @@ else:
     T_co = typing.TypeVar("T_co", covariant=True)
 
 Status = Literal["completed", "partial", "failed", "cancelled", "paused"]
+FINISHED = ("completed", "partial")
+"""The statuses of a result that has an answer."""
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)

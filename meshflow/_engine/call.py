@@ -11,7 +11,7 @@ from meshflow._data.chunks import error_chunk
 from meshflow._data.errors import Blocked, MeshflowError, describe, leaves
 from meshflow._data.files import File
 from meshflow._data.messages import Message
-from meshflow._data.results import Result, Status
+from meshflow._data.results import FINISHED, Result, Status
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.failures import (
     find_interrupt,
@@ -235,7 +235,7 @@ class Call:
     def result(
         self, status: Status, error: Exception | None, fatal_error: Exception | None
     ) -> Result[Any]:
-        answer = self._answer if status in ("completed", "partial") else None
+        answer = self._answer if status in FINISHED else None
         # If a guard refused a task before this call had any other message, this call's task is to
         # blame, even if the refused one was worded differently.
         only_blocked = len(self.messages) == 1 and _blocks_a_task(fatal_error)

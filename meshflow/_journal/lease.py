@@ -19,10 +19,11 @@ from typing import Any, TypeAlias
 import anyio
 
 from meshflow._data.errors import RunTaken
+from meshflow._data.results import FINISHED
 from meshflow._journal import queries
 from meshflow._journal.database import RETRY_SECONDS, Database, StorageError, Transaction, finished
 from meshflow._journal.encoding import dumps
-from meshflow._journal.rows import FINISHED, Changes, Claim, Holder, Key, Question, RunState, Write
+from meshflow._journal.rows import Changes, Claim, Holder, Key, Question, RunState, Write
 
 CLAIM_POLL_SECONDS = 0.05
 VERDICT_POLL_SECONDS = 0.25

@@ -14,11 +14,11 @@ import attrs
 
 from meshflow._data.errors import RunChanged, RunTaken
 from meshflow._data.files import File
+from meshflow._data.results import FINISHED
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import compact, dumps, load_usage, loads
 from meshflow._journal.rows import (
     ENDED,
-    FINISHED,
     RUN_NODE,
     Claim,
     Holder,

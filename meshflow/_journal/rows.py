@@ -8,6 +8,7 @@ import attrs
 
 from meshflow._data.files import File
 from meshflow._data.messages import ToolCall
+from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 
 Key: TypeAlias = tuple[int, str]
@@ -16,7 +17,6 @@ Key: TypeAlias = tuple[int, str]
 RUN_NODE = 0
 """Has the entries that are about the whole run."""
 
-FINISHED = ("completed", "partial")
 ENDED = (*FINISHED, "failed", "cancelled")
 STATUSES = ("running", "paused", *ENDED)
 

@@ -21,12 +21,13 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 from meshflow._journal import queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load_usage, loads
 from meshflow._journal.queries import KEPT, PENDING, placeholders
-from meshflow._journal.rows import ENDED, FINISHED, RUN_NODE, Question
+from meshflow._journal.rows import ENDED, RUN_NODE, Question
 
 NOBODY = ""
 """The `owner` of a run whose next attempt has been put off."""

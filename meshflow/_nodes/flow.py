@@ -11,7 +11,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
-from meshflow._data.results import Result
+from meshflow._data.results import FINISHED, Result
 from meshflow._engine.stream import Stream
 from meshflow._nodes.child_runs import ChildRuns, name_of_function
 from meshflow._nodes.contexts import FlowContext
@@ -76,7 +76,7 @@ class Flow(Node[Any]):
             failure = answer.error if answer.fatal_error is None else answer.fatal_error
             if answer.status == "failed" and failure is not None:
                 raise failure
-            if answer.status not in ("completed", "partial"):
+            if answer.status not in FINISHED:
                 raise MeshflowError(f"the flow {self.name} returned a {answer.status} result")
         elif not isinstance(answer, str):
             raise TypeError(

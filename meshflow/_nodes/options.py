@@ -21,7 +21,7 @@ from meshflow.models._base import Model
 
 
 class RunOptions(TypedDict, total=False):
-    """The keywords of `run`, `stream`, `stream_chunks`, `kickoff` and `kickoff_stream`.
+    """The keywords of every method that starts a run, such as `run`, `stream` and `kickoff`.
 
     Attributes:
         history: The conversation so far, which every agent sees.

@@ -9,7 +9,7 @@ from typing import Any
 import jiter
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.results import Result
+from meshflow._data.results import FINISHED, Result
 from meshflow._engine.reader import NONE_ITEM
 
 # Each snapshot parses the whole reply. Past this size, the reply must first grow by a share of
@@ -48,7 +48,7 @@ class Snapshots:
                 self._start_again()
         elif chunk.kind == "done":
             result = self._result()
-            if result is not None and result.status in ("completed", "partial"):
+            if result is not None and result.status in FINISHED:
                 return _as_item(result.value)
         return None
 

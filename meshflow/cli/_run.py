@@ -16,6 +16,7 @@ import anyio
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, describe
+from meshflow._data.results import FINISHED
 from meshflow._engine.stream import Stream
 from meshflow._journal.journal import Journal
 from meshflow._nodes.crew.crew import Crew, missing_inputs
@@ -83,7 +84,7 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
     if journal is not None and stream.result.status == "paused":
         _durable.explain_pause(journal, arguments)
         return _exits.PAUSED
-    return _exits.OK if stream.result.status in ("completed", "partial") else _exits.FAILED
+    return _exits.OK if stream.result.status in FINISHED else _exits.FAILED
 
 
 def _open_stream(

@@ -83,7 +83,8 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
     # The lifespan is entered here so that a failure to start is one line, not a traceback.
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with TaskGroup() as watch:
-            # In a task of its own, since on Python 3.11 it leaves its task marked as cancelled.
+            # Hypercorn gets a task of its own, since Python 3.11's `asyncio.TaskGroup` leaves its
+            # task marked as cancelled. That can go with support for 3.11.
             async with app.lifespan(), TaskGroup() as tasks:
                 tasks.start_soon(run_server, name="hypercorn")
             watch.cancel_scope.cancel()

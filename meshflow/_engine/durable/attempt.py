@@ -11,7 +11,7 @@ import anyio
 import attrs
 
 from meshflow._data.errors import MeshflowError, RunChanged
-from meshflow._data.results import Result
+from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._engine.durable.background import beside
@@ -22,7 +22,7 @@ from meshflow._engine.durable.record import Record
 from meshflow._engine.durable.spending import Spending
 from meshflow._engine.failures import Unwinding
 from meshflow._journal.lease import Lease
-from meshflow._journal.rows import FINISHED, RUN_NODE, Question
+from meshflow._journal.rows import RUN_NODE, Question
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call

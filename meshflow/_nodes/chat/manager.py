@@ -10,7 +10,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
-from meshflow._data.results import Result
+from meshflow._data.results import FINISHED, Result
 from meshflow._engine.stream import Stream, raising
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent
@@ -144,7 +144,7 @@ class GroupChatManager(Node[Any]):
         *history, latest = views.for_turn_of(member.name)
 
         def record(result: Result[Any]) -> None:
-            if result.status in ("completed", "partial"):
+            if result.status in FINISHED:
                 ctx.messages.append(Message("assistant", result.output, member.name))
             elif result.messages and result.messages[-1].interrupted:
                 ctx.messages.append(result.messages[-1])

@@ -12,11 +12,11 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
+from meshflow._data.results import FINISHED
 from meshflow._engine.durable.background import beside
 from meshflow._engine.failures import timed_out
 from meshflow._engine.stream import Stream
 from meshflow._journal.lease import Lease
-from meshflow._journal.rows import FINISHED
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
 from meshflow._nodes.node import open_run

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.results import FINISHED
 from meshflow._journal.served import Conflict, ServedRuns
 from meshflow._journal.served_queries import ServedRun
 from meshflow.serve._durable.following import Follower
@@ -39,7 +40,7 @@ class _SavedView:
 
 async def refuse_if_up_to_date(served: ServedRuns, run_id: str) -> None:
     run, shown = await served.read(run_id, SHOWN)
-    if run.state in ("paused", "completed", "partial") and _is_up_to_date(run, shown):
+    if run.state in ("paused", *FINISHED) and _is_up_to_date(run, shown):
         raise Conflict("the call has its verdict already, and what followed has been sent")
 
 

@@ -394,6 +394,7 @@ class Translator:
 
 def _frame(event: core.BaseEvent | Fields) -> str:
     # The protocol's own encoder leaves U+2028 bare, and fails on half a surrogate pair.
+    # Use it once it does neither.
     return sse(to_line(event if isinstance(event, dict) else event.model_dump(by_alias=True)))
 
 

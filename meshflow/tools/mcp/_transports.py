@@ -32,7 +32,10 @@ SHORTEST_SECRET_IN_ENV = 8
 hide_urls_in(streamable_http_client.__module__)
 
 statuses: ContextVar[list[int]] = ContextVar("HTTP statuses of an MCP request")
-"""The SDK keeps the status of a refusal to itself, but it posts in its caller's context."""
+"""The SDK keeps the status of a refusal to itself, but it posts in its caller's context.
+
+This can go once its errors carry the status.
+"""
 
 
 @attrs.frozen(repr=False)
@@ -76,7 +79,7 @@ def _open_stdio(parameters: StdioServerParameters) -> AbstractAsyncContextManage
     if os.name == "posix":
         return open_process(parameters)
     # On Windows the SDK's job object ends the helpers. Its default `errlog` is whatever
-    # `sys.stderr` was at import, which need not be a real file.
+    # `sys.stderr` was at import, which need not be a real file. Drop ours once that is fixed.
     return stdio_client(parameters, errlog=cast(TextIO, None))
 
 
