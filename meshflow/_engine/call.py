@@ -107,6 +107,7 @@ class Call:
                 self.report(self._failure)
         finally:
             run.calls -= 1
+            self.history = ()  # a journal's record keeps the call for the rest of the run
             if self.decides and self.parent is not None:  # so that a stop loses no tool's result
                 self.parent._deciders_transcript = self._transcript()
             if began and on_result is not None:

@@ -1,5 +1,7 @@
 """What a resume takes from the journal, and what it does again."""
 
+import tracemalloc
+
 import attrs
 import pydantic
 import pytest
@@ -21,7 +23,7 @@ from meshflow import (
     tool,
 )
 from meshflow.middleware import InputGuard, Middleware, Trim
-from meshflow.models import Reply
+from meshflow.models import Model, Reply
 from meshflow.testing import ScriptedModel
 from tests.support.durable import Runs, asked, token
 from tests.support.fakes import FOREVER, echo, prompt_of, scripted
@@ -390,3 +392,23 @@ async def test_a_deploy_that_lowers_output_retries_does_not_retry_for_ever(runs)
     await runs.attempt(agent, stop_at=token("n"))
     result = await runs.attempt(attrs.evolve(agent, output_retries=1))
     assert isinstance(result.fatal_error, OutputError) and asked(agent) == [4]
+
+
+async def test_a_chat_does_not_keep_a_copy_of_the_history_for_each_turn(runs):
+    class Forgetful(Model):
+        name = "forgetful"
+
+        async def generate(self, request, emit):
+            held.append(tracemalloc.get_traced_memory()[0])
+            await emit("Hm.")
+            return Reply()
+
+    held, history = [], [Message("user", "Hi"), Message("assistant", "Hm.", "a")] * 5000
+    chat = GroupChat([Agent(name, model=Forgetful()) for name in "ab"], max_turns=30)
+    tracemalloc.start()
+    try:
+        await runs.attempt(GroupChatManager(chat), history=history)
+    finally:
+        tracemalloc.stop()
+    one_copy = 8 * len(history)
+    assert (held[-1] - held[-21]) / 20 < one_copy / 4
