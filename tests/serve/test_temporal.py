@@ -108,9 +108,9 @@ def test_runs_queue_past_a_workers_limit_and_are_stopped_wherever_they_are(make_
     before = len(fleet.upstream.requests)
     run_id = http.start("hang")
     fleet.upstream.block_until(lambda: len(fleet.upstream.requests) > before)
-    asked_at = time.monotonic()
+    asked_at, with_idle_ones = time.monotonic(), fleet.upstream.open_connections
     other.delete(f"/runs/{run_id}")
-    fleet.upstream.join()
+    fleet.upstream.block_until(lambda: fleet.upstream.open_connections < with_idle_ones)
     assert time.monotonic() - asked_at < 2
 
 
