@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import selectors
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
 
@@ -18,6 +17,7 @@ from anyio.abc import ByteStream, SocketAttribute
 
 from meshflow._data.errors import describe
 from meshflow._http import loading
+from meshflow._http.pool import has_ended
 
 MAX_HEADER_BYTES = 100 * 1024
 """As in httpx2. It also limits trailers, and all else that may come between two bytes of a body."""
@@ -62,13 +62,8 @@ class HttptoolsConnection:
         return reader is not None and reader.close()
 
     def is_dropped(self) -> bool:
-        """An idle connection has nothing to read but its end."""
         assert self._stream is not None
-        if (socket := self._stream.extra(SocketAttribute.raw_socket)).fileno() < 0:
-            return True
-        with selectors.DefaultSelector() as selector:
-            selector.register(socket, selectors.EVENT_READ)
-            return bool(selector.select(0))
+        return has_ended(self._stream.extra(SocketAttribute.raw_socket))
 
     async def aclose(self) -> None:
         if self._stream is not None:
@@ -112,7 +107,7 @@ class _ResponseReader:
         )
 
     async def read_head(self) -> httpx2.Response:
-        if opening := await anext(self):  # it returns at the end of the head, even with no body
+        if opening := await anext(self):  # any of the body that came with the head
             self._parts.append(opening)
         assert self._response is not None
         return self._response
@@ -137,8 +132,10 @@ class _ResponseReader:
                 self._on_end_of_stream()
             except _BROKEN as error:
                 raise httpx2.ReadError(str(error)) from error
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-                self._failure = f"it is not valid HTTP ({describe(error)})"
+            except httptools.HttpParserUpgrade:
+                self._failure, self._is_reusable = "the server switched to another protocol", False
+            except httptools.HttpParserError as error:
+                self._failure = self._failure or f"it is not valid HTTP ({describe(error)})"
                 self._is_reusable = False
         body = b"".join(parts)
         parts.clear()
@@ -165,14 +162,19 @@ class _ResponseReader:
             raise ValueError("a second response to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._response is None:  # or it is a trailer
-            self._headers.append((name, value.rstrip()))
+        if self._response is not None:  # so it is a trailer
+            return
+        # With any other value, even one that ends in a tab, httptools gives framing as the body.
+        if name.lower() == b"transfer-encoding" and value.rstrip(b" ").lower() != b"chunked":
+            self._failure = "its Transfer-Encoding is not just `chunked`"
+            raise ValueError(self._failure)
+        self._headers.append((name, value.rstrip()))
 
     def on_headers_complete(self) -> None:
         headers, self._headers = self._headers, []
         if (status := self._parser.get_status_code()) >= 200:  # or the real one is yet to come
             self._response = httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(b""))
-            self._parts.append(b"")
+            self._parts.append(b"")  # so that `read_head` does not wait for the body
 
     def on_message_complete(self) -> None:
         if self._response is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
+from socket import socket
 
 import anyio
 import httpx2
@@ -13,6 +14,7 @@ from meshflow._data.errors import ModelError
 from meshflow._http import loading
 from meshflow._http.failures import NETWORK_ERRORS
 from meshflow._http.logs import current_url
+from meshflow._http.pool import has_ended
 from meshflow._http.proxies import Proxy
 from meshflow._util.variables import Setting
 
@@ -47,6 +49,7 @@ class Httpx2Connection:
         self._client = client
         self._is_users = client is not None
         self._open: tuple[httpx2.Response, AsyncIterator[bytes]] | None = None
+        self._socket: socket | None = None
 
     async def send(self, request: httpx2.Request) -> tuple[httpx2.Response, AsyncIterator[bytes]]:
         if self._client is None:
@@ -62,6 +65,8 @@ class Httpx2Connection:
                 ) from None
             raise
         assert isinstance(response.stream, httpx2.AsyncByteStream)
+        if (stream := response.extensions.get("network_stream")) and not self._is_users:
+            self._socket = stream.get_extra_info("socket")
         self._open = response, aiter(response.stream)
         return self._open
 
@@ -84,7 +89,8 @@ class Httpx2Connection:
         return True
 
     def is_dropped(self) -> bool:
-        return False  # the client looks for itself, and connects again
+        # The client would connect again by itself, and a new socket would pass for a kept one.
+        return self._socket is None or has_ended(self._socket)
 
     async def aclose(self) -> None:
         if self._client is not None and not self._is_users:

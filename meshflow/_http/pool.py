@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import selectors
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Hashable
 from contextlib import AsyncExitStack
+from socket import socket
 from typing import TYPE_CHECKING, Protocol
 
 import anyio
@@ -82,6 +84,15 @@ class Pool(AsyncResource):
         if not self._by_route[route]:
             del self._by_route[route]
         return connection
+
+
+def has_ended(idle: socket) -> bool:
+    """An idle connection has nothing to read but its end."""
+    if idle.fileno() < 0:
+        return True
+    with selectors.DefaultSelector() as selector:
+        selector.register(idle, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 async def _close(connection: Connection) -> None:

@@ -78,10 +78,10 @@ class Exchange:
         with anyio.move_on_after(CLOSE_SECONDS, shield=True):
             is_reusable = False
             try:
-                is_whole = await self._connection.finish()
+                could_go_on = await self._connection.finish()
                 if self._decoded is not None:
                     await self._decoded.aclose()
-                is_reusable = is_whole and exc_type is None
+                is_reusable = could_go_on and exc_type is None
             finally:
                 if is_reusable and isinstance(self._source, Pool):
                     await self._source.put(self._route, self._connection)

@@ -123,6 +123,22 @@ async def test_a_connection_that_the_server_has_closed_costs_nothing(fast, with_
 
 @pytest.mark.anyio
 @on_both_kinds
+@pytest.mark.parametrize("with_tls", [False, True])
+@pytest.mark.parametrize("headers", [{}, {"connection": "close"}], ids=["unannounced", "announced"])
+async def test_a_request_on_a_new_socket_is_not_sent_twice(headers, fast, with_tls, authority):
+    responses = Response(answer("ok").steps, headers=headers), Response([CUT], None), answer("ok")
+    with Server(*responses, tls=presenting(authority) if with_tls else None) as server:
+        async with Connections(fast=fast) as connections:
+            await agent(server).run("Hi", connections=connections)
+            server.hang_up()
+            await server.wait_closed()
+            with pytest.raises(ModelError, match="broke off"):
+                await agent(server).run("Hi", connections=connections)
+    assert len(server.requests) == 2
+
+
+@pytest.mark.anyio
+@on_both_kinds
 async def test_idle_connections_are_limited_in_number_and_in_age(fast, monkeypatch):
     monkeypatch.setattr(pool, "MAX_IDLE", 2)
     with Server(*together(5)) as server, Server(answer("ok")) as other:

@@ -86,6 +86,31 @@ async def test_a_broken_response_fails_keeps_its_text_and_closes(fault, fast, tl
 
 
 @pytest.mark.anyio
+@on_both_kinds
+@pytest.mark.parametrize(
+    "coding",
+    [
+        b"CHUNKED ",
+        b"\tchunked",
+        b"chunked\t",
+        b"chunked,",
+        b"chunked, identity",
+        b"identity",
+        b"gzip, chunked",
+        b"chunked\r\nTransfer-Encoding: identity",
+        b"\r\n chunked",
+        b"",
+    ],
+)
+async def test_framing_is_never_taken_for_the_body(coding, fast):
+    split = chunk(token("a")) + chunk(token("b")[:3]) + chunk(token("b")[3:] + DONE) + END
+    with Server(Response([HEAD.replace(b"chunked", coding) + split], None)) as server:
+        async with Connections(fast=fast) as connections:
+            result = await outcome(server, connections)
+    assert result.output == "ab" or "Transfer-Encoding" in str(result.error)
+
+
+@pytest.mark.anyio
 async def test_a_second_response_is_never_taken_for_the_next_requests():
     other = OK + SIZED.replace(b'"a"', b'"x"')
     with Server(Response([OK + SIZED + other, HANG], None)) as server:
