@@ -122,17 +122,17 @@ class Config:
     async def settings_for(self, request: Request) -> RunSettings:
         self.access.check(request)
         given: RunSettings = {} if self.prepare is None else await settled(self.prepare(request))
-        return self._completed("prepare", given)
+        return self._with_defaults("prepare", given)
 
     async def settings_to_resume(self, owner: str, run_id: str) -> RunOptions:
         given: RunSettings = {}
         if self.prepare_resume is not None:
             given = await settled(self.prepare_resume(owner, run_id))
-        settings = self._completed("prepare_resume", given)
+        settings = self._with_defaults("prepare_resume", given)
         settings.pop("owner", None)
         return settings
 
-    def _completed(self, source: str, settings: RunSettings) -> RunSettings:
+    def _with_defaults(self, source: str, settings: RunSettings) -> RunSettings:
         checks.instance(f"what {source} returns", settings, dict)
         checks.instance("owner", settings.get("owner", ""), str)
         if self.is_durable and (settings.get("journal") or settings.get("run_id")):

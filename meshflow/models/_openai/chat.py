@@ -44,7 +44,7 @@ class OpenAIChat(OpenAIModel):
         stall_timeout: Seconds that the model may go without output, or `None` for no limit.
         max_concurrency: Requests at once, across all the runs on an event loop.
         price: What turns usage into `cost_usd`. Defaults to the `prices` extra's, if it has one.
-        http_client: Your own client, to keep connections across runs. It is never closed.
+        http_client: Your own client, to set up TLS or a proxy yourself. It is never closed.
         require_end_marker: Turn this off for a server that ends a reply by just ending the body.
     """
 

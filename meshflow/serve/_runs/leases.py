@@ -19,7 +19,7 @@ async def keep_leases(store: RunLogs, runners: Iterable[Runner]) -> None:
     while True:
         await anyio.sleep(POLL_SECONDS)
         for runner in runners:
-            runner.notice_end()
+            runner.check_for_end()
         leased = [runner for runner in runners if runner.has_lease]
         for start in range(0, len(leased), RUNS_PER_TRIP):
             await _renew(store, leased[start : start + RUNS_PER_TRIP])

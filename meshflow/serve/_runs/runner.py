@@ -89,8 +89,8 @@ class Runner:
     async def _run(self) -> None:
         async with self._stream as stream:
             async for chunk in stream:
-                # By the time a real model's next token comes, there is nothing to wait for.
-                # And a client that has stopped reading does not keep the end out of the log.
+                # Wait until the client has the earlier events, which it nearly always does by now.
+                # But one that has stopped reading does not keep the run's end out of the log.
                 while self._undelivered and self._attached and stream.result is None:
                     await self._delivered.wait()
                 chunks = [chunk, *read_ready(stream)]  # so that they share a trip to the store
@@ -127,7 +127,7 @@ class Runner:
     def has_lease(self) -> bool:
         return self._was_created and self._is_logged
 
-    def notice_end(self) -> None:
+    def check_for_end(self) -> None:
         """The run may have ended while its client was not reading."""
         self._delivered.wake()
 
