@@ -1,14 +1,14 @@
 """The results as one SVG bar chart."""
 
-from benchmarks.compare.contestants import BASELINES, TITLES
+from benchmarks.compare.contestants import BASELINES, OURS, TITLES
 
 PANELS = {
     "burst_us": ("CPU in a burst", "μs a token"),
     "paced_us": ("CPU when paced", "μs a token"),
     "import_ms": ("Import and one agent", "ms"),
 }
-LEFT, TOP, PANEL, BAR, ROW = 130, 68, 230, 165, 27
-OURS, PEER, BASELINE = "#0969da", "#6e7781", "#c3cad1"
+LEFT, TOP, PANEL, BAR, ROW = 145, 68, 230, 165, 27
+OWN, PEER, BASELINE = "#0969da", "#6e7781", "#c3cad1"
 INK, FAINT = "#1f2328", "#59636e"
 
 
@@ -31,7 +31,7 @@ def draw(results):
         'stroke="#d1d9e0"/>',
     ]
     for name, y in rows.items():
-        parts.append(text(LEFT - 12, y + 14, TITLES[name], bold=name == "meshflow", anchor="end"))
+        parts.append(text(LEFT - 12, y + 14, TITLES[name], bold=name in OURS, anchor="end"))
     for column, (key, (title, unit)) in enumerate(PANELS.items()):
         x = LEFT + PANEL * column
         largest = max(result[key] for result in results.values())
@@ -39,10 +39,10 @@ def draw(results):
         for name, y in rows.items():
             value = results[name][key]
             length = BAR * value / largest
-            fill = OURS if name == "meshflow" else BASELINE if name in BASELINES else PEER
+            fill = OWN if name in OURS else BASELINE if name in BASELINES else PEER
             parts += [
                 f'<rect x="{x}" y="{y}" width="{length:.1f}" height="18" fill="{fill}"/>',
-                text(x + length + 6, y + 14, f"{value:,.0f}", bold=name == "meshflow"),
+                text(x + length + 6, y + 14, f"{value:,.0f}", bold=name in OURS),
             ]
     note = "Shorter is better. The pale bars are plain clients, with no agents."
     return "\n".join([*parts, text(LEFT, height - 18, note, fill=FAINT), "</svg>\n"])

@@ -8,6 +8,8 @@ import tempfile
 import venv
 from pathlib import Path
 
+from benchmarks.compare.contestants import OURS
+
 ROOT = Path(__file__).parents[2]
 
 # These are all the variables a contestant gets, so it sees no key, proxy or exporter of the user's.
@@ -36,8 +38,9 @@ class Environment:
         """Build the environment, unless it was built from the same pins."""
         stamp = self.folder / "built-from"
         source = f"{sys.version}\n{ROOT}\n{self.requirements.read_text()}"
-        if self.name == "meshflow":
+        if self.name in OURS:
             source += (ROOT / "pyproject.toml").read_text()
+            source += self.requirements.with_name("meshflow.txt").read_text()
         if stamp.exists() and stamp.read_text() == source:
             return
         print(f"Installing {self.name}", file=sys.stderr)

@@ -1,6 +1,6 @@
 """The results as Markdown."""
 
-from benchmarks.compare.contestants import FRAMEWORKS, TITLES
+from benchmarks.compare.contestants import FRAMEWORKS, OURS, TITLES
 
 START, END = "<!-- figures: written by python -m benchmarks.compare -->", "<!-- end of figures -->"
 
@@ -19,13 +19,14 @@ BEHAVIOUR = {
     "Runs on trio": lambda r: "no" if r["trio_error"] else "yes",
 }
 RATIOS = {
-    "CPU in a burst, against the cheapest framework": "burst_us",
-    "CPU when paced, against the cheapest framework": "paced_us",
-    "Import, against the quickest framework": "import_ms",
-    "First reply, against the quickest framework": "first_reply_ms",
+    "CPU in a burst": "burst_us",
+    "CPU when paced": "paced_us",
+    "Import": "import_ms",
+    "First reply": "first_reply_ms",
 }
 VERSIONS = {
     "meshflow": ["meshflow", "httpx2"],
+    "meshflow_fast": ["meshflow", "httptools"],
     "langgraph": ["langgraph", "langchain-openai", "openai"],
     "pydantic_ai": ["pydantic-ai-slim", "openai"],
     "openai_agents": ["openai-agents", "openai"],
@@ -33,6 +34,7 @@ VERSIONS = {
     "crewai": ["crewai", "openai"],
     "openai": ["openai", "httpx2"],
     "httpx2": ["httpx2"],
+    "aiohttp": ["aiohttp"],
 }
 
 
@@ -46,16 +48,16 @@ def by_contestant(results, columns):
     return table(["", *columns], rows)
 
 
-def share(results, key):
+def shares(results, key):
+    """The best framework, and for each kind of meshflow its share and that share's range."""
     best = min(FRAMEWORKS, key=lambda name: results[name][key])
-    rounds = zip(
-        *(results[name]["samples"][key] for name in ["meshflow", *FRAMEWORKS]), strict=True
-    )
-    shares = [ours / min(theirs) for ours, *theirs in rounds]
-    return [
-        f"{results['meshflow'][key] / results[best][key]:.2f} of {TITLES[best]}",
-        f"{min(shares):.2f} to {max(shares):.2f}",
-    ]
+    cells = [TITLES[best]]
+    for own in OURS:
+        rounds = zip(*(results[name]["samples"][key] for name in [own, *FRAMEWORKS]), strict=True)
+        each = [ours / min(theirs) for ours, *theirs in rounds]
+        share = results[own][key] / results[best][key]
+        cells.append(f"{share:.2f} ({min(each):.2f} to {max(each):.2f})")
+    return cells
 
 
 def provenance(results):
@@ -70,7 +72,7 @@ def provenance(results):
 
 
 def figures(results):
-    ratios = [[title, *share(results, key)] for title, key in RATIOS.items()]
+    ratios = [[title, *shares(results, key)] for title, key in RATIOS.items()]
     versions = [
         [TITLES[name], ", ".join(f"{d} {r['distributions'][d]}" for d in VERSIONS[name])]
         for name, r in results.items()
@@ -78,7 +80,9 @@ def figures(results):
     return "\n\n".join(
         [
             by_contestant(results, COST),
-            table(["meshflow's share", "Of the medians", "Round by round"], ratios, "---"),
+            table(
+                ["As a share of the best framework's", "Which is", *OURS.values()], ratios, "---"
+            ),
             by_contestant(results, BEHAVIOUR),
             table(["", "Versions"], versions, "---"),
             provenance(results),

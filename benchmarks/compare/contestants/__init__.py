@@ -12,5 +12,6 @@ FRAMEWORKS = {
     "autogen": "AutoGen",
     "crewai": "CrewAI",
 }
-BASELINES = {"openai": "openai SDK", "httpx2": "bare httpx2"}
-TITLES = {"meshflow": "meshflow", **FRAMEWORKS, **BASELINES}
+BASELINES = {"openai": "openai SDK", "httpx2": "bare httpx2", "aiohttp": "bare aiohttp"}
+OURS = {"meshflow": "meshflow", "meshflow_fast": "meshflow, fast"}
+TITLES = {**OURS, **FRAMEWORKS, **BASELINES}

@@ -7,8 +7,8 @@ def build(url, agents):
     return [Team([Agent(f"agent{number}", model=model) for number in range(agents)], "parallel")]
 
 
-async def read(team, reader):
-    async with team.stream("go") as stream:
+async def read(team, reader, **options):
+    async with team.stream("go", **options) as stream:
         async for chunk in stream:
             if chunk.is_token and await reader(chunk.content):
                 break
