@@ -33,7 +33,7 @@ from meshflow import (
 from meshflow.durable import Journal
 from meshflow.models import Fallback, OpenAIChat
 from tests.support import leaving
-from tests.support.fakes import Witness, live_tasks
+from tests.support.fakes import Outcome, Witness, live_tasks
 
 WORKERS = 20
 WARM_UP = 1000
@@ -97,18 +97,11 @@ async def run_watched(leave, node, options):
 
 
 async def run_unwatched(leave, node, options):
-    """With no `on_chunk`, replies are read in tasks of their own."""
-
-    async def on_end(result):
-        results.append(result)
-        ended.set()
-
-    results, ended = [], anyio.Event()
-    await leave(lambda: node.stream_chunks("go", on_end=on_end, **options))
-    await ended.wait()
-    (result,) = results
-    assert isinstance(result.error, ModelError | None)
-    return result.status
+    outcome = Outcome()
+    await leave(lambda: node.stream_chunks("go", on_end=outcome.on_end, **options))
+    await outcome.wait()
+    assert isinstance(outcome.result.error, ModelError | None)
+    return outcome.result.status
 
 
 async def run_many(nodes, runs, dice, journal):

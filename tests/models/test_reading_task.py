@@ -9,7 +9,8 @@ import pytest
 from meshflow import Agent, Connections
 from meshflow.middleware import Middleware
 from meshflow.models import OpenAIChat
-from tests.support.fakes import live_tasks, no_cycle_collector
+from tests.models.test_connections import agent
+from tests.support.fakes import Outcome, live_tasks, no_cycle_collector
 from tests.support.leaving import WAYS
 from tests.support.server import HANG, Response, Server, answer, token
 from tests.support.transports import on_both_kinds
@@ -17,10 +18,6 @@ from tests.support.transports import on_both_kinds
 pytestmark = pytest.mark.anyio
 
 last_seen = contextvars.ContextVar("last seen", default=None)
-
-
-def agent(server, **settings):
-    return Agent("a", model=OpenAIChat("m", base_url=server.url, max_retries=0, **settings))
 
 
 async def test_an_emit_may_take_a_lock_that_its_middleware_releases():
@@ -83,22 +80,17 @@ async def test_the_users_client_opens_and_closes_a_response_in_one_context():
 @pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
 async def test_leaving_stops_the_task_that_reads(leave, scoped, count, fast):
     """The other tests of leaving watch through `on_chunk`, and so have no such task."""
-
-    async def on_end(result):
-        results.append(result)
-        ended.set()
-
-    results, ended = [], anyio.Event()
+    outcome = Outcome()
     with Server(Response([token("x"), HANG])) as server, no_cycle_collector():
         async with Connections(fast=fast) as connections:
             node, before = agent(server), live_tasks()
-            options = {"connections": connections, "on_end": on_end}
+            options = {"connections": connections, "on_end": outcome.on_end}
             seen, _ = await leave(lambda: node.stream_chunks("go", **options), count, scoped)
-            await ended.wait()
+            await outcome.wait()
             await anyio.wait_all_tasks_blocked()
             assert live_tasks() <= before
             await server.wait_closed()
-    (result,) = results
+    result = outcome.result
     assert result.status == "cancelled"
     if any(chunk.is_token for chunk in seen):
         assert (result.outputs, result.usage.output_tokens) == ({"a": "x"}, 1)

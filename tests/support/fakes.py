@@ -105,6 +105,25 @@ class Witness:
         return check_grammar(self.chunks, result)
 
 
+class Outcome:
+    """Watches a run through `on_end` alone, since a `Witness` changes which task reads replies."""
+
+    def __init__(self):
+        self._results, self._ended = [], anyio.Event()
+
+    async def on_end(self, result):
+        self._results.append(result)
+        self._ended.set()
+
+    async def wait(self):
+        await self._ended.wait()
+
+    @property
+    def result(self):
+        (result,) = self._results
+        return result
+
+
 def live_tasks():
     if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
         return asyncio.all_tasks()
