@@ -61,20 +61,21 @@ class Seen:
         """For each node whose last chunk was a replayed reply, its length."""
 
     def __call__(self, chunk: StreamChunk) -> bool:
-        text, last_reply = f"token {chunk.node_name}", self._last_replies.pop(chunk.node_id, 0)
+        last_reply = self._last_replies.pop(chunk.node_id, 0)
         if chunk.kind in ("tool_call", "tool_result"):
             return f"{chunk.kind} {chunk.metadata['call_id']}" in self._left
         if chunk.kind in ("state", "done") or not (
             self._is_saved or chunk.metadata.get("replayed")
         ):
             return False
+        key = f"token {chunk.node_name}"
         if chunk.is_token:
             self._last_replies[chunk.node_id] = len(chunk.content)
-            self._left[text] -= len(chunk.content)
-            return self._left[text] >= 0
+            self._left[key] -= len(chunk.content)
+            return self._left[key] >= 0
         if chunk.kind == "reset" and last_reply:
             # A refused reply is replayed too, but is in no tally. If it was sent, so must this be.
-            was_seen = self._left[text] >= 0
-            self._left[text] += last_reply
+            was_seen = self._left[key] >= 0
+            self._left[key] += last_reply
             return was_seen
         return self._has_any
