@@ -7,8 +7,6 @@ from typing import Any
 
 from meshflow._data.results import Result
 
-_NEED = "_meshflow_need"
-
 
 class MeshflowError(Exception):
     """Base class of every failure that meshflow itself raises during a run."""
@@ -75,6 +73,17 @@ class ToolError(MeshflowError):
     """Raise this in a tool to tell the model what went wrong instead of failing the agent."""
 
 
+class NobodyToAsk(MeshflowError):
+    """The run needs a person's answer, and has no way to get one.
+
+    `need` says what the answer is for, and a server may show it to its client.
+    """
+
+    def __init__(self, message: str, need: str = "") -> None:
+        super().__init__(message)
+        self.need = need
+
+
 class RunChanged(MeshflowError):
     """A run is being resumed with other inputs or other nodes than those in its journal."""
 
@@ -104,22 +113,6 @@ def reworded(error: ModelError, message: str) -> ModelError:
     return ModelError(
         message, status_code=error.status_code, retryable=error.retryable, code=error.code
     )
-
-
-def nobody_to_ask(message: str, *, need: str) -> MeshflowError:
-    """The error of a run that needs a person's answer and has no way to get one.
-
-    `need` says what the answer is for, and a server may show it to its client. The error is a
-    plain `MeshflowError`, not a subclass, because programs match that name in `error` chunks.
-    """
-    error = MeshflowError(message)
-    vars(error)[_NEED] = need
-    return error
-
-
-def need_of(error: Exception) -> str:
-    """The `need` of an error from `nobody_to_ask`, and empty for any other."""
-    return str(vars(error).get(_NEED, ""))
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

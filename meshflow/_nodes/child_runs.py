@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
-from meshflow._data.errors import nobody_to_ask
+from meshflow._data.errors import NobodyToAsk
 from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
@@ -163,7 +163,7 @@ class ChildRuns:
         self.require_open()
         if self._saved is None:
             message = f"{self._owner} cannot ask, since the run has no journal="
-            raise nobody_to_ask(message, need=f"{self._owner} has a question")
+            raise NobodyToAsk(message, f"{self._owner} has a question")
         from meshflow._engine.durable import user_steps
         from meshflow._engine.durable.fingerprints import fingerprint
         from meshflow._util.json_values import snapshot

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from meshflow._data.errors import MeshflowError, ToolError, nobody_to_ask
+from meshflow._data.errors import MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.files import summary
 from meshflow._data.messages import ToolCall
 from meshflow._engine.context import Address
@@ -112,7 +112,7 @@ class ToolRound:
             need = f"the tool {name} needs approval"
             message = f"{need}, but the run has no approve="
             if record is None:
-                raise nobody_to_ask(message, need=need)
+                raise NobodyToAsk(message, need)
             raise MeshflowError(message + _CANNOT_PAUSE)
 
     async def _announce(self, call: PendingCall) -> None:

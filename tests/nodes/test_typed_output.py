@@ -8,7 +8,7 @@ import msgspec
 import pydantic
 import pytest
 
-from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall, tool
+from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall
 from meshflow.models import Reply
 from tests.support.fakes import prompt_of, scripted
 from tests.support.grammar import collect
@@ -187,33 +187,19 @@ async def test_only_the_last_thousand_values_are_tried():
 
 
 class Custom(pydantic.BaseModel):
+    model_config = {"json_schema_extra": {"description": "Mine."}}
     leaf: Leaf
 
+    @pydantic.model_validator(mode="before")
     @classmethod
-    def model_json_schema(cls, **options):
-        return super().model_json_schema(**options) | {"description": "Mine."}
-
-    @classmethod
-    def model_validate_json(cls, text, **options):
-        return super().model_validate_json(text.replace(b"leaves", b"leaf"), **options)
+    def singular(cls, data):
+        return {"leaf": data["leaves"]}
 
 
 async def test_a_models_own_schema_and_parser_are_used():
-    def take(items: list[Custom]):
-        return items
-
-    loose = {"items": [{"leaves": {"n": "1"}}]}
-    replies = ToolCall("take", loose), '{"leaves": {"n": -1}}', '{"leaves": {"n": 2}}'
-    agent = scripted("a", *replies, tools=[take], output_type=Custom)
-    result = await agent.run("go")
-    assert (result.messages[2].content, result.value.leaf.n) == ('[{"leaf":{"n":1}}]', 2)
-    request = agent.model.requests[0]
-    assert request.output_schema["description"] == "Mine."
-    parameters = request.tools[0].parameters
-    reference = parameters["properties"]["items"]["items"]["properties"]["leaf"]["$ref"]
-    assert parameters["$defs"][reference.removeprefix("#/$defs/")]["required"] == ["n"]
-    with pytest.raises(ValueError, match="valid integer"):
-        tool(take, needs_approval=True).prepare(ToolCall("take", loose))
+    agent = scripted("a", '{"leaves": {"n": -1}}', '{"leaves": {"n": 2}}', output_type=Custom)
+    assert (await agent.run("go")).value.leaf.n == 2
+    assert agent.model.requests[0].output_schema["description"] == "Mine."
 
 
 @dataclasses.dataclass

@@ -109,7 +109,7 @@ def test_a_run_that_has_nobody_to_ask_names_the_flag(serve, shop, debug):
         (error,) = [chunk for chunk in http.log(http.start()).chunks if chunk.is_error]
         assert error.content.startswith(f"{need}, but nobody may answer")
         assert "--approvals" in error.content
-        assert error.metadata["type"] == "MeshflowError"
+        assert error.metadata["type"] == "NobodyToAsk"
     # This route never pauses, so the flag would not help.
     asked = {"model": "m", "messages": [{"role": "user", "content": "go"}]}
     told = http.post("/v1/chat/completions", json=asked).json()["error"]["message"]

@@ -6,9 +6,10 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Route
 
-from meshflow import Blocked, Team, ToolCall, ToolContext
+from meshflow import Agent, Blocked, Team, ToolCall, ToolContext
 from meshflow.middleware import Middleware
 from meshflow.serve import App, StreamResponse
+from meshflow.testing import ScriptedModel
 from tests.serve.test_ag_ui import Client, body, read
 from tests.serve.test_files import SENT, post
 from tests.support.fakes import scripted
@@ -144,3 +145,18 @@ async def test_a_failure_to_decode_a_file_does_not_put_it_in_the_servers_log(cap
     await post(agent, {"files": [SENT]})
     assert "UnicodeDecodeError" in caplog.text
     assert "pixels" not in caplog.text
+
+
+def test_every_route_starts_a_run_in_the_same_way(serve):
+    class Overriding(Agent):
+        def stream_chunks(self, task, **options):
+            return super().stream_chunks("changed", **options)
+
+    model = ScriptedModel(*["Hi"] * 4)
+    http = serve(App(Overriding("a", model=model)))
+    http.post("/runs", json={"task": "Go"})
+    http.post("/ag-ui", json=body())
+    http.post("/v1/chat/completions", json={"messages": [user("Go")]})
+    parts = [{"type": "text", "text": "Go"}]
+    http.post("/vercel", json={"messages": [{"role": "user", "parts": parts}]})
+    assert [request.messages[-1].content for request in model.requests] == ["Go"] * 4

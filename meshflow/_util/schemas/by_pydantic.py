@@ -9,12 +9,10 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
-from meshflow._util.schemas import overrides
 from meshflow._util.schemas.epochs import refuse_epochs_in
 from meshflow._util.schemas.loose_json import DATE
 from meshflow._util.schemas.schema_tree import Schema, subschemas, where
 from meshflow._util.schemas.stand_ins import for_pydantic
-from meshflow._util.variables import Setting
 
 MAX_PROBLEMS = 5
 
@@ -31,12 +29,10 @@ class ByPydantic:
         # Such a validator may read digits as a date in its own way, so they have to reach it.
         for each in subschemas(self.schema) if generator.has_early_validators else ():
             each.pop(DATE, None)
-        overrides.fill_in_schemas(self.schema)
 
     def validate(self, text: str | bytes, *, strict: bool) -> Any:
         try:
-            with Setting(overrides.is_strict, strict):
-                value = self._adapter.validate_json(text, strict=strict or None)
+            value = self._adapter.validate_json(text, strict=strict or None)
         except pydantic.ValidationError as error:
             document = msgspec.json.decode(text)
             problems = list(dict.fromkeys(_problem(each, document) for each in error.errors()))

@@ -23,7 +23,7 @@ import pydantic
 import typing_extensions
 from pydantic.fields import FieldInfo
 
-from meshflow._util.schemas import overrides, type_parts
+from meshflow._util.schemas import type_parts
 from meshflow._util.schemas.type_parts import Field, class_of, comes_from, is_struct, parts_of
 
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
@@ -55,8 +55,6 @@ class _Rewriter:
             return self.rewrite(meaning)
         if hasattr(cls, "__pydantic_validator__") and any(map(_is_constraint, parts_of(kind))):
             raise TypeError(f"pydantic ignores msgspec.Meta in {cls.__name__}; use pydantic.Field")
-        if overrides.has_overrides(cls):
-            return overrides.through_overrides(cls)
         if hasattr(cls, "__pydantic_validator__") or hasattr(cls, "__get_pydantic_core_schema__"):
             return kind
         if type_parts.has_fields(cls):
@@ -105,7 +103,6 @@ def _is_foreign(part: Any) -> bool:
         return isinstance(part, msgspec.Meta)
     return (
         part is msgspec.UnsetType
-        or overrides.has_overrides(part)
         or is_struct(part)
         or attrs.has(part)
         or (typing.is_typeddict(part) and sys.version_info < (3, 12))

@@ -106,19 +106,14 @@ class RunRequest:
     def open(self, node: Node[Any], options: RunOptions) -> Stream[StreamChunk]:
         task = self.task_for(node)
         self.add_to(options)
-        if self.answer_is_text or self.is_detailed:
-            return open_run(
-                node,
-                task,
-                options,
-                answer_is_text=self.answer_is_text,
-                lease=None,
-                is_detailed=self.is_detailed,
-            )
-        if isinstance(task, str):
-            return node.stream_chunks(task, **options)
-        assert isinstance(node, Crew)
-        return node.kickoff_stream(task, **options)
+        return open_run(
+            node,
+            task,
+            options,
+            answer_is_text=self.answer_is_text,
+            lease=None,
+            is_detailed=self.is_detailed,
+        )
 
     def add_to(self, options: RunOptions) -> None:
         """The server's own history replaces the client's, and its files come first."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import Blocked, describe, need_of
+from meshflow._data.errors import Blocked, NobodyToAsk, describe
 from meshflow._engine.stream import Stream, failures_of, is_detailed, is_pausing, lease_of
 from meshflow._util.json_values import snapshot
 from meshflow.serve._web.details import with_details
@@ -120,14 +120,14 @@ class ClientView:
     ) -> tuple[str, dict[str, Any]]:
         # `kind` is only the name of a type, which a subclass of `Blocked` lacks and another
         # library's exception may have. So the exception itself is looked for.
-        for error in (each for each in failures if isinstance(each, Blocked) or need_of(each)):
+        for error in (each for each in failures if isinstance(each, Blocked | NobodyToAsk)):
             if type(error).__name__ != kind or describe(error) != message:
                 continue
             if isinstance(error, Blocked):
                 reason = str(error.reason).strip() or "blocked"  # a subclass's `str` may say more
                 return reason, {"blocked": True, "is_task": bool(error.is_task)}
             if self.could_pause:
-                return f"{need_of(error)}, but {NOBODY_MAY_ANSWER}", {}
+                return f"{error.need}, but {NOBODY_MAY_ANSWER}", {}
         if self.debug or kind in _PLAIN_ERRORS:
             return message, {}
         hidden = f"failed with {kind}; the server's log has the cause"
