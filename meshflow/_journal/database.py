@@ -30,6 +30,10 @@ class StorageError(MeshflowError):
         self.is_transient = is_transient
 
 
+class DiskFull(StorageError):
+    """The disk is full, as far as the database can tell."""
+
+
 class Transaction:
     """Takes SQL that both databases understand, with `?` for each parameter."""
 
@@ -54,7 +58,8 @@ class Database(abc.ABC):
         timeout: Seconds for which a transient failure is retried.
     """
 
-    begin_writing: ClassVar[str]
+    begin_reading: str
+    begin_writing: str
     list_tables: ClassVar[str]
     lock_schema: ClassVar[str | None]
     """What keeps two processes from creating the tables at once, if `begin_writing` does not."""
@@ -84,8 +89,22 @@ class Database(abc.ABC):
         """A DB-API connection in autocommit mode, to a journal whose format has been checked."""
 
     @abc.abstractmethod
-    def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
-        """For a failure of the database, its cause and whether that is transient."""
+    def _diagnose(self, error: Exception) -> StorageError | None:
+        """For a failure of the database, what to raise in its place."""
+
+    def _unusable(self, cause: object) -> str:
+        return f"the journal {self.name} cannot be used: {cause}"
+
+    # Only a database in a file of ours needs these
+
+    async def purge(self) -> None:  # noqa: B027
+        """Leave no copy of what has been deleted."""
+
+    async def keep_spare_room(self) -> None:  # noqa: B027
+        """Set some of the disk aside, so that a run can be deleted once the disk is full."""
+
+    def free_spare_room(self) -> None:  # noqa: B027
+        """Give that room back."""
 
     # In one of the threads
 
@@ -104,17 +123,16 @@ class Database(abc.ABC):
                 raise
             if connection is not None:
                 self._discard(connection)
-            cause, is_transient = found
         else:
             self._idle.append(connection)
             return result
         # Chained to nothing, since the driver's error may lead to a password.
-        raise StorageError(f"the journal {self.name} cannot be used: {cause}", is_transient)
+        raise found
 
     def _in_transaction(
         self, connection: Any, work: Callable[[Transaction], T], *, writes: bool
     ) -> T:
-        connection.execute(self.begin_writing if writes else "BEGIN")
+        connection.execute(self.begin_writing if writes else self.begin_reading)
         try:
             result = work(Transaction(self, connection))
             connection.commit()

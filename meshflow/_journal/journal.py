@@ -86,11 +86,13 @@ class Journal:
 
     async def forget(self, run_id: str) -> bool:
         """Delete a run, and return whether there was one. An attempt that is at work fails."""
-        from meshflow._journal import queries
+        from meshflow._journal.forgetting import forget
 
         run_id = checked_run_id(run_id)
-        work = partial(queries.forget, run_id=run_id)
-        return await self._database.run(work, then=lambda _: self._writer.poll(run_id))
+        try:
+            return await forget(self._database, run_id)
+        finally:
+            self._writer.poll(run_id)
 
     def close(self) -> None:
         """End its threads and connections. Runs that are at work fail, and can be resumed."""

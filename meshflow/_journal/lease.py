@@ -88,7 +88,8 @@ class Lease:
 
         give_up = time.monotonic() + writer.lease
         while isinstance(found := await writer.database.run(attempt, then=self._accept), Holder):
-            first = first or found
+            if first is None or found.leased_until < first.leased_until:  # the clock was set back
+                first = found
             # A holder that has changed has been renewed or replaced, so it is alive. But one that
             # has its result is about to give the lease back, so wait for that.
             if found != first and (found.status == "running" or time.monotonic() > give_up):

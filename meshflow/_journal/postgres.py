@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from meshflow._journal.database import Database, Transaction
+from meshflow._journal.database import Database, StorageError, Transaction
 from meshflow._journal.schema import create_tables, has_tables
 from meshflow._util.extras import needing_extra
 from meshflow._util.redaction import redact
@@ -28,10 +28,14 @@ LONGEST_SILENCE = 60
 # A refused connection has no SQLSTATE, so a lasting refusal is known by its message.
 _REFUSED = re.compile(r"authentication failed|does not exist|no password|pg_hba|permission denied")
 _DISK_FULL = "53100"
+_TRANSIENT = (
+    psycopg.OperationalError,
+    psycopg.errors.IdleInTransactionSessionTimeout,
+    psycopg.errors.ReadOnlySqlTransaction,  # as during a failover
+)
 
 
 class Postgres(Database):
-    begin_writing = "BEGIN ISOLATION LEVEL READ COMMITTED"
     list_tables = (
         "SELECT tablename::text FROM pg_tables WHERE schemaname = ANY(current_schemas(false))"
     )
@@ -51,7 +55,15 @@ class Postgres(Database):
         port = f":{given['port']}" if "port" in given else ""
         name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         super().__init__(name, CONNECTIONS, timeout)
-        self._lease = lease
+        # These last for one transaction, since a pooler lends the connection to others afterwards.
+        # The first two free the rows of an owner that froze in the middle of a transaction.
+        wait = round(max(lease, 2) * 1000)
+        limits = (
+            f"SET LOCAL idle_in_transaction_session_timeout = {wait};"
+            f" SET LOCAL tcp_user_timeout = {wait}; SET LOCAL lock_timeout = 500"
+        )
+        self.begin_reading = f"BEGIN; {limits}"
+        self.begin_writing = f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}"
         self._secrets = [given[key] for key in ("password", "sslpassword") if given.get(key)]
         # These notice a server that has vanished without closing the connection.
         silence = round(min(timeout, LONGEST_SILENCE))
@@ -74,16 +86,10 @@ class Postgres(Database):
         binder.execute(";".join(binder.mogrify(sql, row) for row in rows))
 
     def _connect(self) -> Any:
-        connection = psycopg.connect(autocommit=True, **self._parameters)
+        # Behind a pooler, the next transaction may be on a connection that lacks a prepared
+        # statement, or has another client's under the same name.
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._parameters)
         try:
-            # The first two free the rows of an owner that froze in the middle of a transaction.
-            with _cut_off_after(self.timeout, connection):
-                connection.execute(
-                    "SELECT set_config('idle_in_transaction_session_timeout', %(wait)s, false),"
-                    " set_config('tcp_user_timeout', %(wait)s, false),"
-                    " set_config('lock_timeout', '500', false)",
-                    {"wait": str(round(max(self._lease, 2) * 1000))},
-                )
             if not self._in_transaction(connection, has_tables, writes=False):
                 self._in_transaction(connection, create_tables, writes=True)
         except BaseException:
@@ -97,13 +103,12 @@ class Postgres(Database):
         with _cut_off_after(self.timeout, connection):
             return super()._in_transaction(connection, work, writes=writes)
 
-    def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
+    def _diagnose(self, error: Exception) -> StorageError | None:
         if not isinstance(error, psycopg.Error):
             return None
         cause = redact(" ".join(str(error.diag.message_primary or error).split()), self._secrets)
-        kinds = psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout
         is_lasting = error.sqlstate == _DISK_FULL or _REFUSED.search(cause) is not None
-        return cause, isinstance(error, kinds) and not is_lasting
+        return StorageError(self._unusable(cause), isinstance(error, _TRANSIENT) and not is_lasting)
 
 
 @contextmanager

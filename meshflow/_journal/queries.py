@@ -30,6 +30,8 @@ from meshflow._journal.rows import (
 )
 
 EXPIRED_AT_ONCE = 20
+CLOCK_SLACK = 0.1
+"""Seconds by which a time in the tables may lie ahead without a clock having been set back."""
 
 _EXPIRED = "expires < {now} AND leased_until < {now}"
 KEPT = "(expires IS NULL OR expires >= {now})"
@@ -50,7 +52,7 @@ def create(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int 
     if not created:
         return None
     # Each new run deletes some expired ones, so that those do not pile up.
-    _delete(tx, f"{_EXPIRED} ORDER BY expires LIMIT {EXPIRED_AT_ONCE}")
+    delete(tx, f"{_EXPIRED} ORDER BY expires LIMIT {EXPIRED_AT_ONCE}")
     return serial
 
 
@@ -70,7 +72,7 @@ def claim(
     tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str] | None, lease: float
 ) -> Claim | Holder:
     """Begin the run's next attempt, unless another has its lease. Any `fingerprint` must fit."""
-    _delete(tx, f"id = ? AND {_EXPIRED}", run_id)
+    delete(tx, f"id = ? AND {_EXPIRED}", run_id)
     create(tx, run_id, fingerprint or {})
     row = tx.execute(
         "SELECT serial, fingerprint, status, attempt, owner, leased_until, reported, usage, {now}"
@@ -87,12 +89,14 @@ def claim(
         )
     if last_owner != owner:
         if leased_until > now:
+            leased_until = cap_lease(tx, serial, leased_until - now, lease)
             return Holder(attempt=attempt, status=status, leased_until=leased_until)
         attempt += 1
     tx.execute(
         "UPDATE meshflow_runs SET attempt = ?, owner = ?, leased_until = ? WHERE serial = ?",
         *(attempt, owner, now + lease, serial),
     )
+    put_lease_length(tx, serial, lease)
     if status not in FINISHED:
         sql = "UPDATE meshflow_runs SET status = 'running', expires = NULL WHERE serial = ?"
         tx.execute(sql, serial)
@@ -107,6 +111,27 @@ def claim(
         questions=_questions(tx, serial),
         verdicts=_verdicts(tx, [serial], "")[serial],
     )
+
+
+def put_lease_length(tx: Transaction, serial: int, seconds: float) -> None:
+    put_entries(tx, [(serial, RUN_NODE, "lease", dumps({"seconds": seconds}))])
+
+
+def overlong_lease(tx: Transaction, serial: int, left: float, usual: float) -> float | None:
+    """The length of the run's lease, if more than that is `left`: the clock has been set back."""
+    sql = "SELECT value FROM meshflow_entries WHERE run = ? AND node = ? AND key = 'lease'"
+    row = tx.execute(sql, serial, RUN_NODE).fetchone()
+    seconds: float = usual if row is None else loads(row[0])["seconds"]
+    return seconds if left > seconds + CLOCK_SLACK else None
+
+
+def cap_lease(tx: Transaction, serial: int, left: float, usual: float) -> float:
+    """Cut an overlong lease down to its length. Returns the time by which it lapses."""
+    if (seconds := overlong_lease(tx, serial, left, usual)) is not None:
+        sql = "UPDATE meshflow_runs SET leased_until = {now} + ? WHERE serial = ?"
+        tx.execute(sql, seconds, serial)
+    sql = "SELECT leased_until FROM meshflow_runs WHERE serial = ?"
+    return float(tx.execute(sql, serial).fetchone()[0])
 
 
 def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str:
@@ -265,11 +290,7 @@ def run_entry(tx: Transaction, run_id: str, key: str) -> Any:
     return row and loads(row[0])
 
 
-def forget(tx: Transaction, run_id: str) -> bool:
-    return _delete(tx, "id = ?", run_id)
-
-
-def _delete(tx: Transaction, condition: str, *parameters: object) -> bool:
+def delete(tx: Transaction, condition: str, *parameters: object) -> bool:
     sql = f"SELECT serial FROM meshflow_runs WHERE {condition} {{for_update}}"
     serials = tx.execute(sql, *parameters).fetchall()
     tx.execute_many("DELETE FROM meshflow_entries WHERE run = ?", serials)

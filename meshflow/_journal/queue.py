@@ -41,6 +41,12 @@ class OpenQueue(Protocol):
     async def tell(self, run_id: str, *, is_stopped: bool) -> None:
         """See that the run gets another attempt, or is cancelled. It is safe to repeat."""
 
+    async def ensure(self, run_id: str) -> None:
+        """Queue the run again if the queue has lost it. Otherwise this changes nothing."""
+
+    async def drop(self, run_id: str) -> None:
+        """Take a forgotten run out of the queue, if it is there."""
+
     async def work(
         self, attempts: Attempts, max_runs: int, until: Callable[[], Awaitable[object]]
     ) -> None:

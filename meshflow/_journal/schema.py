@@ -69,10 +69,19 @@ _SERVED_TABLES = (
 )
 
 
+_FORGOTTEN_TABLE = """CREATE TABLE meshflow_forgotten (
+    run BIGINT PRIMARY KEY,
+    id TEXT NOT NULL,
+    node_name {blob} NOT NULL,
+    last_attempt INTEGER NOT NULL,
+    is_queued INTEGER NOT NULL
+)"""
+
+
 def has_tables(tx: Transaction) -> bool:
     """Raises if they are not those of a journal that this release can read."""
     database = tx.database
-    tables = _table_names(tx)
+    tables = table_names(tx)
     if "meshflow_format" not in tables:
         if tables and not database.is_shared:
             raise StorageError(f"{database.name} is a database, but not a meshflow journal")
@@ -96,9 +105,12 @@ def create_tables(tx: Transaction) -> None:
 
 def create_served_tables(tx: Transaction) -> None:
     _lock(tx)
-    if "meshflow_served" not in _table_names(tx):
+    tables = table_names(tx)
+    if "meshflow_served" not in tables:
         for statement in _SERVED_TABLES:
             tx.execute(statement)
+    if "meshflow_forgotten" not in tables:
+        tx.execute(_FORGOTTEN_TABLE)
 
 
 def _lock(tx: Transaction) -> None:
@@ -106,5 +118,5 @@ def _lock(tx: Transaction) -> None:
         tx.execute(tx.database.lock_schema)
 
 
-def _table_names(tx: Transaction) -> set[str]:
+def table_names(tx: Transaction) -> set[str]:
     return {name for (name,) in tx.execute(tx.database.list_tables).fetchall()}

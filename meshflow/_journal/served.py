@@ -15,7 +15,7 @@ from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.rows import Question
 from meshflow._journal.schema import create_served_tables
-from meshflow._journal.served_queries import ServedRun, Survey, Taken
+from meshflow._journal.served_queries import Forgotten, ServedRun, Survey, Taken
 
 
 class Conflict(Exception):
@@ -33,6 +33,7 @@ class ServedRuns:
         self._writer = writer_of(journal)
         self._database = self._writer.database
         self._node = node
+        self.lease_seconds = self._writer.lease
 
     async def create_tables(self) -> None:
         await self._database.run(create_served_tables)
@@ -57,8 +58,14 @@ class ServedRuns:
         return await self._database.run(lambda tx: served_queries.questions(tx, run), writes=False)
 
     async def survey(self, followed: Sequence[str], *, has_queue: bool) -> Survey:
+        def work(tx: Transaction) -> Survey:
+            return served_queries.survey(tx, self._node, followed, has_queue, self.lease_seconds)
+
+        return await self._database.run(work, writes=False)
+
+    async def waiting_for_worker(self, after: int) -> list[ServedRun]:
         return await self._database.run(
-            lambda tx: served_queries.survey(tx, self._node, followed, has_queue), writes=False
+            lambda tx: served_queries.waiting_for_worker(tx, self._node, after), writes=False
         )
 
     # Starting an attempt
@@ -133,6 +140,12 @@ class ServedRuns:
     async def wake(self, run_id: str) -> ServedRun:
         return await self._change(run_id, served_queries.wake)
 
+    async def cap_lease(self, run_id: str) -> ServedRun:
+        return await self._change(
+            run_id,
+            lambda tx, run: queries.cap_lease(tx, run.serial, run.lease_left, self.lease_seconds),
+        )
+
     async def stop(self, run_id: str) -> ServedRun:
         return await self._change(run_id, served_queries.stop)
 
@@ -166,10 +179,13 @@ class ServedRuns:
     async def told(self, run: ServedRun) -> None:
         await self._database.run(lambda tx: served_queries.told(tx, run))
 
+    async def cleared(self, run: Forgotten) -> None:
+        await self._database.run(lambda tx: served_queries.cleared(tx, run))
+
     # Within a transaction
 
     async def _change(
-        self, run_id: str, change: Callable[[Transaction, ServedRun], None]
+        self, run_id: str, change: Callable[[Transaction, ServedRun], object]
     ) -> ServedRun:
         def work(tx: Transaction) -> ServedRun:
             run = self._find(tx, run_id)

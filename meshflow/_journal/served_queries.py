@@ -26,7 +26,7 @@ from meshflow._data.usage import Usage
 from meshflow._journal import queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load_usage, loads
-from meshflow._journal.queries import KEPT, PENDING, placeholders
+from meshflow._journal.queries import CLOCK_SLACK, KEPT, PENDING, placeholders
 from meshflow._journal.rows import ENDED, RUN_NODE, Question
 
 NOBODY = ""
@@ -87,6 +87,15 @@ class Taken:
     """Those that are about the whole run."""
 
 
+@attrs.frozen
+class Forgotten:
+    """A run that has left the journal, and may still have logs and a place in a queue."""
+
+    serial: int
+    id: str
+    attempts: int
+
+
 @attrs.frozen(kw_only=True)
 class Survey:
     """What needs a server's attention."""
@@ -94,9 +103,12 @@ class Survey:
     followed: list[ServedRun]
     stopped: list[ServedRun]
     unattended: list[ServedRun]
+    overlong: list[ServedRun]
+    """Those whose leases would last too long, since the clock has been set back."""
     untold: list[ServedRun]
     answered: list[ServedRun]
     """Paused runs that were given a verdict through the journal itself."""
+    forgotten: list[Forgotten]
 
 
 # Reading
@@ -121,7 +133,9 @@ def holder(tx: Transaction, run: ServedRun) -> str:
     return str(tx.execute(sql, run.serial).fetchone()[0])
 
 
-def survey(tx: Transaction, node: str, followed: Sequence[str], has_queue: bool) -> Survey:
+def survey(
+    tx: Transaction, node: str, followed: Sequence[str], has_queue: bool, lease: float
+) -> Survey:
     def some(condition: str) -> list[ServedRun]:
         return _select(tx, node, f"{condition} LIMIT {ROWS_AT_ONCE}")
 
@@ -130,6 +144,7 @@ def survey(tx: Transaction, node: str, followed: Sequence[str], has_queue: bool)
         unattended = some(f"{lapsed} AND is_attached = 1")
     else:
         unattended = some(lapsed) + some("state = 'due'")
+    untold = f"(untold_since < {{now}} - {GRACE_TO_TELL} OR untold_since > {{now}} + {CLOCK_SLACK})"
     batches = [followed[at : at + ROWS_AT_ONCE] for at in range(0, len(followed), ROWS_AT_ONCE)]
     return Survey(
         followed=[
@@ -139,10 +154,34 @@ def survey(tx: Transaction, node: str, followed: Sequence[str], has_queue: bool)
         ],
         stopped=_select(tx, node, "state IN ('due', 'running') AND is_stopped = 1"),
         unattended=unattended,
-        untold=some(f"untold_since < {{now}} - {GRACE_TO_TELL}") if has_queue else [],
+        overlong=[
+            run
+            for run in some(f"state = 'running' AND {_LEASE_LEFT} > {lease + CLOCK_SLACK}")
+            if queries.overlong_lease(tx, run.serial, run.lease_left, lease) is not None
+        ],
+        untold=some(untold) if has_queue else [],
         # The `||` keeps the planner off the index of states: paused runs may be very many.
         answered=some(f"run IN ({_UNREAD_VERDICTS}) AND state || '' = 'paused'"),
+        forgotten=_forgotten(tx, node, has_queue),
     )
+
+
+def _forgotten(tx: Transaction, node: str, has_queue: bool) -> list[Forgotten]:
+    rows = tx.execute(
+        "SELECT run, id, last_attempt FROM meshflow_forgotten"
+        f" WHERE node_name = ? AND is_queued <= ? LIMIT {ROWS_AT_ONCE}",
+        *(dumps(node), int(has_queue)),
+    )
+    return [Forgotten(*row) for row in rows.fetchall()]
+
+
+def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[ServedRun]:
+    """Some of the runs that a queue has heard of and no worker has, from the serial `after` on."""
+    condition = (
+        f"state IN ('due', 'running') AND {_LEASE_LEFT} <= 0 AND is_attached = 0"
+        f" AND untold_since IS NULL AND serial > ? ORDER BY serial LIMIT {ROWS_AT_ONCE}"
+    )
+    return _select(tx, node, condition, after)
 
 
 def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[ServedRun]:
@@ -210,12 +249,14 @@ def take(
             " WHERE serial = ?",
             *(attempt, owner, lease, run.serial),
         )
+        queries.put_lease_length(tx, run.serial, lease)
         progress = _progress(tx, run)
         tx.execute(
             "UPDATE meshflow_served SET state = 'running', last_attempt = ?, is_attached = ?,"
             " tries = CASE WHEN progress < ? THEN 0 ELSE tries END + ?,"
             " progress = CASE WHEN progress < ? THEN ? ELSE progress END,"
-            " clock_since = coalesce(clock_since, {now}) WHERE run = ?",
+            " clock_since = CASE WHEN clock_since < {now} THEN clock_since ELSE {now} END"
+            " WHERE run = ?",
             *(attempt, int(is_attached or is_orphan), progress, int(run.attempt > 0)),
             *(progress, progress, run.serial),
         )
@@ -233,7 +274,9 @@ def take(
 def extend(tx: Transaction, run_id: str, owner: str, seconds: float, *, next_owner: str) -> None:
     """Keep others from taking the run for `seconds`, if `owner` still has it."""
     sql = "UPDATE meshflow_runs SET leased_until = {now} + ?, owner = ? WHERE id = ? AND owner = ?"
-    tx.execute(sql, seconds, next_owner, run_id, owner)
+    if tx.execute(sql, seconds, next_owner, run_id, owner).rowcount:
+        (serial,) = tx.execute("SELECT serial FROM meshflow_runs WHERE id = ?", run_id).fetchone()
+        queries.put_lease_length(tx, serial, seconds)
 
 
 def _progress(tx: Transaction, run: ServedRun) -> int:
@@ -282,7 +325,10 @@ def settle(
         untold = "CASE WHEN is_queued = 1 THEN {now} END"
     else:
         untold = "NULL"
-    clock = ", seconds_spent = seconds_spent + {now} - clock_since, clock_since = NULL"
+    clock = (
+        ", seconds_spent = seconds_spent + CASE WHEN clock_since < {now}"
+        " THEN {now} - clock_since ELSE 0 END, clock_since = NULL"
+    )
     tx.execute(
         f"UPDATE meshflow_served SET state = ?, is_attached = 0, untold_since = {untold}"
         f"{clock if state == 'paused' else ''} WHERE run = ?",
@@ -298,6 +344,10 @@ def told(tx: Transaction, run: ServedRun) -> None:
         " WHERE run = ?",
         *(run.untold_since, run.serial),
     )
+
+
+def cleared(tx: Transaction, run: Forgotten) -> None:
+    tx.execute("DELETE FROM meshflow_forgotten WHERE run = ?", run.serial)
 
 
 def put(tx: Transaction, serial: int, entries: Mapping[str, object]) -> None:

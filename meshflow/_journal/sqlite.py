@@ -11,17 +11,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from meshflow._journal.database import Database, StorageError
+from meshflow._journal.database import Database, DiskFull, StorageError, finished
 from meshflow._journal.schema import create_tables, has_tables
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 0.2
 SMALLEST_DATABASE = 512
+LOG_PAGES = 250
+SPARE_BYTES = 2 * LOG_PAGES * 4096
+"""Enough to empty the write-ahead log into the file, even if a first try at that has failed."""
 
 
 class SQLite(Database):
     """It has one thread, since SQLite has one writer. In memory nothing blocks, so it has none."""
 
+    begin_reading = "BEGIN"
     begin_writing = "BEGIN IMMEDIATE"
     list_tables = "SELECT name FROM sqlite_master"
     lock_schema = None
@@ -30,13 +34,23 @@ class SQLite(Database):
     def __init__(self, path: Path | None, timeout: float) -> None:
         super().__init__(MEMORY if path is None else str(path), 0 if path is None else 1, timeout)
         self._path = path
+        self._spare = None if path is None else path.with_name(f"{path.name}-spare")
+        self._spare_is_freed = False
         if path is not None:
             _create_privately(path)
         # A file that is no journal is refused now. No connection is kept, so a fork may follow.
-        deadline = time.monotonic() + timeout
-        self._retrying(lambda: self.transact(has_tables, writes=False), deadline, threading.Event())
+        try:
+            self._check()
+        except DiskFull:  # even to read, SQLite must create a file
+            self.free_spare_room()
+            self._check()
+        self._write_spare()
         if path is not None:
             self._idle.pop().close()
+
+    def _check(self) -> None:
+        deadline = time.monotonic() + self.timeout
+        self._retrying(lambda: self.transact(has_tables, writes=False), deadline, threading.Event())
 
     def translate(self, sql: str) -> str:
         return _translate(sql)
@@ -57,6 +71,7 @@ class SQLite(Database):
             if not self._in_transaction(connection, has_tables, writes=False):
                 self._in_transaction(connection, create_tables, writes=True)
             connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
             connection.execute("PRAGMA secure_delete = ON")
             connection.execute("PRAGMA foreign_keys = ON")
         except BaseException:
@@ -67,17 +82,44 @@ class SQLite(Database):
     def _discard(self, connection: Any) -> None:
         self._idle.append(connection)  # it is still good, and in memory it is the journal itself
 
-    def _diagnose(self, error: Exception) -> tuple[str, bool] | None:
+    def _diagnose(self, error: Exception) -> StorageError | None:
         if not isinstance(error, sqlite3.Error):
             return None
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-            return f"another process has kept it locked for {self.timeout:g} s", True
+            cause = f"another process has kept it locked for {self.timeout:g} s"
+            return StorageError(self._unusable(cause), is_transient=True)
         if code == sqlite3.SQLITE_NOTADB:
-            return "the file is not a meshflow journal", False
+            return StorageError(self._unusable("the file is not a meshflow journal"))
         if code == sqlite3.SQLITE_IOERR:
-            return f"{error}; the disk may be full", False
-        return str(error), False
+            return DiskFull(self._unusable(f"{error}; the disk may be full"))
+        return (DiskFull if code == sqlite3.SQLITE_FULL else StorageError)(self._unusable(error))
+
+    async def purge(self) -> None:
+        def empty_the_log() -> None:
+            for connection in self._idle:
+                with suppress(sqlite3.Error):  # the disk is too full for it
+                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+        await finished(self.submit(empty_the_log))
+
+    async def keep_spare_room(self) -> None:
+        self._spare_is_freed = False
+        await finished(self.submit(self._write_spare))
+
+    def _write_spare(self) -> None:
+        if self._spare is not None and not (self._spare_is_freed or self._spare.exists()):
+            try:
+                self._spare.touch(0o600)
+                self._spare.write_bytes(bytes(SPARE_BYTES))
+            except OSError:
+                self.free_spare_room()
+
+    def free_spare_room(self) -> None:
+        self._spare_is_freed = True
+        if self._spare is not None:
+            with suppress(OSError):
+                self._spare.unlink()
 
 
 @functools.lru_cache

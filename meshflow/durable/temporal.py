@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +22,9 @@ from meshflow._util.task_group import TaskGroup
 
 with needing_extra("temporal"):
     from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-    from temporalio.client import Client
+    from temporalio.client import Client, WorkflowHandle
+    from temporalio.exceptions import WorkflowAlreadyStartedError
+    from temporalio.service import RPCError, RPCStatusCode
     from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
     from meshflow.durable._temporal.activities import HEARTBEAT_SECONDS, Activities
@@ -89,6 +91,10 @@ def _name(what: str, name: str) -> str:
     return name
 
 
+def _workflow_id(run_id: str) -> str:
+    return f"meshflow-{run_id}"
+
+
 class _OpenTemporal:
     """The SDK has a thread to itself, so the App may use trio, and may keep its own loop busy."""
 
@@ -113,18 +119,40 @@ class _OpenTemporal:
 
     async def tell(self, run_id: str, *, is_stopped: bool) -> None:
         async def signal() -> None:
-            handle = await self._client.start_workflow(
-                WORKFLOW,
-                run_id,
-                id=f"meshflow-{run_id}",
-                task_queue=self._task_queue,
-                start_signal=WAKE,  # which starts the workflow, unless it is running
-                task_timeout=timedelta(seconds=5),
-            )
+            handle = await self._start(run_id, WAKE)
             if is_stopped:
                 await handle.cancel()
 
         await self._call(signal, CALL_SECONDS)
+
+    async def ensure(self, run_id: str) -> None:
+        async def start() -> None:
+            with suppress(WorkflowAlreadyStartedError):
+                await self._start(run_id, None)
+
+        await self._call(start, CALL_SECONDS)
+
+    async def drop(self, run_id: str) -> None:
+        async def terminate() -> None:
+            try:
+                handle = self._client.get_workflow_handle(_workflow_id(run_id))
+                await handle.terminate(reason="forgotten")
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise
+
+        await self._call(terminate, CALL_SECONDS)
+
+    async def _start(self, run_id: str, signal: str | None) -> WorkflowHandle[Any, Any]:
+        """With a `signal`, a workflow that is running already gets that instead."""
+        return await self._client.start_workflow(
+            WORKFLOW,
+            run_id,
+            id=_workflow_id(run_id),
+            task_queue=self._task_queue,
+            start_signal=signal,
+            task_timeout=timedelta(seconds=5),
+        )
 
     async def work(
         self, attempts: Attempts, max_runs: int, until: Callable[[], Awaitable[object]]

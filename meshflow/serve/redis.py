@@ -12,7 +12,7 @@ import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from meshflow._data.errors import describe
 from meshflow._util import checks
@@ -117,7 +117,7 @@ class RedisStore(Store):
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[RunLogs]:
         pool = _Pool.from_url(
-            self._url,
+            _checking_host_name(self._url),
             decode_components=True,
             decode_responses=True,
             max_connections=MAX_CONNECTIONS,
@@ -125,8 +125,15 @@ class RedisStore(Store):
         client = coredis.Redis(connection_pool=pool, decode_responses=True)
         async with client:
             logs = _RedisLogs(client, self._prefix, self._ttl)
-            await with_retries(logs.record, "none")  # a wrong URL should fail the start
-            yield logs
+            try:
+                await with_retries(logs.record, "none")  # a wrong URL should fail the start
+                await logs.refuse_cluster()
+            except StoreError as error:  # the client's task group would wrap it
+                failure = error
+            else:
+                yield logs
+                return
+        raise failure
 
 
 class _RedisLogs(RunLogs):
@@ -134,6 +141,13 @@ class _RedisLogs(RunLogs):
         self._client = client
         self._prefix = prefix
         self._ttl = ttl
+
+    async def refuse_cluster(self) -> None:
+        """One trip renews the leases of many runs, whose keys a cluster keeps apart."""
+        try:
+            await self.renew(["none", "other"])
+        except StoreError as error:
+            raise StoreError(f"RedisStore needs one server, not a cluster. {error}") from None
 
     async def create(self, run_id: str, owner: str, summary: str) -> None:
         await self._run(_CREATE, [run_id], owner, summary)
@@ -174,6 +188,9 @@ class _RedisLogs(RunLogs):
     async def request_stop(self, run_id: str) -> None:
         await self._run(_STOP, [run_id])
 
+    async def delete(self, run_id: str) -> None:
+        await self._run("redis.call('DEL', unpack(KEYS))", [run_id])
+
     def _key(self, run_id: str, part: str) -> str:
         return f"{self._prefix}:{{{run_id}}}:{part}"
 
@@ -211,9 +228,19 @@ def _checked_url(url: str) -> str:
     )
 
 
+def _checking_host_name(url: str) -> str:
+    """By default coredis 6.9 takes any host's certificate. This can go once it does not."""
+    parts = urlsplit(url)
+    query = dict(parse_qsl(parts.query))
+    if parts.scheme != "rediss" or query.get("ssl_cert_reqs") == "none":
+        return url
+    return f"{url.partition('?')[0]}?{urlencode({'ssl_check_hostname': 'true', **query})}"
+
+
 @contextmanager
 def _as_store_error() -> Iterator[None]:
     try:
         yield
     except (RedisError, OSError) as error:
-        raise StoreError(f"Redis: {describe(error)}") from None
+        causes = filter(None, [error, error.__cause__])
+        raise StoreError(": ".join(["Redis", *map(describe, causes)])) from None

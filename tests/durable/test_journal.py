@@ -42,7 +42,7 @@ def test_a_new_file_is_its_owners_alone_and_in_wal_mode(tmp_path):
         echo("a").run_sync("go", journal=journal, run_id="r")
         modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
         pragma = journal._database.transact(lambda tx: tx.execute("PRAGMA synchronous").fetchone())
-    assert modes == {f"a b?#%41.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm")}
+    assert modes == {f"a b?#%41.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm", "-spare")}
     assert sql(tmp_path / "a b?#%41.db", "PRAGMA journal_mode") == [("wal",)] and pragma == (2,)
 
 
@@ -62,7 +62,7 @@ def later_format(path):
 )
 def test_a_file_that_is_no_journal_or_a_later_one_is_refused_and_left_alone(tmp_path, make, words):
     make(path := tmp_path / "runs.db")
-    before = path.read_bytes()
+    before = stored_bytes(tmp_path)
     with pytest.raises(MeshflowError, match=words):
         Journal(path)
     assert stored_bytes(tmp_path) == before
@@ -374,3 +374,23 @@ async def test_nothing_keeps_an_attempt_in_memory_once_it_has_ended(stored, outb
         while alive:  # the journal's threads may have the last one in hand for a moment
             await anyio.sleep(0.01)
             gc.collect()
+
+
+@both
+async def test_a_resume_waits_one_lease_even_if_the_clock_was_set_back(tmp_path):
+    with Journal(path := tmp_path / "runs.db", lease=0.2) as journal:
+        await Runs(journal).attempt(scripted("a", [ValueError()]))
+        sql(path, "UPDATE meshflow_runs SET status = 'running', leased_until = leased_until + 3600")
+        assert (await Runs(journal).attempt(echo("a"))).status == "completed"
+
+
+@both
+async def test_a_longer_lease_than_ours_is_not_taken_for_a_wrong_clock(tmp_path):
+    with (
+        Journal(path := tmp_path / "runs.db", lease=3600) as slow,
+        Journal(path, lease=0.01) as quick,
+    ):
+        async with scripted("a", ["Hi", FOREVER]).stream("go", journal=slow, run_id="r") as stream:
+            await anext(stream)
+            result = await Runs(quick).attempt(echo("a"), timeout=0.3)
+    assert "timed out" in str(result.fatal_error)

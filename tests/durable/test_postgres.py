@@ -10,7 +10,7 @@ from meshflow._journal import journal as journal_module
 from meshflow.durable import Journal
 from tests.support.durable import Runs, asked
 from tests.support.fakes import echo, scripted
-from tests.support.postgres import PASSWORD
+from tests.support.postgres import PASSWORD, pgbouncer
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -117,3 +117,48 @@ async def test_a_database_with_no_encoding_and_a_url_from_a_file_work(postgres, 
     with Journal(f"\ufeff{postgres.url(anyio_backend)}/\r\n") as journal:
         await Runs(journal, "注文").attempt(echo("a"))
         assert [(run.id, run.status) for run in await journal.runs()] == [("注文", "completed")]
+
+
+async def test_runs_go_through_a_pooler_and_leave_nothing_on_its_connections(
+    postgres, outbox, anyio_backend
+):
+    async def attempt(number):
+        runs, clerk = Runs(journal, f"r{number}"), outbox.clerk(f"clerk{number}")
+        results.append(await runs.approve_and_resume(clerk, await runs.attempt(clerk)))
+
+    sql(postgres.url(), f"CREATE DATABASE pooled_{anyio_backend}")
+    results = []
+    with pgbouncer(postgres, f"pooled_{anyio_backend}") as url, Journal(url) as journal:
+        async with anyio.create_task_group() as tasks:
+            for number in range(20):
+                tasks.start_soon(attempt, number)
+        left = "SELECT name FROM pg_settings WHERE source = 'session' AND name LIKE '%timeout'"
+        assert sql(url, left) == sql(url, "SELECT name FROM pg_prepared_statements") == []
+    assert [result.status for result in results] == ["completed"] * 20
+    assert len(outbox.sent) == len(set(outbox.sent)) == 20
+
+
+async def test_a_run_waits_while_the_server_is_read_only(postgres, outbox, anyio_backend):
+    def set_read_only(value):
+        sql(postgres.url(), f"ALTER DATABASE {name} SET default_transaction_read_only = {value}")
+
+    def fail_over() -> str:
+        set_read_only("on")
+        others = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'"
+        sql(postgres.url(), others)
+        return "failed over"
+
+    def noting(error):
+        if "read-only" in str(error):
+            refusals.append(error)
+            set_read_only("off")
+        return diagnose(error)
+
+    sql(postgres.url(), f"CREATE DATABASE {(name := f'failover_{anyio_backend}')}")
+    replies, refusals = [ToolCall("fail_over"), ToolCall("send"), "Over."], []
+    with Journal(postgres.url(name)) as journal:
+        diagnose, journal._database._diagnose = journal._database._diagnose, noting
+        result = await Runs(journal).attempt(
+            scripted("a", *replies, tools=[fail_over, outbox.tool()])
+        )
+    assert (result.status, outbox.sent) == ("completed", ["ann"]) and refusals

@@ -155,12 +155,24 @@ class Temporal:
         self.popen.kill()
         self.popen.wait()
 
+    def lose_data(self):
+        self.kill()
+        for path in self._log.parent.glob("temporal.db*"):
+            path.unlink()
+        self.start()
+
+    def _command(self, action, run_id):
+        words = ["workflow", action, "-w", f"meshflow-{run_id}", "--address", self.address]
+        return subprocess.run([self._program, *words, "-o", "json"], capture_output=True)
+
+    def has(self, run_id):
+        return self._command("describe", run_id).returncode == 0
+
     def workflow(self, action, run_id):
         """Run Temporal's own command on the run's workflow, and return its JSON."""
-        words = ["workflow", action, "-w", f"meshflow-{run_id}", "--address", self.address]
-        done = subprocess.run([self._program, *words, "-o", "json"], capture_output=True)
+        done = self._command(action, run_id)
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout) if action != "cancel" else None
+        return json.loads(done.stdout) if action in ("describe", "show") else None
 
     def status(self, run_id):
         info = self.workflow("describe", run_id)["workflowExecutionInfo"]

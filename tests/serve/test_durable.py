@@ -359,3 +359,26 @@ def test_a_run_that_is_put_off_can_still_be_stopped(serve, journal, shop):
     http = serve(App(shop.agent("Hi"), journal=journal))
     http.delete(f"/runs/{lease.run_id}")
     assert http.log(lease.run_id).status == "cancelled"
+
+
+def test_a_dead_servers_run_is_resumed_even_if_the_clock_was_set_back(
+    serve, journal, shop, tmp_path
+):
+    run_id = orphan(journal, owner="")
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as database, database:
+        database.execute("UPDATE meshflow_runs SET leased_until = leased_until + 3600")
+    assert serve(App(shop.agent("Hi"), journal=journal)).once(run_id, "completed")
+
+
+@on_each_database
+def test_an_app_deletes_the_logs_of_a_run_that_was_forgotten_while_it_was_down(
+    journal, shop, redis
+):
+    app = App(shop.clerk(), journal=journal, store=RedisStore(redis.url), **shop.settings())
+    with in_thread(app, "uvicorn") as http:
+        run_id, (call_id,) = paused(http)
+        http.answer(run_id, call_id)
+        http.once(run_id, "completed")
+    assert anyio.run(journal.forget, run_id) and redis.call("DBSIZE") != ":0"
+    with in_thread(app, "hypercorn"):
+        until(lambda: redis.call("DBSIZE") == ":0")

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from contextlib import suppress
+from datetime import datetime
 
 import anyio
 import httpx2
@@ -179,11 +180,50 @@ def test_settings_come_from_the_environment_and_a_wrong_one_is_a_line(make_fleet
     assert "hunter2" not in worker.stderr and "Traceback" not in worker.stderr
 
 
-def test_forgetting_a_run_that_is_at_work_ends_its_workflow(make_fleet, temporal):
+def test_forgetting_a_run_ends_its_workflow_and_deletes_its_logs(make_fleet, temporal):
     fleet = make_fleet()
     _, http = fleet.workers(), fleet.replica().client()
-    run_id = http.start("one")
+    run_ids = paused(http, http.start("refund"))[0], http.start("one")
     fleet.inside("one")
     with Journal(fleet.location) as journal:
-        assert anyio.run(journal.forget, run_id)
-    until(lambda: temporal.status(run_id) == "completed")
+        assert all(anyio.run(journal.forget, run_id) for run_id in run_ids)
+    until(lambda: "running" not in map(temporal.status, run_ids))
+    until(lambda: fleet.redis.call("DBSIZE") == ":0")
+
+
+@pytest.mark.parametrize("loss", ["terminated", "data lost"])
+def test_a_run_whose_workflow_is_gone_is_queued_again(make_fleet, temporal, loss):
+    fleet = make_fleet()
+    (worker,), http = fleet.workers(1, "--max-runs", "1"), fleet.replica().client()
+    at_work = http.start("one")
+    fleet.inside("one")
+    queued = http.start("two")
+    until(lambda: temporal.has(queued))
+    worker.kill()
+    if loss == "terminated":
+        for run_id in (at_work, queued):
+            temporal.workflow("terminate", run_id)
+    else:
+        temporal.lose_data()
+    fleet.finish("two")
+    fleet.workers()
+    assert http.once(at_work, "completed") and http.once(queued, "completed")
+    assert fleet.count() == {"one": 1, "two": 1}
+
+
+def test_heartbeats_are_rare_and_a_cancel_in_temporal_does_not_wait_for_one(make_fleet, temporal):
+    def last_heartbeat():
+        (activity,) = temporal.workflow("describe", run_id)["pendingActivities"]
+        return (at := activity.get("lastHeartbeatTime")) and datetime.fromisoformat(at)
+
+    fleet = make_fleet()
+    _, http = fleet.workers(1, "--max-runs", "1"), fleet.replica().client()
+    run_id = http.start("one")
+    fleet.inside("one")
+    first = until(last_heartbeat)
+    second = until(lambda: (beat := last_heartbeat()) != first and beat)
+    assert (second - first).total_seconds() >= 3
+    temporal.workflow("cancel", run_id)
+    http.once(run_id, "cancelled")
+    events = [event["eventType"] for event in temporal.workflow("show", run_id)["events"]]
+    assert "EVENT_TYPE_ACTIVITY_TASK_CANCELED" not in events  # which a heartbeat would have led to

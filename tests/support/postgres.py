@@ -6,7 +6,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 PASSWORD = "sw0rd-fish"
 
@@ -69,3 +72,29 @@ class Postgres:
         command = [self._programs / program, "-D", "data", *arguments]
         done = subprocess.run(command, cwd=self._folder, user=self._user, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
+
+
+@contextmanager
+def pgbouncer(postgres, database):
+    """The URL of a pooler in transaction mode, which lends out one connection to `database`."""
+    if (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")) is None:
+        pytest.skip("pgbouncer is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "users").write_text(f'"meshflow" "{PASSWORD}"\n')
+        Path(folder, "ini").write_text(
+            f"[databases]\n{database} = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        user = "nobody" if os.geteuid() == 0 else None
+        options = {"cwd": folder, "user": user, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([program, "ini"], **options) as process:
+            try:
+                assert any("process up" in line for line in process.stderr)
+                yield postgres.url(database).replace(f":{postgres.port}/", f":{port}/")
+            finally:
+                process.kill()

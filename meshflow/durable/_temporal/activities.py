@@ -18,8 +18,8 @@ from meshflow.durable._temporal.workflow import ATTEMPT, STOP
 
 T = TypeVar("T")
 
-HEARTBEAT_SECONDS = 0.5
-"""A cancel comes only in the answer to a heartbeat."""
+HEARTBEAT_SECONDS = 3.1
+"""Temporal's cloud bills each one. No stop waits for them: it goes through the journal."""
 
 
 class Activities:
@@ -29,13 +29,7 @@ class Activities:
 
     @activity.defn(name=ATTEMPT)
     async def attempt(self, run_id: str) -> str:
-        try:
-            return await self._with_heartbeats(self._attempts.attempt, run_id)
-        except anyio.get_cancelled_exc_class():
-            # After any other cancel, as for a lost heartbeat, Temporal sends the activity again.
-            if (details := activity.cancellation_details()) and details.cancel_requested:
-                await self.stop(run_id)
-            raise
+        return await self._with_heartbeats(self._attempts.attempt, run_id)
 
     @activity.defn(name=STOP)
     async def stop(self, run_id: str) -> None:

@@ -38,7 +38,7 @@ class RunWorkflow:
                     workflow.continue_as_new(run_id)
         except BaseException as error:
             if is_cancelled_exception(error):  # perhaps in Temporal's own UI
-                await _execute(STOP, run_id)
+                await _stop(run_id)
             raise
 
     async def _attempt(self, run_id: str) -> str:
@@ -55,6 +55,17 @@ async def _execute(activity: str, run_id: str) -> str:
         start_to_close_timeout=_FOR_EVER,
         heartbeat_timeout=_SILENCE,
         retry_policy=_RETRY,
-        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        # An activity hears of a cancel only at its next heartbeat, so the workflow does not wait.
+        cancellation_type=workflow.ActivityCancellationType.TRY_CANCEL,
     )
     return state
+
+
+async def _stop(run_id: str) -> None:
+    """A local activity needs no slot, so it stops a run even when every worker is full."""
+    if workflow.patched("local stop"):
+        await workflow.execute_local_activity(
+            STOP, run_id, start_to_close_timeout=timedelta(minutes=1), retry_policy=_RETRY
+        )
+    else:
+        await _execute(STOP, run_id)

@@ -10,14 +10,15 @@ import anyio
 from meshflow._journal.database import StorageError
 from meshflow._journal.queue import NotNow, OpenQueue, QueueError
 from meshflow._journal.served import ServedRuns, UnknownRun
-from meshflow._journal.served_queries import ServedRun, Taken
+from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, ServedRun, Taken
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
 from meshflow.serve._durable.attempts import MAX_TRIES, Launcher
 from meshflow.serve._durable.following import Follower
-from meshflow.serve._durable.runner import DurableRunner
+from meshflow.serve._durable.runner import DurableRunner, log_id
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
+from meshflow.serve._runs.store import with_retries
 from meshflow.serve._web.events import log_failure, logger
 
 SURVEY_SECONDS = 0.5
@@ -42,6 +43,7 @@ class Dispatcher:
         self._queue = queue
         self._tasks = tasks
         self._being_told: set[tuple[str, float]] = set()
+        self._is_clearing = False
         self._has_news = anyio.Event()
 
     async def stop(self, run_id: str) -> None:
@@ -100,7 +102,8 @@ class Dispatcher:
         if not isinstance(found := await self._served.take(lease), Taken):
             if found.is_settled:
                 return found
-            raise NotNow("another attempt has the run's lease", found.lease_left)
+            seconds = min(found.lease_left, self._served.lease_seconds)  # the clock may be wrong
+            raise NotNow("another attempt has the run's lease", seconds)
         self.look_again_for(run_id)
         try:
             return await self.launcher.resume(lease, found, by_worker=by_worker)
@@ -147,6 +150,35 @@ class Dispatcher:
         finally:
             self._being_told.remove(news)
 
+    async def keep_queued(self) -> None:
+        """Queue again the waiting runs that the queue has lost, some in each lease period."""
+        assert self._queue is not None
+        after = -1
+        while True:
+            await anyio.sleep(max(self._served.lease_seconds, RETRY_SECONDS))
+            try:
+                runs = await self._served.waiting_for_worker(after)
+                for run in runs:
+                    await self._queue.ensure(run.id)
+                after = runs[-1].serial if len(runs) == ROWS_AT_ONCE else -1
+            except Exception as error:  # it would bring down every run
+                log_failure("checking the queue", error)
+
+    async def _clear(self, runs: list[Forgotten]) -> None:
+        """Delete what is left of forgotten runs outside the journal."""
+        try:
+            for run in runs:
+                for attempt in range(1, run.attempts + 1):
+                    await with_retries(self._replica.store.delete, log_id(run.id, attempt))
+                if self._queue is not None:
+                    await self._queue.drop(run.id)
+                await self._served.cleared(run)
+        except Exception as error:  # a later survey finds them again
+            log_failure("clearing up after a forgotten run", error)
+            await anyio.sleep(RETRY_SECONDS)
+        finally:
+            self._is_clearing = False
+
     async def keep_surveying(self) -> None:
         is_failing = False
         while True:
@@ -175,6 +207,11 @@ class Dispatcher:
                 self._tasks.start_soon(self._take_up_if_free, run.id, False, name="meshflow ending")
         for run in [run for run in survey.unattended if not replica.has(run.id)][: replica.room]:
             self._tasks.start_soon(self._take_up_if_free, run.id, True, name="meshflow taking up")
+        for run in survey.overlong:
+            await self._served.cap_lease(run.id)
+        if survey.forgotten and not self._is_clearing:
+            self._is_clearing = True
+            self._tasks.start_soon(self._clear, survey.forgotten, name="meshflow clearing")
         for run in survey.untold:
             self._tell_soon(run)
         for run in survey.answered:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -18,7 +19,7 @@ from meshflow._journal.served_queries import ServedRun
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._durable.saved_stream import SavedStream, tally
 from meshflow.serve._runs.runner import SHUTTING_DOWN, Event, Runner, final_summary
-from meshflow.serve._runs.store import RunLogs, StoreError
+from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.view import ClientView
 
@@ -105,6 +106,9 @@ class DurableRunner(Runner):
             if self._terms.earlier:
                 await self._log(list(self._terms.earlier))
             await super()._run()
+            if self.is_forgotten:  # its log may have been created after the others were deleted
+                with suppress(StoreError):
+                    await with_retries(self._store.delete, self.log_id)
             tasks.cancel_scope.cancel()
 
     async def _cut_if_slow_to_suspend(self) -> None:

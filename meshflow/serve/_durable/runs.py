@@ -135,6 +135,8 @@ async def open_durable_replica(config: Config) -> AsyncIterator[tuple[Replica, D
         async with opening as replica, TaskGroup() as tasks:
             dispatcher = Dispatcher(config, replica, served, queue, tasks)
             tasks.start_soon(dispatcher.keep_surveying, name="meshflow survey")
+            if queue is not None:
+                tasks.start_soon(dispatcher.keep_queued, name="meshflow queue check")
             try:
                 yield replica, DurableRuns(config, replica, served, dispatcher)
             finally:

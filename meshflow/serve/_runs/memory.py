@@ -125,6 +125,10 @@ class _MemoryLogs(RunLogs):
         if (log := self._find(run_id)) is not None:
             log.stop_requested = True
 
+    async def delete(self, run_id: str) -> None:
+        if (log := self._logs.pop(run_id, None)) is not None:
+            self._size -= log.size
+
     def _drop_expired(self) -> None:
         expired = anyio.current_time() - self._ttl
         while self._logs and next(iter(self._logs.values())).touched < expired:

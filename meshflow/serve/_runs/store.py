@@ -87,6 +87,10 @@ class RunLogs(abc.ABC):
     async def request_stop(self, run_id: str) -> None:
         """Keep the request until the run's replica next renews its lease."""
 
+    @abc.abstractmethod
+    async def delete(self, run_id: str) -> None:
+        """Drop the log, if there is one."""
+
 
 def one_read(events: Sequence[str], after: int) -> list[str]:
     """The first of the events past position `after`, as far as `READ_BYTES`."""
