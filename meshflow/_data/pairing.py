@@ -9,7 +9,7 @@ import attrs
 
 from meshflow._data.messages import Message
 
-NO_RESULT = "The call was interrupted, and has no result."
+NO_RESULT = "The call was interrupted, and has no result. It may have had some effect."
 
 
 def paired(messages: Iterable[Message]) -> list[Message]:

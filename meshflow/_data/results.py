@@ -42,10 +42,13 @@ class Result(Picklable, Generic[T_co]):
         error: The first failure, even one that the run recovered from. A cancel is not a failure.
         fatal_error: The failure that ended the run. `None` unless the status is `failed`.
         messages: What the run adds to a conversation: pass `history=[*history, *result.messages]`.
-        transcript: `messages`, with the deciding agent's tool calls and results kept. It is valid
-            history too.
+            Without an answer, it has a note of each tool call that it does not hold.
+        transcript: `messages`, with the deciding agent's tool calls and results, and a note of
+            every other tool call. It is valid history too.
         task_outputs: For a Crew, each task's result, or `None` if it never started.
         pending: For a paused run, the calls that wait for a verdict.
+        run_id: The journal's or the server's id for the run. It is `None` without either, and for
+            an attempt that could not read its run, whose result must not replace a stored one.
     """
 
     status: Status
@@ -66,6 +69,7 @@ class Result(Picklable, Generic[T_co]):
     )
     task_outputs: list[Result[Any] | None] = attrs.field(factory=list)
     pending: list[ToolCall] = attrs.field(factory=list)
+    run_id: str | None = attrs.field(default=None, eq=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["status"] == "failed":  # the first release had no `fatal_error`

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
 
@@ -11,6 +12,7 @@ from meshflow._data.chunks import error_chunk
 from meshflow._data.errors import Blocked, MeshflowError, describe, leaves
 from meshflow._data.files import File
 from meshflow._data.messages import Message
+from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.results import FINISHED, Result, Status
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.failures import (
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from meshflow._engine.run import Run
 
 T = TypeVar("T")
+
+Share = Literal["whole", "part"]
+"""How much of its parent's answer a call's answer will be, if that is known before it starts."""
 
 MAX_DEPTH = 64
 # Nesting that branches as it goes would use up the memory long before it got that deep.
@@ -51,8 +56,9 @@ class Call:
     """It sends no chunks, because it or a call above it was made quietly."""
     reports_to_parent: bool = attrs.field(default=False, kw_only=True)
     """Its outputs and failures are its parent's too. Not so for a call that was made quietly."""
-    decides: bool = attrs.field(default=False, kw_only=True)
-    """Its answer will be its parent's."""
+    share: Share | None = attrs.field(default=None, kw_only=True)
+    is_in_step: bool = attrs.field(default=False, kw_only=True)
+    """An ordinary tool, a step or middleware made it, so its tool calls are a part of that."""
     answers: bool = attrs.field(default=True, kw_only=True)
     """Its answer will be the run's."""
     task_index: int = attrs.field(default=0, kw_only=True)
@@ -73,6 +79,10 @@ class Call:
     _answer: Result[Any] | None = attrs.field(default=None, init=False)
     _failure: Exception | None = attrs.field(default=None, init=False)
     _deciders_transcript: Sequence[Message] = attrs.field(default=(), init=False)
+    _draft: str | dict[tuple[str, ...], tuple[str, str]] = attrs.field(default="", init=False)
+    """The answer so far of the child that decides, or by address those of the children's parts."""
+    _made_calls: Sequence[MadeCall] = attrs.field(default=(), init=False)
+    """The tool calls beneath it that no journal has."""
 
     def __attrs_post_init__(self) -> None:
         self.messages = [Message("user", self.task, files=self.files)]
@@ -96,6 +106,8 @@ class Call:
             if self.depth > MAX_DEPTH:
                 raise MeshflowError(f"{self.name} is nested more than {MAX_DEPTH} levels deep")
             began = True
+            if self.share == "part":
+                self._hand_up()  # to take its place among the parts
             with tracing.tracer.node(self):
                 work = body(ctx) if self.record is None else self.record.execute(body, ctx)
                 self._accept(await work)
@@ -108,8 +120,8 @@ class Call:
         finally:
             run.calls -= 1
             self.history = ()  # a journal's record keeps the call for the rest of the run
-            if self.decides and self.parent is not None:  # so that a stop loses no tool's result
-                self.parent._deciders_transcript = self._transcript()
+            if self.share is not None:
+                self._hand_up()
             if began and on_result is not None:
                 on_result(self.outcome())
 
@@ -130,6 +142,36 @@ class Call:
         self._answer, self._deciders_transcript = answer, answer.transcript
         if len(self.messages) == 1:
             self.messages.append(Message("assistant", answer.output, self.name))
+
+    def _hand_up(self) -> None:
+        """Give the parent its share of the answer so far, so that a stop loses none of it."""
+        assert self.parent is not None
+        parent, last = self.parent, self.messages[-1]
+        if self._answer is not None:
+            text = self._answer.output
+        else:
+            text = last.content if last.interrupted else self._childrens_draft()
+        if self.share == "whole":
+            parent._deciders_transcript, parent._draft = self._transcript(self.messages), text
+        elif isinstance(parent._draft, dict):
+            parent._draft[self.address] = self.name, text
+        else:
+            parent._draft = {self.address: (self.name, text)}
+
+    def _childrens_draft(self) -> str:
+        if isinstance(self._draft, str):
+            return self._draft
+        return labelled(part for part in self._draft.values() if part[1])
+
+    def note_calls(self, calls: Sequence[MadeCall]) -> None:
+        """Tell the calls above of this agent's tool calls, which no journal has."""
+        call = self
+        while call.parent is not None and not call.is_in_step:
+            call = call.parent
+            if isinstance(call._made_calls, list):
+                call._made_calls += calls
+            else:
+                call._made_calls = list(calls)
 
     async def pace(self) -> None:
         """After sending: wait if the reader is behind, and now and then let other tasks run."""
@@ -241,6 +283,14 @@ class Call:
         # blame, even if the refused one was worded differently.
         only_blocked = len(self.messages) == 1 and _blocks_a_task(fatal_error)
         first = 1 if self.task_is_blocked or only_blocked else 0
+        messages = self.messages
+        if self._answer is None and len(messages) == 1 and (draft := self._childrens_draft()):
+            messages = [*messages, Message("assistant", draft, self.name, interrupted=True)]
+        messages, transcript = messages[first:], self._transcript(messages)[first:]
+        calls = self._made_calls if self.record is None else self._saved_and_made_calls(self.record)
+        if calls:
+            noted = partial(with_notes, calls=calls, name=self.name, has_answer=bool(self._answer))
+            messages, transcript = messages if answer else noted(messages), noted(transcript)
         result = Result(
             status=status,
             output=answer.output if answer else "",
@@ -251,18 +301,21 @@ class Call:
             usage_by_model=dict(self._usage_by_model),
             error=error,
             fatal_error=fatal_error,
-            messages=self.messages[first:],
-            transcript=self._transcript()[first:],
+            messages=messages,
+            transcript=transcript,
         )
         return result if self.amend is None else self.amend(result)
 
-    def _transcript(self) -> list[Message]:
+    def _saved_and_made_calls(self, record: Record) -> list[MadeCall]:
+        return [*record.made_calls(self.name), *self._made_calls]
+
+    def _transcript(self, messages: list[Message]) -> list[Message]:
         """`messages`, with the deciding child's tool calls and results put before the answer."""
         kept = [message for message in self._deciders_transcript if _is_tool_use(message)]
-        if not kept or any(map(_is_tool_use, self.messages)):
-            return self.messages
-        end = len(self.messages) - (self._answer is not None)
-        return [*self.messages[:end], *kept, *self.messages[end:]]
+        if not kept or any(map(_is_tool_use, messages)):
+            return messages
+        end = len(messages) - (self._answer is not None or messages[-1].interrupted)
+        return [*messages[:end], *kept, *messages[end:]]
 
 
 def _is_tool_use(message: Message) -> bool:

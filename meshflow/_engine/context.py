@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message
+from meshflow._data.notes import MadeCall
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine import nesting
-from meshflow._engine.call import Call
+from meshflow._engine.call import Call, Share
 from meshflow._engine.group import Group, open_group
 from meshflow._engine.open_node import OpenNode
 from meshflow._http.pool import Pool
@@ -94,7 +95,8 @@ class Context(Generic[Settings]):
         record: Record | None = None,
         quiet: bool = False,
         check: bool = True,
-        decides: bool = False,
+        share: Share | None = None,
+        is_in_step: bool = False,
         settings: Settings | None = None,
         task_index: int | None = None,
         on_result: Callable[[Result[Any]], object] | None = None,
@@ -110,7 +112,8 @@ class Context(Generic[Settings]):
             record: Its part of the journal, if the caller has made that itself.
             quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
             check: Raise its failure. Otherwise that is returned, as a `failed` result.
-            decides: Its answer will be this node's, and that is known before it starts.
+            share: How much of this node's answer will be the child's, unless the child fails.
+            is_in_step: An ordinary tool, a step or middleware makes the call.
             on_result: Gets the result of a child that began, even if this call then raises.
         """
         parent = self._call
@@ -126,8 +129,9 @@ class Context(Generic[Settings]):
             depth=parent.depth + 1,
             quiet=parent.quiet or quiet,
             reports_to_parent=not quiet,
-            decides=decides,
-            answers=parent.answers and decides,
+            share=share,
+            is_in_step=is_in_step,
+            answers=parent.answers and share == "whole" and check,
             task_index=parent.task_index if task_index is None else task_index,
             node_id=parent.node_id,
         )
@@ -199,6 +203,10 @@ class Context(Generic[Settings]):
         """Starts with the task. If the node adds nothing to it, its answer is added."""
         return self._call.messages
 
+    def note_calls(self, calls: Sequence[MadeCall]) -> None:
+        """Have the nodes above this agent know of tool calls that no journal has."""
+        self._call.note_calls(calls)
+
     def record_text(self, text: str) -> None:
         """Set this node's entry in `Result.outputs`."""
         self._call.record_text(text)
@@ -228,6 +236,11 @@ class Context(Generic[Settings]):
     def decide(self, key: str, choose: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         """`choose()`, unless an earlier attempt made this choice. It must come back from JSON."""
         return choose() if self._call.record is None else self._call.record.decide(key, choose)
+
+    def require_children(self, names: Callable[[], Mapping[Address, str]]) -> None:
+        """Stop the run if one of its saved children has had effects, and is not among `names`."""
+        if self._call.record is not None:
+            self._call.record.require_children(names)
 
     def changed(self, how: str) -> Exception:
         """Stop the run because a saved choice cannot be followed. Raise what this returns."""

@@ -87,6 +87,10 @@ class Ending:
         held, self._held = self._held, []
         return held
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def root_answered(self) -> None:
         self._answered = self.cause is None
 

@@ -7,9 +7,10 @@ import math
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
+import attrs
 
 from meshflow._data.chunks import StreamChunk, done_chunk
 from meshflow._data.errors import leaves
@@ -28,7 +29,7 @@ from meshflow._engine.failures import (
     stray_cancellation,
     timed_out,
 )
-from meshflow._engine.hooks import call_on_chunk, call_on_end
+from meshflow._engine.hooks import OnEnd, call_on_chunk, call_on_end
 from meshflow._engine.options import Options
 from meshflow._engine.resources import Resources
 from meshflow._util import tracing
@@ -37,6 +38,15 @@ from meshflow._util.task_group import TaskGroup
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.attempt import Attempt
+
+
+class Server(Protocol):
+    """What a served run knows of whoever serves it."""
+
+    id: str
+
+    def hook_failed(self, error: Exception, unreported: OnEnd | None, result: Result[Any]) -> None:
+        """With `unreported`, that hook has raised `error`. Otherwise recording its success has."""
 
 
 def _never() -> int:
@@ -90,6 +100,7 @@ class Run:
         self.options = options
         self.attempt = attempt
         """Set if the run has a journal."""
+        self.server: Server | None = None
         self._root = Call(self, name, task, options.history, options.files, kind=kind)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
         self._scope: anyio.CancelScope | None = None
@@ -300,13 +311,14 @@ class Run:
         del self.resources
         result = self._conclude()
 
-        async def save_outcome(*, is_reported: bool) -> None:
+        async def save_outcome(*, is_last: bool) -> None:
             nonlocal result
-            if self.attempt and (
-                error := await self.attempt.save_outcome(result, is_reported=is_reported)
-            ):
-                self.ending.hook_failed(error)
-            if self.attempt:
+            if (attempt := self.attempt) is not None:
+                if error := await attempt.save_outcome(
+                    result, is_last=is_last, is_reported=is_last
+                ):
+                    self.ending.hook_failed(error)
+                await attempt.look_up_if_not_owner()
                 result = self._conclude()
 
         async def wind_up() -> None:
@@ -314,23 +326,37 @@ class Run:
             # Leaving a bare stream cancels it without waiting, so that wait happens here.
             for run in [run for run in self._inner if run.ending.cause is not None]:
                 await run.join()
-            try:
-                if self.options.on_end is not None:
-                    await save_outcome(is_reported=False)
-                    await call_on_end(self.options.on_end, result)
-            except Exception as error:
-                self.ending.hook_failed(error)
-                result = self._conclude()
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                self.crash(error)
-            await save_outcome(is_reported=True)
+            await save_outcome(is_last=self.options.on_end is None)
+            if self.options.on_end is not None:
+                result = await self._report(self.options.on_end, result)
 
         if self._inner or self.options.on_end is not None or self.attempt is not None:
             await self.loop.undisturbed(wind_up)
         caller.run = None
         self._close(result)
+
+    async def _report(self, on_end: OnEnd, result: Result[Any]) -> Result[Any]:
+        """Call `on_end`, and record whether it has the usage. Returns the run's final result."""
+        failures, is_reported = [], True
+        try:
+            await call_on_end(on_end, result)
+        except Exception as error:
+            failures, is_reported = [error], False
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.crash(error)
+        if self.attempt is not None:
+            unsaved = await self.attempt.save_outcome(result, is_last=True, is_reported=is_reported)
+            failures += [unsaved] if unsaved else []
+        if self.server is not None:  # its clients get the outcome that `on_end` got
+            for failure in failures:
+                self.server.hook_failed(failure, None if is_reported else on_end, result)
+                is_reported = True
+            return result
+        for failure in failures:
+            self.ending.hook_failed(failure)
+        return self._conclude() if failures else result
 
     def close_unstarted(self) -> None:
         """Close a run whose `main` will never be called."""
@@ -344,7 +370,9 @@ class Run:
         while owed := ending.conclude(self._root.usage):  # `on_chunk` may fail on one of them
             self.send_all(owed)
         result = self._root.result(ending.status, ending.first_error, ending.fatal_error)
-        return result if self.attempt is None else self.attempt.amend(result)
+        if self.attempt is not None:
+            return self.attempt.amend(result)
+        return result if self.server is None else attrs.evolve(result, run_id=self.server.id)
 
     def _done_chunk(self, result: Result[Any]) -> StreamChunk:
         chunk = done_chunk(self.name, result)
@@ -368,4 +396,4 @@ class Run:
             self._ended.set()
         # These lead back here, which would leave the whole run to the cycle collector.
         del self._root, self._work
-        self._host_cancels, self._outer = _never, None
+        self._host_cancels, self._outer, self.server = _never, None, None

@@ -15,6 +15,8 @@ from meshflow._engine.reader import NONE_ITEM, Reader
 from meshflow._util import checks
 
 if TYPE_CHECKING:
+    from meshflow._engine.durable.attempt import Attempt
+    from meshflow._engine.run import Server
     from meshflow._journal.lease import Lease
 
 T_co = TypeVar("T_co", covariant=True)
@@ -175,6 +177,20 @@ def lease_of(stream: Stream[Any]) -> Lease | None:
     """`None` unless the run has a journal."""
     attempt = stream._reader.run.attempt
     return None if attempt is None else attempt.lease
+
+
+def attempt_of(stream: Stream[Any]) -> Attempt | None:
+    return stream._reader.run.attempt
+
+
+def serve(stream: Stream[Any], server: Server) -> None:
+    """Before the run starts. A failure of its `on_end` then goes to `server`, and ends no run."""
+    stream._reader.run.server = server
+
+
+def pause_now(stream: Stream[Any]) -> None:
+    """Cancel the steps at work, for a run that will be resumed."""
+    stream._reader.run.pause()
 
 
 def is_pausing(stream: Stream[Any]) -> bool:

@@ -183,13 +183,14 @@ class Database(abc.ABC):
         work: Callable[[Transaction], T],
         *,
         writes: bool = True,
+        retry: bool = True,
         then: Callable[[T], object] = lambda result: None,
     ) -> T:
         """Do `work` in a transaction, with retries.
 
         A cancellation waits for the try at hand. If that is committed, `then` gets its result.
         """
-        deadline, stop = time.monotonic() + self.timeout, threading.Event()
+        deadline, stop = time.monotonic() + self.timeout * retry, threading.Event()
         await anyio.lowlevel.checkpoint_if_cancelled()
         future = self.submit(
             lambda: self._retrying(lambda: self.transact(work, writes=writes), deadline, stop)

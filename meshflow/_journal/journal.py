@@ -65,17 +65,18 @@ class Journal:
 
         Args:
             verdict: For a tool, `True` to run it, or else `False` or a reason for the model. For
-                `FlowContext.ask`, any JSON.
+                `FlowContext.ask`, any JSON that is nested at most 100 levels deep.
         """
         from meshflow._journal import queries
-        from meshflow._util.json_values import snapshot
+        from meshflow._util.json_values import require_shallow, snapshot
 
         run_id = checked_run_id(run_id)
+        require_shallow("the verdict", verdict := snapshot("the verdict", verdict))
         work = partial(
             queries.answer,
             run_id=run_id,
             call_id=checks.instance("call_id", call_id, str),
-            verdict=snapshot("the verdict", verdict),
+            verdict=verdict,
             verdict_id=os.urandom(8).hex(),
         )
         return await self._database.run(work, then=lambda _: self._writer.poll(run_id))

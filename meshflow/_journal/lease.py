@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from meshflow._data.errors import RunTaken
+from meshflow._data.errors import MeshflowError, RunTaken
 from meshflow._data.results import FINISHED
 from meshflow._journal import queries
 from meshflow._journal.database import RETRY_SECONDS, Database, StorageError, Transaction, finished
@@ -51,6 +51,8 @@ class Lease:
         self.is_reserved = is_reserved
         self.is_for_ending = False
         """The attempt only ends the run, so its fingerprint need not match the saved one."""
+        self.run_owner: str | None = None
+        """Whom an App runs it for. A run that is somebody else's is then refused."""
         self.has_failed = False
         """A claim or a commit has failed, because of the database or of another owner."""
         self.verdicts: dict[Key, Any] = {}
@@ -83,8 +85,12 @@ class Lease:
         def attempt(tx: Transaction) -> Claim | Holder:
             if self.is_reserved:
                 queries.confirm_reservation(tx, self.run_id, self.owner, fingerprint)
+            queries.check_owner(tx, self.run_id, self.run_owner)
             expected = None if self.is_for_ending else fingerprint
-            return queries.claim(tx, self.run_id, self.owner, expected, writer.lease)
+            found = queries.claim(tx, self.run_id, self.owner, expected, writer.lease)
+            if isinstance(found, Claim) and self.run_owner is not None:
+                queries.adopt(tx, self.run_id, found, self.run_owner)
+            return found
 
         give_up = time.monotonic() + writer.lease
         while isinstance(found := await writer.database.run(attempt, then=self._accept), Holder):
@@ -95,6 +101,23 @@ class Lease:
             if found != first and (found.status == "running" or time.monotonic() > give_up):
                 raise RunTaken(f"the run {self.run_id!r} is at work elsewhere")
             await anyio.sleep(CLAIM_POLL_SECONDS)
+
+    async def look_up(self, fingerprint: Mapping[str, str]) -> Claim | None:
+        """The run as it stands, unless it is another run or cannot be read at the first try."""
+
+        def read(tx: Transaction) -> Claim | None:
+            queries.check_owner(tx, self.run_id, self.run_owner)
+            return queries.look_up(tx, self.run_id, None if self.is_reserved else fingerprint)
+
+        try:
+            return await self._writer.database.run(read, writes=False, retry=False)
+        except MeshflowError:
+            return None
+
+    async def mark_reported(self) -> None:
+        """After the attempt, once its usage has been reported after all."""
+        if self.is_claimed:
+            await self._writer.database.run(partial(queries.mark_reported, claim=self.claimed))
 
     def _accept(self, found: Claim | Holder) -> None:
         if isinstance(found, Claim):

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.errors import RunChanged, RunTaken
+from meshflow._data.errors import MeshflowError, RunChanged, RunTaken
 from meshflow._data.files import File
 from meshflow._data.results import FINISHED
 from meshflow._journal.database import Transaction
@@ -100,6 +100,24 @@ def claim(
     if status not in FINISHED:
         sql = "UPDATE meshflow_runs SET status = 'running', expires = NULL WHERE serial = ?"
         tx.execute(sql, serial)
+    return _read(tx, serial, attempt, status, reported, usage)
+
+
+def look_up(tx: Transaction, run_id: str, fingerprint: Mapping[str, str] | None) -> Claim | None:
+    """The run, without taking it. Any `fingerprint` must fit."""
+    row = tx.execute(
+        "SELECT fingerprint, serial, attempt, status, reported, usage FROM meshflow_runs"
+        f" WHERE id = ? AND {KEPT}",
+        run_id,
+    ).fetchone()
+    if row is None or (fingerprint is not None and differences(loads(row[0]), fingerprint)):
+        return None
+    return _read(tx, *row[1:])
+
+
+def _read(
+    tx: Transaction, serial: int, attempt: int, status: str, reported: int, usage: bytes
+) -> Claim:
     entries = tx.execute("SELECT node, key, value FROM meshflow_entries WHERE run = ?", serial)
     return Claim(
         serial=serial,
@@ -111,6 +129,22 @@ def claim(
         questions=_questions(tx, serial),
         verdicts=_verdicts(tx, [serial], "")[serial],
     )
+
+
+def check_owner(tx: Transaction, run_id: str, owner: str | None) -> None:
+    if owner is not None and run_entry(tx, run_id, "owner") not in (None, {"name": owner}):
+        raise MeshflowError(f"the run {run_id!r} is another owner's; give each their own run_id")
+
+
+def adopt(tx: Transaction, run_id: str, claim: Claim, owner: str) -> None:
+    """A run that has no owner becomes that of the first for whom an App claims it."""
+    check_owner(tx, run_id, owner)  # again, now that the run's row is locked
+    put_entries(tx, [(claim.serial, RUN_NODE, "owner", dumps({"name": owner}))])
+
+
+def mark_reported(tx: Transaction, claim: Claim) -> None:
+    sql = "UPDATE meshflow_runs SET reported = attempt WHERE serial = ? AND attempt = ?"
+    tx.execute(sql, claim.serial, claim.attempt)
 
 
 def put_lease_length(tx: Transaction, serial: int, seconds: float) -> None:

@@ -15,7 +15,7 @@ from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.rows import Question
 from meshflow._journal.schema import create_served_tables
-from meshflow._journal.served_queries import Forgotten, ServedRun, Survey, Taken
+from meshflow._journal.served_queries import NOBODY, Forgotten, ServedRun, Survey, Taken
 
 
 class Conflict(Exception):
@@ -116,7 +116,7 @@ class ServedRuns:
 
         Returns that delay in seconds.
         """
-        await self._extend(lease, seconds := self._writer.lease * leases, served_queries.NOBODY)
+        await self._extend(lease, seconds := self._writer.lease * leases, NOBODY)
         return seconds
 
     async def _extend(self, lease: Lease, seconds: float, next_owner: str) -> None:
@@ -146,6 +146,12 @@ class ServedRuns:
             lambda tx, run: queries.cap_lease(tx, run.serial, run.lease_left, self.lease_seconds),
         )
 
+    async def give_try_back(self, run_id: str) -> ServedRun:
+        return await self._change(run_id, served_queries.give_try_back)
+
+    async def acquit_others(self, run_id: str) -> None:
+        await self._database.run(lambda tx: served_queries.acquit_others(tx, self._node, run_id))
+
     async def stop(self, run_id: str) -> ServedRun:
         return await self._change(run_id, served_queries.stop)
 
@@ -157,17 +163,24 @@ class ServedRuns:
         pending: Collection[str],
         entries: Mapping[str, object],
         by_worker: bool,
+        wait: float = 0,
     ) -> ServedRun:
-        """Raises `Conflict` if `lease` has been lost."""
+        """Raises `Conflict` if `lease` has been lost.
+
+        With `wait`, the next attempt of a run that is due is put off by that many lease periods.
+        """
 
         def change(tx: Transaction, run: ServedRun) -> None:
             if served_queries.holder(tx, run) != lease.owner:
                 raise Conflict("another attempt has taken the run over")
             if run.state == "running":
-                ttl = self._writer.ttl
+                ttl, seconds = self._writer.ttl, 0 if run.is_stopped else wait * self.lease_seconds
+                new = "running" if seconds else state
                 served_queries.settle(
-                    tx, run, state, pending=pending, entries=entries, ttl=ttl, by_worker=by_worker
+                    tx, run, new, pending=pending, entries=entries, ttl=ttl, by_worker=by_worker
                 )
+                if seconds:
+                    served_queries.extend(tx, run.id, lease.owner, seconds, next_owner=NOBODY)
 
         return await self._change(lease.run_id, change)
 

@@ -56,6 +56,13 @@ class ServedRun:
     is_stopped: bool
     untold_since: float | None
     lease_left: float
+    tries: int
+    is_put_off: bool
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether its last attempt has vanished, as it does when its process dies."""
+        return self.state == "running" and self.lease_left <= 0 and not self.is_put_off
 
     @property
     def has_ended(self) -> bool:
@@ -143,7 +150,7 @@ def survey(
     if has_queue:
         unattended = some(f"{lapsed} AND is_attached = 1")
     else:
-        unattended = some(lapsed) + some("state = 'due'")
+        unattended = some(f"{lapsed} ORDER BY tries DESC") + some("state = 'due'")
     untold = f"(untold_since < {{now}} - {GRACE_TO_TELL} OR untold_since > {{now}} + {CLOCK_SLACK})"
     batches = [followed[at : at + ROWS_AT_ONCE] for at in range(0, len(followed), ROWS_AT_ONCE)]
     return Survey(
@@ -187,7 +194,8 @@ def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[ServedRun
 def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[ServedRun]:
     rows = tx.execute(
         "SELECT run_owner, usage, id, serial, state, last_attempt, is_attached = 1, is_stopped = 1,"
-        f" untold_since, {_LEASE_LEFT} FROM meshflow_runs JOIN meshflow_served ON run = serial"
+        f" untold_since, {_LEASE_LEFT}, tries, owner = '{NOBODY}'"
+        " FROM meshflow_runs JOIN meshflow_served ON run = serial"
         f" WHERE node_name = ? AND {condition}",
         *(dumps(node), *values),
     ).fetchall()
@@ -206,7 +214,7 @@ def create(
             " VALUES (?, ?, ?, 'due', {now})",
             *(serial, dumps(node), dumps(owner)),
         )
-        put(tx, serial, entries)
+        put(tx, serial, {**entries, "owner": {"name": owner}})
 
 
 def wake(tx: Transaction, run: ServedRun) -> None:
@@ -279,6 +287,21 @@ def extend(tx: Transaction, run_id: str, owner: str, seconds: float, *, next_own
         queries.put_lease_length(tx, serial, seconds)
 
 
+def give_try_back(tx: Transaction, run: ServedRun) -> None:
+    sql = "UPDATE meshflow_served SET tries = tries - 1 WHERE run = ? AND tries > 0"
+    tx.execute(sql, run.serial)
+
+
+def acquit_others(tx: Transaction, node: str, run_id: str) -> None:
+    """`run_id` has used up its tries by crashing, so the runs that died with it get theirs back."""
+    tx.execute(
+        "UPDATE meshflow_served SET tries = 0 WHERE node_name = ? AND state = 'running'"
+        " AND run IN (SELECT serial FROM meshflow_runs"
+        " WHERE id != ? AND owner != ? AND leased_until <= {now})",
+        *(dumps(node), run_id, NOBODY),
+    )
+
+
 def _progress(tx: Transaction, run: ServedRun) -> int:
     """How many steps, choices and verdicts are saved. A request's estimate is no progress."""
     (count,) = tx.execute(
@@ -303,6 +326,7 @@ def settle(
     """End the attempt, and give its lease back.
 
     Args:
+        state: With `running`, the caller then puts the next attempt off.
         pending: The ids of the calls that a paused attempt was waiting for.
         by_worker: The queue gets the new state as the result of its task.
     """
@@ -319,7 +343,7 @@ def settle(
         *(*FINISHED, *["running" if state == "due" else state] * 2),
         *(ttl if state in ENDED else None, run.serial),
     )
-    if state == "due":
+    if state in ("due", "running"):
         untold = "{now}"
     elif state in ENDED and not by_worker:
         untold = "CASE WHEN is_queued = 1 THEN {now} END"
@@ -331,7 +355,7 @@ def settle(
     )
     tx.execute(
         f"UPDATE meshflow_served SET state = ?, is_attached = 0, untold_since = {untold}"
-        f"{clock if state == 'paused' else ''} WHERE run = ?",
+        f"{clock if state in ('paused', 'running') else ''} WHERE run = ?",
         *(state, run.serial),
     )
     put(tx, run.serial, entries)

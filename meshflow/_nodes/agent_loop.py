@@ -17,6 +17,7 @@ from meshflow._nodes import prompts
 from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
+from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.model_call import call_model, through_journal
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
@@ -124,7 +125,10 @@ class AgentLoop:
             system.append(self._shape.instruction)
         elif schema is not None and not takes_schemas(self._model):
             schema = None
-        messages = self._assignment.conversation or (*ctx.history, ctx.messages[0])
+        if conversation := self._assignment.conversation:
+            messages = tuple(as_handed_to(agent.name, tools, conversation))
+        else:
+            messages = (*as_history_of(agent.name, tools, ctx.history), ctx.messages[0])
         if text := "\n\n".join(filter(None, system)):
             messages = (Message("system", text), *messages)
         return Request(
@@ -210,17 +214,27 @@ class AgentLoop:
         async def judge() -> tuple[str, str] | None:
             nonlocal refusal
             if (refusal := refusal or await self._validate(value)) is None:
+                if shape is not None and ctx.record is not None:
+                    from meshflow._util.json_values import as_saved
+
+                    ctx.record.put(value_key, as_saved(value))
                 return None
             if is_last_try:
                 raise refusal.error
             return str(refusal.error), refusal.correction
 
-        key = f"reply {self._reply_number} / verdict"
-        if shape is not None or self._agent.validate is not None or ctx.has_saved(key):
+        key, value_key = (f"reply {self._reply_number} / {part}" for part in ("verdict", "value"))
+        was_judged = ctx.has_saved(key)
+        if shape is not None or self._agent.validate is not None or was_judged:
             if (verdict := await ctx.decide(key, judge)) is not None:
                 return _Refusal(refusal.error if refusal else OutputError(verdict[0]), verdict[1])
             if refusal is not None:
                 raise ctx.changed(f"{refusal.error}, although it was accepted before")
+        if was_judged and shape is not None and ctx.record is not None:
+            from meshflow._nodes.saved_value import restored
+
+            validate = None if self._agent.validate is None else self._validate
+            value = await restored(ctx.record, value_key, shape, value, validate)
         value = None if self._assignment.output_type is None else value
         return Result(
             status="completed", output=text, value=value, finish_reason=reply.finish_reason

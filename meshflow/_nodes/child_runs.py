@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,11 +14,12 @@ import anyio
 from meshflow._data.errors import NobodyToAsk
 from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message, call_ids
+from meshflow._data.notes import without_notes
 from meshflow._data.results import Result
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.options import checked_history
-from meshflow._nodes.node import Node, kind_of, work_of
+from meshflow._nodes.node import Node, kind_of, with_values, work_of
 from meshflow._steps.settings import NodeContext, Settings
 from meshflow._steps.step import current_step
 from meshflow._steps.tool_call import PendingCall
@@ -25,13 +27,16 @@ from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow._util.host import current_loop
 from meshflow._util.surrogates import fix_surrogates
+from meshflow._util.variables import Setting
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.fingerprints import Fingerprint
+    from meshflow._engine.durable.fingerprints import Identity
     from meshflow._engine.durable.record import Record
     from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
 
 T = TypeVar("T")
+
+_stepping: ContextVar[ChildRuns | None] = ContextVar("meshflow steps' owner", default=None)
 
 
 class ChildRuns:
@@ -42,11 +47,19 @@ class ChildRuns:
         keys: The calls are numbered beneath these, in the order in which they are made. A flow's
             have none.
         settings: For the children, if not the caller's own.
+        fn: A flow's function.
     """
 
     def __init__(
-        self, ctx: NodeContext, owner: str, keys: Address = (), settings: Settings | None = None
+        self,
+        ctx: NodeContext,
+        owner: str,
+        keys: Address = (),
+        settings: Settings | None = None,
+        fn: object = None,
     ) -> None:
+        self._fn = fn
+        self._is_in_step = bool(keys)
         self._ctx = ctx
         self._owner = owner
         self._settings = settings
@@ -57,10 +70,13 @@ class ChildRuns:
         self._saved = None if ctx.record is None else self._saving(ctx.record)
 
     def _saving(self, record: Record) -> CallsInStep | RepeatedCalls:
+        from meshflow._engine.durable.arguments import code_digest, code_of
         from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
 
         if self._keys or record.number is None:
             return CallsInStep(record, self._owner, self._keys)
+        if (code := code_of(self._fn)) is not None:
+            record.details["code"] = code_digest(code)
         return RepeatedCalls(record, self._owner, self._is_beneath)
 
     def _is_beneath(self) -> bool:
@@ -115,11 +131,17 @@ class ChildRuns:
                 record=record,
                 quiet=quiet,
                 check=check,
+                is_in_step=self._is_in_step or _stepping.get() is self,
                 settings=self._settings,
             )
 
+        async def call_or_replay(record: Record) -> Result[Any]:
+            ending, result = record.get("ending"), await call(record)
+            return result if ending is None else with_values(node, result, ending.get("values", []))
+
         identity = partial(self._fingerprint, node, text, seen, given)
-        return await self._call(f"running {node.name}", key, identity, call)
+        work = call if self._saved is None else call_or_replay
+        return await self._call(f"running {node.name}", key, identity, work)
 
     def _fingerprint(
         self,
@@ -127,19 +149,21 @@ class ChildRuns:
         task: str,
         history: tuple[Message, ...] | None,
         files: tuple[File, ...],
-    ) -> Fingerprint:
+    ) -> Identity:
         """The caller's own task and history are left out, since meshflow may have worded them."""
         from meshflow._engine.durable.fingerprints import fingerprint
 
         ctx, known = self._ctx, len(self._ctx.history)
         extends = history is not None and history[:known] == ctx.history
-        return fingerprint(
+        added = None if history is None else without_notes(history[known * extends :])
+        marks = fingerprint(
             kind_of(node),
             node.name,
             task=task.split(ctx.task) if ctx.task else [task],
-            history=None if history is None else [extends, history[known * extends :]],
+            history=None if history is None else [extends, added],
             files=None if files == ctx.files else files,
         )
+        return marks, {}
 
     async def step(
         self, fn: Callable[..., Any], args: tuple[Any, ...], key: str | int | None
@@ -149,15 +173,21 @@ class ChildRuns:
             raise TypeError(f"a step must be a function, not {type(fn).__name__}")
         if self._saved is None:
             _checked_key(key)
-            return await settled(fn(*args))
+            with Setting(_stepping, self):
+                return await settled(fn(*args))
         from meshflow._engine.durable import user_steps
+        from meshflow._engine.durable.arguments import Arguments, code_of
         from meshflow._engine.durable.fingerprints import fingerprint
+
+        def identity() -> Identity:
+            given = Arguments(fn, args, self._ctx.settings.deps, code_of(self._fn))
+            details = {"arguments": given.digest, "is_vague": given.is_vague}
+            return fingerprint("step", name), details
 
         name = name_of_function(fn)
         work = partial(user_steps.step, name, partial(fn, *args))
-        return await self._call(
-            f"in the step {name}", key, partial(fingerprint, "step", name), work
-        )
+        with Setting(_stepping, self):
+            return await self._call(f"in the step {name}", key, identity, work)
 
     async def ask(self, question: object, key: str | int | None) -> Any:
         self.require_open()
@@ -169,16 +199,15 @@ class ChildRuns:
         from meshflow._util.json_values import snapshot
 
         question = snapshot("a question", question)
-        identity = partial(fingerprint, "ask", "ask", question=question)
-        return await self._call(
-            "asking", key, identity, partial(user_steps.ask, self._ctx, question)
-        )
+        identity: Identity = fingerprint("ask", "ask", question=question), {}
+        work = partial(user_steps.ask, self._ctx, question)
+        return await self._call("asking", key, lambda: identity, work)
 
     async def _call(
         self,
         doing: str,
         key: str | int | None,
-        identity: Callable[[], Fingerprint],
+        identity: Callable[[], Identity],
         work: Callable[[Any], Awaitable[T]],
     ) -> T:
         name = _checked_key(key)
@@ -241,6 +270,7 @@ class ToolCallHost(ChildRuns):
         self._node = node
         self._pending = call
         super().__init__(ctx, f"the call of {call.request.name}", (*call.keys, "context"))
+        self._is_in_step = call.tool is None or not call.tool.idempotent
 
     def _saving(self, record: Record) -> CallsInStep | RepeatedCalls:
         from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
@@ -248,7 +278,7 @@ class ToolCallHost(ChildRuns):
         tool, is_saved = self._pending.tool, self._pending.saved is not None
         if tool is None or not (tool.idempotent and is_saved):
             return CallsInStep(record.child(self._keys, None), self._owner, ())
-        own = record.child(self._keys, {})
+        own = record.child(self._keys, ({}, {}))
         return RepeatedCalls(
             own, self._owner, self._is_beneath, is_step=True, in_thread=tool.needs_thread
         )

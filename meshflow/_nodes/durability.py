@@ -25,7 +25,9 @@ def attempt_for(
         return None
     from meshflow._engine.durable.attempt import Attempt
 
-    return Attempt(lease, kind, inputs)
+    attempt = Attempt(lease, kind, inputs)
+    attempt.has_approver = keywords.get("approve") is not None
+    return attempt
 
 
 def _lease_for(keywords: RunOptions) -> Lease | None:
@@ -47,5 +49,7 @@ def after_earlier_attempts(
     claim, settings = attempt.lease.claimed, ctx.settings
     settings.call_ids.update(attempt.contents.call_ids())
     if settings.budget is not None:
-        count_earlier(settings.budget, claim.serial, claim.attempt, attempt.spending.by_attempt)
+        spent = attempt.spending.by_attempt
+        excess = count_earlier(settings.budget, claim.serial, claim.attempt, spent)
+        attempt.refusal = excess if spent else None
     return body(ctx)

@@ -60,7 +60,7 @@ class Flow(Node[Any]):
         return "flow"
 
     async def _execute(self, ctx: NodeContext) -> str | Result[Any]:
-        children = ChildRuns(ctx, f"the flow {self.name}")
+        children = ChildRuns(ctx, f"the flow {self.name}", fn=self.fn)
         answer = await children.during(partial(self._call, ctx, FlowContext(ctx, children)))
         if isinstance(answer, Result) or ctx.record is None or ctx.record.was_cut_short:
             return answer

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import attrs
-
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import Message, ToolSpec
+from meshflow._data.notes import without_notes
 from meshflow._data.results import Result
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, check_room_for, execute_agent
 from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.node import Node
-from meshflow._nodes.views import with_calls_as_text
 from meshflow._steps.settings import NodeContext
 from meshflow.tools._base import CallSite, Tool, wire_name
 
@@ -33,20 +31,20 @@ async def converse(members: Sequence[Node[Any]], ctx: NodeContext) -> Result[Any
     """Give each member that is handed the conversation a turn, until one answers."""
 
     def record(result: Result[Any]) -> None:
-        ctx.messages.extend(itertools.dropwhile(lambda m: m.role == "user", result.messages))
+        said = without_notes(result.messages)  # the team's own result has them
+        ctx.messages.extend(itertools.dropwhile(lambda message: message.role == "user", said))
 
     agents = _by_name(members)
-    last_speaker = next((m.sender for m in reversed(ctx.history) if m.role == "assistant"), "")
-    speakers = [last_speaker if last_speaker in agents else members[0].name]
+    speakers = [_holder(ctx.history, agents) or members[0].name]
     for turn in range(1 + MAX_TRANSFERS):
         agent = agents[speakers[-1]]
         assignment = Assignment(
             tools=_transfers_from(agent, agents.values()),
-            conversation=tuple(_as_seen_by(agent.name, [*ctx.history, *ctx.messages])),
+            conversation=(*ctx.history, *ctx.messages),
         )
         body = partial(execute_agent, agent, assignment)
         result = await ctx.call(
-            (f"turn {turn}",), agent.name, body, ctx.task, decides=True, on_result=record
+            (f"turn {turn}",), agent.name, body, ctx.task, share="whole", on_result=record
         )
         if not isinstance(result.value, Transfer):
             return result
@@ -54,6 +52,32 @@ async def converse(members: Sequence[Node[Any]], ctx: NodeContext) -> Result[Any
     raise MeshflowError(
         f"{ctx.name} has no answer after {MAX_TRANSFERS} transfers: {' > '.join(speakers)}"
     )
+
+
+def _holder(history: Sequence[Message], names: Collection[str]) -> str | None:
+    """The member who wrote the last reply, or to whom that one had handed the conversation."""
+    targets = {_tool_name(name): name for name in names}
+    speaker, succeeded, has_replies = None, set[str](), False
+    for message in reversed(history):
+        if message.role == "tool" and not message.failed:
+            succeeded.add(message.call_id)
+        elif message.role == "user" and has_replies:
+            break
+        elif message.role == "assistant" and message.sender in names:
+            # A stranger has written since. That is a sub-agent only if this reply made calls.
+            is_superseded = speaker is None and has_replies and not message.tool_calls
+            if is_superseded or speaker not in (None, message.sender):
+                break
+            speaker = message.sender
+            for call in message.tool_calls:
+                if call.name in targets and call.id in succeeded:
+                    return targets[call.name]
+        has_replies |= message.role == "assistant"
+    return speaker
+
+
+def _tool_name(member: str) -> str:
+    return wire_name(f"transfer_to_{member}")
 
 
 def _by_name(members: Iterable[Node[Any]]) -> dict[str, Agent[Any]]:
@@ -77,16 +101,8 @@ def _transfer_to(agent: Agent[Any]) -> Tool:
         return prompts.transferred_to(agent.name)
 
     spec = ToolSpec(
-        wire_name(f"transfer_to_{agent.name}"),
+        _tool_name(agent.name),
         prompts.transfer_to(agent.name, agent.description),
         {"type": "object", "properties": {}},
     )
     return Tool(spec, lambda call: act, transfers_to=agent.name)
-
-
-def _as_seen_by(name: str, conversation: Iterable[Message]) -> Iterator[Message]:
-    def is_anothers(message: Message) -> bool:
-        return message.role == "assistant" and message.sender not in ("", name)
-
-    for message in with_calls_as_text(conversation, is_anothers):
-        yield attrs.evolve(message, opaque={}) if is_anothers(message) else message

@@ -93,6 +93,10 @@ class Node(ToolSource, Generic[T_co]):
         """The task that `inputs` amount to, and what does it."""
         raise TypeError(f"the task of {self.name} must be a str; only a Crew takes a dict")
 
+    def _with_values(self, failed: Result[Any], saved: list[Any]) -> Result[Any]:
+        """A failed result from a journal, with the `saved` values of its `task_outputs`."""
+        return failed
+
     def _as_tool(self) -> Tool:
         return node_tool(self, self._kind(), self._execute)
 
@@ -167,6 +171,10 @@ def open_run(
         lease=lease,
         is_detailed=is_detailed,
     )
+
+
+def with_values(node: Node[Any], failed: Result[Any], saved: list[Any]) -> Result[Any]:
+    return node._with_values(failed, saved)
 
 
 def agents_of(node: Node[Any]) -> AgentMap:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping
 
 from meshflow._data.messages import Message
+from meshflow._data.notes import MadeCall, as_lines, labelled, quoted, told
 
 MODERATOR = "You moderate a conversation."
 WHO_HANDLES = "Who should handle this request?"
 WHO_SPEAKS = "Who should speak next?"
 GO_ON = "Continue."
-
-
-def labelled(outputs: Iterable[tuple[str, str]]) -> str:
-    return "\n\n".join(f"[{name}]\n{output}" for name, output in outputs)
 
 
 def with_earlier_work(task: str, outputs: list[tuple[str, str]]) -> str:
@@ -53,17 +49,11 @@ def transferred_to(name: str) -> str:
     return f"{name} has the conversation now, and answers the user."
 
 
-def what_another_did(reply: Message, results: Iterable[Message]) -> str:
-    """Each part is one line, so that no tool's result can pass for a label or for the user."""
+def what_another_did(reply: Message, results: Iterable[Message], limit: int | None) -> str:
+    """Each result is cut to `limit` characters."""
     lines = [f"[From {reply.sender}, another agent, and not from the user]"]
     if reply.content:
-        lines.append(f"{reply.sender} said: {_quoted(reply.content)}")
+        lines.append(f"{reply.sender} said: {quoted(reply.content)}")
     for call, result in zip(reply.tool_calls, results, strict=True):
-        outcome = "failed" if result.failed else "returned"
-        lines.append(f"{reply.sender} called {call.name} with {call.arguments}")
-        lines.append(f"{call.name} {outcome}: {_quoted(result.content)}")
-    return "\n".join(" ".join(line.splitlines()) for line in lines)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        lines += told(MadeCall(reply.sender, call, result), limit)
+    return as_lines(lines)

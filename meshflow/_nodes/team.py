@@ -10,8 +10,10 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import OutputError, ToolError
+from meshflow._data.notes import labelled
 from meshflow._data.results import Result
 from meshflow._engine.activity import Places
+from meshflow._engine.call import Share
 from meshflow._engine.stream import Stream
 from meshflow._nodes import handoff, prompts
 from meshflow._nodes.agent import Agent, check_room_for, execute_agent
@@ -93,6 +95,9 @@ class Team(Node[Any]):
         return self._agent_map
 
     async def _execute(self, ctx: NodeContext) -> Result[Any]:
+        if self.pattern in ("sequential", "parallel", "race"):
+            members = enumerate(self.agents)
+            ctx.require_children(lambda: {(f"member {n}",): each.name for n, each in members})
         return await _PATTERNS[self.pattern](self, ctx)
 
 
@@ -103,12 +108,12 @@ def _call_member(
     task: str,
     *,
     check: bool = True,
-    decides: bool = False,
+    share: Share | None = None,
     inputs: object = None,
 ) -> Awaitable[Result[Any]]:
     keys, body, kind = (f"member {index}",), body_of(member), kind_of(member)
     return ctx.call(
-        keys, member.name, body, task, kind=kind, inputs=inputs, check=check, decides=decides
+        keys, member.name, body, task, kind=kind, inputs=inputs, check=check, share=share
     )
 
 
@@ -118,9 +123,9 @@ async def _sequential(team: Team, ctx: NodeContext) -> Result[Any]:
     check = team.on_error == "cancel"
     for index, member in enumerate(team.agents):
         prompt = prompts.with_earlier_work(ctx.task, outputs)
-        decides = check and index == len(team.agents) - 1
+        share: Share | None = "whole" if index == len(team.agents) - 1 else None
         result = await _call_member(
-            ctx, index, member, prompt, check=check, decides=decides, inputs=outputs[-1:]
+            ctx, index, member, prompt, check=check, share=share, inputs=outputs[-1:]
         )
         results.append(result)
         if result.status != "failed":
@@ -133,12 +138,13 @@ async def _parallel(team: Team, ctx: NodeContext) -> Result[Any]:
     check = team.on_error == "cancel"
 
     async def take_part(index: int) -> None:
-        results[index] = await _call_member(ctx, index, team.agents[index], ctx.task, check=check)
+        member = team.agents[index]
+        results[index] = await _call_member(ctx, index, member, ctx.task, check=check, share="part")
 
     async with ctx.open_group() as group:
         group.start_each(take_part, range(len(team.agents)), team.max_concurrency)
     answers = answers_among(ctx, (results[index] for index in sorted(results)))
-    output = prompts.labelled(
+    output = labelled(
         (member.name, results[index].output)
         for index, member in enumerate(team.agents)
         if results[index].status != "failed"
@@ -198,14 +204,14 @@ async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
         return 1 + others.index(chosen), chosen.name
 
     index, name = await ctx.decide("route", pick)
-    return await _call_member(ctx, index, _chosen(team, ctx, index, name), ctx.task, decides=True)
+    return await _call_member(ctx, index, _chosen(team, ctx, index, name), ctx.task, share="whole")
 
 
 async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
     leader = team.agents[0]
     assert isinstance(leader, Agent)
     body = partial(execute_agent, leader, Assignment(tools=_members_as_tools(team)))
-    return await ctx.call(("member 0",), leader.name, body, ctx.task, decides=True)
+    return await ctx.call(("member 0",), leader.name, body, ctx.task, share="whole")
 
 
 def _members_as_tools(team: Team) -> tuple[Tool, ...]:

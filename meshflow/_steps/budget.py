@@ -65,11 +65,17 @@ class Budget:
         return None
 
 
-def count_earlier(budget: Budget, run: int, attempt: int, spent: Mapping[int, Usage]) -> None:
-    """Before `attempt` of a durable run: add what its earlier ones spent, unless that is known."""
+def count_earlier(
+    budget: Budget, run: int, attempt: int, spent: Mapping[int, Usage]
+) -> BudgetExceeded | None:
+    """Before `attempt` of a durable run: add what its earlier ones spent, unless that is known.
+
+    Returns an error if the budget is then exceeded.
+    """
     with budget._lock:
         last, budget._last_attempts[run] = budget._last_attempts.get(run, 0), attempt
         budget._spent = sum((usage for n, usage in spent.items() if n > last), budget._spent)
+        return budget._excess()
 
 
 @attrs.define

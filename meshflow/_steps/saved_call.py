@@ -9,16 +9,12 @@ from typing import TYPE_CHECKING, Any
 from meshflow._data.errors import ToolError
 from meshflow._engine.durable import playback
 from meshflow._engine.durable.fingerprints import digest
+from meshflow._engine.durable.saved_run import INTERRUPTED
 from meshflow._util.schemas.saved_model import SAVED_MODEL
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
     from meshflow._steps.tool_call import PendingCall
-
-INTERRUPTED = (
-    "the call was interrupted before it had a result, and was not run again; "
-    "it may have had some effect"
-)
 
 
 class SavedCall:
@@ -39,10 +35,31 @@ class SavedCall:
         self.has_result = self._saved is not None and "message" in self._saved
         self._skipped: list[playback.Branch] = []
         was_asked = self._attempt.questions.get(self._key) is not None
-        if not self.has_result and self._saved is not None and not call.may_repeat:
+        if self._saved is not None and self.has_result:  # the run may stop before it is replayed
+            call.result = self._attempt.contents.load_message(self._saved["message"])
+        else:
+            self._check_what_ran_beneath(record.number)
+        if (
+            not self.has_result
+            and self._saved is not None
+            and (call.is_node or not call.may_repeat)
+        ):
             call.action = ToolError(INTERRUPTED)
         self._may_run = not (self.has_result or isinstance(call.action, Exception))
         call.needs_approval = was_asked or (call.needs_approval and self._may_run)
+
+    def _check_what_ran_beneath(self, number: int) -> None:
+        """A node's steps and those of a function's nodes have different addresses."""
+        call, contents = self._call, self._attempt.contents
+        beneath = contents.beneath_step(number, call.keys)
+        if beneath or self._saved is not None:
+            call.fail(INTERRUPTED)
+        for node in filter(contents.had_effect, beneath):
+            if call.is_node != (contents.get(node, "node")["keys"][-1] != "context"):
+                raise self._attempt.changed(
+                    f"the call {self._record.quoted_address(call.keys)} has had effects, and its "
+                    f"tool {call.request.name} is now gone or of another kind"
+                )
 
     @property
     def idempotency_key(self) -> str:
@@ -55,11 +72,13 @@ class SavedCall:
         has_verdict = self._attempt.questions.has_verdict(self._key)
         return self._call.needs_approval and self._may_run and not has_verdict
 
-    def ask(self, node_name: str) -> bool:
+    async def ask(self, node_name: str) -> bool:
         """Returns whether there is a new question to commit."""
         if not self.needs_verdict:
             return False
         self._record.require_unfinished(self._call.keys)
+        if self._attempt.questions.get(self._key) is None:
+            await self._record.before_effect(self._call.request)
         return self._attempt.questions.ask(self._key, self._call.request, node_name)
 
     async def verdict(self, approve: Callable[[], Awaitable[object]] | None) -> object:
@@ -80,14 +99,18 @@ class SavedCall:
         if saved.get("transfers_to", "") not in ("", call.transfers_to):
             raise self._attempt.changed(f"the conversation was handed to {saved['transfers_to']}")
         await playback.play_all(self._record, saved.get("branches", ()))
-        call.result = self._attempt.contents.load_message(saved["message"])
         call.is_final = "final" in saved
         call.value = {"text": call.result.content, "model": SAVED_MODEL}.get(saved.get("final", ""))
 
     async def around(self, run: Callable[[], Awaitable[None]]) -> None:
         record, call = self._record, self._call
+        if call.is_node:
+            await record.begin_step(call.keys)
+            return await run()
+        await record.before_effect(call.request)
         await record.begin_step(call.keys)
-        if call.is_node or self._saved is not None:
+        if self._saved is not None:
+            await self._attempt.commit()  # an owner that has been replaced learns of it here
             return await run()
         try:
             record.put(self._name, {"began": True})

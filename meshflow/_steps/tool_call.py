@@ -52,6 +52,8 @@ class PendingCall:
         """What the tool returned, without its files. Kept only for a final tool."""
         self.is_final = self.tool is not None and self.tool.final
         self.may_have_acted = False
+        self.has_result = False
+        """Whether `result` is the call's own, and not what stands in for one."""
         self.saved: SavedCall | None = None
         """Set if the call is saved in a journal."""
         self._tools = tools
@@ -122,6 +124,7 @@ async def call_tool(
             call.fail(f"{call.stage} raised {type(next(leaves(error))).__name__}")
             raise
         call.fail(describe(error))
+    call.has_result = True
     if call.saved is not None:
         await call.saved.save_result()
     return None
@@ -157,7 +160,6 @@ class _Execution:
 
     async def through(self, middleware: Sequence[Layer]) -> None:
         innermost = _Once(self._run) if self._call.needs_approval else self._run
-        self._call.may_have_acted = bool(middleware)
         with self._around_middleware:
             value = await chain(self._step, middleware, self._link, innermost)()
         if self._around_middleware.cancelled_caught:

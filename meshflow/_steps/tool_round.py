@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from meshflow._data.errors import MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.files import summary
 from meshflow._data.messages import ToolCall
+from meshflow._data.notes import MadeCall
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
 from meshflow._steps.settings import Layer, NodeContext
@@ -89,6 +90,14 @@ class ToolRound:
             for call in () if ctx.is_paused else pending:
                 self._report(call)
             ctx.messages.extend(call.result for call in pending)
+            if not ctx.is_root:
+                ctx.note_calls(
+                    [
+                        MadeCall(ctx.name, call.request, call.result if call.has_result else None)
+                        for call in pending
+                        if call.saved is None and (call.has_result or call.may_have_acted)
+                    ]
+                )
 
     async def _consult_journal(self, record: Record, pending: list[PendingCall]) -> None:
         """Questions are saved before they are announced, so that a reader can answer at once."""
@@ -100,7 +109,8 @@ class ToolRound:
         has_news, can_ask = False, record.can_pause or self._ctx.settings.approve is not None
         for call in pending:
             call.saved = SavedCall(record, call)
-            has_news |= can_ask and call.saved.ask(self._ctx.name)
+        for saved in (call.saved for call in pending if call.saved and can_ask):
+            has_news |= await saved.ask(self._ctx.name)
         if has_news:
             await record.attempt.commit()
 

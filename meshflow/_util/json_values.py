@@ -20,6 +20,7 @@ from meshflow._util.surrogates import fix_surrogates
 
 MAX_ITEMS = 100_000
 """In all, from the iterables in a value that are not built-in collections. One may be endless."""
+MAX_NESTING = 100
 
 
 def to_json(what: str, value: object) -> bytes:
@@ -38,6 +39,27 @@ def to_json(what: str, value: object) -> bytes:
 def snapshot(what: str, value: object) -> Any:
     """A copy made only of JSON's types, which later changes to `value` do not reach."""
     return msgspec.json.decode(to_json(what, value))
+
+
+def as_saved(value: object) -> dict[str, Any]:
+    """A typed answer's value for a journal. It is empty for a value that cannot be JSON."""
+    try:
+        return {"json": snapshot("the value", value), "type": type(value).__name__}
+    except Exception:  # the user's own serializer may raise anything
+        return {}
+
+
+def require_shallow(what: str, data: object) -> None:
+    """Raise `ValueError` if JSON `data` is nested so deeply that copying it could fail."""
+    level = [data]
+    for _ in range(MAX_NESTING + 1):
+        nested = (each for each in level if isinstance(each, dict | list))
+        if not (
+            containers := [each.values() if isinstance(each, dict) else each for each in nested]
+        ):
+            return
+        level = list(chain.from_iterable(containers))
+    raise ValueError(f"{what} is nested more than {MAX_NESTING} levels deep")
 
 
 def read_ahead(value: object) -> object:

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from meshflow._engine.stream import lease_of
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
@@ -22,6 +23,7 @@ from meshflow._journal.served import Conflict, UnknownRun
 from meshflow._nodes.node import Node, kind_of
 from meshflow._util import checks
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, RunSettings
+from meshflow.serve._durable.catching_up import NO_SUCH_RUN, gone
 from meshflow.serve._durable.found import JournaledRun
 from meshflow.serve._durable.runs import DurableRuns, open_durable_replica
 from meshflow.serve._durable.verdicts import authorised_verdicts
@@ -30,16 +32,22 @@ from meshflow.serve._page import routes as page
 from meshflow.serve._runs.found import FoundRun, LoggedRun
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
-from meshflow.serve._runs.responses import Attached, Renderer, as_sse, run_header, undetailed
+from meshflow.serve._runs.responses import (
+    Attached,
+    Renderer,
+    as_sse,
+    preceded,
+    run_header,
+    undetailed,
+)
 from meshflow.serve._runs.runner import RUN_ID, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
-from meshflow.serve._web.bodies import Answers, RunRequest, read_json
+from meshflow.serve._web.bodies import Answers, RunRequest
 from meshflow.serve._web.details import PAGE_HEADER
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import has_left, json_response
+from meshflow.serve._web.uploads import Uploads
 from meshflow.serve._web.view import NOBODY_MAY_ANSWER, ClientView
-
-_NO_SUCH_RUN = "there is no such run"
 
 
 class App:
@@ -103,6 +111,7 @@ class App:
         )
         self._current: Replica | None = None
         self._durable: DurableRuns | None = None
+        self._uploads = Uploads()
         self._created = int(time.time())
         refused = (HTTPException, Conflict, UnknownRun, StoreError, StorageError)
         self._starlette = Starlette(
@@ -195,7 +204,7 @@ class App:
 
     async def _read(self, request: Request) -> tuple[RunSettings, Any]:
         settings = await self._config.settings_for(request)
-        return settings, await read_json(request, self._config.max_body_bytes)
+        return settings, await self._uploads.read_json(request, self._config.max_body_bytes)
 
     async def _converse(
         self,
@@ -231,6 +240,8 @@ class App:
     ) -> Runner:
         owner, config, replica = settings.pop("owner", ""), self._config, self._replica
         stream = wanted.open(config.node, settings)
+        if (lease := lease_of(stream)) is not None:  # `prepare` gave a journal
+            lease.run_owner = owner
         view = ClientView(stream, new_run_id(), debug=config.debug, could_pause=could_pause)
         return await replica.start(view, owner, attached=not wanted.background)
 
@@ -244,10 +255,23 @@ class App:
     ) -> Response:
         """With `renderer`, the run's owner gets what follows."""
         config, durable, caller = self._config, self._durable, settings.get("owner", "")
-        if durable is None or not config.takes_answers:
+        if durable is None or not (config.takes_answers or sent.gives_up):
             raise HTTPException(403, NOBODY_MAY_ANSWER)
-        if (found := await JournaledRun.find(durable, sent.run_id)) is None:
-            raise HTTPException(404, _NO_SUCH_RUN)
+        found = await JournaledRun.find(durable, sent.run_id)
+        if renderer is not None and sent.then is not None:
+            lacking = ""
+            if found is not None and found.owner == caller:
+                answers = [] if sent.gives_up else sent.answers
+                verdicts = await authorised_verdicts(
+                    config, durable.served, request, caller, found.run, answers, only_pending=True
+                )
+                lacking = await durable.conclude(found.run, verdicts, sent, renderer)
+                settings = await config.settings_for(request)  # its history may have grown
+            return await self._start(sent.then(), settings, preceded(lacking, renderer), headers)
+        if found is None and renderer is not None and sent.tally is not None:
+            return Response(gone(renderer, sent.run_id), 200, headers, "text/event-stream")
+        if found is None:
+            raise HTTPException(404, NO_SUCH_RUN)
         run = found.run
         renderer = renderer if caller == run.owner else None
         verdicts = await authorised_verdicts(
@@ -256,9 +280,10 @@ class App:
         if renderer is None:
             await durable.answer(run.id, verdicts)
             return _accepted(run.id)
-        runner = await durable.answer_attached(run, verdicts, answer_is_text=sent.answer_is_text)
+        runner = await durable.answer_attached(run, verdicts, sent)
         if runner is None:
-            return durable.catching_up(run, renderer, headers)
+            run = await durable.served.find(run.id)  # as the verdicts have left it
+            return durable.catching_up(run, sent, renderer, headers)
         return Attached(runner, renderer(runner.view), headers)
 
     # The page's own routes
@@ -294,7 +319,7 @@ class App:
             record = await self._replica.reader.look_up(run_id)
             found = None if record is None else LoggedRun(run_id, record, self._replica)
         if found is None or found.owner != settings.get("owner", ""):
-            raise HTTPException(404, _NO_SUCH_RUN)
+            raise HTTPException(404, NO_SUCH_RUN)
         return found
 
 
@@ -306,7 +331,7 @@ async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, Conflict):
         error = HTTPException(409, str(error))
     elif isinstance(error, UnknownRun):  # it has been forgotten just now
-        error = HTTPException(404, _NO_SUCH_RUN)
+        error = HTTPException(404, NO_SUCH_RUN)
     elif not isinstance(error, HTTPException):
         log_failure("a request", error)
         what = "run log" if isinstance(error, StoreError) else "journal"

@@ -55,14 +55,15 @@ async def test_the_stream_has_what_its_result_will_report(runs, outbox):
     assert (seen["tool_result"], seen["node_end"], seen["done"]) == (0, 200, 200)
 
 
-async def test_an_on_end_that_fails_has_still_been_told(runs):
+async def test_the_usage_that_a_failing_on_end_got_is_reported_again(runs):
     async def bill(result):
         raise OSError("no ledger")
 
     first = await runs.attempt(agent := scripted("a", "Hi"), on_end=bill)
-    assert first.status == (await runs.info()).status == "failed" and first.usage.requests == 1
+    assert (first.status, first.usage.requests) == ("failed", 0)
+    assert (await runs.info()).status == "completed"
     again = await runs.attempt(agent)
-    assert (again.output, again.usage.requests) == ("Hi", 0)
+    assert (again.output, again.usage.requests, len(agent.model.requests)) == ("Hi", 1, 1)
 
 
 @pytest.mark.parametrize("pattern", ["AAA", "ABC", "ABA"])

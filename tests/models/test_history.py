@@ -134,7 +134,7 @@ def test_a_result_without_its_call_is_left_out_and_a_call_without_its_result_get
     assert [role for role, _ in sent] == ["user", "assistant", "user"][bool(provider) :]
     assert said(ONE, ASKS, provider=provider)[2] == (
         "tool",
-        "Error: The call was interrupted, and has no result.",
+        "Error: The call was interrupted, and has no result. It may have had some effect.",
     )
     assert said(ONE, ASKS, TWO, RESULT, provider=provider)[2] == ("tool", "seen")
 

@@ -3,6 +3,7 @@
 import pytest
 
 from meshflow import Crew, Flow, GroupChat, GroupChatManager, Message, Result, Task, Team, ToolCall
+from meshflow._data.notes import without_notes
 from tests.support.fakes import FOREVER, scripted
 from tests.support.grammar import check_history
 
@@ -46,7 +47,7 @@ ALL = KNOWN_BEFOREHAND | KNOWN_AFTERWARDS
 @pytest.mark.parametrize("around", ALL.values(), ids=ALL)
 async def test_it_keeps_the_deciding_agents_calls_just_before_the_answer(around):
     result = await around(booker("b")).run("Book it")
-    *before, call, outcome, answer = result.transcript
+    *before, call, outcome, answer = without_notes(result.transcript)
     assert [*before, answer] == result.messages
     assert (call.sender, call.content, outcome.content) == ("b", "Wait.", "booked by b")
     check_history(result.transcript)
@@ -59,7 +60,9 @@ async def test_a_booking_that_was_made_outlives_the_run(around, then):
         async for chunk in stream:
             if chunk.content == "Half" and then is FOREVER:
                 break
-    assert stream.result.messages[1:] == []
+    *_, note, so_far = stream.result.messages
+    assert "booked by b" in note.content and (so_far.content, so_far.interrupted) == ("Half", True)
+    assert stream.result.transcript[-1] == so_far
     assert tool_results(stream.result.transcript) == ["booked by b"]
     check_history(stream.result.transcript)
 
@@ -78,14 +81,16 @@ async def test_a_reply_that_was_taken_back_is_not_kept():
     assert [m.content for m in result.transcript] == ["go", "", "booked", "1"]
 
 
-async def test_without_one_deciding_agent_it_is_the_messages():
+async def test_without_one_deciding_agent_every_call_is_a_note():
     async def own_words(ctx, task):
         await ctx.run(booker("c"), task)
         return "Fine."
 
     for node in (Team([booker("a"), booker("b")], "parallel"), Flow(own_words)):
         result = await node.run("go")
-        assert result.transcript == result.messages and len(result.messages) == 2
+        task, *notes, answer = result.transcript
+        assert result.messages == [task, answer] and len(notes) == len(result.outputs)
+        assert all(f"booked by {name}" in str(notes) for name in result.outputs)
 
 
 def test_a_result_made_by_hand_has_its_messages():

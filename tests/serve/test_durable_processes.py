@@ -3,12 +3,16 @@
 import signal
 from contextlib import suppress
 
+import anyio
 import httpx2
 import pytest
 
+from meshflow._journal.served import ServedRuns
+from meshflow.durable import Journal
 from tests.serve.fleet import Fleet, Reader, free_port, obey, text_of
 from tests.serve.servers import Events, until
 from tests.serve.test_answers import paused
+from tests.serve.worker_team import agent
 from tests.support.grammar import check_grammar
 from tests.support.server import Server
 
@@ -99,3 +103,40 @@ def test_with_a_journal_in_memory_a_shutdown_closes_every_stream(stack, tmp_path
         server.popen.send_signal(signal.SIGTERM)
         assert events.to_end().status == "cancelled"
     assert server.wait() == 0
+
+
+def test_the_runs_beside_one_that_kills_its_process_do_not_fail(fleet):
+    server = fleet.replica()
+    http = server.client()
+    healthy = [http.start("hang") for _ in range(3)]
+    fleet.upstream.block_until(lambda: len(fleet.upstream.requests) == 3)
+    run_id, (call_id,) = paused(http, http.start("refund crash"))
+    with suppress(httpx2.TransportError):
+        http.answer(run_id, call_id)
+    assert server.wait() == -signal.SIGKILL
+    for _ in range(5):
+        assert fleet.replica().wait() == -signal.SIGKILL
+    http = fleet.replica().client()
+    http.once(run_id, "failed")
+    asked = len(fleet.upstream.requests)
+    for each in healthy:
+        assert http.status(each) == "running"
+        http.delete(f"/runs/{each}")
+        http.once(each, "cancelled")
+    assert fleet.count() == {"refund": 1, "crash": 6} and asked > 3
+
+
+def test_a_run_that_is_stopped_on_a_dead_server_ends_with_all_that_it_did(fleet):
+    server = fleet.replica()
+    http = server.client()
+    run_id, (call_id,) = paused(http, http.start("refund hang"))
+    http.answer(run_id, call_id)
+    fleet.upstream.block_until(lambda: len(fleet.upstream.requests) == 2)
+    server.kill()
+    with Journal(fleet.folder / "runs.db") as journal:
+        anyio.run(ServedRuns(journal, agent.name).stop, run_id)
+    http = fleet.replica().client()
+    messages, events = http.once(run_id, "cancelled")["messages"], http.log(run_id)
+    (result,) = (chunk for chunk in events.chunks if chunk.kind == "tool_result")
+    assert (messages[2]["content"], result.metadata["failed"]) == (result.content, False)
+    assert (events.status, len(fleet.upstream.requests)) == ("cancelled", 2)

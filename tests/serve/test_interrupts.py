@@ -1,8 +1,9 @@
 """AG-UI's interrupts."""
 
+import anyio
 import pytest
 
-from meshflow import Agent, Flow, ModelError, OutputError, Team
+from meshflow import Agent, Flow, ModelError, OutputError, Team, tool
 from meshflow.models import Fallback
 from meshflow.serve import App
 from meshflow.testing import ScriptedModel
@@ -47,7 +48,8 @@ def test_a_resume_sends_only_what_is_new(serve, journal, shop, payload, status, 
         (None, "It is done."),
     ]
     assert (second.last["result"], shop.refunds) == ("It is done.", [900] * ("900" in result))
-    assert resume(http, first, payload, status).status_code == 409
+    repeat = Client(resume(http, first, payload, status).text)
+    assert (repeat.last["result"], repeat.messages) == ("It is done.", {})
 
 
 def test_only_the_id_and_the_verdict_are_read_and_only_the_owner_gets_the_rest(
@@ -140,3 +142,56 @@ def test_a_resume_adds_neither_a_refused_reply_nor_its_correction(serve, journal
     second = Client(resume(http, first, True).text)
     added = [m["content"] for m in second.messages.values() if m["role"] != "user"]
     assert added == ["refunded 900", "It is done."]
+
+
+GO, NEXT = ({"role": "user", "content": text} for text in ("Go", "Forget it. Where is it?"))
+
+
+def run_id_of(client):
+    return client.last["outcome"]["interrupts"][0]["id"][:24]
+
+
+@pytest.mark.parametrize("ending", ["It is done.", ValueError("x")], ids=["completed", "failed"])
+def test_a_resume_whose_response_was_lost_can_be_repeated(serve, journal, shop, ending):
+    clerk = shop.agent(["One moment. ", refund(900)], ending)
+    http = serve(App(clerk, journal=journal, **shop.settings()))
+    thread = GO, *(first := begin(http)).messages.values()
+    resume(http, first, True, "resolved", *thread)
+    repeat = Client(resume(http, first, True, "resolved", *thread).text)
+    said = [message["content"] for message in repeat.messages.values()]
+    assert (repeat.last["type"], shop.refunds) == ("RUN_FINISHED", [900])
+    assert said == ["refunded 900", "It is done."][: 1 + isinstance(ending, str)]
+    assert bool(repeat.all("CUSTOM")) != isinstance(ending, str)
+
+
+def test_a_resume_of_a_run_that_is_gone_clears_the_interrupts(serve, journal, shop):
+    http = serve(App(shop.clerk(), journal=journal, **shop.settings()))
+    anyio.run(journal.forget, run_id_of(first := begin(http)))
+    last = Client(resume(http, first, True).text)
+    assert (last.last["outcome"], shop.refunds) == ({"type": "cancelled"}, [])
+    assert last.all("CUSTOM")[0]["value"]["message"] == "there is no such run"
+
+
+@pytest.mark.parametrize(
+    ("status", "result"),
+    [
+        ("cancelled", "cancelled before it started"),
+        ("resolved", "refunded 900"),
+        ("gone", "The call was interrupted"),
+    ],
+)
+def test_a_new_message_beside_the_verdicts_is_answered(serve, journal, shop, status, result):
+    replies = ["One moment. ", refund(900)], *["Refunded."] * (status == "resolved"), "In Oslo."
+    clerk = scripted("clerk", *replies, tools=[tool(shop.refund, needs_approval=True)])
+    settings = shop.settings() | {"may_answer": lambda *_: status == "resolved"}
+    http = serve(App(clerk, journal=journal, **settings))
+    thread = GO, *(first := begin(http)).messages.values(), NEXT
+    if status == "gone":
+        anyio.run(journal.forget, run_id_of(first))
+    second = Client(resume(http, first, True, status.replace("gone", "cancelled"), *thread).text)
+    _, _, outcome, *_, task = clerk.model.requests[-1].messages
+    assert (second.last["result"], task.content) == ("In Oslo.", NEXT["content"])
+    assert outcome.content.startswith(result) and shop.refunds == [900] * (status == "resolved")
+    if status != "gone":
+        assert second.all("TOOL_CALL_RESULT")[0]["content"] == result
+        assert http.status(run_id_of(first)) == status.replace("resolved", "completed")

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from meshflow import Agent
+from meshflow import Agent, ToolCall
 from meshflow.models import OpenAIChat
 from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
@@ -150,4 +150,18 @@ def test_nothing_waits_for_ever_on_a_frozen_redis(pair, redis, under_way, upstre
         assert followed.positions[-2:] == [None, None]
         upstream.join()
     check_both_serve(pair, go_on)
-    until(lambda: pair[1].status(run_id) == "failed")
+    until(lambda: pair[1].status(run_id) == "cancelled")
+
+
+def test_a_run_that_ends_while_redis_is_away_has_one_outcome(serve, server, redis, shop, caplog):
+    clerk = shop.agent(["Looking. ", ToolCall("look_up")], "Found it.")
+    apps = [App(clerk, store=RedisStore(redis.url), prepare=lambda _: {"on_end": shop.on_end})]
+    first, other = serve(apps[0], server), serve(App(clerk, store=RedisStore(redis.url)))
+    with other.follow(run_id := first.start()) as response:
+        events = Events(response).to_token()
+        until(lambda: shop.lookups)
+        with redis.frozen():
+            shop.gate.set()
+            until(lambda: shop.ended and f"logging the run {run_id} failed" in caplog.text)
+        assert (events.to_end().status, events.text) == ("completed", "Looking. Found it.")
+    assert (shop.ended[0].status, other.status(run_id)) == ("completed", "completed")

@@ -12,14 +12,14 @@ from typing import Any
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
-from meshflow._engine.durable.fingerprints import Fingerprint, digest
+from meshflow._engine.durable.fingerprints import digest
 from meshflow._journal.encoding import compact
 from meshflow._journal.lease import Lease
-from meshflow._journal.rows import RUN_NODE
+from meshflow._journal.rows import RUN_NODE, Claim
 
 Keys = tuple[str, ...]
 
-_BOOKKEEPING = ("node", "usage", "ending", "returned", "outputs", "time left")
+_BOOKKEEPING = ("node", "usage", "ending", "returned", "output", "time left")
 
 
 def file_key(file: File) -> str:
@@ -27,19 +27,23 @@ def file_key(file: File) -> str:
 
 
 class Contents:
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, claim: Claim) -> None:
         self.added: list[int] = []
         """The nodes that this attempt was the first to save."""
         self._lease = lease
-        self._entries = lease.claimed.entries
+        self._entries = claim.entries
         self._children = defaultdict[int, dict[Keys, list[int]]](dict)
+        self._by_step = defaultdict[tuple[int, Keys], list[int]](list)
         self._with_progress: set[int] = set()
+        self._with_effects: set[int] = set()
         nodes = sorted(node for node, key in self._entries if key == "node")
         self._numbers = itertools.count(max(nodes, default=RUN_NODE) + 1)
         for node in nodes:
             self._link(node)
-        for node, key in self._entries:
+        for (node, key), value in self._entries.items():
             self._note_progress(node, key)
+            if " / call " in key or (key == "value" and value):  # a question's is empty
+                self._with_effects.update(self.lineage(node))
 
     def get(self, node: int, key: str) -> Any:
         return self._entries.get((node, key))
@@ -62,14 +66,20 @@ class Contents:
     def new_number(self) -> int:
         return next(self._numbers)
 
-    def add(self, node: int, parent: int, keys: Keys, fingerprint: Fingerprint) -> None:
-        self.put(node, "node", {"parent": parent, "keys": keys, "fingerprint": fingerprint})
+    def add(self, node: int, parent: int, keys: Keys, about: dict[str, Any]) -> None:
+        self.put(node, "node", {"parent": parent, "keys": keys, **about})
         self._link(node)
         self.added.append(node)
 
     def _link(self, node: int) -> None:
         entry = self._entries[node, "node"]
         self._children[entry["parent"]].setdefault(tuple(entry["keys"]), []).append(node)
+        if len(entry["keys"]) > 2:
+            self._by_step[entry["parent"], tuple(entry["keys"][:2])].append(node)
+
+    def beneath_step(self, parent: int, keys: Keys) -> list[int]:
+        """The nodes that were saved for one tool call."""
+        return self._by_step.get((parent, keys), [])
 
     def at(self, parent: int, keys: Keys) -> list[int]:
         """The nodes that were saved at one address. There are several if one was replaced."""
@@ -100,6 +110,10 @@ class Contents:
     def has_progress(self, node: int) -> bool:
         """Whether a step or a choice has been saved at or beneath `node`."""
         return node in self._with_progress
+
+    def had_effect(self, node: int) -> bool:
+        """Whether an earlier attempt began a tool or finished a `ctx.step` at or beneath `node`."""
+        return node in self._with_effects
 
     def _note_progress(self, node: int, key: str) -> None:
         if not key.startswith(_BOOKKEEPING) and node not in self._with_progress:

@@ -17,6 +17,7 @@ from meshflow._engine.durable import playback
 from meshflow._engine.durable.contents import Contents
 from meshflow._engine.durable.exceptions import load_exception, save_exception
 from meshflow._journal.encoding import compact
+from meshflow._util.json_values import as_saved
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
@@ -35,7 +36,9 @@ def save_failed(record: Record) -> None:
         if id(record.failure) in failures:
             ending["error"] = failures.index(id(record.failure))
         ending["branch"] = playback.branch_of(record, call, is_for_parent=False)
-        ending["result"] = _save_result(record.attempt.contents, call.outcome())
+        ending["result"] = _save_result(record.attempt.contents, result := call.outcome())
+        if result.task_outputs:
+            ending["values"] = [each and as_saved(each.value) for each in result.task_outputs]
     _save(record, ending)
 
 

@@ -10,6 +10,8 @@ from meshflow._data.messages import Message
 from meshflow._journal.encoding import dumps
 
 Fingerprint: TypeAlias = dict[str, str]
+Identity: TypeAlias = tuple[Fingerprint, dict[str, object]]
+"""A fingerprint, and details that are saved beside it, where the first release ignores them."""
 
 
 def fingerprint(kind: str, name: str, **inputs: object) -> Fingerprint:

@@ -7,7 +7,7 @@ with one that failed or was cancelled, or that a finished tool made. Such a call
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
 
 Branch = dict[str, Any]
+
+STARTS = ("node_start", "task_start")
 
 
 def failures_in(call: Call) -> list[Exception]:
@@ -61,6 +63,18 @@ def branches_of(records: Iterable[Record]) -> list[Branch]:
     return branches
 
 
+def renumbered(
+    saved: dict[str, Any], texts: list[str], ids: dict[int, int], parent: int, unused: Iterator[int]
+) -> StreamChunk:
+    """A branch's chunk for this stream. `ids` maps the saved `node_id`s so far to the new ones."""
+    chunk = StreamChunk.from_dict({**saved, "content": texts[saved["content"]]})
+    metadata = {**chunk.metadata, "replayed": True}
+    if chunk.kind in STARTS:
+        metadata["parent_id"] = ids.get(metadata["parent_id"], parent)
+        ids[chunk.node_id] = next(unused)
+    return attrs.evolve(chunk, metadata=metadata, node_id=ids.get(chunk.node_id, 0))
+
+
 async def play_all(record: Record, branches: Sequence[Branch]) -> None:
     for branch in branches:
         await play(record, branch)
@@ -76,13 +90,9 @@ async def play(record: Record, branch: Branch) -> list[Exception]:
     node_ids: dict[int, int] = {}
 
     def send(saved: dict[str, Any]) -> None:
-        chunk = StreamChunk.from_dict({**saved, "content": texts[saved["content"]]})
-        metadata = {**chunk.metadata, "replayed": True}
-        if chunk.kind in ("node_start", "task_start"):
-            metadata["parent_id"] = node_ids.get(metadata["parent_id"], call.node_id)
-            node_ids[chunk.node_id] = next(run.node_ids)
+        chunk = renumbered(saved, texts, node_ids, call.node_id, run.node_ids)
+        if chunk.kind in STARTS:
             run.send_all(run.ending.went_on())
-        chunk = attrs.evolve(chunk, metadata=metadata, node_id=node_ids.get(chunk.node_id, 0))
         error = None if saved["error"] is None else errors[saved["error"]]
         record.note(chunk, error)
         if error is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,17 +13,23 @@ import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.messages import ToolCall
+from meshflow._data.notes import MadeCall
 from meshflow._data.usage import Usage
 from meshflow._engine.activity import current_activity
 from meshflow._engine.durable import endings
 from meshflow._engine.durable.contents import Keys
-from meshflow._engine.durable.fingerprints import Fingerprint, fingerprint
+from meshflow._engine.durable.fingerprints import Fingerprint, Identity, fingerprint
+from meshflow._engine.durable.playback import STARTS
+from meshflow._engine.durable.saved_run import SavedNode
+from meshflow._engine.failures import Unwinding
 from meshflow._journal.queries import differences
 from meshflow._journal.rows import RUN_NODE, Key
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
     from meshflow._engine.durable.attempt import Attempt
+    from meshflow._engine.durable.unreached import Unreached
 
 T = TypeVar("T")
 
@@ -45,6 +51,10 @@ class Record:
     is_replaying: bool
     """An earlier attempt began this call, and nothing new has happened in it yet."""
 
+    details: dict[str, Any] = attrs.field(factory=dict, init=False)
+    """What is saved beside its fingerprint. docs/journal.md lists that."""
+    unreached: Unreached | None = attrs.field(default=None, init=False)
+    """Set while the user's code for this call is run again."""
     call: Call | None = attrs.field(default=None, init=False)
     children: list[Record] = attrs.field(factory=list, init=False)
     chunks: list[tuple[StreamChunk, Exception | None]] = attrs.field(factory=list, init=False)
@@ -69,28 +79,34 @@ class Record:
         number = known[0] if known else attempt.contents.new_number()
         return cls(attempt, None, (), {}, number, can_pause=True, is_replaying=bool(known))
 
-    def child(self, keys: Keys, identity: Fingerprint | None, *, can_pause: bool = True) -> Record:
+    def child(self, keys: Keys, identity: Identity | None, *, can_pause: bool = True) -> Record:
         """Without `identity`, the child is not saved. Raises `RunChanged` if it is not the same."""
         number, known = None, None
         if identity is not None and self.number is not None:
             known = self._find(self.number, keys, identity)
             number = known or self.attempt.contents.new_number()
         can_pause = can_pause and self.can_pause and number is not None
-        child = Record(self.attempt, self, keys, identity or {}, number, can_pause, bool(known))
+        marks, details = identity or ({}, {})
+        child = Record(self.attempt, self, keys, marks, number, can_pause, bool(known))
+        child.details.update(details)
         self.children.append(child)
         self._by_step.setdefault(keys[:-1], []).append(child)
         return child
 
     def child_node(self, keys: Keys, kind: str, name: str, task: object) -> Record:
-        return self.child(keys, fingerprint(kind, name, task=task))
+        return self.child(keys, (fingerprint(kind, name, task=task), {}))
 
-    def _find(self, number: int, keys: Keys, identity: Fingerprint) -> int | None:
-        contents = self.attempt.contents
+    def _find(self, number: int, keys: Keys, identity: Identity) -> int | None:
+        contents, (marks, details) = self.attempt.contents, identity
         for known in reversed(contents.at(number, keys)):
             entry = contents.get(known, "node")
             if entry.get("only_on_failure") and sys.exception() is None:
                 continue
-            if not (changed := differences(entry["fingerprint"], identity)):
+            changed = differences(entry["fingerprint"], marks)
+            arguments = {each.get("arguments") for each in (entry, details)} - {None}
+            if not changed and len(arguments) > 1 and keys[0].startswith("run "):
+                changed = "different arguments; if those may differ, give the step a key="
+            if not changed:
                 return known
             if not entry.get("replaceable"):
                 raise self.attempt.changed(f"{self.quoted_address(keys)} was saved with {changed}")
@@ -109,10 +125,32 @@ class Record:
     def children_of_step(self, keys: Keys) -> list[Record]:
         return self._by_step.get(keys, [])
 
+    def require_children(self, names: Callable[[], Mapping[Keys, str]]) -> None:
+        """Raise `RunChanged` now, since a member could act before the change is come upon."""
+        if self.number is None or not self.is_replaying:
+            return
+        attempt, expected = self.attempt, names()
+        for child in SavedNode(attempt.contents, self.number, "").children():
+            matters = attempt.is_finished or attempt.contents.had_effect(child.number)
+            if matters and not child.entry.get("replaceable"):
+                address, name = self.quoted_address(child.keys), expected.get(child.keys)
+                if name is None:
+                    raise attempt.changed(f"{address} was saved, and {child.name} is now gone")
+                if changed := differences({"name": child.name}, {"name": name}):
+                    raise attempt.changed(f"{address} was saved with {changed}")
+
+    def made_calls(self, name: str) -> Iterator[MadeCall]:
+        """The saved tool calls that began at or beneath it, if any began beneath it."""
+        if self.number is not None and self.attempt.contents.children(self.number):
+            yield from SavedNode(self.attempt.contents, self.number, name).made_calls()
+
     # Its call
 
     def attach(self, call: Call) -> None:
         self.call, call.record = call, self
+        self.details["quiet"] = call.quiet
+        if call.share is not None:
+            self.details["share"] = call.share
         if self.is_replaying and self.number is not None:
             spending = self.attempt.spending
             call.start_from(spending.beneath[self.number], spending.own[self.number])
@@ -123,7 +161,10 @@ class Record:
             await endings.fail_again(self)
             if not self.is_replaying:
                 await self._wait_if_suspended()
-            return await body(ctx)
+            answer = await body(ctx)
+            if self.children and self.get("reply 1") is None and not run.is_stopping():
+                self._save_output(answer if isinstance(answer, str) else answer.output)
+            return answer
         except BaseException as error:
             self.has_raised = True
             if run.is_stopping():
@@ -132,6 +173,13 @@ class Record:
             elif isinstance(error, Exception):
                 endings.retract(self, error)
             raise
+
+    def _save_output(self, text: str) -> None:
+        """An agent's is its last reply. Any other node's cannot be told from its children's."""
+        if (saved := self.get("output")) != {"text": text}:
+            if saved is not None and self.parent is None and self.attempt.is_finished:
+                raise self.attempt.changed("it has finished, and did so with another output")
+            self.put("output", {"text": text})
 
     def went_on_from(self, failure: Exception) -> None:
         """This call has failed, and its parent tolerates that."""
@@ -147,6 +195,10 @@ class Record:
 
         The root is never played back, so it keeps no chunks.
         """
+        if chunk.kind in STARTS and not chunk.metadata.get("replayed"):
+            about = {key: value for key, value in chunk.metadata.items() if key != "parent_id"}
+            start = {"kind": chunk.kind, "task_index": chunk.task_index, "metadata": about}
+            self.details["start"] = start
         if self.is_replaying and chunk.kind in _FRAMING:
             chunk.metadata["replayed"] = True
         if chunk.kind not in _FLEETING:
@@ -173,7 +225,8 @@ class Record:
         assert self.number is not None
         if self.get("node") is None:
             parent = RUN_NODE if self.parent is None else self.parent.key_for_writing("node")[0]
-            self.attempt.contents.add(self.number, parent, self.keys, self.fingerprint)
+            about = {"fingerprint": self.fingerprint, **self.details}
+            self.attempt.contents.add(self.number, parent, self.keys, about)
         return self.number, key
 
     async def save(self, key: str, value: dict[str, Any]) -> None:
@@ -208,12 +261,22 @@ class Record:
     async def begin_step(self, keys: Keys = ()) -> None:
         """Before a step that is not in the journal."""
         self.require_unfinished(keys)
+        if (refusal := self.attempt.refusal) is not None and self.number is not None:
+            self.attempt.run.stop(refusal)
+            await self.attempt.run.raise_if_stopped()
+            raise Unwinding
         for record in self.lineage():
             record.is_replaying = False
         await self._wait_if_suspended()
         if self.can_pause and (activity := current_activity()) is not None:
             await activity.take_places()
             await self._wait_if_suspended()
+
+    async def before_effect(self, call: ToolCall | None) -> None:
+        """Raise `RunChanged` if `call`, or this step, could repeat what a lost call has done."""
+        for child, parent in itertools.pairwise(self.lineage()):
+            if parent.unreached is not None and child.number is not None:
+                await parent.unreached.check(child, call)
 
     async def sleep(self, seconds: float) -> None:
         """Sleep, but let `suspend` cut the sleep short and pause the run."""

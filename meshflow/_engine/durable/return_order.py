@@ -7,10 +7,13 @@ from collections import OrderedDict
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 
 from meshflow._engine.durable.record import Record
 
 STALL_SECONDS = 1.0
+TURNS_BETWEEN_RETURNS = 8
+"""Turns of the event loop. In `asyncio.wait` and its like, a return takes some to be noticed."""
 
 
 class ReturnOrder:
@@ -19,6 +22,9 @@ class ReturnOrder:
     The saved order may be out of reach, as when the Flow's own semaphore admits other tasks first.
     So a call that has not even begun, long after it began last time, loses its place in the line,
     and with it all the others that have not begun.
+
+    Code may also look at which calls have returned so far. So calls return one at a time, and none
+    before the code has made the calls that it had made when that one first returned.
     """
 
     def __init__(self, record: Record) -> None:
@@ -32,13 +38,28 @@ class ReturnOrder:
         self._start = anyio.current_time()
         self._open: dict[int | None, tuple[Record, float]] = {}
         self._turns: dict[int | None, anyio.Event] = {}
+        self._calls = 0
+        self._called = anyio.Event()
+        self._returns = 0
+        self._returns_before: dict[int | None, int] = {}
+        """For each open call, how many had returned when it began."""
+        self._last_call = self._last_return = 0.0
+        self._is_astray = False
+        """The code has not made its calls as it first did, so waiting for more is of no use."""
 
     @property
     def elapsed(self) -> float:
         return round(anyio.current_time() - self._start, 3)
 
+    def count_call(self) -> None:
+        self._calls, self._last_call = self._calls + 1, self.elapsed
+        if self._turns:
+            self._called.set()
+            self._called = anyio.Event()
+
     def begin(self, record: Record) -> None:
         self._open[record.number] = record, self.elapsed
+        self._returns_before[record.number] = self._returns
 
     def join(self, record: Record) -> dict[str, Any] | None:
         """The call has its outcome. If it is new to the line, this returns the entry to save."""
@@ -46,7 +67,9 @@ class ReturnOrder:
         if record.number in self._began_before:
             return None
         self._line[record.number] = None
-        return {"position": next(self._positions), "began": self._open[record.number][1]}
+        entry = {"position": next(self._positions), "began": self._open[record.number][1]}
+        gap = round(max(self._last_call - self._last_return, 0), 3)  # the code's own delay
+        return entry | {"after": self._calls, "gap": gap}
 
     async def wait_for_turn(self, record: Record) -> None:
         number = record.number
@@ -57,6 +80,19 @@ class ReturnOrder:
                 self._remove(first)
                 if first not in self._open:
                     self._remove_unbegun()
+        if number in self._began_before and number in self._line:
+            await self._wait_for_calls(record.get("returned") or {})
+        if self._returns != self._returns_before[number]:
+            for _ in range(TURNS_BETWEEN_RETURNS):
+                await anyio.lowlevel.checkpoint()
+        self._returns, self._last_return = self._returns + 1, self.elapsed
+
+    async def _wait_for_calls(self, entry: dict[str, Any]) -> None:
+        if self._calls < (count := entry.get("after", 0)) and not self._is_astray:
+            with anyio.move_on_after(entry["gap"] + STALL_SECONDS) as scope:
+                while self._calls < count:
+                    await self._called.wait()
+            self._is_astray = scope.cancelled_caught
 
     def _remove_unbegun(self) -> None:
         for number in [number for number in self._line if number not in self._open]:
@@ -72,6 +108,7 @@ class ReturnOrder:
 
     def leave(self, record: Record) -> None:
         self._open.pop(record.number, None)
+        self._returns_before.pop(record.number, None)
         self._turns.pop(record.number, None)
         self._remove(record.number)
 

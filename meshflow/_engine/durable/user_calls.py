@@ -15,10 +15,11 @@ from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._engine.durable import endings, playback
 from meshflow._engine.durable.background import beside
 from meshflow._engine.durable.contents import Keys
-from meshflow._engine.durable.fingerprints import Fingerprint
+from meshflow._engine.durable.fingerprints import Identity
 from meshflow._engine.durable.record import Record
 from meshflow._engine.durable.return_order import ReturnOrder
 from meshflow._engine.durable.timeouts import Timeouts
+from meshflow._engine.durable.unreached import Unreached
 from meshflow._engine.durable.user_steps import is_in_step_of
 
 T = TypeVar("T")
@@ -42,14 +43,14 @@ class CallsInStep:
     async def during(self, code: Callable[[], Awaitable[T]]) -> T:
         return await code()
 
-    async def call(self, key: str | None, identity: Callable[[], Fingerprint], work: Work[T]) -> T:
+    async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
         parent, keys = self._record, (f"key {key}",)
         if key is None or parent.number is None:
             return await work(parent.child((*self._keys, "run"), None))
         if keys in parent.keys_in_use:
             raise MeshflowError(f"{self._owner} has two calls at once with the key {key!r}")
         record = parent.child(keys, identity(), can_pause=False)
-        record.is_from_user_code = True
+        record.is_from_user_code = record.details["in_step"] = True
         parent.keys_in_use.add(keys)
         try:
             return await work(record)
@@ -104,6 +105,8 @@ class RepeatedCalls:
         self._activity, self._order = activity, ReturnOrder(self._record)
         self._own_task = anyio.get_current_task().id
         self._timeouts = Timeouts()
+        if self._record.is_replaying:
+            self._record.unreached = Unreached(self._record)
         self._mark_active()
         try:
             value = await beside(self._watch, partial(beside, self._mark_idle_after_a_while, code))
@@ -118,6 +121,8 @@ class RepeatedCalls:
             self._mark_active()
         self._save_endings()
         self._timeouts.went_on()
+        if self._record.unreached is not None and not self._record.attempt.run.is_stopping():
+            self._record.unreached.finish()
         return value
 
     # Whether the code is at work, and whether it is being stopped
@@ -167,7 +172,7 @@ class RepeatedCalls:
 
     # A call
 
-    async def call(self, key: str | None, identity: Callable[[], Fingerprint], work: Work[T]) -> T:
+    async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
         if is_in_step_of(self._record) or self._is_cleaning_up():
             return await work(self._record.child(("run",), None))
         is_own = self._in_thread or anyio.get_current_task().id == self._own_task
@@ -176,6 +181,10 @@ class RepeatedCalls:
         self._timeouts.went_on()
         record = self._record.child(keys, identity(), can_pause=not self._is_beneath())
         record.is_from_user_code, record.handling = True, sys.exception()
+        record.details["own"] = is_own
+        self._order.count_call()
+        if self._record.unreached is not None:
+            self._record.unreached.reach(record.number)
         if is_own:
             self._other_tasks = {task for task in self._other_tasks if _is_alive(task)}
         else:

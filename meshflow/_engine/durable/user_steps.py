@@ -12,6 +12,7 @@ from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._engine.context import Context
 from meshflow._engine.durable import endings
 from meshflow._engine.durable.record import Record
+from meshflow._engine.durable.retelling import UNANSWERED
 from meshflow._journal.encoding import dumps
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import snapshot
@@ -30,7 +31,11 @@ async def step(name: str, fn: Callable[[], object], record: Record) -> Any:
     await record.attempt.run.checkpoint(for_room=False)
     await endings.fail_again(record)
     if (saved := record.get("value")) is None:
+        await record.before_effect(None)
         await record.begin_step()
+        if record.number is not None:
+            await record.attempt.commit()  # an owner that has been replaced learns of it here
+            await record.attempt.run.raise_if_stopped()
         with Setting(_stepping, record if record.number else _stepping.get()):
             value = await settled(fn())
         saved = {"value": snapshot(f"what the step {name} returns", value)}
@@ -49,6 +54,7 @@ async def ask(ctx: Context[Any], question: object, record: Record) -> Any:
     key = record.key_for_writing("question")
     if (asked := questions.get(key)) is None:
         record.require_unfinished(())
+        await record.before_effect(None)
     new = ToolCall("ask", {"question": question}, id=new_call_id())
     call = new if asked is None else asked.call
     if questions.ask(key, call, ctx.name, is_ask=True):
@@ -63,7 +69,7 @@ async def ask(ctx: Context[Any], question: object, record: Record) -> Any:
         await attempt.wait_until(lambda: questions.has_verdict(key))
     except BaseException as error:
         if not (ctx.is_paused or isinstance(error, GeneratorExit)):
-            send("tool_result", "cancelled before it was answered", replayed=False, failed=True)
+            send("tool_result", UNANSWERED, replayed=False, failed=True)
         raise
     answer, was_shown = questions.verdict(key), record.get("value") is not None
     if not was_shown:

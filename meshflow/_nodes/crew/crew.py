@@ -9,14 +9,15 @@ from typing import Any, Unpack
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.results import Result
+from meshflow._data.results import FINISHED, Result
 from meshflow._engine.context import Body
 from meshflow._engine.stream import Stream, drain
 from meshflow._nodes import prompts
+from meshflow._nodes.agent_loop import shape_of
 from meshflow._nodes.crew.schedule import perform_as_ready
 from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node, kind_of
+from meshflow._nodes.node import AgentMap, Node, agents_of, kind_of
 from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext, Settings
@@ -117,6 +118,20 @@ class Crew(Node[Any]):
         asked = "\n\n".join(fill(task.description, texts) for task in self.tasks)
         return asked, partial(self._work, texts)
 
+    def _with_values(self, failed: Result[Any], saved: list[Any]) -> Result[Any]:
+        from meshflow._nodes.saved_value import of_task
+
+        results = list(failed.task_outputs)
+        for index, (task, result) in enumerate(zip(self.tasks, results, strict=False)):
+            if result is not None and result.status in FINISHED:
+                own = [agent.output_type for agent in agents_of(task.agent).values()]
+                shapes = filter(
+                    None, map(shape_of, [task.output_type] if task.output_type else own)
+                )
+                value = of_task(result, saved[index] if saved else {}, shapes)
+                results[index] = attrs.evolve(result, value=value)
+        return attrs.evolve(failed, task_outputs=results)
+
     def _kind(self) -> str:
         return f"{self.process} crew"
 
@@ -139,6 +154,8 @@ class Crew(Node[Any]):
         if missing := missing_inputs(self, inputs):
             given = ", ".join(map(repr, inputs)) or "none"
             raise ValueError(f"the crew {self.name} has no input for {missing}; it got {given}")
+        tasks = enumerate(self.tasks)
+        ctx.require_children(lambda: {(f"task {n}",): task.agent.name for n, task in tasks})
         perform = partial(self._perform, ctx, inputs, results)
         if self.process == "parallel":
             await perform_as_ready(ctx, perform, self._needs, self.max_concurrency)
@@ -174,7 +191,7 @@ class Crew(Node[Any]):
             kind=kind_of(task.agent),
             inputs=None if ctx.record is None else _made_of(task, inputs, ctx.task, outputs),
             check=self.on_error == "cancel",
-            decides=self.on_error == "cancel" and index == len(self.tasks) - 1,
+            share="whole" if index == len(self.tasks) - 1 else None,
             task_index=index if ctx.is_root else None,
             on_result=partial(results.__setitem__, index),
         )

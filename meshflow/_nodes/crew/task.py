@@ -80,7 +80,7 @@ async def _delegate(task: Task, ctx: NodeContext) -> Result[Any]:
     """A composite has no one model to hold to a schema, so it is asked for one in words."""
     name, body = task.agent.name, body_of(task.agent)
     if (shape := shape_of(task.output_type)) is None:
-        result = await ctx.call(("run 1",), name, body, ctx.task, decides=True)
+        result = await ctx.call(("run 1",), name, body, ctx.task, share="whole")
         return attrs.evolve(result, value=result.output) if task.output_type else result
     prompt = f"{ctx.task}\n\n{shape.instruction}"
     for number in (1, 2):

@@ -61,6 +61,8 @@ def for_server(
     mended = list(_with_valid_calls(mended, call_id))
     if not any_order:
         mended = list(_alternating(_with_one_system_message(mended)))
+    elif any(message.opaque for message in mended):
+        mended = list(_with_thinking_first(mended, provider))
     if has_files and not files_in_results:
         mended = list(_with_files_after_results(mended, any_order))
     return mended
@@ -167,6 +169,16 @@ def _alternating(messages: list[Message]) -> Iterator[Message]:
         else:
             yield _merged(group)
         before = role
+
+
+def _with_thinking_first(messages: list[Message], provider: str) -> Iterator[Message]:
+    """Anthropic joins a note to the reply after it, and then refuses that its thinking is late."""
+    before = _GO_ON
+    for message in messages:
+        thinks = any(p.get("type") in THINKING for p in parts_of(message, provider, "content"))
+        if thinks and before.role == "assistant" and not before.opaque:
+            yield _GO_ON
+        yield (before := message)
 
 
 def _merged(group: list[Message]) -> Message:

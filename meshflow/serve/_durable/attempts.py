@@ -11,7 +11,7 @@ import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import MeshflowError
+from meshflow._data.errors import MeshflowError, RunChanged
 from meshflow._data.results import FINISHED
 from meshflow._engine.durable.background import beside
 from meshflow._engine.failures import timed_out
@@ -24,9 +24,9 @@ from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._steps.settings import NodeContext
 from meshflow.serve._config import Config
 from meshflow.serve._durable.job import Job
-from meshflow.serve._durable.runner import SHOWN, STREAM, DurableRunner, Terms, log_id
+from meshflow.serve._durable.runner import CHANGE, SHOWN, STREAM, DurableRunner, Terms, log_id
 from meshflow.serve._durable.saved_stream import Seen
-from meshflow.serve._runs.following import GONE, closing_chunks
+from meshflow.serve._runs.following import GONE
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
 from meshflow.serve._runs.store import StoreError
@@ -55,7 +55,8 @@ class Launcher:
 
     def terms(self, lease: Lease, taken: Taken, **more: Any) -> Terms:
         lasts = self.config.journal is not None
-        return Terms(lease=lease, number=taken.attempt, outlives_process=lasts, **more)
+        wait = periods_to_wait(taken)
+        return Terms(lease=lease, number=taken.attempt, outlives_process=lasts, wait=wait, **more)
 
     def open(
         self, job: Job, options: RunOptions, lease: Lease, *, answer_is_text: bool = False
@@ -110,9 +111,7 @@ class Launcher:
             terms = self.terms(lease, taken, by_worker=by_worker, is_last=is_finished)
             return self.launch(self.open(job, options, lease), terms)
         earlier = await _while_renewing(self.served, lease, partial(self._last_stream, taken))
-        closing, outputs = closing_chunks(earlier, "the run ended before this call had a result")
-        terms = self.terms(lease, taken, by_worker=by_worker, is_last=True)
-        terms = attrs.evolve(terms, earlier=earlier + closing, earlier_outputs=outputs)
+        terms = self.terms(lease, taken, by_worker=by_worker, is_last=True, earlier=earlier)
         return self.launch(self._open_ending(job, options, lease, cause), terms)
 
     async def _background_settings(self, taken: Taken) -> RunOptions:
@@ -134,7 +133,7 @@ class Launcher:
     def _open_ending(
         self, job: Job, options: RunOptions, lease: Lease, cause: Exception | str
     ) -> Stream[StreamChunk]:
-        """None of the node's code runs, but `on_end` gets the status and any unreported usage."""
+        """None of the node's code runs. The journal gives its stream, messages and outputs."""
 
         async def end(ctx: NodeContext) -> str:
             if isinstance(cause, Exception):
@@ -147,27 +146,33 @@ class Launcher:
         lease.is_for_ending = True
         node, task = self.config.node, job.task
         text = task if isinstance(task, str) else task.get("task", "")  # it may be no Crew now
-        stream = open_run(node, text, options, answer_is_text=False, lease=lease, instead=end)
+        stream = open_run(
+            node,
+            text,
+            options,
+            answer_is_text=False,
+            lease=lease,
+            is_detailed=job.is_detailed,
+            instead=end,
+        )
         return stream
 
     async def _last_stream(self, taken: Taken) -> list[StreamChunk]:
-        """What readers got of the attempt before, without its ending, so that they lose no text."""
+        """What readers got of the attempt before, so that they lose no text that was in flight."""
         run, chunks = taken.run, []
         if (saved := taken.entries.get(STREAM, {})).get("attempt") != run.attempt:
             with suppress(StoreError):
                 chunks = await self.replica.reader.chunks(log_id(run.id, run.attempt))
-        chunks = chunks or list(map(StreamChunk.from_dict, saved.get("chunks", ())))
-        while chunks and (chunks[-1].kind in ("done", "node_cancelled") or _is_ending(chunks[-1])):
-            chunks.pop()
-        return chunks
+        return chunks or list(map(StreamChunk.from_dict, saved.get("chunks", ())))
 
 
 async def _while_renewing(served: ServedRuns, lease: Lease, work: Callable[[], Awaitable[T]]) -> T:
     return await beside(partial(served.keep_renewing, lease), work)
 
 
-def _is_ending(chunk: StreamChunk) -> bool:
-    return chunk.is_error and chunk.node_id == 0
+def periods_to_wait(taken: Taken) -> float:
+    """The lease periods before the next try. They grow, so as to outlast an outage or a deploy."""
+    return float(2 ** min(max(taken.tries - 1, 0), MAX_TRIES))
 
 
 def _limit(options: RunOptions, job: Job) -> float | None:
@@ -178,6 +183,8 @@ def _limit(options: RunOptions, job: Job) -> float | None:
 def _cause_to_end(taken: Taken, is_stopped: bool) -> Exception | str | None:
     """A failure, or the reason for a cancel, if the run must not go on."""
     if taken.tries > MAX_TRIES and not is_stopped:
+        if (change := taken.entries.get(CHANGE, {})).get("attempt") == taken.run.attempt:
+            return RunChanged(change["reason"])
         return ReplicaLost(
             f"the run was taken up {MAX_TRIES} times without progress: its server died each time, "
             "or the attempt could not begin, as when prepare_resume raises"
@@ -186,6 +193,8 @@ def _cause_to_end(taken: Taken, is_stopped: bool) -> Exception | str | None:
         return None  # its server died before recording that, and it need only be replayed
     if is_stopped:
         return STOPPED
+    if taken.status == "cancelled" and taken.run.is_attached:
+        return GONE  # its `on_end` may have been told so already
     if taken.status == "failed" or (taken.run.is_attached and taken.status != "paused"):
         return ReplicaLost(GONE)
     return None

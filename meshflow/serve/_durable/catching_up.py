@@ -6,21 +6,24 @@ would wait for ever, and its next turn would tell the model that a call which ra
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk
-from meshflow._data.results import FINISHED
-from meshflow._journal.served import Conflict, ServedRuns
+from meshflow._data.chunks import StreamChunk, done_chunk
+from meshflow._data.results import FINISHED, Result
+from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import SHOWN, STREAM
 from meshflow.serve._durable.saved_stream import Seen, tally
 from meshflow.serve._runs.responses import Renderer
+from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.response import Write
 from meshflow.serve._web.view import Ending, Failure
+
+NO_SUCH_RUN = "there is no such run"
 
 
 @attrs.frozen
@@ -28,6 +31,7 @@ class _SavedView:
     run_id: str
     has_seen: Callable[[StreamChunk], bool]
     ending: Ending
+    has_approver = False
 
     @property
     def answer_to(self) -> str:
@@ -45,22 +49,44 @@ async def refuse_if_up_to_date(served: ServedRuns, run_id: str) -> None:
 
 
 async def catch_up(
-    served: ServedRuns, renderer: Renderer, follower: Follower, write: Write
+    served: ServedRuns, renderer: Renderer, sent: Answers, follower: Follower, write: Write
 ) -> None:
     """Once the run has paused or ended, write what its front end lacks."""
     await follower.until_settled()
-    run, saved = await served.read(follower.run_id, STREAM)
+    try:
+        await what_is_lacking(served, renderer, sent, write)
+    except UnknownRun:
+        if sent.tally is not None:
+            await write(gone(renderer, sent.run_id))
+
+
+async def what_is_lacking(
+    served: ServedRuns, renderer: Renderer, sent: Answers, write: Write
+) -> None:
+    """If another run is to follow in the same response, the ending is left out."""
+    run, saved = await served.read(sent.run_id, STREAM)
     _, shown = await served.read(run.id, SHOWN)
+    chunks = list(map(StreamChunk.from_dict, saved["chunks"]))
     failure = saved["ending"]["failure"]
     ending = Ending(**saved["ending"] | {"failure": failure and Failure(**failure)})
-    if failure and _is_up_to_date(run, shown):
-        # It has had the error, after which an AG-UI client still holds on to its interrupts.
+    if failure and sent.tally is not None:  # after an error it would still hold its interrupts
+        ending = attrs.evolve(ending, status="cancelled")
+    elif failure and _is_up_to_date(run, shown):
         ending = Ending("cancelled")
-    seen = Seen(shown["counts"] if shown else {}, is_saved=True)
-    render = renderer(_SavedView(run.id, seen, ending))
-    chunks = list(map(StreamChunk.from_dict, saved["chunks"]))
-    await write("".join(render((None, chunk, "")) for chunk in chunks))
+    # What was sent may have been lost on the way, so the client's own word counts for more.
+    own = None if sent.tally is None else sent.tally(chunks)
+    counts: Mapping[str, int] = own or (shown["counts"] if shown else {})
+    render = renderer(_SavedView(run.id, Seen(counts, is_saved=True), ending))
+    told = chunks if sent.then is None else chunks[:-1]
+    await write("".join(render((None, chunk, "")) for chunk in told))
     await served.put(run.id, {SHOWN: {"attempt": saved["attempt"], "counts": tally(chunks)}})
+
+
+def gone(renderer: Renderer, run_id: str) -> str:
+    """The ending for a client that waits for a run which has expired or been forgotten."""
+    ending = Ending("cancelled", failure=Failure("UnknownRun", NO_SUCH_RUN, {}))
+    render = renderer(_SavedView(run_id, lambda chunk: False, ending))
+    return render((None, done_chunk("", Result(status="cancelled")), ""))
 
 
 def _is_up_to_date(run: ServedRun, shown: Any) -> bool:

@@ -13,9 +13,10 @@ from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, ServedRun, Taken
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
-from meshflow.serve._durable.attempts import MAX_TRIES, Launcher
+from meshflow.serve._durable.attempts import MAX_TRIES, Launcher, periods_to_wait
 from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import DurableRunner, log_id
+from meshflow.serve._durable.suspects import Trials, is_suspect
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
 from meshflow.serve._runs.store import with_retries
@@ -42,6 +43,7 @@ class Dispatcher:
         self._served = served
         self._queue = queue
         self._tasks = tasks
+        self._trials = Trials(served, replica)
         self._being_told: set[tuple[str, float]] = set()
         self._is_clearing = False
         self._has_news = anyio.Event()
@@ -98,6 +100,21 @@ class Dispatcher:
             raise NotNow("the journal cannot be used", RETRY_SECONDS) from None
 
     async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
+        run = await self._served.find(run_id)
+        if not self._trials.admit(run):
+            raise NotNow("another run is being tried alone, since it may crash", SURVEY_SECONDS)
+        try:
+            found = await self._launch(run_id, by_worker)
+        except BaseException:
+            self._trials.dismiss(run)
+            raise
+        if isinstance(found, ServedRun):
+            self._trials.dismiss(run)
+        elif is_suspect(run):
+            self._tasks.start_soon(self._trials.watch, run, found, name="meshflow trial")
+        return found
+
+    async def _launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
         lease = self._served.new_lease(run_id)
         if not isinstance(found := await self._served.take(lease), Taken):
             if found.is_settled:
@@ -106,11 +123,12 @@ class Dispatcher:
             raise NotNow("another attempt has the run's lease", seconds)
         self.look_again_for(run_id)
         try:
+            if found.tries == MAX_TRIES + 1 and found.run.has_crashed:
+                await self._served.acquit_others(run_id)
             return await self.launcher.resume(lease, found, by_worker=by_worker)
         except Exception as error:
             log_failure(f"taking up the run {run_id}", error)
-        # This was one of its tries. The waits grow, so that they outlast a short outage.
-        seconds = await self._served.put_off(lease, 2 ** min(max(found.tries - 1, 0), MAX_TRIES))
+        seconds = await self._served.put_off(lease, periods_to_wait(found))
         raise NotNow("the attempt could not begin; the worker's log has the cause", seconds)
 
     async def _take_up_if_free(self, run_id: str, is_limited: bool) -> None:
@@ -205,7 +223,8 @@ class Dispatcher:
                 runner.stop(STOPPED)
             elif run.can_be_taken:  # to end it, for which it need not wait its turn
                 self._tasks.start_soon(self._take_up_if_free, run.id, False, name="meshflow ending")
-        for run in [run for run in survey.unattended if not replica.has(run.id)][: replica.room]:
+        unattended = [run for run in survey.unattended if not replica.has(run.id)]
+        for run in self._trials.in_turn(unattended)[: replica.room]:
             self._tasks.start_soon(self._take_up_if_free, run.id, True, name="meshflow taking up")
         for run in survey.overlong:
             await self._served.cap_lease(run.id)

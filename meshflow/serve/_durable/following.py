@@ -19,6 +19,7 @@ from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
 from meshflow.serve._runs import following
 from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
 from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
+from meshflow.serve._web.files import without_opaque
 from meshflow.serve._web.response import Write
 
 _EVENT_ID = re.compile(r"(\d{1,9})(s?)-(\d{1,18})", re.ASCII)
@@ -64,7 +65,9 @@ class SavedEvents:
             if (lines := self._in_use.get((run.id, run.attempt))) is None:
                 _, saved = await self._served.read(run.id, STREAM)
                 if saved["attempt"] == run.attempt:
-                    lines = _Lines(map(to_line, saved["chunks"]))
+                    *chunks, done = saved["chunks"]
+                    done["metadata"] = without_opaque(done["metadata"])
+                    lines = _Lines(map(to_line, [*chunks, done]))
                     self._in_use[run.id, run.attempt] = lines
             return lines
 

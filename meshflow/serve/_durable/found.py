@@ -13,6 +13,7 @@ from meshflow.serve._durable.runner import OUTCOME
 from meshflow.serve._durable.runs import DurableRuns
 from meshflow.serve._runs.responses import Following
 from meshflow.serve._runs.runner import RUN_ID, summary
+from meshflow.serve._web.files import without_opaque
 
 
 @attrs.frozen
@@ -40,7 +41,7 @@ class JournaledRun:
     async def describe(self) -> dict[str, Any]:
         run, state = self.run, summary("running", self.run.usage)
         if run.is_settled:
-            state = self.outcome["summary"] | {"usage": state["usage"]}
+            state = without_opaque(self.outcome["summary"]) | {"usage": state["usage"]}
         asked = [] if run.has_ended or run.is_stopped else await self.runs.served.questions(run)
         pending = [question.to_dict() for question, is_pending in asked if is_pending]
         return {"id": run.id, **state, "pending": pending}

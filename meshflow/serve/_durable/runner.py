@@ -12,13 +12,15 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
+from meshflow._engine.durable.retelling import LastStream
+from meshflow._engine.stream import attempt_of, pause_now
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
 from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._durable.saved_stream import SavedStream, tally
-from meshflow.serve._runs.runner import SHUTTING_DOWN, Event, Runner, final_summary
+from meshflow.serve._runs.runner import Batch, Event, Runner, final_summary
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.view import ClientView
@@ -27,7 +29,7 @@ SUSPEND_SECONDS = 15
 """How long the steps at work are waited for. With `on_end`, it must fit in a deploy's grace."""
 
 # The keys of entries. docs/journal.md says what they hold.
-OUTCOME, STREAM, SHOWN = "outcome", "stream", "shown"
+OUTCOME, STREAM, SHOWN, CHANGE = "outcome", "stream", "shown", "change"
 
 
 def log_id(run_id: str, attempt: int) -> str:
@@ -48,8 +50,9 @@ class Terms:
     shown: Mapping[str, int] = attrs.field(factory=dict)
     """The `tally` of what its client has from earlier attempts."""
     earlier: Sequence[StreamChunk] = ()
-    """What its stream begins with."""
-    earlier_outputs: Mapping[str, str] = attrs.field(factory=dict)
+    """The stream of the attempt before."""
+    wait: float = 1
+    """The lease periods until the next try, if the code cannot resume the run."""
 
 
 class DurableRunner(Runner):
@@ -71,7 +74,12 @@ class DurableRunner(Runner):
         self._on_end = on_end
         self._saved = SavedStream()
         self._suspended = anyio.Event()
-        self._is_cut = False
+        attempt = attempt_of(view.stream)
+        assert attempt is not None
+        self._attempt = attempt
+        attempt.last_stream = LastStream(terms.earlier)
+        attempt.is_resumed_after_outage = not terms.is_attached
+        attempt.is_resumed_after_change = terms.outlives_process and not terms.lease.is_for_ending
         self._sent_before_leaving: list[StreamChunk] | None = None
 
     def stop(self, reason: str) -> None:
@@ -103,8 +111,6 @@ class DurableRunner(Runner):
                 await self.create_log("")
             except StoreError as error:
                 self.lose_log(error)
-            if self._terms.earlier:
-                await self._log(list(self._terms.earlier))
             await super()._run()
             if self.is_forgotten:  # its log may have been created after the others were deleted
                 with suppress(StoreError):
@@ -114,19 +120,19 @@ class DurableRunner(Runner):
     async def _cut_if_slow_to_suspend(self) -> None:
         await self._suspended.wait()
         await anyio.sleep(SUSPEND_SECONDS)
-        self._is_cut = True
-        self.stop(SHUTTING_DOWN)
+        pause_now(self._stream)
+
+    def _keep_for_later(self, batch: Batch) -> None:
+        """The journal has the stream."""
 
     def _without_log(self) -> None:
         """The journal can still stop the run, and gives readers its stream once it has ended."""
 
     async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
         terms, result = self._terms, self._stream.result if chunks[-1].is_done else None
-        if result is not None and terms.earlier_outputs:
-            chunks[-1].metadata["outputs"] = dict(terms.earlier_outputs)
         for chunk in chunks:
             self._saved.add(chunk)
-        if not terms.is_attached and (self._is_cut or terms.lease.has_failed):
+        if self._attempt.is_put_off:
             self._is_logged = False  # the errors that follow are this attempt's, not the run's
         if result is not None:
             await self._settle(result, chunks[-1], self._length + len(chunks))
@@ -137,11 +143,13 @@ class DurableRunner(Runner):
 
     async def _settle(self, result: Result[Any], done: StreamChunk, length: int) -> None:
         terms, entries = self._terms, dict[str, object]()
-        state = "due" if self._was_interrupted(result) else result.status
-        if state != "due":
+        state, wait = "due" if self._was_interrupted(result) else result.status, 0.0
+        if state == "due" and (change := self._attempt.change) is not None:
+            entries[CHANGE], wait = {"attempt": terms.number, "reason": str(change)}, terms.wait
+        elif state != "due":
             chunks = self._saved.chunks()
             lengths = {"logged": length if self._is_logged else None, "saved": len(chunks)}
-            entries[OUTCOME] = {"summary": final_summary(result, done), **lengths}
+            entries[OUTCOME] = {"summary": final_summary(self.view, done), **lengths}
             entries[STREAM] = {
                 "attempt": terms.number,
                 "chunks": [chunk.to_dict() for chunk in chunks],
@@ -158,6 +166,7 @@ class DurableRunner(Runner):
                 pending=[call.id for call in result.pending],
                 entries=entries,
                 by_worker=terms.by_worker,
+                wait=wait,
             )
         except UnknownRun:
             self.is_forgotten = True
@@ -166,11 +175,4 @@ class DurableRunner(Runner):
 
     def _was_interrupted(self, result: Result[Any]) -> bool:
         """Whether the attempt has ended through no fault of the run, which must go on."""
-        if self._terms.is_attached:
-            return False
-        causes = {
-            "paused": self._suspended.is_set(),
-            "cancelled": self._is_cut,
-            "failed": self._terms.lease.has_failed,
-        }
-        return causes.get(result.status, False)
+        return result.status == "paused" and (self._suspended.is_set() or self._attempt.is_put_off)

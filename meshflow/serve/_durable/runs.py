@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 import anyio
+from starlette.exceptions import HTTPException
 
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
@@ -16,14 +17,14 @@ from meshflow._journal.served_queries import ServedRun
 from meshflow._nodes.options import RunOptions
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
-from meshflow.serve._durable.catching_up import catch_up, refuse_if_up_to_date
+from meshflow.serve._durable.catching_up import catch_up, refuse_if_up_to_date, what_is_lacking
 from meshflow.serve._durable.dispatcher import Dispatcher
 from meshflow.serve._durable.following import Follower, Position, SavedEvents
 from meshflow.serve._durable.job import Job
 from meshflow.serve._runs.replica import Replica, open_replica
 from meshflow.serve._runs.responses import Following, Renderer, run_header
-from meshflow.serve._runs.runner import Runner, new_run_id
-from meshflow.serve._web.bodies import RunRequest
+from meshflow.serve._runs.runner import SHUTTING_DOWN, Runner, new_run_id
+from meshflow.serve._web.bodies import Answers, RunRequest
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import Write
 
@@ -65,34 +66,74 @@ class DurableRuns:
         self.dispatcher.pass_on(await self.served.answer(run_id, verdicts))
 
     async def answer_attached(
-        self, run: ServedRun, verdicts: Mapping[str, object], *, answer_is_text: bool
+        self, run: ServedRun, verdicts: Mapping[str, object], sent: Answers
     ) -> Runner | None:
         """Returns the next attempt, unless the run is going on without this client, or has."""
         if not verdicts:
-            await refuse_if_up_to_date(self.served, run.id)
+            if sent.tally is None:
+                await refuse_if_up_to_date(self.served, run.id)
             return None
         before = self._replica.runners.get(run.id)
         if before is not None and before.view.stream.result is not None:
             await before.ended.wait()  # a client may answer as soon as it has read of the pause
         options = await self._launcher.settings(run.owner, run.id)
-        if not self._replica.has(run.id):
+        if self._replica.room and not self._replica.has(run.id):
             with self._replica.place(run.id), suppress(Conflict):
                 lease = self.served.new_lease(run.id)
                 taken = await self.served.answer_and_take(lease, verdicts)
                 self.dispatcher.look_again_for(run.id)
                 return self._launcher.resume_attached(
-                    lease, taken, options, answer_is_text=answer_is_text
+                    lease, taken, options, answer_is_text=sent.answer_is_text
                 )
-        await self.answer(run.id, verdicts)
+        with suppress(*[Conflict] * (sent.tally is not None)):  # a repeat has overtaken this one
+            await self.answer(run.id, verdicts)
         return None
+
+    async def conclude(
+        self, run: ServedRun, verdicts: Mapping[str, object], sent: Answers, renderer: Renderer
+    ) -> str:
+        """Bring a run to its end, since its client has moved on. Returns what the client lacks."""
+        texts: list[str] = []
+
+        async def keep(text: str) -> None:
+            texts.append(text)
+
+        with suppress(UnknownRun):
+            if verdicts:
+                with suppress(Conflict):
+                    await self.answer(run.id, verdicts)
+            if not sent.gives_up:
+                await self._until_settled(run.id)
+            await self.dispatcher.stop(run.id)
+            await self._until_settled(run.id)
+            await what_is_lacking(self.served, renderer, sent, keep)
+        return "".join(texts)
+
+    async def _until_settled(self, run_id: str) -> None:
+        run = await self.served.find(run_id)
+        place, following = self._replica.follower(None), self._follower(run, Position())
+        with place as until_shutdown, until_shutdown, following as follower:
+            return await follower.until_settled()
+        raise HTTPException(503, SHUTTING_DOWN)
+
+    @contextmanager
+    def _follower(self, run: ServedRun, at: Position) -> Iterator[Follower]:
+        logs, name = self._replica.store, self._config.node.name
+        self.dispatcher.followers.add(
+            follower := Follower(self.served, self._saved, logs, name, run, at)
+        )
+        try:
+            yield follower
+        finally:
+            self.dispatcher.followers.remove(follower)
 
     def events(self, run: ServedRun, at: Position) -> Following:
         return self._following(run, at, Follower.follow, {})
 
     def catching_up(
-        self, run: ServedRun, renderer: Renderer, headers: Mapping[str, str]
+        self, run: ServedRun, sent: Answers, renderer: Renderer, headers: Mapping[str, str]
     ) -> Following:
-        follow = partial(catch_up, self.served, renderer)
+        follow = partial(catch_up, self.served, renderer, sent)
         return self._following(run, Position(), follow, {**headers, **run_header(run.id)})
 
     def _following(
@@ -105,16 +146,11 @@ class DurableRuns:
         """It may end without a `done`, and the reader then connects again."""
 
         async def produce(until_shutdown: anyio.CancelScope, write: Write) -> None:
-            logs, name = self._replica.store, self._config.node.name
-            follower = Follower(self.served, self._saved, logs, name, run, at)
-            self.dispatcher.followers.add(follower)
             try:
-                with until_shutdown, suppress(UnknownRun):
+                with self._follower(run, at) as follower, until_shutdown, suppress(UnknownRun):
                     await follow(follower, write)
             except StorageError as error:
                 log_failure(f"following the run {run.id}", error)
-            finally:
-                self.dispatcher.followers.remove(follower)
 
         is_ended_by_shutdown = run.is_attached or self._config.journal is None
         place = self._replica.follower(run.id if is_ended_by_shutdown else None)

@@ -21,6 +21,8 @@ class SavedStream:
     def add(self, chunk: StreamChunk) -> None:
         if chunk.is_token and chunk.node_id in self._replies:
             self._replies[chunk.node_id].append(chunk.content)
+        elif chunk.kind == "restart":
+            self._items, self._replies = [], {}
         elif chunk.kind == "reset":
             self._replies.pop(chunk.node_id, []).clear()
         elif chunk.kind not in ("reasoning", "progress", "request_failed"):
@@ -55,6 +57,7 @@ class Seen:
 
     def __init__(self, counts: Mapping[str, int], *, is_saved: bool = False) -> None:
         self._is_saved = is_saved
+        self._counts = counts
         self._left = Counter(counts)
         self._has_any = bool(counts)
         self._last_replies: dict[int, int] = {}
@@ -63,7 +66,13 @@ class Seen:
     def __call__(self, chunk: StreamChunk) -> bool:
         last_reply = self._last_replies.pop(chunk.node_id, 0)
         if chunk.kind in ("tool_call", "tool_result"):
-            return f"{chunk.kind} {chunk.metadata['call_id']}" in self._left
+            key = f"{chunk.kind} {chunk.metadata['call_id']}"
+            was_seen, self._left[key] = key in self._left, 1
+            return was_seen
+        if chunk.kind == "restart":  # all comes again, and it also has what has been sent so far
+            for key, left in self._left.items():
+                self._left[key] = self._counts.get(key, 0) - min(left, 0)
+            return True
         if chunk.kind in ("state", "done") or not (
             self._is_saved or chunk.metadata.get("replayed")
         ):

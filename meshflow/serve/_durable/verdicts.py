@@ -9,8 +9,9 @@ from meshflow._journal.rows import Question
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
 from meshflow._util.awaitables import settled
+from meshflow._util.json_values import require_shallow
 from meshflow.serve._config import Config
-from meshflow.serve._web.bodies import Answer
+from meshflow.serve._web.bodies import Answer, reading
 
 _VERDICTS = (
     "the answer to a tool's call must be true, false or the reason for a denial, "
@@ -45,6 +46,8 @@ async def authorised_verdicts(
         verdict = answer.for_question if question.is_ask else answer.for_tool
         if not (question.is_ask or isinstance(verdict, bool | str)):
             raise HTTPException(422, _VERDICTS)
+        with reading("answer"):
+            require_shallow("it", verdict)
         if verdicts.setdefault(answer.call_id, verdict) != verdict:
             raise HTTPException(422, "one call has been given two different answers")
     return verdicts

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import attrs
 from ag_ui import core
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
+from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
-from meshflow.serve._frontends.ag_ui_events import Translator
+from meshflow.serve._durable.saved_stream import tally
+from meshflow.serve._frontends.ag_ui_events import Translator, client_call_id
 from meshflow.serve._frontends.ag_ui_parts import read_content, upgrade_binary_parts
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
@@ -29,16 +34,56 @@ def begin(
 ) -> tuple[RunRequest | Answers, Renderer]:
     """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
     request = _validated(data)
-    messages = [
+    messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
+    position = task_position(messages)
+    translator = Translator(request, position, is_flow)
+    if not (can_resume and request.resume):
+        return run_request(messages, inputs(), answer_is_text=False), translator.begin
+    sent = answers_to(list(map(_answer, request.resume)), answer_is_text=False)
+    asked = {client_call_id(sent.run_id, answer.call_id) for answer in sent.answers}
+    turn_starts = [index for index, message in enumerate(messages) if message.role == "user"]
+    asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
+    start = max((i for i in turn_starts if asked_at is None or i < asked_at), default=0)
+    sent = attrs.evolve(sent, tally=partial(_tally, sent.run_id, request.messages[start:]))
+    if asked_at is None or position is None or position < asked_at:
+        return sent, translator.begin
+
+    def next_turn() -> RunRequest:
+        known = _as_sent(translator.messages())
+        known.append(known.pop(position))
+        return run_request(known, inputs(), answer_is_text=False)
+
+    next_turn()  # so that a bad message is refused before the run is touched
+    gives_up = all(entry.status == "cancelled" for entry in request.resume)
+    return attrs.evolve(sent, then=next_turn, gives_up=gives_up), translator.begin
+
+
+def _as_sent(messages: Iterable[core.Message]) -> list[ClientMessage]:
+    return [
         ClientMessage(each.role, partial(_read, index, each), getattr(each, "tool_call_id", ""))
-        for index, each in enumerate(request.messages)
+        for index, each in enumerate(messages)
     ]
-    wanted: RunRequest | Answers
-    if can_resume and request.resume:
-        wanted = answers_to(list(map(_answer, request.resume)), answer_is_text=False)
-    else:
-        wanted = run_request(messages, _inputs(request.forwarded_props), answer_is_text=False)
-    return wanted, lambda view: Translator(request, task_position(messages), view, is_flow).render
+
+
+def _call_ids(message: core.Message) -> set[str]:
+    return {call.id for call in getattr(message, "tool_calls", None) or ()}
+
+
+def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk]) -> Counter[str]:
+    """What the client's `messages` have of `chunks`. It is empty if they have none of the calls."""
+    has = {
+        "tool_call": {call_id for message in messages for call_id in _call_ids(message)},
+        "tool_result": {getattr(message, "tool_call_id", "") for message in messages},
+    }
+    counts = tally(
+        chunk
+        for chunk in chunks
+        if chunk.kind in has
+        and client_call_id(run_id, chunk.metadata["call_id"]) in has[chunk.kind]
+    )
+    said = (message for message in messages if message.role == "assistant")
+    texts = tally(StreamChunk("token", each.content or "", each.name or "") for each in said)
+    return counts + texts if counts else counts
 
 
 def _answer(entry: core.ResumeEntry) -> tuple[str, object, object]:

@@ -13,7 +13,7 @@ from ag_ui import core
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow.serve._frontends.conversation import approval_id
-from meshflow.serve._runs.runner import Event
+from meshflow.serve._runs.runner import Event, Render
 from meshflow.serve._web.events import sse, to_line
 from meshflow.serve._web.view import RunView
 
@@ -117,22 +117,25 @@ class _Allowance:
             self.balance -= size
 
 
+def client_call_id(run_id: str, call_id: str) -> str:
+    """The same in each attempt of the run, and short enough for any provider."""
+    return hashlib.sha256(ascii((run_id, call_id)).encode()).hexdigest()[:24]
+
+
 class Translator:
+    """Renders one response, which may have the rest of one run before the whole of the next."""
+
+    _view: RunView
+
     def __init__(
-        self,
-        request: core.RunAgentInput,
-        task_position: int | None,
-        view: RunView,
-        is_flow: bool,
+        self, request: core.RunAgentInput, task_position: int | None, is_flow: bool
     ) -> None:
-        self._view = view
         self._is_flow = is_flow
         self._request = request
         self._task_position = task_position
         """Which of the request's messages is the task, if one is."""
         # Ids must differ across a whole thread, and neither a model's nor a client's need to.
-        prefix = secrets.token_hex(8)
-        self._salt = view.run_id or prefix
+        self._salt = prefix = secrets.token_hex(8)
         self._ids = (f"{prefix}-{number}" for number in itertools.count(1))
         self._open_nodes = OpenNodes()
         self._speakers: dict[NodeState, _Speaker] = {}
@@ -145,6 +148,11 @@ class Translator:
         self._allowance = _Allowance()
         self._owes_snapshot = False
         """Whether the client has text that has been taken back."""
+
+    def begin(self, view: RunView) -> Render:
+        self._view, self._salt = view, view.run_id or self._salt
+        self._last_replies.clear()
+        return self.render
 
     def render(self, event: Event) -> str:
         text = "".join(map(_frame, self._events(event[1])))
@@ -235,8 +243,7 @@ class Translator:
         self._speakers[node] = _Speaker(subagent_id, chunk.node_name, parent, start)
 
     def _call_id(self, call_id: str) -> str:
-        """The same in each attempt of the run, and short enough for any provider."""
-        return hashlib.sha256(ascii((self._salt, call_id)).encode()).hexdigest()[:24]
+        return client_call_id(self._salt, call_id)
 
     def _reply(self, speaker: _Speaker) -> Events:
         """See that `speaker` has a message open."""
@@ -316,6 +323,10 @@ class Translator:
     def _catch_up(self) -> core.BaseEvent:
         self._owes_snapshot = False
         self._replies = [(by, r) for by, r in self._replies if r.parts or r.calls or r.results]
+        return _snapshot(self.messages())
+
+    def messages(self) -> list[core.Message]:
+        """Those that the client has by now."""
         messages = list(self._request.messages)
         for author, reply in self._replies:
             if (text := "".join(reply.parts)) or reply.calls:
@@ -328,7 +339,7 @@ class Translator:
                 )
                 messages.append(said)
             messages += reply.results
-        return _snapshot(messages)
+        return messages
 
     def _finish(self, done: StreamChunk) -> Events:
         if self._owes_snapshot:
@@ -341,7 +352,10 @@ class Translator:
             cached_input_tokens=done.metadata["cached_tokens"],
         )
         metadata = {key: value for key, value in done.metadata.items() if key != "outputs"}
-        if (failure := ending.failure) is not None:
+        if (failure := ending.failure) is not None and ending.status != "failed":
+            value = {"message": failure.message, "code": failure.type}
+            yield core.CustomEvent(name="meshflow.error", value=value)
+        elif failure is not None:
             # A refused task would come back as history, which no guard checks.
             if failure.metadata.get("is_task"):
                 yield _snapshot(self._request.messages[: self._task_position])

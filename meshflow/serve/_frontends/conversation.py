@@ -9,7 +9,8 @@ import attrs
 from starlette.exceptions import HTTPException
 
 from meshflow._data.messages import Message
-from meshflow._data.pairing import paired
+from meshflow._data.notes import MadeCall, note_of
+from meshflow._data.pairing import NO_RESULT, paired
 from meshflow.serve._web.bodies import Answer, Answers, RunRequest
 
 
@@ -30,13 +31,18 @@ def task_position(messages: Sequence[ClientMessage]) -> int | None:
 def run_request(
     messages: Sequence[ClientMessage], inputs: dict[str, Any] | None, *, answer_is_text: bool
 ) -> RunRequest:
-    """The last user message is the task. Those after it are a reply that is to be written again."""
+    """The last user message is the task. Those after it are a reply that is to be written again.
+
+    The calls of that reply have been made, so the history gets notes of them.
+    """
     last = task_position(messages)
     (task,) = [None] if last is None else messages[last].read()
     if inputs is None and (task is None or _is_blank(task)):
         raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
     text, files = (None, []) if task is None else (task.content, list(task.files))
     history = _history(messages[:last])
+    if task is not None and last is not None and (notes := _notes(messages[last + 1 :])):
+        history += [attrs.evolve(task, files=()), *notes]
     return RunRequest(text, history, inputs, files=files, answer_is_text=answer_is_text)
 
 
@@ -55,6 +61,18 @@ def _history(messages: Iterable[ClientMessage]) -> list[Message]:
                 if message.role == "tool" or not _is_blank(message):
                     history.append(attrs.evolve(message, tool_calls=calls.values()))
     return paired(history)
+
+
+def _notes(messages: Iterable[ClientMessage]) -> list[Message]:
+    said = _history(messages)
+    results = {message.call_id: message for message in said if message.content != NO_RESULT}
+    return [
+        note_of(
+            MadeCall(message.sender or "the assistant", call, results.get(call.id)), message.sender
+        )
+        for message in said
+        for call in message.tool_calls
+    ]
 
 
 def _is_blank(message: Message) -> bool:

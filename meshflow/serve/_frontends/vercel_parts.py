@@ -85,7 +85,7 @@ class Translator:
             case "reasoning":
                 yield from self._write("reasoning", chunk.content, chunk)
             case "tool_call" if self._view.answer_to and (
-                chunk.metadata["needs_approval"] or not node
+                not self._view.has_approver if chunk.metadata["needs_approval"] else not node
             ):
                 self._held[chunk.metadata["call_id"]] = chunk
             case "tool_call":

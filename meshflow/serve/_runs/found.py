@@ -13,6 +13,7 @@ from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.responses import Following
 from meshflow.serve._runs.store import Record
 from meshflow.serve._web.bodies import whole_number
+from meshflow.serve._web.files import without_opaque
 
 
 class FoundRun(Protocol):
@@ -41,7 +42,7 @@ class LoggedRun:
         return self.record.owner
 
     async def describe(self) -> dict[str, Any]:
-        return {"id": self.id, **json.loads(self.record.summary)}
+        return {"id": self.id, **without_opaque(json.loads(self.record.summary))}
 
     async def stop(self) -> None:
         if not self.record.finished:

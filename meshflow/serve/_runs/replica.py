@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections import ChainMap
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from meshflow.serve._runs.following import Cursor, LogReader
 from meshflow.serve._runs.leases import keep_leases
 from meshflow.serve._runs.runner import SHUTTING_DOWN, STOPPED, Runner
 from meshflow.serve._runs.store import RunLogs, Store, open_store, with_retries
+from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import Write
 from meshflow.serve._web.view import ClientView
 
@@ -29,12 +31,14 @@ class Replica:
     def __init__(self, name: str, store: RunLogs, tasks: TaskGroup, max_runs: int) -> None:
         self.store = store
         self.runners: dict[str, Runner] = {}
-        self.reader = LogReader(store, name, self.runners)
+        self._owing: dict[str, Runner] = {}
+        """Those that have ended, and whose last events the store has yet to take."""
+        self.reader = LogReader(store, name, ChainMap(self.runners, self._owing))
+        self._closing = anyio.Event()
         self._tasks = tasks
         self._max_runs = max_runs
         self._starting: set[str] = set()
         self._followers: dict[anyio.CancelScope, str | None] = {}
-        self._is_closing = False
         self._renewing = anyio.CancelScope()
         """Around the task that keeps the leases, which lasts as long as there are runners."""
 
@@ -42,7 +46,7 @@ class Replica:
     def room(self) -> int:
         """How many more runs it would take."""
         taken = len(self._starting) + len(self.runners)
-        return 0 if self._is_closing else max(self._max_runs - taken, 0)
+        return 0 if self._closing.is_set() else max(self._max_runs - taken, 0)
 
     def has(self, run_id: str) -> bool:
         return run_id in self.runners or run_id in self._starting
@@ -64,7 +68,7 @@ class Replica:
             self._renewing = anyio.CancelScope()
             self._tasks.start_soon(self._keep_leases, self._renewing, name="meshflow leases")
         self.runners[runner.id] = runner
-        if self._is_closing:
+        if self._closing.is_set():
             runner.shut_down()
 
     async def start(self, view: ClientView, owner: str, *, attached: bool) -> Runner:
@@ -89,7 +93,7 @@ class Replica:
                 to read that end.
         """
         limit = self._max_runs * FOLLOWERS_PER_RUN
-        if self._is_closing or len(self._followers) >= limit:
+        if self._closing.is_set() or len(self._followers) >= limit:
             raise self._refusal("followers", limit)
         self._followers[scope := anyio.CancelScope()] = ends_with
         try:
@@ -106,7 +110,7 @@ class Replica:
             await write(self.reader.unlogged_ending("cancelled", "ServerShutdown", message))
 
     def shut_down(self) -> None:
-        self._is_closing = True
+        self._closing.set()
         for runner in self.runners.values():
             runner.shut_down()
         for scope, run_id in self._followers.items():
@@ -120,13 +124,25 @@ class Replica:
             del self.runners[runner.id]
             if not self.runners:
                 self._renewing.cancel()
+        if runner.owes_events:
+            self._owing[runner.id] = runner
+            self._tasks.start_soon(self._log_late, runner, name="meshflow late log")
+        await runner.report_again(self._closing)
+
+    async def _log_late(self, runner: Runner) -> None:
+        try:
+            await runner.log_late(self._closing)
+        except Exception as error:  # it would bring down every other run
+            log_failure(f"logging the run {runner.id}", error)
+        finally:
+            del self._owing[runner.id]
 
     async def _keep_leases(self, scope: anyio.CancelScope) -> None:
         with scope:
             await keep_leases(self.store, self.runners.values())
 
     def _refusal(self, what: str, limit: int) -> HTTPException:
-        if self._is_closing:
+        if self._closing.is_set():
             return HTTPException(503, SHUTTING_DOWN)
         return HTTPException(429, f"the server is at its {limit} {what}", {"Retry-After": "1"})
 

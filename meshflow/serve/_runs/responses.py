@@ -39,6 +39,16 @@ def undetailed(renderer: Renderer) -> Renderer:
     return begin
 
 
+def preceded(text: str, renderer: Renderer) -> Renderer:
+    """`renderer`, with `text` before its first event."""
+
+    def begin(view: RunView) -> Render:
+        render, unsent = renderer(view), [text]
+        return lambda event: (unsent.pop() if unsent else "") + render(event)
+
+    return begin
+
+
 def run_header(run_id: str) -> dict[str, str]:
     return {"X-Run-Id": run_id}
 

@@ -6,6 +6,7 @@ import itertools
 import re
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -13,14 +14,18 @@ import anyio
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.stream import Stream, read_ready, total_usage_of
+from meshflow._engine.hooks import OnEnd
+from meshflow._engine.stream import Stream, lease_of, read_ready, serve, total_usage_of
 from meshflow._util.host import current_loop
+from meshflow.serve._runs.reporting import Unreported
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import chunk_line, log_failure, log_failures, to_line
-from meshflow.serve._web.files import served_message
 from meshflow.serve._web.view import ClientView
 
 MAX_LOG_BYTES = 64 * 2**20
+LATE_SECONDS = 300
+"""How long an ended run's last events are kept for a store that is away."""
+LATE_TRY_SECONDS = 1
 STOPPED = "a client asked to stop"
 SHUTTING_DOWN = "the server is shutting down"
 RUN_ID = re.compile(r"[\w-]{24}", re.ASCII)
@@ -28,6 +33,9 @@ _LOG_LOST = "its log has been lost, or closed by another replica"
 
 Event = tuple[int | str | None, StreamChunk, str]
 """An id, unless the log lacks it; the chunk; and its JSON."""
+
+Batch = tuple[int, list[str], str, bool]
+"""The arguments of one `RunLogs.append`, after the log's id."""
 
 Render = Callable[[Event], str]
 """Turns one run's events into what its client is sent."""
@@ -43,8 +51,10 @@ def summary(status: str, usage: Usage) -> dict[str, Any]:
     return {"status": status, "usage": usage.to_dict(), "output": "", "messages": []}
 
 
-def final_summary(result: Result[Any], done: StreamChunk) -> dict[str, Any]:
-    said = {"output": result.output, "messages": list(map(served_message, result.messages))}
+def final_summary(view: ClientView, done: StreamChunk) -> dict[str, Any]:
+    result = view.stream.result
+    assert result is not None
+    said = {"output": result.output, **view.messages()}
     value = {"value": done.metadata["value"]} if "value" in done.metadata else {}
     return summary(result.status, result.total_usage) | said | value
 
@@ -66,6 +76,9 @@ class Runner:
         self._undelivered: list[Event] = []
         loop = current_loop()
         self._logged, self._delivered = loop.new_reusable_event(), loop.new_reusable_event()
+        self._unlogged: list[Batch] = []
+        self._unreported: Unreported | None = None
+        serve(self._stream, self)
 
     async def create_log(self, owner: str) -> None:
         await with_retries(self._store.create, self.log_id, owner, self._running_summary)
@@ -100,6 +113,41 @@ class Runner:
                 if self._attached:
                     self._undelivered += events
                     self._logged.wake()
+
+    # What is still owed once the run has ended
+
+    def hook_failed(self, error: Exception, unreported: OnEnd | None, result: Result[Any]) -> None:
+        log_failure(f"{'on_end' if unreported else 'recording on_end'} of the run {self.id}", error)
+        if unreported is not None and result.status != "paused":  # or the next attempt reports it
+            self._unreported = Unreported(unreported, result, lease_of(self._stream))
+
+    async def report_again(self, closing: anyio.Event) -> None:
+        try:
+            if self._unreported is not None:
+                await self._unreported.report(self.id, closing)
+        except Exception as error:  # it would bring down every other run
+            log_failure(f"recording on_end of the run {self.id}", error)
+
+    @property
+    def owes_events(self) -> bool:
+        return bool(self._unlogged)
+
+    async def log_late(self, closing: anyio.Event) -> None:
+        """Once the store is back, give its readers the ending that `on_end` got."""
+        end = anyio.current_time() + LATE_SECONDS
+        while self._unlogged:
+            is_last = closing.is_set() or anyio.current_time() > end
+            with anyio.move_on_after(LATE_TRY_SECONDS), suppress(StoreError):
+                while self._unlogged:
+                    if not await self._store.append(self.log_id, *self._unlogged[0]):
+                        return
+                    del self._unlogged[0]
+            if is_last or not self._unlogged:
+                return
+            await anyio.sleep(0.2)
+
+    def _keep_for_later(self, batch: Batch) -> None:
+        self._unlogged.append(batch)
 
     # For the response that the run is attached to
 
@@ -151,8 +199,8 @@ class Runner:
     # Writing the log
 
     async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
-        if (result := self._stream.result) is not None and chunks[-1].is_done:
-            return await self._append(chunks, to_line(final_summary(result, chunks[-1])))
+        if chunks[-1].is_done:
+            return await self._append(chunks, to_line(final_summary(self.view, chunks[-1])))
         if (usage := total_usage_of(self._stream)) is not self._usage:
             self._usage, self._running_summary = usage, to_line(summary("running", usage))
         return await self._append(chunks, self._running_summary)
@@ -171,5 +219,7 @@ class Runner:
                     raise StoreError(_LOG_LOST)
             except StoreError as error:
                 self.lose_log(error)
+        if not self._is_logged:
+            self._keep_for_later((after, lines, state, is_last))
         positions = itertools.count(after + 1) if self._is_logged else itertools.repeat(None)
         return list(zip(positions, chunks, lines, strict=False))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import attrs
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File, checked_files
@@ -22,30 +22,6 @@ from meshflow._nodes.options import RunOptions
 from meshflow.serve._web.files import client_file, history_message
 
 T = TypeVar("T")
-
-
-async def read_json(request: Request, limit: int) -> Any:
-    too_large = HTTPException(
-        413,
-        f"the body is larger than {limit:,} bytes; send less, or raise the App's max_body_bytes",
-    )
-    if (declared := whole_number(request.headers.get("content-length", ""))) and declared > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with aclosing(request.stream()) as parts:
-            async for part in parts:
-                body += part
-                if len(body) > limit:
-                    raise too_large
-        data = msgspec.json.decode(body.decode("utf-8-sig"))
-    except (ValueError, msgspec.DecodeError, RecursionError, ClientDisconnect) as error:
-        raise HTTPException(400, f"the body is not JSON: {error}") from None
-    # This stops cross-site forms, which can send any body but not this Content-Type.
-    media_type = request.headers.get("content-type", "").partition(";")[0]
-    if media_type.strip().lower() != "application/json":
-        raise HTTPException(415, "the Content-Type must be application/json")
-    return data
 
 
 def whole_number(text: str) -> int | None:
@@ -151,6 +127,14 @@ class Answers:
     run_id: str
     answers: list[Answer]
     answer_is_text: bool = attrs.field(default=False, kw_only=True)
+    tally: Callable[[list[StreamChunk]], Counter[str]] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    """Given if the client waits until a stream ends well: how much of the chunks it has."""
+    then: Callable[[], RunRequest] | None = attrs.field(default=None, kw_only=True)
+    """Given if a new message came too. Call it once the rest of the run has been rendered."""
+    gives_up: bool = attrs.field(default=False, kw_only=True)
+    """The client has dismissed the calls, and has answered none."""
 
     @classmethod
     def from_json(cls, run_id: str, data: object) -> Answers:

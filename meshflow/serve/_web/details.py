@@ -6,7 +6,7 @@
 | `node_start`, `task_start`   | `place`, `position` and `groups`, from `_engine/placement.py`    |
 | `request_failed`             | The cause, with `debug`. Only a detailed run sends this kind     |
 | `state`                      | JSON as `content`, since JavaScript would round a long integer   |
-| `done`                       | `messages`, `finish_reason`, and `value_json` for that reason    |
+| `done`                       | `messages`, `transcript`, `finish_reason`, and so `value_json`   |
 
 Browsers store these chunks, so the page must go on reading those of earlier releases.
 """
@@ -20,21 +20,19 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.results import Result
-from meshflow.serve._web.files import served_message
 
 PAGE_HEADER = "x-meshflow-page"
 
-_KEYS = ("time", "place", "position", "groups", "messages", "value_json")
+_KEYS = ("time", "place", "position", "groups", "messages", "transcript", "value_json")
 
 
-def with_details(chunk: StreamChunk, result: Result[Any] | None) -> StreamChunk:
+def with_details(chunk: StreamChunk, ending: dict[str, Any]) -> StreamChunk:
+    """`ending` is what a `done` gets."""
     content, metadata = chunk.content, chunk.metadata | {"time": time.time()}
     if chunk.kind == "state":
         content = _indented(metadata["state"])
-    elif chunk.is_done and result is not None:
-        metadata["messages"] = list(map(served_message, result.messages))
-        metadata["finish_reason"] = result.finish_reason
+    elif chunk.is_done:
+        metadata |= ending
         if "value" in metadata:
             metadata["value_json"] = _indented(metadata["value"])
     return attrs.evolve(chunk, content=content, metadata=metadata)

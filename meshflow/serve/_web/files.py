@@ -53,9 +53,18 @@ def history_message(data: dict[str, Any]) -> Message:
 
 
 def served_message(message: Message) -> dict[str, Any]:
-    if not message.files:
-        return message.to_dict()
-    return attrs.evolve(message, files=()).to_dict() | {"files": list(map(summary, message.files))}
+    """`opaque` may hold what middleware has masked or a guard has refused, so it stays here."""
+    calls = [attrs.evolve(call, opaque={}) for call in message.tool_calls]
+    served = attrs.evolve(message, files=(), opaque={}, tool_calls=calls).to_dict()
+    return served | {"files": list(map(summary, message.files))} if message.files else served
+
+
+def without_opaque(stored: dict[str, Any]) -> dict[str, Any]:
+    """A summary or a `done` that the first release stored, whose `messages` still had it."""
+    for message in stored.get("messages", ()):
+        for each in (message, *message.get("tool_calls", ())):
+            each["opaque"] = {}
+    return stored
 
 
 def with_notes(text: str, entries: Iterable[Any]) -> str:

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import Blocked, NobodyToAsk, describe
-from meshflow._engine.stream import Stream, failures_of, is_detailed, is_pausing, lease_of
+from meshflow._data.messages import Message, call_ids
+from meshflow._data.notes import MadeCall, note_of, noted_id
+from meshflow._engine.stream import (
+    Stream,
+    attempt_of,
+    failures_of,
+    is_detailed,
+    is_pausing,
+    lease_of,
+)
 from meshflow._util.json_values import snapshot
 from meshflow.serve._web.details import with_details
 from meshflow.serve._web.events import log_failure, logger
+from meshflow.serve._web.files import served_message
 
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
 _PLAIN_ERRORS = ("Cancelled", "RunTimeout", "BudgetExceeded", "ReplicaLost")
@@ -52,6 +62,10 @@ class RunView(Protocol):
         """Whether the client has this chunk from before a pause. Ask once for each, in order."""
 
     @property
+    def has_approver(self) -> bool:
+        """Whether the run has `approve=`, so that no tool call waits for the client."""
+
+    @property
     def is_pausing(self) -> bool:
         """Whether the nodes that are now being cancelled will go on."""
 
@@ -70,12 +84,19 @@ class ClientView:
     could_pause: bool = attrs.field(default=False, kw_only=True)
     """Whether it would wait for a person, if only its App took answers."""
     has_seen: Callable[[StreamChunk], bool] = attrs.field(default=lambda _: False, kw_only=True)
+    _calls: dict[str, bool] = attrs.field(factory=dict, init=False)
+    """By id, the tool calls that its chunks have shown, and whether they show their agents too."""
 
     @property
     def answer_to(self) -> str:
         # An App cannot answer in a journal that only its `prepare` knows of.
         lease = lease_of(self.stream)
         return lease.run_id if lease and (lease.is_reserved or not self.run_id) else ""
+
+    @property
+    def has_approver(self) -> bool:
+        attempt = attempt_of(self.stream)
+        return attempt is not None and attempt.has_approver
 
     @property
     def is_pausing(self) -> bool:
@@ -92,7 +113,27 @@ class ClientView:
         if chunk.kind in ("token", "reasoning"):
             return chunk
         chunk = self._made_safe(chunk)
-        return with_details(chunk, self.stream.result) if is_detailed(self.stream) else chunk
+        if chunk.kind == "tool_call":
+            self._calls[chunk.metadata["call_id"]] = bool(chunk.node_id)
+        if not is_detailed(self.stream):
+            return chunk
+        is_end = chunk.is_done and self.stream.result is not None
+        ending = self.messages() | {"finish_reason": self.ending.finish_reason} if is_end else {}
+        return with_details(chunk, ending)
+
+    def messages(self) -> dict[str, Any]:
+        """The result's `messages`, and its `transcript` if that has more."""
+        result = self.stream.result
+        assert result is not None
+        # An agent's own calls are in its `messages`, even those that it never came to announce.
+        shown = self._calls | dict.fromkeys(call_ids(result.messages), True)
+        messages = list(map(served_message, _without_quiet_calls(result.messages, shown)))
+        if result.transcript == result.messages:
+            return {"messages": messages}
+        transcript = list(map(served_message, _without_quiet_calls(result.transcript, shown)))
+        return {"messages": messages} | (
+            {} if transcript == messages else {"transcript": transcript}
+        )
 
     def _made_safe(self, chunk: StreamChunk) -> StreamChunk:
         match chunk.kind:
@@ -143,3 +184,17 @@ class ClientView:
         except Exception as error:  # its text is the output, which the client still gets
             log_failure("sending a value", error)
             return {}
+
+
+def _without_quiet_calls(messages: list[Message], shown: dict[str, bool]) -> Iterator[Message]:
+    """A quiet agent's call that needed approval stays, as a note."""
+    results = {message.call_id: message for message in messages}
+    for message in messages:
+        ids = [call.id for call in message.tool_calls] or [message.call_id] * bool(message.call_id)
+        if (noted := noted_id(message)) is not None:
+            yield from [message] * (noted in shown)
+        elif all(map(shown.get, ids)):
+            yield message
+        else:
+            for call in (call for call in message.tool_calls if call.id in shown):
+                yield note_of(MadeCall(message.sender, call, results.get(call.id)), message.sender)

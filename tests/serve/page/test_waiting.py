@@ -47,7 +47,7 @@ def test_a_waiting_call_survives_a_reload_and_is_approved_in_one_click(visit, sh
     expect(console.row("thinker").get_by_role("cell").nth(1)).to_have_text(took)
     expect(console.card("clerk").locator(".text")).to_have_text("One moment.")
     console.send("Thanks", until=WAITING)
-    assert seen_by(clerk)[:2] == ["Refund me", "It is done."]
+    assert seen_by(clerk)[:4] == ["Refund me", "One moment. ", "refunded 900", "It is done."]
 
 
 def test_each_of_several_calls_gets_its_own_verdict(visit, shop):
@@ -196,3 +196,19 @@ def test_helpers_keep_their_places_through_an_approval(visit, shop):
     expect(console.card("lead").get_by_role("article").get_by_role("heading")).to_have_text(
         [*"xyz"]
     )
+
+
+@pytest.mark.parametrize("ending", ["Stopped", "Failed"])
+def test_trying_again_knows_of_the_refund_that_was_made(visit, shop, ending):
+    then = math.inf if ending == "Stopped" else ValueError()
+    clerk = scripted("clerk", refund(900), then, "Done.", tools=shop.clerk().tools)
+    console = visit(App(Team([clerk, scripted("writer", "Sent.")]), **shop.settings()))
+    console.send("Refund me", until=WAITING)
+    console.button("Approve").click()
+    console.until(lambda: len(clerk.model.requests) == 2)
+    if ending == "Stopped":
+        console.button("Stop").click()
+    console.wait_for(ending)
+    console.button("Try again").click()
+    expect(console.answers.last).to_have_text("Sent.")
+    assert any("refunded 900" in text for text in seen_by(clerk)) and shop.refunds == [900]

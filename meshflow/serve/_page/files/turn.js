@@ -6,6 +6,7 @@ import { Refusal, readEvents, STOP_MS } from "./server.js";
 import { shortfall } from "./words.js";
 import { statusAfter, Work } from "./work.js";
 
+const NOTE_CHARACTERS = 400;
 const SAVE_MS = 1000;
 const RECONNECT_MS = [250, 500, 1000, 2000];
 const SLOWEST_RECONNECT_MS = 5000;
@@ -62,12 +63,29 @@ export class Turn {
     return this.isActive && !this.record.isStopAsked ? this.pendingCalls.all : [];
   }
 
-  /** What it adds to the history. A failed turn adds nothing, or it might fail every later one. */
+  /**
+   * What it adds to the history. A failed turn might fail every later one, so it adds only what
+   * keeps its tool calls from being made again.
+   */
   get messages() {
-    const { status, messages = [] } = this.work.done?.metadata ?? {};
+    const { status, messages, transcript = messages } = this.work.done?.metadata ?? {};
     const isBlocked = this.work.errors.some((error) => error.metadata.is_task);
-    const hasReply = messages.some((message) => message.role === "assistant");
-    return status !== "failed" && hasReply && !isBlocked ? messages : [];
+    const hasReply = transcript?.some((message) => message.role === "assistant");
+    if (hasReply && status !== "failed" && !isBlocked) return transcript;
+    const calls = [...this.work.calls.values()];
+    if (!calls.length) return [];
+    if (hasReply)
+      return transcript.filter((each) => !isBlocked || each.role !== "user").map(harmless);
+    const task = isBlocked ? [] : [{ role: "user", content: this.record.task ?? "" }];
+    return [...task, ...calls.map(noteOf)];
+  }
+
+  /** Whether it has ended without an answer, or a part of one that the reader chose to stop. */
+  get needsAnotherTry() {
+    const { status, messages = [] } = this.work.done?.metadata ?? {};
+    if (!this.work.hasEnded) return this.isForgotten;
+    if (status === "cancelled") return !messages.at(-1)?.interrupted;
+    return status === "failed" || !this.messages.length;
   }
 
   /** Reads the run to its end, from `firstResponse` if the run is attached to one. */
@@ -218,4 +236,20 @@ function finalStatus({ done, agents }) {
   const isCut = (agent) => shortfall(agent.finishReason);
   const ofAnswer = statusAfter(finishReason);
   return ofAnswer === "completed" && [...agents.values()].some(isCut) ? "warnings" : ofAnswer;
+}
+
+/** Files and long results are what a provider is likeliest to have refused. */
+function harmless({ files, ...message }) {
+  const content =
+    message.role === "tool" ? message.content.slice(0, NOTE_CHARACTERS) : message.content;
+  return { ...message, content };
+}
+
+/** For a turn whose ending has no messages, since its server has gone. */
+function noteOf({ caller, name: tool, arguments: args, hasResult, result }) {
+  const outcome = hasResult
+    ? `gave: ${JSON.stringify(result.slice(0, NOTE_CHARACTERS))}`
+    : "has no known result; it may have had some effect";
+  const content = `[A note of a tool call]\n${caller} called ${tool} with ${args}\n${tool} ${outcome}`;
+  return { role: "assistant", content, sender: caller };
 }

@@ -82,7 +82,7 @@ export class TurnView {
     this.#updateQuestions(waiting);
     showStatus(this.#status, status);
     this.#reconnect.hidden = !turn.lostTo || turn.isForgotten;
-    this.#retry.hidden = !(isLast && (work.hasEnded || turn.isForgotten) && !turn.messages.length);
+    this.#retry.hidden = !(isLast && turn.needsAnotherTry);
     setText(this.#summary, summaryOf(work, span));
 
     if (!this.#isToggledByHand) this.#work.open = isLast && hasMoreThanItsAnswer(work);

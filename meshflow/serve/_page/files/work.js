@@ -7,7 +7,8 @@ const FINISHES = { stop: "completed", length: "length", content_filter: "filtere
 
 // A call that did not run has a failed result, and only meshflow's own words in it tell why.
 const DENIED = /^the call was denied/;
-const INTERRUPTED = /^(cancelled before it|the run ended before this call)/;
+const INTERRUPTED =
+  /^(cancelled before it|the run ended before this call|the call was interrupted)/;
 
 export function statusAfter(finishReason) {
   if (finishReason === "handoff") return "handoff";

@@ -1,0 +1,83 @@
+"""Notes: how a conversation is told of tool calls that its messages do not hold."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from meshflow._data.messages import Message, ToolCall
+
+RESULT_CHARACTERS = 400
+"""How much of a result a note keeps."""
+
+_HEADING = "[A note of a tool call that was made earlier in this turn]"
+_MARK = "meshflow"
+
+
+@attrs.frozen
+class MadeCall:
+    """A tool call that began. Without a `result`, nobody knows whether it acted."""
+
+    caller: str
+    request: ToolCall
+    result: Message | None
+
+
+def with_notes(
+    messages: list[Message], calls: Iterable[MadeCall], name: str, *, has_answer: bool
+) -> list[Message]:
+    """`messages`, with a note before the answer for each of `calls` that they do not hold.
+
+    The notes are the last speaker's, or with no speaker those of the node `name`.
+    """
+    held = {call.id for message in messages for call in message.tool_calls}
+    if not (missing := [call for call in calls if call.request.id not in held]):
+        return messages
+    speaker = next((m.sender for m in reversed(messages) if m.role == "assistant"), name)
+    end = len(messages) - (bool(messages) and (has_answer or messages[-1].interrupted))
+    return [*messages[:end], *(note_of(call, speaker) for call in missing), *messages[end:]]
+
+
+def note_of(call: MadeCall, sender: str) -> Message:
+    text = as_lines([_HEADING, *told(call, RESULT_CHARACTERS)])
+    return Message("assistant", text, sender, opaque={_MARK: {"note": call.request.id}})
+
+
+def noted_id(message: Message) -> str | None:
+    """The id of the call that `message` is a note of, if it is one."""
+    mark = message.opaque.get(_MARK)
+    return mark.get("note") if isinstance(mark, dict) else None
+
+
+def without_notes(messages: Iterable[Message]) -> list[Message]:
+    return [message for message in messages if noted_id(message) is None]
+
+
+def told(call: MadeCall, limit: int | None = None) -> Iterator[str]:
+    """A line for the call and one for its result, which is cut to `limit` characters."""
+    name, result = call.request.name, call.result
+    yield f"{call.caller} called {name} with {call.request.arguments}"
+    if result is None:
+        yield f"{name} was interrupted before it had a result; it may have had some effect"
+        return
+    text, outcome = result.content[:limit], "failed" if result.failed else "returned"
+    left_out = len(result.content) - len(text)
+    yield f"{name} {outcome}: {quoted(text)}" + f" and {left_out:,} more characters" * bool(
+        left_out
+    )
+
+
+def as_lines(parts: Sequence[str]) -> str:
+    """Each part is one line, so that no tool's result can pass for a label or for the user."""
+    return "\n".join(" ".join(part.splitlines()) for part in parts)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def labelled(outputs: Iterable[tuple[str, str]]) -> str:
+    """Several nodes' texts as one, each under its node's name."""
+    return "\n\n".join(f"[{name}]\n{output}" for name, output in outputs)

@@ -1,0 +1,158 @@
+"""A run's stream, made from its journal for a run that ends before it has been replayed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.messages import ToolCall
+from meshflow._data.open_nodes import NodeState, OpenNodes
+from meshflow._data.usage import NO_USAGE
+from meshflow._engine.durable.playback import Branch, renumbered
+from meshflow._engine.durable.questions import Questions
+from meshflow._engine.durable.saved_run import SavedNode, SavedReply
+from meshflow._engine.durable.spending import Spending
+from meshflow._journal.encoding import dumps
+
+UNANSWERED = "cancelled before it was answered"
+
+
+class LastStream:
+    """What the stream of the attempt before had, and the journal lacks."""
+
+    def __init__(self, chunks: Iterable[StreamChunk] = ()) -> None:
+        self.names: set[str] = set()
+        """The first release did not save which calls were quiet, so only these count as heard."""
+        self.state: list[StreamChunk] = []
+        nodes, writers = OpenNodes(), dict[str, NodeState]()
+        for chunk in chunks:
+            if (node := nodes.add(chunk)) is not None:
+                self.names.add(chunk.node_name)
+                if chunk.is_token and not chunk.metadata.get("replayed"):
+                    writers[chunk.node_name] = node
+            elif chunk.kind == "state":
+                self.state = [chunk]
+        self._texts = {name: "".join(node.parts) for name, node in writers.items()}
+
+    def text_of(self, name: str) -> str:
+        """Of that agent's latest task, if it had sent new text."""
+        return self._texts.get(name, "")
+
+
+@attrs.define
+class Retelling:
+    """Every chunk is marked `replayed`, and whatever is started is closed."""
+
+    questions: Questions
+    spending: Spending
+    last: LastStream
+    node_ids: Iterator[int] = attrs.field(factory=lambda: itertools.count(1), init=False)
+    chunks: list[StreamChunk] = attrs.field(factory=list, init=False)
+    outputs: dict[str, str] = attrs.field(factory=dict, init=False)
+
+    def tell(self, node: SavedNode, above: StreamChunk, is_quiet: bool = False) -> None:
+        """`above` is the start of the nearest open node, or has no `node_id`."""
+        entry, ending = node.entry, node.get("ending") or {}
+        if ending:
+            return self._play(ending.get("branches") or filter(None, [ending.get("branch")]), above)
+        if (question := self.questions.get((node.number, "question"))) is not None:
+            return self._ask(node, StreamChunk("", node_name=question.node_name), question.call)
+        is_quiet = is_quiet or entry.get("quiet", self._was_quiet(node))
+        start = None if is_quiet else self._start(node, above)
+        voice = start or StreamChunk("", node_name=node.name, task_index=above.task_index)
+        replies = list(node.replies())
+        for reply in replies:
+            self._reply(node, reply, voice, is_quiet)
+        children = node.children()
+        if (losers := node.get("losers")) is not None:
+            winner = (f"member {node.get('winner')['index']}",)
+            told = {c["node_name"] for branch in losers["branches"] for c in branch["chunks"]}
+            children = [c for c in children if c.keys == winner or c.name not in told]
+            self._play(losers["branches"], start or above)
+        for child in children:
+            self.tell(child, start or above, is_quiet)
+        if start is not None:
+            self._close(node, start, replies)
+        return None
+
+    def _was_quiet(self, node: SavedNode) -> bool:
+        if node.keys and node.keys[-1].startswith("choice "):
+            return True
+        is_users = bool(node.keys) and node.keys[0].startswith(("run ", "key "))
+        names = {call.caller for call in node.made_calls()} | {node.name} if is_users else ()
+        return is_users and not any(name in self.last.names for name in names)
+
+    def _start(self, node: SavedNode, above: StreamChunk) -> StreamChunk | None:
+        saved = node.entry.get("start")
+        if saved is None and ("quiet" in node.entry or node.get("reply 1") is None):
+            return None
+        saved = saved or {"kind": "node_start", "task_index": above.task_index, "metadata": {}}
+        metadata = {**saved["metadata"], "parent_id": above.node_id, "replayed": True}
+        number = next(self.node_ids)
+        start = StreamChunk(
+            saved["kind"], "", node.name, saved["task_index"], metadata, node_id=number
+        )
+        self.chunks.append(start)
+        return start
+
+    def _send(self, voice: StreamChunk, kind: str, content: str, **metadata: Any) -> None:
+        marked = {**metadata, "replayed": True}
+        self.chunks.append(attrs.evolve(voice, kind=kind, content=content, metadata=marked))
+
+    def _reply(
+        self, node: SavedNode, reply: SavedReply, voice: StreamChunk, is_quiet: bool
+    ) -> None:
+        self._play(reply.entry.get("branches", ()), voice)
+        if reply.message.content and reply.correction is None and not is_quiet:
+            self._send(voice, "token", reply.message.content)
+        asked = {t.key for t in reply.tools if self.questions.get((node.number, t.key)) is not None}
+        for tool in reply.tools:
+            if tool.key in asked or not is_quiet:
+                self._call(voice, tool.request, needs_approval=tool.key in asked)
+        for tool in reply.tools:
+            if tool.result is not None:
+                self._play(tool.entry.get("branches", ()), voice)
+            for child in () if tool.result is not None else tool.beneath:
+                self.tell(child, voice, is_quiet)
+            if tool.key in asked or not is_quiet:
+                self._result(voice, tool.request, tool.message.content, tool.message.failed)
+
+    def _ask(self, node: SavedNode, voice: StreamChunk, call: ToolCall) -> None:
+        self._call(voice, call, needs_approval=False)
+        if self.questions.has_verdict(key := (node.number, "question")):
+            self._result(voice, call, dumps(self.questions.verdict(key)).decode(), False)
+        else:
+            self._result(voice, call, UNANSWERED, True)
+
+    def _call(self, voice: StreamChunk, call: ToolCall, *, needs_approval: bool) -> None:
+        about = {"tool": call.name, "call_id": call.id, "needs_approval": needs_approval}
+        self._send(voice, "tool_call", call.arguments, **about)
+
+    def _result(self, voice: StreamChunk, call: ToolCall, text: str, failed: bool) -> None:
+        self._send(voice, "tool_result", text, tool=call.name, call_id=call.id, failed=failed)
+
+    def _close(self, node: SavedNode, start: StreamChunk, replies: list[SavedReply]) -> None:
+        output, usage = node.output(), self.spending.own.get(node.number, NO_USAGE).to_dict()
+        if unsaved := node.unsaved_text():
+            self._send(start, "token", unsaved)
+        text = (output or "") if node.children() else node.text() + unsaved
+        if not node.children():
+            self.outputs[node.name] = text
+        if output is None:
+            return self._send(start, "node_cancelled", text, **usage)
+        reason = replies[-1].entry["finish_reason"] if replies else "stop"
+        reason = "handoff" if replies and replies[-1].tools else reason
+        kind = start.kind.replace("start", "end")
+        return self._send(start, kind, text, **usage, finish_reason=reason, duration_s=0.0)
+
+    def _play(self, branches: Iterable[Branch], above: StreamChunk) -> None:
+        for branch in branches:
+            texts, node_ids = branch["texts"], dict[int, int]()
+            self.outputs.update({name: texts[at] for name, at in branch["outputs"].items()})
+            for saved in branch["chunks"]:
+                chunk = renumbered(saved, texts, node_ids, above.node_id, self.node_ids)
+                self.chunks.append(chunk)

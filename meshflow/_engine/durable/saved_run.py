@@ -1,0 +1,174 @@
+"""What a run has done, read from its journal with none of the user's code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from meshflow._data.messages import Message, ToolCall
+from meshflow._data.notes import MadeCall, labelled, with_notes
+from meshflow._engine.durable.contents import Contents, Keys
+
+INTERRUPTED = (
+    "the call was interrupted before it had a result, and was not run again; "
+    "it may have had some effect"
+)
+NOT_STARTED = "cancelled before it started"
+
+
+@attrs.frozen
+class SavedTool:
+    """One call of a saved reply."""
+
+    key: str
+    request: ToolCall
+    entry: Mapping[str, Any]
+    beneath: list[SavedNode]
+    """What a node or an idempotent tool has run for it."""
+    result: Message | None
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.entry or self.beneath)
+
+    @property
+    def message(self) -> Message:
+        """Its result, or what stands in for one."""
+        text, call = INTERRUPTED if self.has_begun else NOT_STARTED, self.request
+        return self.result or Message("tool", text, call.name, call_id=call.id, failed=True)
+
+
+@attrs.frozen
+class SavedReply:
+    message: Message
+    entry: Mapping[str, Any]
+    tools: list[SavedTool]
+    correction: str | None
+    """What the model was told, if the reply was refused as an answer."""
+
+
+@attrs.frozen
+class SavedNode:
+    """One call of a node. `drafts` gives the text that an agent had sent when its server died."""
+
+    contents: Contents
+    number: int
+    name: str
+    drafts: Callable[[str], str] = lambda name: ""
+
+    def get(self, key: str) -> Any:
+        return self.contents.get(self.number, key)
+
+    @property
+    def entry(self) -> Mapping[str, Any]:
+        return self.get("node") or {"keys": [], "fingerprint": {}}
+
+    @property
+    def keys(self) -> Keys:
+        return tuple(self.entry["keys"])
+
+    def _child(self, number: int) -> SavedNode:
+        name = self.contents.get(number, "node")["fingerprint"].get("name", self.name)
+        return SavedNode(self.contents, number, name, self.drafts)
+
+    def children(self) -> list[SavedNode]:
+        """Those of a team, a chat or a Flow. What an agent's own code has run is part of a step."""
+        if self.get("reply 1") is not None:
+            return []
+        children = map(self._child, self.contents.children(self.number))
+        return [child for child in children if not child.entry.get("in_step")]
+
+    # An agent's steps
+
+    def replies(self) -> Iterator[SavedReply]:
+        for key in map("reply {}".format, itertools.count(1)):
+            if (entry := self.get(key)) is None:
+                return
+            message = attrs.evolve(self.contents.load_message(entry["message"]), sender=self.name)
+            tools = [self._tool(key, *each) for each in enumerate(message.tool_calls)]
+            refusal = (self.get(f"{key} / verdict") or {}).get("value")
+            yield SavedReply(message, entry, tools, refusal and refusal[1])
+
+    def _tool(self, reply: str, position: int, request: ToolCall) -> SavedTool:
+        keys = reply, f"call {position}"
+        entry = self.get(key := " / ".join(keys)) or {}
+        beneath = list(map(self._child, self.contents.beneath_step(self.number, keys)))
+        result = self.contents.load_message(entry["message"]) if "message" in entry else None
+        return SavedTool(key, request, entry, beneath, result)
+
+    # What it amounts to
+
+    def made_calls(self) -> Iterator[MadeCall]:
+        """The tool calls that began at or beneath it."""
+        for tool in (tool for reply in self.replies() for tool in reply.tools):
+            for node in tool.beneath:
+                yield from node.made_calls()
+            if tool.has_begun:
+                yield MadeCall(self.name, tool.request, tool.result)
+        for child in self.children():
+            yield from child.made_calls()
+
+    def output(self) -> str | None:
+        """Its answer, if it has one."""
+        if (saved := self.get("output")) is not None:
+            return str(saved["text"])
+        if (saved := self.get("answer")) is not None:
+            return str(saved["value"])
+        if not (replies := list(self.replies())):
+            return None
+        last = replies[-1]
+        if any("transfers_to" in tool.entry for tool in last.tools):
+            return ""
+        return None if last.tools or last.correction is not None else last.message.content
+
+    def text(self) -> str:
+        """What its saved replies have sent."""
+        return "".join(r.message.content for r in self.replies() if r.correction is None)
+
+    def unsaved_text(self) -> str:
+        """The reply that an agent was writing."""
+        if self.output() is not None or self.children():
+            return ""
+        sent, saved = self.drafts(self.name), self.text()
+        return sent[len(saved) :] if sent.startswith(saved) else ""
+
+    def draft(self) -> str:
+        """Its answer so far."""
+        if (output := self.output()) is not None:
+            return output
+        if not (children := self.children()):
+            return self.unsaved_text()
+        if deciders := [child for child in children if child.entry.get("share") == "whole"]:
+            return deciders[-1].draft()
+        parts = ((c.name, c.draft()) for c in children if c.entry.get("share") == "part")
+        return labelled(part for part in parts if part[1])
+
+    def messages(self, task: Message) -> list[Message]:
+        """As the result of a run that ended here has them."""
+        said, children = [task], self.children()
+        turns = [child for child in children if child.keys[0].startswith("turn ")]
+        if self.get("speaker 0") is not None:
+            said += (message for turn in turns for message in turn._answer())
+        elif turns or not children:
+            said += (message for agent in turns or [self] for message in agent._exchange())
+        else:
+            said += self._answer()
+        return with_notes(said, self.made_calls(), self.name, has_answer=self.output() is not None)
+
+    def _answer(self) -> Iterator[Message]:
+        if (output := self.output()) is not None:
+            yield Message("assistant", output, self.name)
+        elif draft := self.draft():
+            yield Message("assistant", draft, self.name, interrupted=True)
+
+    def _exchange(self) -> Iterator[Message]:
+        for reply in self.replies():
+            yield reply.message
+            yield from (tool.message for tool in reply.tools)
+            if reply.correction is not None:
+                yield Message("user", reply.correction)
+        if text := self.unsaved_text():
+            yield Message("assistant", text, self.name, interrupted=True)

@@ -1,0 +1,87 @@
+"""Receiving a request's body, within limits on its size, its time and the memory of them all."""
+
+from __future__ import annotations
+
+from contextlib import aclosing
+from typing import Any
+
+import anyio
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from meshflow.serve._web.bodies import whole_number
+
+SILENT_SECONDS = 20
+BODY_SECONDS = 120
+"""For each 4 MiB that a body may have."""
+BODIES_AT_ONCE = 16
+"""Unfinished bodies may hold as many bytes as this many of the largest, or of 4 MiB."""
+SMALL_BYTES = 64 * 1024
+"""A body of this size is read however full the server is, so that uploads lock nobody out."""
+MAX_MESSAGES = 10_000
+MAX_PARTS = 50_000
+
+_USUAL_BYTES = 4 * 2**20
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._held = 0
+
+    async def read_json(self, request: Request, limit: int) -> Any:
+        try:
+            data = msgspec.json.decode((await self._receive(request, limit)).decode("utf-8-sig"))
+        except (ValueError, msgspec.DecodeError, RecursionError, ClientDisconnect) as error:
+            raise HTTPException(400, f"the body is not JSON: {error}") from None
+        # This stops cross-site forms, which can send any body but not this Content-Type.
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise HTTPException(415, "the Content-Type must be application/json")
+        if isinstance(data, dict):
+            _check_lengths(data)
+        return data
+
+    async def _receive(self, request: Request, limit: int) -> bytearray:
+        if (whole_number(request.headers.get("content-length", "")) or 0) > limit:
+            raise _too_large(limit)
+        body, largest = bytearray(), max(limit, _USUAL_BYTES)
+        end = anyio.current_time() + (seconds := BODY_SECONDS * largest / _USUAL_BYTES)
+        try:
+            with anyio.move_on_after(SILENT_SECONDS) as scope:
+                async with aclosing(request.stream()) as parts:
+                    async for part in parts:
+                        body += part
+                        self._held += len(part)
+                        if len(body) > limit:
+                            raise _too_large(limit)
+                        if len(body) > SMALL_BYTES and self._held > BODIES_AT_ONCE * largest:
+                            busy = "the server is receiving too many large bodies; try again"
+                            raise HTTPException(429, busy, {"Retry-After": "1"})
+                        scope.deadline = min(anyio.current_time() + SILENT_SECONDS, end)
+                return body
+            limits = f"within {seconds:g} s, with no pause of {SILENT_SECONDS:g} s"
+            raise HTTPException(408, f"the body must arrive {limits}", {"Connection": "close"})
+        except BaseException:
+            self._held -= len(body)
+            body.clear()  # the traceback would keep it
+            raise
+        finally:
+            self._held -= len(body)
+
+
+def _too_large(limit: int) -> HTTPException:
+    advice = "send less, or raise the App's max_body_bytes"
+    return HTTPException(413, f"the body is larger than {limit:,} bytes; {advice}")
+
+
+def _check_lengths(data: dict[str, Any]) -> None:
+    """Every front end has its messages in a list, and their parts and calls in lists of theirs."""
+    for name, items in data.items():
+        if not isinstance(items, list):
+            continue
+        if len(items) > MAX_MESSAGES:
+            raise HTTPException(413, f"`{name[:50]}` has more than {MAX_MESSAGES:,} items")
+        fields = (field for item in items if isinstance(item, dict) for field in item.values())
+        if sum(len(field) for field in fields if isinstance(field, list)) > MAX_PARTS:
+            raise HTTPException(413, f"`{name[:50]}` has more than {MAX_PARTS:,} parts in all")

@@ -1,0 +1,63 @@
+"""The limits on receiving a body."""
+
+import json
+import socket
+
+import pytest
+
+from meshflow.serve import App
+from tests.serve.servers import until
+from tests.support.fakes import echo
+
+MIB = 2**20
+
+
+@pytest.fixture
+def upload(stack):
+    """Sends the first `size` bytes of a body of 4 MiB, and returns the connection."""
+
+    def start(http, size):
+        connection = stack.enter_context(
+            socket.create_connection(("127.0.0.1", http.base_url.port))
+        )
+        head = f"POST /runs HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 * MIB}\r\n\r\n"
+        connection.sendall(head.encode() + b" " * size)
+        connection.settimeout(20)
+        return connection
+
+    return start
+
+
+@pytest.mark.parametrize("limit", ["SILENT_SECONDS", "BODY_SECONDS"])
+def test_a_body_that_stalls_is_refused(serve, server, upload, monkeypatch, limit):
+    monkeypatch.setattr(f"meshflow.serve._web.uploads.{limit}", 0.05)
+    assert upload(serve(App(echo("a")), server), 10).recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_large_bodies_are_refused_while_others_hold_the_memory(serve, server, upload, monkeypatch):
+    monkeypatch.setattr("meshflow.serve._web.uploads.BODIES_AT_ONCE", 1)
+    http = serve(App(echo("a")), server)
+
+    def post(size):
+        body = json.dumps({"task": "go"}) + " " * size
+        return http.post("/runs", content=body, headers={"content-type": "application/json"})
+
+    stalled = upload(http, 4 * MIB - 1)
+    until(lambda: post(70_000).status_code == 429)
+    assert post(1000).status_code == 200
+    stalled.close()
+    until(lambda: post(4 * MIB - 100).status_code == 200)
+
+
+@pytest.mark.parametrize("path", ["/runs", "/vercel", "/ag-ui", "/v1/chat/completions"])
+def test_too_many_messages_or_parts_are_refused(serve, path):
+    http, key = serve(App(echo("a"))), "history" if path == "/runs" else "messages"
+    many = http.post(path, json={key: [{"role": "user"}] * 10_001})
+    assert many.status_code == 413 and "more than 10,000 items" in many.text
+    parted = http.post(path, json={key: [{"role": "user", "content": [{}] * 25_001}] * 2})
+    assert parted.status_code == 413 and "more than 50,000 parts" in parted.text
+
+
+def test_a_history_at_the_limit_is_taken(serve):
+    history = [{"role": role, "content": "Hi"} for role in ("user", "assistant")] * 5000
+    assert serve(App(echo("a"))).post("/runs", json={"task": "go", "history": history}).is_success
