@@ -1,4 +1,4 @@
-"""A seeded sample of `python -m benchmarks.kills`, which kills a process at every point."""
+"""A seeded sample of `python -m benchmarks.endings`, which kills a process at every point."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def sweep(*arguments):
-    command = [sys.executable, "-m", "benchmarks.kills", *arguments]
+    command = [sys.executable, "-m", "benchmarks.endings", *arguments]
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 

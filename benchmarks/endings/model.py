@@ -9,7 +9,7 @@ import json
 import re
 import time
 
-from benchmarks.kills.witness import log
+from benchmarks.endings.witness import log
 from tests.support.server import DONE, HANG, Response, Server, delta, refusal, token, usage
 
 MARK = re.compile(r"#[0-9a-f]{10}")

@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.kills import attempt, model, witness
+from benchmarks.endings import attempt, model, witness
 
 MOST_ATTEMPTS = 6
 
@@ -14,7 +14,7 @@ MOST_ATTEMPTS = 6
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     """
-    benchmarks.kills.attempt anyio._backends._asyncio anyio._backends._trio httpcore2 psycopg
+    benchmarks.endings.attempt anyio._backends._asyncio anyio._backends._trio httpcore2 psycopg
     genai_prices mcp.client.stdio meshflow.tools.mcp._connection meshflow.tools._parameters
     meshflow._engine.durable.attempt meshflow._engine.durable.user_calls
     """.split()  # noqa: SIM905

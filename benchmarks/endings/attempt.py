@@ -7,7 +7,7 @@ from collections import Counter
 
 import anyio
 
-from benchmarks.kills import tree, witness
+from benchmarks.endings import tree, witness
 from meshflow._journal import queries
 from meshflow._journal.database import Database
 from meshflow._journal.encoding import loads

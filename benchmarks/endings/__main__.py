@@ -1,4 +1,4 @@
-"""kill -9 at every point of a run, then a resume: `python -m benchmarks.kills`.
+"""kill -9 at every point of a run, then a resume: `python -m benchmarks.endings`.
 
 It needs the `test` extra, and exits non-zero if any resume goes wrong.
 """
@@ -10,8 +10,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.kills import sweep
-from benchmarks.kills.attempt import BREAKS
+from benchmarks.endings import sweep
+from benchmarks.endings.attempt import BREAKS
 
 BACKENDS = ("asyncio", "trio")
 
