@@ -1,133 +1,159 @@
-"""One attempt, in a process of its own, which kills itself at the point that it is armed with."""
+"""One process of a case: a server that takes the run to its next pause or end, or a retry."""
 
-import os
+import json
+import logging
 import signal
-import threading
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 
 import anyio
 
-from benchmarks.endings import tree, witness
-from meshflow._journal import queries
-from meshflow._journal.database import Database
-from meshflow._journal.encoding import loads
-from meshflow._journal.lease import Lease
+from benchmarks.endings import tree
+from benchmarks.endings.points import BREAKS, Points
+from meshflow import StreamChunk
+from meshflow._journal.served import ServedRuns
+from meshflow._util.host import current_loop
 from meshflow.durable import Journal
+from meshflow.serve import App
+from meshflow.serve._durable import dispatcher, runner, runs
+from meshflow.serve._runs import following
+from tests.serve.asgi import Call
+from tests.support.grammar import check_grammar
 
 LEASE = 0.1
+ENDED = ("completed", "partial", "failed", "cancelled")
 
-# Ways to break the journal on purpose. Each says which entries are silently not written.
-BREAKS = {
-    "replies": lambda key, value: "finish_reason" in value,
-    "began": lambda key, value: value.get("began") is True,
-    "winner": lambda key, value: key in ("winner", "losers"),
-    "endings": lambda key, value: key == "ending",
-    "order": lambda key, value: key == "returned",
-    "choices": lambda key, value: "value" in value,
-    "estimates": lambda key, value: key.startswith("usage") and value["usage"].get("estimated"),
-}
+
+def run(job, role, backend):
+    """`role` is `serve`, `stop` (the run, and then serve) or `retry`."""
+    logging.disable()  # the tree has models that fail
+    points = Points(job)
+    if job.broken:
+        BREAKS[job.broken]()
+    dispatcher.SURVEY_SECONDS = following.WAIT_SECONDS = 0.02
+    runner.SUSPEND_SECONDS = 0.3
+    with Journal(job.location, lease=LEASE) as journal:
+        attempt = Attempt(job, points, journal)
+        main = attempt.retry if role == "retry" else partial(attempt.serve, role == "stop")
+        anyio.run(main, backend=backend)
 
 
 class Attempt:
-    def __init__(self, path, number, armed):
-        self.arguments = [str(path), str(number), armed]
-        self._path, self._number, self._armed = path, number, armed
-        self._addresses = {0: "the run"}
-        self._requests = Counter()
-        self._written = threading.local()
+    def __init__(self, job, points, journal):
+        self._job, self._points, self._journal = job, points, journal
+        self._url = f"http://127.0.0.1:{job.port}/{job.number}"
+        self._node = tree.build(self._url, points, job.code)
+        self._tokens, self._has_paused = Counter(), False
+        self._settings = {
+            "on_chunk": self._on_chunk,
+            "on_end": self._on_end,
+            "files": tree.FILES,
+            "timeout": 60,
+        }
 
-    def log(self, **event):
-        witness.log(self._path, attempt=self._number, **event)
-
-    def point(self, name):
-        self.log(point=name, kills=name == self._armed)
-        if name == self._armed:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def watch_writes(self):
-        """Make points of the moments before and after each commit, named for what is in it."""
-        claim, write, transact = queries.claim, queries.write, Database.transact
-
-        def before(names):
-            self._written.names = names
-            for name in names:
-                self.point(f"before {name}")
-
-        def watched_claim(*arguments):
-            found = claim(*arguments)
-            self._learn(getattr(found, "entries", {}))
-            before(["the claim"] if hasattr(found, "entries") else [])
-            return found
-
-        def watched_write(tx, writes, **settings):
-            outcomes = write(tx, writes, **settings)
-            before([name for each in writes for name in self._names(each)])
-            return outcomes
-
-        def watched_transact(database, work, **settings):
-            self._written.names = []
-            result = transact(database, work, **settings)
-            for name in self._written.names:
-                self.point(f"after {name}")
-            return result
-
-        queries.claim, queries.write = watched_claim, watched_write
-        Database.transact = watched_transact
-
-    def _learn(self, entries):
-        for (node, key), value in sorted(entries.items(), key=lambda item: item[0]):
-            if key == "node":
-                above = self._addresses[value["parent"]] if value["parent"] else "root"
-                self._addresses[node] = " / ".join([above, *value["keys"]])
-
-    def _names(self, write):
-        entries = {key: loads(value) for key, value in write.changes.entries.items() if value}
-        self._learn(entries)
-        for (node, key), value in entries.items():
-            if key.startswith("usage"):
-                self._requests[node] += 1
-                key = f"usage {self._requests[node]}"
-            if key != "node":  # it is written with the node's first entry
-                began = " began" * (value.get("began") is True)
-                yield f"{self._addresses[node]}: {key}{began}"
-        for (node, key), (_, is_open) in write.changes.questions.items():
-            yield f"{self._addresses[node]}: {key} {'asked' if is_open else 'withdrawn'}"
-        if write.state.status != "running":
-            yield f"the status {write.state.status}" + " is reported" * (not write.state.is_leased)
-
-
-def drop(is_dropped):
-    put = Lease.put
-    Lease.put = lambda lease, key, value: is_dropped(key[1], value) or put(lease, key, value)
-
-
-def run(location, run_id, path, port, number, backend, armed, broken):
-    attempt, replies = Attempt(path, number, armed), Counter()
-    attempt.watch_writes()
-    if broken:
-        drop(BREAKS[broken])
-
-    def on_chunk(chunk):
+    def _on_chunk(self, chunk):
         if chunk.is_token and not chunk.metadata.get("replayed"):
-            replies[chunk.node_name] += 1
-            attempt.point(f"at token {replies[chunk.node_name]} of {chunk.node_name}")
+            self._tokens[chunk.node_name] += 1
+            self._points.point(f"at token {self._tokens[chunk.node_name]} of {chunk.node_name}")
 
-    async def on_end(result):
-        attempt.log(bill=result.usage.requests)
+    async def _on_end(self, result):
+        self._has_paused |= bool(result.pending)
+        self._points.log(
+            bill=result.usage.requests,
+            told=[result.status, result.output, [each.content for each in result.messages]],
+            outputs=result.outputs,
+            total=result.total_usage.requests,
+        )
 
-    async def main():
-        node = tree.build(f"http://127.0.0.1:{port}/{number}", attempt)
-        hooks = {"on_chunk": on_chunk, "on_end": on_end}
-        keywords = {"journal": journal, "run_id": run_id, "files": tree.FILES, "timeout": 60}
-        result = await node.stream("go", **hooks, **keywords).wait()
+    async def retry(self):
+        """The same call again, outside any server."""
+        journal, run_id = self._journal, self._job.run_id
+        stream = self._node.stream("go", journal=journal, run_id=run_id, **self._settings)
+        result = await stream.wait()
         for call in result.pending:
-            await journal.answer(run_id, call.id, " yes" if call.name == "ask" else True)
+            await journal.answer(run_id, call.id, _verdict(call.name))
         said = {name: text for name, text in result.outputs.items() if "hung" not in name}
-        attempt.log(
+        self._points.log(
             status=result.status,
+            error=type(result.fatal_error).__name__,
             result=[result.output, said, repr(result.fatal_error), len(result.messages)],
             total=result.total_usage.requests,
         )
 
-    with Journal(location, lease=LEASE) as journal:
-        anyio.run(main, backend=backend)
+    async def serve(self, stops_first):
+        job, loop, is_signalled = self._job, current_loop(), anyio.Event()
+        runs.new_run_id = lambda: job.run_id
+        path = f"/runs/{job.run_id}"
+        app = App(
+            self._node,
+            journal=self._journal,
+            prepare=lambda request: dict(self._settings),
+            prepare_resume=lambda owner, run_id: dict(self._settings),
+            may_answer=lambda *_: True,
+        )
+
+        def on_signal(*_):
+            for each in list(app._replica.runners.values()):  # a request would come too late
+                each.stop("") if job.ending == "stop" else each.view.stream.suspend()
+            loop.call_soon(is_signalled.set)
+
+        async def end_on_signal():
+            await is_signalled.wait()
+            if job.ending == "stop":
+                await Call(app, "DELETE", path).run()
+            else:
+                tasks.cancel_scope.cancel()
+
+        if stops_first:  # as a replica does that is not the one to take it up
+            await ServedRuns(self._journal, self._node.name).stop(job.run_id)
+        async with app.lifespan():
+            signal.signal(signal.SIGUSR1, on_signal)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(end_on_signal)
+                if job.number == 1:
+                    with anyio.CancelScope(shield=True):
+                        await Call(app, "POST", "/runs", {"task": "go", "background": True}).run()
+                await self._attend(app, path)
+                tasks.cancel_scope.cancel()
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+    async def _attend(self, app, path):
+        """Answer what waits, until the run ends or has paused again."""
+        while (summary := json.loads((await Call(app, "GET", path).run()).body))[
+            "status"
+        ] not in ENDED:
+            if summary["status"] == "paused" and self._has_paused:
+                return
+            for call in summary["pending"] if summary["status"] == "paused" else ():
+                answer = {"call_id": call["call_id"], "answer": _verdict(call["tool"])}
+                await Call(app, "POST", f"{path}/answers", answer).run()
+            await anyio.sleep(0.02)
+        self._points.log(summary=summary, stream=await _stream_of(app, path))
+        # The conversation goes on, with an agent that tells the model server what it was given.
+        async with (other := App(tree.next_turn(self._url))).lifespan():
+            history = summary.get("transcript", summary["messages"])
+            await Call(other, "POST", "/runs", {"task": "Try again", "history": history}).run()
+
+
+def _verdict(tool):
+    return " yes" if tool == "ask" else True
+
+
+async def _stream_of(app, path):
+    lines = (await Call(app, "GET", f"{path}/events").run()).body.decode().splitlines()
+    chunks = [StreamChunk.from_dict(json.loads(x[6:])) for x in lines if x.startswith("data: ")]
+    restarts = [position for position, chunk in enumerate(chunks) if chunk.kind == "restart"]
+    chunks, is_valid = chunks[max(restarts, default=-1) + 1 :], False
+    with suppress(AssertionError):
+        is_valid = bool(check_grammar(chunks))
+    return {
+        "is_valid": is_valid,
+        "done": chunks[-1].to_dict(),
+        "calls": [[c.metadata["tool"], c.content] for c in chunks if c.kind == "tool_call"],
+        "returned": [
+            chunk.metadata["tool"]
+            for chunk in chunks
+            if chunk.kind == "tool_result" and not chunk.metadata["failed"]
+        ],
+    }

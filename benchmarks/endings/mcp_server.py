@@ -1,4 +1,4 @@
-"""An MCP server with one effect: `mcp_server.py LOG ATTEMPT ARMED PID`. It starts at once."""
+"""An MCP server with one effect: `mcp_server.py LOG ATTEMPT ARMED SIGNAL PID`."""
 
 import json
 import os
@@ -7,15 +7,22 @@ import sys
 
 from witness import log
 
-path, attempt, armed, client = sys.argv[1:]
+path, attempt, armed, number, client = sys.argv[1:]
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # to end quietly when the client has been killed
 
 
 def point(name):
-    log(path, point=name, attempt=int(attempt), kills=name == armed)
+    log(
+        path,
+        point=name,
+        attempt=int(attempt),
+        ends=name == armed,
+        fails=name == armed and number == "0",
+    )
     if name == armed:
-        os.kill(int(client), signal.SIGKILL)
-        sys.exit()
+        os.kill(int(client), int(number))
+        if int(number) == signal.SIGKILL:
+            sys.exit()
 
 
 for request in map(json.loads, sys.stdin):

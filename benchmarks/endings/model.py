@@ -9,7 +9,7 @@ import json
 import re
 import time
 
-from benchmarks.endings.witness import log
+from benchmarks.endings.witness import log, read
 from tests.support.server import DONE, HANG, Response, Server, delta, refusal, token, usage
 
 MARK = re.compile(r"#[0-9a-f]{10}")
@@ -33,6 +33,11 @@ def serving(path):
 def _respond(path, received):
     name, messages = received.json["model"], received.json["messages"]
     (stage, role), attempt = name.split("-"), int(received.path.split("/")[1])
+    if role == "sequel":
+        said = "\n".join(message.get("content") or "" for message in messages)
+        calls = re.findall(r'called (\w+) with \{"stage": (\d+)', said)
+        log(path, knows=[(tool, int(stage)) for tool, stage in calls], attempt=attempt)
+        return Response([token("I see."), delta("stop"), usage(10, 2), DONE])
     # Whether an effect was interrupted must make no difference to what follows.
     calls = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
     seen = [
@@ -50,11 +55,15 @@ def _respond(path, received):
         return Response([token("Well"), HANG])
     if role == "broken":
         return refusal(400, "this model is broken")
+    if any(event.get("fails") and event["attempt"] == attempt for event in read(path)):
+        return refusal(529, "overloaded")
     if role == "late":
         time.sleep(0.03)
     texts, rounds = [f"{role} ", mark], CALLS.get(role, [])
     if role == "typed":
         texts = ['{"mark": ', f'"{mark}"}}'] if len(messages) > 2 else ["not JSON ", mark]
+    elif role == "quoter":
+        texts = ['{"cents": ', "900000}"]
     elif role in ("router", "moderator"):
         texts = [f"{stage}-", "second"]
     steps = [token(text) for text in texts]

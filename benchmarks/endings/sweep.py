@@ -1,93 +1,168 @@
-"""Killing the tree at one point, resuming it to its end, and judging by the outside record."""
+"""Playing one case: the run up to a point, an ending there, and all that follows."""
 
+import dataclasses
 import multiprocessing
 import os
+import signal
+import sqlite3
 import tempfile
-from collections import Counter
+import time
+from contextlib import closing
 from pathlib import Path
 
 from benchmarks.endings import attempt, model, witness
+from benchmarks.endings.witness import having
 
-MOST_ATTEMPTS = 6
+MOST_PROCESSES = 6
+PATIENCE = 90
 
-# Each attempt is forked from a process that has done the slow imports.
+# What the process sends itself at its point. For `fail`, the model server reads of it in the log.
+SIGNALS = {
+    "kill": signal.SIGKILL,
+    "stop": signal.SIGUSR1,
+    "suspend": signal.SIGUSR1,
+    "fail": 0,
+    "freeze": signal.SIGSTOP,
+    "stop after a kill": signal.SIGKILL,
+    "deploy": signal.SIGKILL,
+}
+ENDINGS = tuple(SIGNALS)
+
+# Each process is forked from one that has done the slow imports.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     """
-    benchmarks.endings.attempt anyio._backends._asyncio anyio._backends._trio httpcore2 psycopg
+    benchmarks.endings.sweep anyio._backends._asyncio anyio._backends._trio httpcore2 psycopg
     genai_prices mcp.client.stdio meshflow.tools.mcp._connection meshflow.tools._parameters
     meshflow._engine.durable.attempt meshflow._engine.durable.user_calls
     """.split()  # noqa: SIM905
 )
 
 
-def play(point="", backends=("asyncio", "asyncio"), *, location=None, broken=None):
-    """Returns the record. The first backend is for the attempts up to the kill."""
+@dataclasses.dataclass(frozen=True)
+class Case:
+    point: str = ""
+    ending: str = "kill"
+    backends: tuple[str, str] = ("asyncio", "asyncio")
+    """Up to the ending, and after it."""
+    code: str = ""
+    """The version of the tree with which the run starts."""
+    deploy: str = ""
+    """The version that follows the ending."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What one process is told."""
+
+    location: str
+    run_id: str
+    path: Path
+    port: int
+    number: int
+    code: str
+    armed: str
+    ending: str
+    signal: int
+    broken: str | None
+
+
+def play(case, *, location=None, broken=None):
+    """Returns the record."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "record")
-        place = location or str(Path(folder, "runs.db")), os.urandom(8).hex()
+        path.touch()
         with model.serving(path) as server:
-            backend = backends[0]
-            for number in range(1, MOST_ATTEMPTS):
-                arguments = (*place, path, server.port, number, backend, point, broken)
-                process = _processes.Process(target=attempt.run, args=arguments)
-                process.start()
-                process.join()
-                # `exitcode` cannot be trusted while other threads start processes.
-                events = [event for event in witness.read(path) if event["attempt"] == number]
-                if was_killed(events):
-                    point, backend = "", backends[1]
-                elif [event["status"] for event in _having(events, "status")] != ["paused"]:
-                    break
+            place = (
+                location or str(Path(folder, "runs.db")),
+                os.urandom(12).hex(),
+                path,
+                server.port,
+            )
+            job = Job(*place, 0, case.code, case.point, case.ending, SIGNALS[case.ending], broken)
+            _Play(case, job).play()
         return witness.read(path)
 
 
-def _having(record, key):
-    return [event for event in record if key in event]
+class _Play:
+    def __init__(self, case, job):
+        self._case, self._job, self._backend = case, job, case.backends[0]
+        self._frozen = None
+
+    def play(self):
+        case, role = self._case, "serve"
+        try:
+            for _ in range(MOST_PROCESSES):
+                events, role = self._process(role), "serve"
+                if having(events, "summary"):
+                    break
+                if _has_ended(events) and case.deploy:
+                    if self._retry(case.deploy).get("error") != "RunChanged":
+                        return
+                    break
+                if _has_ended(events) and case.ending == "stop after a kill":
+                    role = "stop"
+        finally:
+            if self._frozen is not None:
+                witness.log(self._job.path, thawed=True, attempt=0)
+                os.kill(self._frozen.pid, signal.SIGCONT)
+                _join(self._frozen)
+        self._job = dataclasses.replace(self._job, armed="")
+        self._retry(case.code)
+
+    def _retry(self, code):
+        """Until it is not paused. Returns how it ended."""
+        self._job = dataclasses.replace(self._job, code=code)
+        for _ in range(MOST_PROCESSES):
+            *_, last = {}, *having(self._process("retry"), "status")
+            if last.get("status") != "paused":
+                break
+        return last
+
+    def _process(self, role):
+        job = self._job = dataclasses.replace(self._job, number=self._job.number + 1)
+
+        def events():
+            return [event for event in witness.read(job.path) if event["attempt"] == job.number]
+
+        process = _processes.Process(target=attempt.run, args=(job, role, self._backend))
+        process.start()
+        if job.armed and job.ending == "freeze":
+            while process.is_alive() and not _has_ended(events()):
+                process.join(0.05)
+            if process.is_alive():
+                self._frozen = process
+                _freeze_outside_a_write(process.pid, job.location)
+        if process is not self._frozen:
+            _join(process)
+        if _has_ended(found := events()):
+            self._job, self._backend = dataclasses.replace(job, armed=""), self._case.backends[1]
+        return found
 
 
-def points_of(record):
-    return sorted({event["point"] for event in _having(record, "point")})
+def _has_ended(events):
+    return any(event["ends"] for event in having(events, "point"))
 
 
-def was_killed(record):
-    return any(event["kills"] for event in _having(record, "point"))
+def _join(process):
+    process.join(PATIENCE)
+    if process.is_alive():
+        process.kill()
+        process.join()
 
 
-def faults(record, unbroken):
-    """What is wrong with `record`, in words."""
-    work = _having(record, "stage")
-    for event in work:
-        earlier = [each for each in work if each["attempt"] < event["attempt"]]
-        if any(event.get("request") in each.get("uses", ()) for each in earlier):
-            yield f"a reply that had been used was asked for again: {event}"
-        if any(each["stage"] > event["stage"] for each in earlier):
-            yield f"a stage was done again after a later one: {event}"
-    if len({tuple(event["order"]) for event in _having(record, "order")}) > 1:
-        yield "the flow's calls returned in another order"
-
-    last, expected = ((_having(each, "status") or [{}])[-1] for each in (record, unbroken))
-    if last.get("status") != "partial" or last["result"] != expected["result"]:
-        yield f"it ended with {last.get('status')}: {last.get('result')}"
-        return
-
-    def effects(events):
-        # Repeats of an idempotent call are one effect if they have one key.
-        done = {(e["effect"], e["stage"], e.get("key", id(e))) for e in _having(events, "effect")}
-        return Counter(each[:2] for each in done)
-
-    requests = _having(record, "request")
-    told = {event["stage"] for event in requests if event["interrupted"]}
-    if twice := effects(record) - effects(unbroken):
-        yield f"an effect happened twice: {twice}"
-    if missing := [each for each in effects(unbroken) - effects(record) if each[1] not in told]:
-        yield f"an effect is missing, and the model was not told: {missing}"
-
-    # A request is counted from just before it is sent, so a few may never have arrived.
-    if not len(requests) <= last["total"] <= len(requests) + 4:
-        yield f"{last['total']} requests were counted, and the server saw {len(requests)}"
-    bills = _having(record, "bill")
-    ended = {event["attempt"] for event in _having(record, "status")}
-    unrecorded = sum(event["bill"] for event in bills if event["attempt"] not in ended)
-    if sum(event["bill"] for event in bills) - last["total"] not in (0, unrecorded):
-        yield f"of {last['total']} requests, on_end was told of {bills}"
+def _freeze_outside_a_write(pid, location):
+    """A process that is frozen with SQLite's lock keeps any other from replacing it."""
+    while True:
+        while Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "T":
+            time.sleep(0.001)
+        if "://" in location:
+            return
+        try:
+            with closing(sqlite3.connect(location, timeout=0)) as database:
+                database.execute("BEGIN IMMEDIATE")
+                return
+        except sqlite3.OperationalError:
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.002)
+            os.kill(pid, signal.SIGSTOP)

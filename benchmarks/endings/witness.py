@@ -12,4 +12,8 @@ def log(path, **event):
 
 def read(path):
     with open(path, encoding="utf-8") as file:
-        return [json.loads(line) for line in file]
+        return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def having(record, key):
+    return [event for event in record if key in event]

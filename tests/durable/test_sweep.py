@@ -1,5 +1,6 @@
-"""A seeded sample of `python -m benchmarks.endings`, which kills a process at every point."""
+"""A seeded sample of `python -m benchmarks.endings`, which ends a run at every point."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,21 +16,23 @@ def sweep(*arguments):
 
 
 @pytest.mark.timeout(300)
-def test_a_run_survives_kills_at_random_points(location):
-    database = ["--postgres", location] if location.startswith("postgresql") else []
-    done = sweep("--sample", "30", *database)
+def test_no_ending_repeats_or_forgets_an_effect(location):
+    database = ["--postgres", location, "--seed", "1"] if location.startswith("postgresql") else []
+    done = sweep("--sample", "21", *database)
     assert done.returncode == 0 and " 0 failures" in done.stdout, done.stdout + done.stderr
-    assert int(done.stdout.split(", ")[1].split()[0]) >= 25
+    assert int(re.search(r"(\d+) endings", done.stdout)[1]) >= 17
 
 
+@pytest.mark.timeout(120)
 @pytest.mark.parametrize(
-    ("broken", "points", "fault"),
+    ("broken", "ending", "point", "fault"),
     [
-        ("replies", "before the effect of send in stage 1", "asked for again"),
-        ("began", "after the effect of send in stage 1", "an effect happened twice"),
-        ("winner", "at token 1 of 5-next", "done again after a later one"),
+        ("began", "kill", "after the effect of send in stage 1", "an effect happened twice"),
+        ("notes", "stop", "at token 1 of 5-next", "the next turn does not know"),
+        ("retelling", "stop after a kill", "at token 1 of 5-next", "and GET says"),
+        ("fence", "freeze", "before the step pay bob", "had returned ran again"),
     ],
 )
-def test_the_sweep_notices_a_journal_that_forgets(broken, points, fault):
-    done = sweep("--break", broken, "--only", points)
+def test_the_sweep_notices_a_product_that_is_broken(broken, ending, point, fault):
+    done = sweep("--break", broken, "--ending", ending, "--only", point)
     assert done.returncode == 1 and fault in done.stdout, done.stdout + done.stderr
