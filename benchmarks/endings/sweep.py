@@ -90,25 +90,31 @@ class _Play:
         self._frozen = None
 
     def play(self):
-        case, role = self._case, "serve"
+        if self._case.deploy:
+            self._deploy()
+        else:
+            self._serve()
+            self._job = dataclasses.replace(self._job, armed="")
+            self._retry(self._case.code)
+
+    def _serve(self):
+        role = "serve"
         try:
             for _ in range(MOST_PROCESSES):
-                events, role = self._process(role), "serve"
-                if having(events, "summary"):
+                if having(events := self._process(role), "summary"):
                     break
-                if _has_ended(events) and case.deploy:
-                    if self._retry(case.deploy).get("error") != "RunChanged":
-                        return
-                    break
-                if _has_ended(events) and case.ending == "stop after a kill":
-                    role = "stop"
+                stops = _has_ended(events) and self._case.ending == "stop after a kill"
+                role = "stop" if stops else "serve"
         finally:
             if self._frozen is not None:
                 witness.log(self._job.path, thawed=True, attempt=0)
                 os.kill(self._frozen.pid, signal.SIGCONT)
                 _join(self._frozen)
-        self._job = dataclasses.replace(self._job, armed="")
-        self._retry(case.code)
+
+    def _deploy(self):
+        """With no server. If the new code cannot resume the run, the old code must."""
+        if not self._retry("") and self._retry(self._case.deploy).get("error") == "RunChanged":
+            self._retry("")
 
     def _retry(self, code):
         """Until it is not paused. Returns how it ended."""

@@ -27,7 +27,16 @@ from meshflow.models import OpenAIChat
 from meshflow.tools.mcp import MCPServer
 
 FILES = [File(b"Order 42: two tickets", "text/plain", name="order.txt")]
-DEPLOYS = ("move", "add", "add with a key", "remove", "give a key", "wrap", "reorder a list")
+DEPLOYS = (
+    "same",
+    "move",
+    "add",
+    "add with a key",
+    "remove",
+    "give a key",
+    "wrap",
+    "reorder a list",
+)
 """The later versions of the tree."""
 
 

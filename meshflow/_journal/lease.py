@@ -114,10 +114,17 @@ class Lease:
         except MeshflowError:
             return None
 
-    async def mark_reported(self) -> None:
-        """After the attempt, once its usage has been reported after all."""
+    async def begin_report(self, seconds: float) -> bool:
+        """Keep others off for `seconds`, unless the usage is no longer this attempt's to report."""
+        if not self.is_claimed:
+            return True
+        work = partial(queries.begin_report, claim=self.claimed, seconds=seconds)
+        return await self._writer.database.run(work)
+
+    async def end_report(self, *, is_reported: bool) -> None:
         if self.is_claimed:
-            await self._writer.database.run(partial(queries.mark_reported, claim=self.claimed))
+            work = partial(queries.end_report, claim=self.claimed, is_reported=is_reported)
+            await self._writer.database.run(work)
 
     def _accept(self, found: Claim | Holder) -> None:
         if isinstance(found, Claim):

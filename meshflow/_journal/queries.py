@@ -142,9 +142,21 @@ def adopt(tx: Transaction, run_id: str, claim: Claim, owner: str) -> None:
     put_entries(tx, [(claim.serial, RUN_NODE, "owner", dumps({"name": owner}))])
 
 
-def mark_reported(tx: Transaction, claim: Claim) -> None:
-    sql = "UPDATE meshflow_runs SET reported = attempt WHERE serial = ? AND attempt = ?"
-    tx.execute(sql, claim.serial, claim.attempt)
+def begin_report(tx: Transaction, claim: Claim, seconds: float) -> bool:
+    if found := tx.execute(
+        "UPDATE meshflow_runs SET leased_until = {now} + ?"
+        " WHERE serial = ? AND attempt = ? AND reported < attempt AND leased_until <= {now}",
+        *(seconds, claim.serial, claim.attempt),
+    ).rowcount:
+        put_lease_length(tx, claim.serial, seconds)
+    return bool(found)
+
+
+def end_report(tx: Transaction, claim: Claim, is_reported: bool) -> None:
+    tx.execute(
+        "UPDATE meshflow_runs SET leased_until = 0, reported = ? WHERE serial = ? AND attempt = ?",
+        *(claim.attempt if is_reported else claim.reported, claim.serial, claim.attempt),
+    )
 
 
 def put_lease_length(tx: Transaction, serial: int, seconds: float) -> None:

@@ -68,6 +68,11 @@ class ServedRuns:
             lambda tx: served_queries.waiting_for_worker(tx, self._node, after), writes=False
         )
 
+    async def unreported(self, after: int) -> list[ServedRun]:
+        return await self._database.run(
+            lambda tx: served_queries.unreported(tx, self._node, after), writes=False
+        )
+
     # Starting an attempt
 
     async def create(self, run_id: str, owner: str, entries: Mapping[str, object]) -> ServedRun:

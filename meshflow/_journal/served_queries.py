@@ -191,6 +191,15 @@ def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[ServedRun
     return _select(tx, node, condition, after)
 
 
+def unreported(tx: Transaction, node: str, after: int) -> list[ServedRun]:
+    """Some of the ended runs whose last `on_end` has not returned, from the serial `after` on."""
+    condition = (
+        f"state IN ({placeholders(ENDED)}) AND reported < attempt AND attempt = last_attempt"
+        f" AND {KEPT} AND serial > ? ORDER BY serial LIMIT {ROWS_AT_ONCE}"
+    )
+    return _select(tx, node, condition, *ENDED, after)
+
+
 def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[ServedRun]:
     rows = tx.execute(
         "SELECT run_owner, usage, id, serial, state, last_attempt, is_attached = 1, is_stopped = 1,"

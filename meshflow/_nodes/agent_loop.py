@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -215,7 +216,7 @@ class AgentLoop:
             nonlocal refusal
             if (refusal := refusal or await self._validate(value)) is None:
                 if shape is not None and ctx.record is not None:
-                    from meshflow._util.json_values import as_saved
+                    from meshflow._engine.durable.values import as_saved
 
                     ctx.record.put(value_key, as_saved(value))
                 return None
@@ -231,14 +232,28 @@ class AgentLoop:
             if refusal is not None:
                 raise ctx.changed(f"{refusal.error}, although it was accepted before")
         if was_judged and shape is not None and ctx.record is not None:
-            from meshflow._nodes.saved_value import restored
-
-            validate = None if self._agent.validate is None else self._validate
-            value = await restored(ctx.record, value_key, shape, value, validate)
+            value = await self._as_accepted(shape, text, value, ctx.record.get(value_key))
         value = None if self._assignment.output_type is None else value
         return Result(
             status="completed", output=text, value=value, finish_reason=reply.finish_reason
         )
+
+    async def _as_accepted(
+        self, shape: OutputShape, text: str, value: object, saved: dict[str, Any] | None
+    ) -> object:
+        """`validate` is called again only if the journal cannot say what it made of the value."""
+        from meshflow._engine.durable.values import restored
+
+        if saved is not None:
+            with suppress(ValueError):
+                return restored(value, saved, shape)
+            value = self._read(shape, text)
+        await self._validate(value)  # its verdict stands, whatever it says now
+        try:
+            return value if saved is None else restored(value, saved, shape)
+        except ValueError:
+            lost = f"the value that {self._ctx.name} answered with cannot be made again"
+            raise self._ctx.changed(lost) from None
 
     async def _validate(self, value: object) -> _Refusal | None:
         if (validate := self._agent.validate) is None:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
+import attrs
 
 from meshflow._data.errors import NobodyToAsk
 from meshflow._data.files import File, checked_files
@@ -30,6 +31,8 @@ from meshflow._util.surrogates import fix_surrogates
 from meshflow._util.variables import Setting
 
 if TYPE_CHECKING:
+    from meshflow._engine.durable.arguments import Arguments
+    from meshflow._engine.durable.code import Code
     from meshflow._engine.durable.fingerprints import Identity
     from meshflow._engine.durable.record import Record
     from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
@@ -47,7 +50,7 @@ class ChildRuns:
         keys: The calls are numbered beneath these, in the order in which they are made. A flow's
             have none.
         settings: For the children, if not the caller's own.
-        fn: A flow's function.
+        fn: The flow's function, or the tool's.
     """
 
     def __init__(
@@ -70,14 +73,24 @@ class ChildRuns:
         self._saved = None if ctx.record is None else self._saving(ctx.record)
 
     def _saving(self, record: Record) -> CallsInStep | RepeatedCalls:
-        from meshflow._engine.durable.arguments import code_digest, code_of
         from meshflow._engine.durable.user_calls import CallsInStep, RepeatedCalls
 
         if self._keys or record.number is None:
             return CallsInStep(record, self._owner, self._keys)
-        if (code := code_of(self._fn)) is not None:
-            record.details["code"] = code_digest(code)
+        record.details["code"] = self._code.digest
         return RepeatedCalls(record, self._owner, self._is_beneath)
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        from meshflow._engine.durable.code import Code
+
+        return Code(self._fn)
+
+    @functools.cached_property
+    def _arguments(self) -> Arguments:
+        from meshflow._engine.durable.arguments import Arguments
+
+        return Arguments(self._code, self._ctx.settings.deps)
 
     def _is_beneath(self) -> bool:
         """Whether the current task is in another node's step.
@@ -137,6 +150,8 @@ class ChildRuns:
 
         async def call_or_replay(record: Record) -> Result[Any]:
             ending, result = record.get("ending"), await call(record)
+            if record.is_from_first_release:  # its code was given no notes, and may have used that
+                result = attrs.evolve(result, transcript=without_notes(result.transcript))
             return result if ending is None else with_values(node, result, ending.get("values", []))
 
         identity = partial(self._fingerprint, node, text, seen, given)
@@ -176,18 +191,13 @@ class ChildRuns:
             with Setting(_stepping, self):
                 return await settled(fn(*args))
         from meshflow._engine.durable import user_steps
-        from meshflow._engine.durable.arguments import Arguments, code_of
         from meshflow._engine.durable.fingerprints import fingerprint
 
-        def identity() -> Identity:
-            given = Arguments(fn, args, self._ctx.settings.deps, code_of(self._fn))
-            details = {"arguments": given.digest, "is_vague": given.is_vague}
-            return fingerprint("step", name), details
-
-        name = name_of_function(fn)
-        work = partial(user_steps.step, name, partial(fn, *args))
+        name, (digests, unchanged) = name_of_function(fn), self._arguments.of(fn, args)
+        identity: Identity = fingerprint("step", name), {"arguments": digests}
+        work = partial(user_steps.step, name, partial(fn, *args), unchanged)
         with Setting(_stepping, self):
-            return await self._call(f"in the step {name}", key, identity, work)
+            return await self._call(f"in the step {name}", key, lambda: identity, work)
 
     async def ask(self, question: object, key: str | int | None) -> Any:
         self.require_open()
@@ -269,7 +279,12 @@ class ToolCallHost(ChildRuns):
     def __init__(self, ctx: NodeContext, node: OpenNode, call: PendingCall) -> None:
         self._node = node
         self._pending = call
-        super().__init__(ctx, f"the call of {call.request.name}", (*call.keys, "context"))
+        super().__init__(
+            ctx,
+            f"the call of {call.request.name}",
+            (*call.keys, "context"),
+            fn=call.tool and call.tool.source,
+        )
         self._is_in_step = call.tool is None or not call.tool.idempotent
 
     def _saving(self, record: Record) -> CallsInStep | RepeatedCalls:
@@ -278,7 +293,7 @@ class ToolCallHost(ChildRuns):
         tool, is_saved = self._pending.tool, self._pending.saved is not None
         if tool is None or not (tool.idempotent and is_saved):
             return CallsInStep(record.child(self._keys, None), self._owner, ())
-        own = record.child(self._keys, ({}, {}))
+        own = record.child(self._keys, ({}, {"code": self._code.digest}))
         return RepeatedCalls(
             own, self._owner, self._is_beneath, is_step=True, in_thread=tool.needs_thread
         )

@@ -41,14 +41,6 @@ def snapshot(what: str, value: object) -> Any:
     return msgspec.json.decode(to_json(what, value))
 
 
-def as_saved(value: object) -> dict[str, Any]:
-    """A typed answer's value for a journal. It is empty for a value that cannot be JSON."""
-    try:
-        return {"json": snapshot("the value", value), "type": type(value).__name__}
-    except Exception:  # the user's own serializer may raise anything
-        return {}
-
-
 def require_shallow(what: str, data: object) -> None:
     """Raise `ValueError` if JSON `data` is nested so deeply that copying it could fail."""
     level = [data]

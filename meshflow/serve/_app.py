@@ -15,11 +15,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from meshflow._data.messages import Message
 from meshflow._engine.stream import lease_of
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._journal.served import Conflict, UnknownRun
+from meshflow._journal.served_queries import ServedRun
 from meshflow._nodes.node import Node, kind_of
 from meshflow._util import checks
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, RunSettings
@@ -40,7 +42,8 @@ from meshflow.serve._runs.responses import (
     run_header,
     undetailed,
 )
-from meshflow.serve._runs.runner import RUN_ID, Runner, new_run_id
+from meshflow.serve._runs.retries import Replies, notes_of
+from meshflow.serve._runs.runner import RUN_ID, SHUTTING_DOWN, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest
 from meshflow.serve._web.details import PAGE_HEADER
@@ -224,6 +227,11 @@ class App:
         if wanted.background and settings.get("timeout") is None:
             settings["timeout"] = self._config.background_timeout
         started: Runner | str
+        replies = None
+        if wanted.message_key:
+            replies = Replies.to(self._replica.store, settings.get("owner", ""), wanted.message_key)
+            if wanted.replaces:
+                wanted = await self._after_dropped(wanted, replies)
         if self._durable is None:
             started = await self._start_plain(wanted, settings, could_pause=True)
         else:
@@ -233,7 +241,17 @@ class App:
             return _accepted(started)
         if wanted.background:
             return _accepted(started.id)
+        started.on_first_call = None if replies is None else replies.add
         return Attached(started, renderer(started.view), headers)
+
+    async def _after_dropped(self, wanted: RunRequest, replies: Replies) -> RunRequest:
+        """The calls of the replies that the client has dropped must not be made again unawares."""
+        runs = [await self._look_up(run_id) for run_id in await replies.run_ids()]
+        with self._replica.follower(None) as until_shutdown, until_shutdown:
+            notes = await notes_of(filter(None, runs))
+            earlier = [Message("user", wanted.task or ""), *notes] if notes else []
+            return attrs.evolve(wanted, history=[*wanted.history, *earlier])
+        raise HTTPException(503, SHUTTING_DOWN)
 
     async def _start_plain(
         self, wanted: RunRequest, settings: RunSettings, *, could_pause: bool
@@ -259,16 +277,10 @@ class App:
             raise HTTPException(403, NOBODY_MAY_ANSWER)
         found = await JournaledRun.find(durable, sent.run_id)
         if renderer is not None and sent.then is not None:
-            lacking = ""
-            if found is not None and found.owner == caller:
-                answers = [] if sent.gives_up else sent.answers
-                verdicts = await authorised_verdicts(
-                    config, durable.served, request, caller, found.run, answers, only_pending=True
-                )
-                lacking = await durable.conclude(found.run, verdicts, sent, renderer)
-                settings = await config.settings_for(request)  # its history may have grown
-            return await self._start(sent.then(), settings, preceded(lacking, renderer), headers)
-        if found is None and renderer is not None and sent.tally is not None:
+            if found is None or found.owner != caller:
+                return await self._start(sent.then(), settings, renderer, headers)
+            return await self._move_on(request, durable, found.run, sent, renderer, headers)
+        if found is None and renderer is not None and sent.must_end_well:
             return Response(gone(renderer, sent.run_id), 200, headers, "text/event-stream")
         if found is None:
             raise HTTPException(404, NO_SUCH_RUN)
@@ -285,6 +297,30 @@ class App:
             run = await durable.served.find(run.id)  # as the verdicts have left it
             return durable.catching_up(run, sent, renderer, headers)
         return Attached(runner, renderer(runner.view), headers)
+
+    async def _move_on(
+        self,
+        request: Request,
+        durable: DurableRuns,
+        run: ServedRun,
+        sent: Answers,
+        renderer: Renderer,
+        headers: dict[str, str],
+    ) -> Response:
+        """The run's owner has sent a new message beside the verdicts."""
+        assert sent.then is not None
+        config, answers = self._config, [] if sent.gives_up else sent.answers
+        verdicts = await authorised_verdicts(
+            config, durable.served, request, run.owner, run, answers, only_pending=True
+        )
+        renderer = preceded(await durable.conclude(run, verdicts, sent, renderer), renderer)
+        if (started := await durable.next_run(sent)) is not None:
+            repeat = attrs.evolve(sent, run_id=started.id, then=None)
+            return durable.catching_up(started, repeat, renderer, headers)
+        settings = await config.settings_for(request)  # its history may have grown meanwhile
+        response = await self._start(sent.then(), settings, renderer, headers)
+        await durable.note_next_run(sent, response.headers["x-run-id"])
+        return response
 
     # The page's own routes
 
@@ -311,15 +347,19 @@ class App:
         return run.events(request.headers.get("last-event-id", "").strip()) or Response(None, 204)
 
     async def _find(self, request: Request) -> FoundRun:
-        settings, run_id = await self._config.settings_for(request), request.path_params["id"]
+        settings = await self._config.settings_for(request)
+        found = await self._look_up(request.path_params["id"])
+        if found is None or found.owner != settings.get("owner", ""):
+            raise HTTPException(404, NO_SUCH_RUN)
+        return found
+
+    async def _look_up(self, run_id: str) -> FoundRun | None:
         found: FoundRun | None = None
         if self._durable is not None:
             found = await JournaledRun.find(self._durable, run_id)
         if found is None and RUN_ID.fullmatch(run_id):
             record = await self._replica.reader.look_up(run_id)
             found = None if record is None else LoggedRun(run_id, record, self._replica)
-        if found is None or found.owner != settings.get("owner", ""):
-            raise HTTPException(404, NO_SUCH_RUN)
         return found
 
 

@@ -4,7 +4,10 @@ import asyncio
 import dataclasses
 import threading
 import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import anyio
 import pydantic
@@ -142,6 +145,32 @@ async def test_asyncio_wait_has_the_same_winner_in_a_resume(runs, fast, delay):
     assert (booked, seen) == ([fast], [[fast]] * 2)
 
 
+@pytest.mark.trio
+async def test_a_call_that_a_deploy_inserts_does_not_undo_the_order(runs, autojump_clock):
+    orders, added = [], []
+
+    @Flow
+    async def flow(ctx, task):
+        for key in added:
+            await ctx.run(echo("auditor"), task, key=key)
+        orders.append(order := [])
+
+        async def one(number):
+            order.append(
+                (await ctx.run(agent("a", [9 - number, f"{number}"]), task, key=number)).output
+            )
+
+        async with anyio.create_task_group() as tasks:
+            for number in range(6):
+                tasks.start_soon(one, number)
+        return await ctx.ask("Go on?")
+
+    for _ in range(3):
+        await runs.attempt(flow)
+        added[:] = ["audit"]
+    assert orders == [list("543210")] * 3
+
+
 # A step's arguments
 
 
@@ -149,8 +178,22 @@ async def test_asyncio_wait_has_the_same_winner_in_a_resume(runs, fast, delay):
 class Payee:
     name: str
 
+    def pay(self):
+        return self.name
+
+
+def capturing(ctx, pay, name):
+    payee = Payee(name)
+
+    async def charge():
+        pay(payee)
+
+    return ctx.step(charge)
+
 
 STEPS = {
+    "nested function": capturing,
+    "method": lambda ctx, pay, name: ctx.step(lambda get: pay(get()), Payee(name).pay),
     "text": lambda ctx, pay, name: ctx.step(pay, name),
     "nested": lambda ctx, pay, name: ctx.step(pay, {"to": [name], "via": object()}),
     "set": lambda ctx, pay, name: ctx.step(pay, {name, "bank"}),
@@ -206,6 +249,24 @@ async def test_clients_deps_and_cycles_among_the_arguments_do_not_count(runs):
     assert result.status == "completed"
 
 
+async def test_what_a_step_does_to_its_own_arguments_is_no_change(runs):
+    async def work(ctx):
+        cache, count = {}, 0
+
+        def fetch(url, cache):
+            nonlocal count
+            cache[url], count = "page", count + 1
+
+        for url in "ab":
+            await ctx.step(fetch, url, cache)
+        await ctx.step(len, cache)
+        await ctx.step(len, ctx.deps["ledger"])
+
+    paused = await runs.attempt(then_asking(work), deps={"ledger": []})
+    result = await runs.approve_and_resume(then_asking(work), paused, deps={"ledger": [1]})
+    assert result.status == "completed"
+
+
 async def test_a_step_that_is_inserted_is_told_apart_by_the_function_that_it_is_given(runs):
     done = []
 
@@ -256,6 +317,54 @@ async def test_a_key_that_changes_does_not_refund_again(
     assert is_changed(await deploy(runs, old_flow, calling(later, new, in_task=in_task)))
     assert is_changed(await runs.attempt(calling(later, new, in_task=in_task)))
     assert (await runs.attempt(old_flow)).status == "completed" and outbox.sent == ["ann"]
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("same_task", [False, True])
+async def test_a_semaphore_that_admits_twins_in_another_order_is_no_change(
+    runs, outbox, same_task, autojump_clock
+):
+    order = [0, 1, 2, 3]
+
+    @Flow
+    async def flow(ctx, task):
+        gate = anyio.Semaphore(1)
+
+        async def one(number):
+            await anyio.sleep(order[number])
+            async with gate:
+                await anyio.sleep(10)
+                await ctx.run(refunder(outbox), "Go" if same_task else f"Go {number}", key=number)
+
+        async with anyio.create_task_group() as tasks:
+            for number in range(4):
+                tasks.start_soon(one, number)
+        return "over"
+
+    await runs.attempt(flow, stop_at=lambda chunk: len(outbox.sent) == 2, how="suspend")
+    order.reverse()
+    assert (await runs.attempt(flow)).status == "completed" and len(outbox.sent) == 4
+
+
+async def test_a_tool_that_middleware_ran_twice_may_need_one_try_in_the_resume(runs, outbox):
+    failures = [ConnectionError()] * 2
+
+    class Retry(Middleware):
+        async def tool(self, ctx, call, proceed):
+            with suppress(ConnectionError):
+                return await proceed()
+            return await proceed()
+
+    @tool(idempotent=True)
+    async def consult(ctx: ToolContext) -> str:
+        result = await ctx.run(refunder(outbox), "Go")
+        if failures:
+            raise failures.pop()
+        return result.output
+
+    boss = agent("boss", ToolCall("consult"), "Done.", tools=[consult], middleware=[Retry()])
+    assert [(await runs.attempt(boss)).status for _ in range(2)] == ["failed", "completed"]
+    assert len(outbox.sent) == 2
 
 
 async def test_new_code_that_has_lost_a_keyed_effect_starts_no_other(runs):
@@ -375,11 +484,43 @@ async def test_a_value_is_as_it_left_validate(runs, kind, in_failed_crew):
         values.append((result.task_outputs[0] if in_failed_crew else result).value)
 
     assert (await deploy(runs, *[then_asking(work)] * 2)).output == "over"
-    if in_failed_crew and kind is Doubling:
-        assert values[1] == {"cents": 5000}
-    else:
-        assert values[0] == values[1] and values[1].cents == 5000
-    assert kind is Doubling or len(checks) == 1
+    assert values[0] == values[1] and (values[1].cents, len(checks)) == (5000, 1)
+
+
+async def test_a_value_keeps_what_its_serializer_hides(runs):
+    class Login(pydantic.BaseModel):
+        password: pydantic.SecretStr
+        pin: int = pydantic.Field(exclude=True)
+        codes: Iterable[int]
+        name: str = pydantic.Field(validation_alias="userName")
+        id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+    seen = []
+
+    async def work(ctx):
+        reply = '{"password": "hunter2", "pin": 7, "codes": [1, 2], "userName": "ann"}'
+        login = (await ctx.run(agent("typed", reply, output_type=Login), "Who?")).value
+        seen.append((login.password.get_secret_value(), login.pin, list(login.codes), login.id))
+
+    await deploy(runs, *[then_asking(work)] * 2)
+    assert seen[0] == seen[1] and seen[1][:3] == ("hunter2", 7, [1, 2])
+
+
+async def test_validate_runs_again_only_for_what_cannot_be_saved(runs):
+    @dataclasses.dataclass
+    class Order:
+        number: int
+        lock: Any = None
+
+    locks = []
+
+    async def work(ctx):
+        attach = lambda ctx, order: setattr(order, "lock", threading.Lock())  # noqa: E731
+        typed = agent("typed", '{"number": 1}', output_type=Order, validate=attach)
+        locks.append((await ctx.run(typed, "Which?")).value.lock)
+
+    await deploy(runs, *[then_asking(work)] * 2)
+    assert len(locks) == 2 and all(locks)
 
 
 # Calls that never started

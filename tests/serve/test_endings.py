@@ -158,6 +158,25 @@ def test_a_client_gets_no_note_of_a_quiet_call_unless_it_needed_approval(serve, 
     assert "found" in str(shop.ended[0].transcript) and shop.ended[0].run_id == run_id
 
 
+@pytest.mark.parametrize("quiet", ["leader", "race", "failed"])
+def test_an_ending_from_the_journal_shows_nothing_of_a_quiet_call(serve, journal, shop, quiet):
+    helper = shop.agent("A secret.", name="helper")
+    node = {
+        "leader": beneath_leader(shop, helper),
+        "race": Team([helper, shop.agent(["A secret too.", math.inf], name="slow")], "race"),
+        "failed": shop.agent(["A secret.", ValueError()]),
+    }[quiet]
+
+    @Flow
+    async def desk(ctx, task):
+        await ctx.run(node, task, quiet=True, check=False)
+        return await ctx.ask("Go on?")
+
+    http = serve(App(desk, journal=journal, **shop.settings()))
+    http.delete(f"/runs/{(run_id := paused(http)[0])}")
+    assert "secret" not in str(http.once(run_id, "cancelled")) + str(http.log(run_id).chunks)
+
+
 @pytest.mark.parametrize("is_durable", [False, True])
 def test_opaque_data_is_never_served(serve, journal, shop, is_durable):
     secret = {"anthropic": {"content": [{"type": "text", "text": "ann@example.com"}]}}
@@ -198,6 +217,26 @@ def test_a_reply_that_is_written_again_knows_of_the_calls_that_the_client_still_
     first = Client(http.post("/ag-ui", json=body()).text).messages.values()
     http.post("/ag-ui", json=body({"role": "user", "content": "Go"}, *first))
     assert "refunded 900" in clerk.model.requests[-1].messages[-2].content
+
+
+@pytest.mark.parametrize("ending", ["failed", "paused"])
+@pytest.mark.parametrize("how", [{"trigger": "regenerate-message"}, {"messageId": "u"}], ids=str)
+def test_vercels_regenerate_knows_of_the_calls_of_the_reply_that_it_drops(
+    serve, journal, shop, ending, how
+):
+    then = ModelError("down") if ending == "failed" else ToolCall("confirm")
+    confirm = tool(lambda: "yes", name="confirm", needs_approval=True)
+    clerk = scripted("clerk", refund(900), then, "A", "B", "C", tools=[shop.refund, confirm])
+    settings = shop.settings() | {"journal": journal, "may_answer": lambda *_: True}
+    http = serve(
+        App(Team([clerk]), **settings if ending == "paused" else {"prepare": settings["prepare"]})
+    )
+    (chat := Chat(http)).say()
+    for user in ("ann", "ann", "bob"):
+        del chat.messages[1:]
+        chat.send(how, **by(user))
+        assert ("refunded 900" in str(clerk.model.requests[-1].messages)) == (user == "ann")
+    assert not anyio.run(journal.runs, "paused")
 
 
 def test_vercel_gets_a_call_that_approve_decides_before_it_acts(serve, journal, shop):
@@ -252,6 +291,37 @@ def test_without_a_journal_on_end_is_called_again_too(serve, server):
     assert results[0] is results[1] and http.status(results[0].run_id) == "completed"
 
 
+def test_usage_that_one_server_could_not_report_is_reported_by_the_next(journal, shop):
+    async def down(result):
+        raise OSError("no ledger")
+
+    shop.gate.set()
+    clerk = shop.agent(LOOK_UP, "Found it.")
+    with in_thread(App(clerk, journal=journal, **shop.settings(on_end=down)), "uvicorn") as http:
+        http.once(run_id := http.start(), "completed")
+    for server in ("hypercorn", "uvicorn"):
+        with in_thread(App(clerk, journal=journal, **shop.settings()), server) as http:
+            until(lambda: shop.ended)
+            check_agreement(http, shop, run_id, "completed")
+    assert [result.usage.requests for result in shop.ended] == [2]
+
+
+def test_usage_that_a_later_attempt_has_reported_is_not_reported_again(journal, shop, monkeypatch):
+    monkeypatch.setattr("meshflow.serve._runs.reporting.WAITS", [math.inf])
+    failures = [OSError("no ledger")]
+
+    async def bill(result):
+        if failures:
+            raise failures.pop()
+        shop.ended.append(result)
+
+    settings = {"journal": journal, "run_id": "key", "on_end": bill}
+    with in_thread(App(scripted("a", "Hi"), prepare=lambda _: dict(settings)), "uvicorn") as http:
+        for _ in range(2):
+            http.post("/runs", json={"task": "go"})
+    assert [result.usage.requests for result in shop.ended] == [1]
+
+
 # A deploy that cannot resume a run
 
 
@@ -282,6 +352,33 @@ def test_a_run_waits_for_code_that_can_resume_it(tmp_path, shop, haste, then):
             with in_thread(old, "uvicorn") as http:
                 check_agreement(http, shop, run_id, "completed")
     assert shop.refunds == [900] * (then == "rollback")
+
+
+@pytest.mark.parametrize("route", ["vercel", "ag-ui"])
+@pytest.mark.parametrize("mishap", ["deploy", "lost response"])
+def test_a_front_end_catches_up_by_sending_its_verdict_again(journal, shop, route, mishap):
+    old, new = (App(worded(shop, p), journal=journal, **shop.settings()) for p in "AB")
+    with in_thread(old, "uvicorn") as http:
+        if route == "vercel":
+            (chat := Chat(http)).say()
+            (part,) = chat.parts("approval-requested")
+            part |= {
+                "state": "approval-responded",
+                "approval": part["approval"] | {"approved": True},
+            }
+            verdict = {"messages": chat.messages}
+        else:
+            first = Client(http.post("/ag-ui", json=body()).text)
+            entry = {"interruptId": first.last["outcome"]["interrupts"][0]["id"], "payload": True}
+            thread = {"role": "user", "content": "Go"}, *first.messages.values()
+            verdict = body(*thread, resume=[entry | {"status": "resolved"}])
+    with in_thread(new if mishap == "deploy" else old, "hypercorn") as http:
+        text = http.post(f"/{route}", json=verdict).text
+        assert ('"RUN_ERROR"' in text or '"errorText"' in text) == (mishap == "deploy")
+    with in_thread(old, "uvicorn") as http:
+        text = http.post(f"/{route}", json=verdict).text
+    assert "refunded 900" in text and "It is done." in text and shop.refunds == [900]
+    assert '"tool-input-available"' not in text and '"TOOL_CALL_START"' not in text
 
 
 def test_a_journal_from_prepare_never_gives_another_owners_run(serve, journal, shop):

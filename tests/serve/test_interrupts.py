@@ -195,3 +195,6 @@ def test_a_new_message_beside_the_verdicts_is_answered(serve, journal, shop, sta
     if status != "gone":
         assert second.all("TOOL_CALL_RESULT")[0]["content"] == result
         assert http.status(run_id_of(first)) == status.replace("resolved", "completed")
+        repeat = Client(resume(http, first, True, status, *thread).text)
+        assert repeat.said("clerk") == second.said("clerk") and repeat.last["result"] == "In Oslo."
+        assert len(clerk.model.requests) == len(replies)

@@ -212,7 +212,7 @@ def test_a_client_gets_what_happened_while_another_had_answered(serve, journal, 
     )
     stale = json.loads(json.dumps(chat.messages))
     assert (chat.send().text, shop.refunds) == ("First. Second. ", [1])
-    assert http.post("/vercel", json={"messages": stale}).status_code == 409
+    assert '"Second. "' in http.post("/vercel", json={"messages": stale}).text
     assert (chat.respond().text, shop.refunds) == ("First. Second. Done.", [1, 2])
     assert (len(chat.parts("output-available")), chat.messages[-1]["metadata"]["pending"]) == (
         2,

@@ -1,141 +1,113 @@
-"""Digests of a step's arguments and of a Flow's code. They are a part of the format."""
+"""Digests of what a step is given. They are a part of the format."""
 
 from __future__ import annotations
 
-import dataclasses
-import datetime
-import decimal
-import enum
+import hashlib
 import inspect
-import pathlib
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from types import CodeType
+from types import FunctionType
 from typing import Any
 
-import attrs
+import msgspec
 
-from meshflow._data.files import File
 from meshflow._data.results import Result
-from meshflow._engine.durable.fingerprints import digest
+from meshflow._engine.durable.code import Code, captured_by
+from meshflow._util.records import fields_of
 
-MAX_DEPTH = 100
-"""What lies deeper counts as an object that is not plain data."""
+Digests = list[str | None]
+"""One for each value. It is `None` for a value that does not count."""
 
-_SCALARS = (str, int, float, type(None))
-_AS_TEXT = (decimal.Decimal, uuid.UUID, pathlib.PurePath, datetime.date, datetime.time)
-
-
-def code_of(fn: object) -> CodeType | None:
-    while isinstance(fn, partial):
-        fn = fn.func
-    return getattr(fn, "__code__", None)
+_SCALARS = (str, bytes, int, float, type(None))
 
 
-def code_digest(code: CodeType) -> str:
-    """Of the names and constants in `code`. Comments and the version of Python do not count."""
-    parts = {
-        repr(part)
-        for each in _with_nested(code)
-        for part in (*each.co_names, *each.co_freevars, *each.co_consts)
-        if isinstance(part, str | int | float) and part != each.co_qualname
-    }
-    return digest(sorted(parts))
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+def differ(saved: Sequence[str | None], new: Sequence[str | None]) -> bool:
+    pairs = zip(saved, new, strict=False)
+    return len(saved) != len(new) or any(one != other for one, other in pairs if one and other)
 
 
 class Arguments:
-    """What `fn(*args)` is given: plain data by value, functions by name, and nothing else.
+    """Digests the arguments of one Flow's steps: plain data by value, and functions by name.
 
-    Args:
-        deps: The run's. A resume may be given others, so they do not count.
-        caller: The code that makes the step.
+    A resume may be given other `deps`, and skips what a saved step did to its own arguments. So
+    neither counts.
     """
 
-    def __init__(
-        self, fn: object, args: tuple[Any, ...], deps: object, caller: CodeType | None
-    ) -> None:
-        self._deps = deps
-        self._path: set[int] = set()
-        self.is_vague = caller is not None and code_of(fn) in caller.co_consts
-        """Whether two steps that do different things may have this digest."""
-        self.digest = digest([self._function(fn), self._plain(args)])
+    def __init__(self, code: Code, deps: object) -> None:
+        self._code = code
+        members = (
+            deps if isinstance(deps, Mapping) else fields_of(deps) or getattr(deps, "__dict__", {})
+        )
+        self._ignored: dict[object, object] = {
+            id(each): each for each in (deps, *members.values()) if not isinstance(each, _SCALARS)
+        }
+        """Objects by identity, and captured variables by name."""
 
-    def _plain(self, value: Any) -> object:
-        if isinstance(value, enum.Enum):
-            return value.name
-        if isinstance(value, _SCALARS):
-            return value
-        if value is self._deps or id(value) in self._path or len(self._path) > MAX_DEPTH:
-            return self._unknown()
-        self._path.add(id(value))
+    def of(self, fn: object, args: tuple[Any, ...]) -> tuple[Digests, Callable[[], Digests]]:
+        """The digests now, and a function that gives those to save once the step has run."""
+
+        def digests() -> list[tuple[str, object, str | None]]:
+            parts = (part for value in (fn, *args) for part in self._parts(value))
+            return [(name, value, self._digest(name, value)) for name, value in parts]
+
+        def unchanged() -> Digests:
+            after = {name or id(value): digest for name, value, digest in digests()}
+            for name, value, digest in before:
+                if (name or not isinstance(value, _SCALARS)) and after.get(
+                    name or id(value)
+                ) != digest:
+                    self._ignored[name or id(value)] = value
+            return [None if self._is_ignored(name, value) else each for name, value, each in before]
+
+        before = digests()
+        return [digest for _, _, digest in before], unchanged
+
+    def _parts(self, value: Any) -> Iterator[tuple[str, object]]:
+        """A function has what it is bound to as well. A captured variable comes with its name."""
+        if isinstance(value, partial):
+            for each in (value.func, *value.args, *value.keywords.values()):
+                yield from self._parts(each)
+            return
+        yield "", value
+        if inspect.ismethod(value):
+            is_ambient = id(value.__self__) in self._code.ambient
+            yield "", _AMBIENT if is_ambient else value.__self__
+        elif isinstance(value, FunctionType) and value.__code__ in self._code.blocks:
+            yield from (("", default) for default in value.__defaults__ or ())
+            yield from (pair for pair in captured_by(value) if pair[0] in self._code.locals)
+        elif isinstance(value, FunctionType) and value.__closure__:
+            yield "", _UNKNOWN
+
+    def _is_ignored(self, name: str, value: object) -> bool:
+        return name in self._ignored or id(value) in self._ignored
+
+    def _digest(self, name: str, value: Any) -> str | None:
+        if self._is_ignored(name, value):
+            return None
+        unknown = []
+
+        def simpler(part: Any) -> object:
+            if isinstance(part, FunctionType) and part.__name__ == "<lambda>":
+                return part.__code__.co_names
+            if inspect.isroutine(part) or isinstance(part, type):
+                return getattr(part, "__name__", "")
+            if isinstance(part, _SCALARS) or hasattr(part, "__fspath__"):  # a subclass, or a path
+                return str(part)
+            if not (fields := fields_of(part)):
+                unknown.append(part)
+            return fields
+
+        items = value if type(value) in (list, tuple) else [value]
+        items = [each.output if isinstance(each, Result) else each for each in items]
         try:
-            return self._compound(value)
-        finally:
-            self._path.remove(id(value))
-
-    def _compound(self, value: Any) -> object:
-        match value:
-            case bytes() | bytearray():
-                return value.hex()
-            case list() | tuple():
-                return [self._plain(item) for item in value]
-            case set() | frozenset():
-                return sorted(digest(self._plain(item)) for item in value)
-            case dict():
-                return sorted(digest([self._plain(k), self._plain(v)]) for k, v in value.items())
-            case File():
-                return value
-            case Result():
-                return value.output  # its usage and errors may differ in a resume
-            case _ if isinstance(value, (*_AS_TEXT, datetime.timedelta)):
-                return str(value)
-            case _ if inspect.isroutine(value) or isinstance(value, partial | type):
-                return self._function(value)
-        return self._unknown() if (fields := _fields_of(value)) is None else self._record(fields)
-
-    def _record(self, fields: Mapping[str, object]) -> object:
-        """One that holds any other object, as a client does, is no plain data."""
-        was_vague, self.is_vague = self.is_vague, False
-        plain = self._plain(dict(fields))
-        is_plain, self.is_vague = not self.is_vague, self.is_vague or was_vague
-        return plain if is_plain else None
-
-    def _function(self, fn: Any) -> object:
-        if isinstance(fn, partial):
-            return [self._function(fn.func), self._plain(fn.args), self._plain(fn.keywords)]
-        name = getattr(fn, "__name__", type(fn).__name__)
-        if name != "<lambda>":
-            self.is_vague |= inspect.ismethod(fn) or not inspect.isroutine(fn)
-            return name
-        # A lambda has no name, so what it calls and the values that it has captured stand in.
-        captured = [*(fn.__defaults__ or ())]
-        for cell in fn.__closure__ or ():
-            with suppress(ValueError):  # it has no value yet
-                captured.append(cell.cell_contents)
-        values = [each if isinstance(each, _SCALARS) else self._unknown() for each in captured]
-        return [fn.__code__.co_names, fn.__code__.co_freevars, values]
-
-    def _unknown(self) -> object:
-        self.is_vague = True
-        return None
+            plain = msgspec.to_builtins(items, enc_hook=simpler, str_keys=True, order="sorted")
+            data = ascii(plain).encode()
+        except (TypeError, ValueError, RecursionError):  # it has a cycle, or keys that JSON lacks
+            return None
+        # A record that holds any other object, as a client does, is no plain data.
+        if unknown and not isinstance(value, list | tuple | dict):
+            return None
+        return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _fields_of(value: Any) -> Mapping[str, object] | None:
-    """Those of a dataclass, an attrs class, a msgspec struct or a pydantic model."""
-    cls: Any = type(value)
-    if dataclasses.is_dataclass(cls):
-        names = [field.name for field in dataclasses.fields(cls)]
-    elif attrs.has(cls):
-        names = [field.name for field in attrs.fields(cls)]
-    else:
-        names = getattr(cls, "__struct_fields__", None) or getattr(cls, "model_fields", None) or []
-    return {name: getattr(value, name, None) for name in names} or None
+_AMBIENT, _UNKNOWN = "an object from outside the flow", object()

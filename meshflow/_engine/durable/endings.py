@@ -16,8 +16,8 @@ from meshflow._data.usage import Usage
 from meshflow._engine.durable import playback
 from meshflow._engine.durable.contents import Contents
 from meshflow._engine.durable.exceptions import load_exception, save_exception
+from meshflow._engine.durable.values import as_saved
 from meshflow._journal.encoding import compact
-from meshflow._util.json_values import as_saved
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record

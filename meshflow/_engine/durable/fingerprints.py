@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._journal.encoding import dumps
 
 Fingerprint: TypeAlias = dict[str, str]
-Identity: TypeAlias = tuple[Fingerprint, dict[str, object]]
+Identity: TypeAlias = tuple[Fingerprint, dict[str, Any]]
 """A fingerprint, and details that are saved beside it, where the first release ignores them."""
 
 

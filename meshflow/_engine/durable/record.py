@@ -18,6 +18,7 @@ from meshflow._data.notes import MadeCall
 from meshflow._data.usage import Usage
 from meshflow._engine.activity import current_activity
 from meshflow._engine.durable import endings
+from meshflow._engine.durable.arguments import differ
 from meshflow._engine.durable.contents import Keys
 from meshflow._engine.durable.fingerprints import Fingerprint, Identity, fingerprint
 from meshflow._engine.durable.playback import STARTS
@@ -103,14 +104,19 @@ class Record:
             if entry.get("only_on_failure") and sys.exception() is None:
                 continue
             changed = differences(entry["fingerprint"], marks)
-            arguments = {each.get("arguments") for each in (entry, details)} - {None}
-            if not changed and len(arguments) > 1 and keys[0].startswith("run "):
+            has_arguments = keys[0].startswith("run ") and "arguments" in entry
+            if not changed and has_arguments and differ(entry["arguments"], details["arguments"]):
                 changed = "different arguments; if those may differ, give the step a key="
             if not changed:
                 return known
             if not entry.get("replaceable"):
                 raise self.attempt.changed(f"{self.quoted_address(keys)} was saved with {changed}")
         return None
+
+    @property
+    def is_from_first_release(self) -> bool:
+        entry = self.get("node")
+        return entry is not None and "quiet" not in entry
 
     def quoted_address(self, keys: Keys) -> str:
         above = [key for record in reversed(list(self.lineage())) for key in record.keys]
@@ -215,6 +221,11 @@ class Record:
         """Queue a write. It is committed no later than anything that is put after it."""
         if self.number is not None:
             self.attempt.contents.put(self.key_for_writing(key)[0], key, value)
+
+    def add_details(self, **details: object) -> None:
+        self.details.update(details)
+        if (entry := self.get("node")) is not None:
+            self.put("node", {**entry, **details})
 
     def delete(self, key: str) -> None:
         if self.number is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,18 +26,28 @@ class LastStream:
     """What the stream of the attempt before had, and the journal lacks."""
 
     def __init__(self, chunks: Iterable[StreamChunk] = ()) -> None:
-        self.names: set[str] = set()
-        """The first release did not save which calls were quiet, so only these count as heard."""
+        self._calls: set[str] = set()
+        self._nodes = defaultdict[str, dict[NodeState, None]](dict)
         self.state: list[StreamChunk] = []
         nodes, writers = OpenNodes(), dict[str, NodeState]()
         for chunk in chunks:
             if (node := nodes.add(chunk)) is not None:
-                self.names.add(chunk.node_name)
+                self._nodes[chunk.node_name][node] = None
+                if chunk.kind == "tool_call":
+                    self._calls.add(chunk.metadata["call_id"])
                 if chunk.is_token and not chunk.metadata.get("replayed"):
                     writers[chunk.node_name] = node
             elif chunk.kind == "state":
                 self.state = [chunk]
         self._texts = {name: "".join(node.parts) for name, node in writers.items()}
+
+    def has_shown(self, node: SavedNode) -> bool:
+        """The first release did not save which calls were quiet, so only this can tell."""
+        if calls := [tool.request.id for reply in node.replies() for tool in reply.tools]:
+            return not self._calls.isdisjoint(calls)
+        if text := node.text():
+            return any("".join(each.parts).startswith(text) for each in self._nodes[node.name])
+        return any(map(self.has_shown, node.children()))
 
     def text_of(self, name: str) -> str:
         """Of that agent's latest task, if it had sent new text."""
@@ -57,11 +68,12 @@ class Retelling:
     def tell(self, node: SavedNode, above: StreamChunk, is_quiet: bool = False) -> None:
         """`above` is the start of the nearest open node, or has no `node_id`."""
         entry, ending = node.entry, node.get("ending") or {}
+        is_quiet = is_quiet or (entry["quiet"] if "quiet" in entry else self._was_quiet(node))
         if ending:
-            return self._play(ending.get("branches") or filter(None, [ending.get("branch")]), above)
+            branches = ending.get("branches") or filter(None, [ending.get("branch")])
+            return self._play(branches, above, is_quiet)
         if (question := self.questions.get((node.number, "question"))) is not None:
             return self._ask(node, StreamChunk("", node_name=question.node_name), question.call)
-        is_quiet = is_quiet or entry.get("quiet", self._was_quiet(node))
         start = None if is_quiet else self._start(node, above)
         voice = start or StreamChunk("", node_name=node.name, task_index=above.task_index)
         replies = list(node.replies())
@@ -72,7 +84,7 @@ class Retelling:
             winner = (f"member {node.get('winner')['index']}",)
             told = {c["node_name"] for branch in losers["branches"] for c in branch["chunks"]}
             children = [c for c in children if c.keys == winner or c.name not in told]
-            self._play(losers["branches"], start or above)
+            self._play(losers["branches"], start or above, is_quiet)
         for child in children:
             self.tell(child, start or above, is_quiet)
         if start is not None:
@@ -83,8 +95,7 @@ class Retelling:
         if node.keys and node.keys[-1].startswith("choice "):
             return True
         is_users = bool(node.keys) and node.keys[0].startswith(("run ", "key "))
-        names = {call.caller for call in node.made_calls()} | {node.name} if is_users else ()
-        return is_users and not any(name in self.last.names for name in names)
+        return is_users and not self.last.has_shown(node)
 
     def _start(self, node: SavedNode, above: StreamChunk) -> StreamChunk | None:
         saved = node.entry.get("start")
@@ -106,7 +117,7 @@ class Retelling:
     def _reply(
         self, node: SavedNode, reply: SavedReply, voice: StreamChunk, is_quiet: bool
     ) -> None:
-        self._play(reply.entry.get("branches", ()), voice)
+        self._play(reply.entry.get("branches", ()), voice, is_quiet)
         if reply.message.content and reply.correction is None and not is_quiet:
             self._send(voice, "token", reply.message.content)
         asked = {t.key for t in reply.tools if self.questions.get((node.number, t.key)) is not None}
@@ -115,7 +126,7 @@ class Retelling:
                 self._call(voice, tool.request, needs_approval=tool.key in asked)
         for tool in reply.tools:
             if tool.result is not None:
-                self._play(tool.entry.get("branches", ()), voice)
+                self._play(tool.entry.get("branches", ()), voice, is_quiet)
             for child in () if tool.result is not None else tool.beneath:
                 self.tell(child, voice, is_quiet)
             if tool.key in asked or not is_quiet:
@@ -149,10 +160,11 @@ class Retelling:
         kind = start.kind.replace("start", "end")
         return self._send(start, kind, text, **usage, finish_reason=reason, duration_s=0.0)
 
-    def _play(self, branches: Iterable[Branch], above: StreamChunk) -> None:
+    def _play(self, branches: Iterable[Branch], above: StreamChunk, is_quiet: bool) -> None:
         for branch in branches:
             texts, node_ids = branch["texts"], dict[int, int]()
-            self.outputs.update({name: texts[at] for name, at in branch["outputs"].items()})
+            if not is_quiet:
+                self.outputs.update({name: texts[at] for name, at in branch["outputs"].items()})
             for saved in branch["chunks"]:
                 chunk = renumbered(saved, texts, node_ids, above.node_id, self.node_ids)
                 self.chunks.append(chunk)

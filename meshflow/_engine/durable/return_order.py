@@ -21,7 +21,7 @@ class ReturnOrder:
 
     The saved order may be out of reach, as when the Flow's own semaphore admits other tasks first.
     So a call that has not even begun, long after it began last time, loses its place in the line,
-    and with it all the others that have not begun.
+    and with it the others ahead of the waiting call that have not begun.
 
     Code may also look at which calls have returned so far. So calls return one at a time, and none
     before the code has made the calls that it had made when that one first returned.
@@ -77,9 +77,15 @@ class ReturnOrder:
             with anyio.move_on_after(STALL_SECONDS) as scope:
                 await self._turns[number].wait()
             while scope.cancelled_caught and self._is_lost(first := next(iter(self._line))):
-                self._remove(first)
-                if first not in self._open:
-                    self._remove_unbegun()
+                if first in self._open:
+                    self._remove(first)
+                elif record.details[
+                    "own"
+                ]:  # a deploy has put it before calls that are still to come
+                    self._remove(number)
+                    break
+                else:
+                    self._remove_unbegun(before=number)
         if number in self._began_before and number in self._line:
             await self._wait_for_calls(record.get("returned") or {})
         if self._returns != self._returns_before[number]:
@@ -94,8 +100,9 @@ class ReturnOrder:
                     await self._called.wait()
             self._is_astray = scope.cancelled_caught
 
-    def _remove_unbegun(self) -> None:
-        for number in [number for number in self._line if number not in self._open]:
+    def _remove_unbegun(self, before: int | None) -> None:
+        ahead = itertools.takewhile(lambda number: number != before, self._line)
+        for number in [number for number in ahead if number not in self._open]:
             self._remove(number)
 
     def _is_lost(self, number: int | None) -> bool:

@@ -1,8 +1,19 @@
-"""The saved calls that a Flow has not made again yet, and whose effects a new call could repeat."""
+"""The saved calls that a Flow has not made again yet, and whose effects a new call could repeat.
+
+Whether it will make them cannot be known, so a saved call stands in a new effect's way only so:
+
+| Who made the saved call        | If the code is the same               | If it has changed |
+|--------------------------------|---------------------------------------|-------------------|
+| The Flow's task, without a key | Always                                | Always            |
+| The Flow's task, with a key    | As its twin, since a list may change  | Always            |
+| Another task                   | As its twin, if the Flow had gone on  | As its twin       |
+
+A semaphore may admit other tasks in any order, which is why those count least.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,72 +30,87 @@ LATE_SECONDS = 1.0
 
 
 class Unreached:
-    """A call with a key may be left out, as when a loop's list has lost an item.
+    """With `is_tool`, middleware may have run the code more often than it will now."""
 
-    So it holds up a new effect only if the Flow's code has changed, or if the new one is its twin.
-    """
-
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, *, is_tool: bool) -> None:
         assert record.number is not None
         attempt = record.attempt
+        children = SavedNode(attempt.contents, record.number, "").children()
         self._record = record
         self._start = anyio.current_time()
         self._reached = anyio.Event()
         self._nodes = {
             node.number: node
-            for node in SavedNode(attempt.contents, record.number, "").children()
+            for node in children
             if attempt.is_finished or attempt.contents.had_effect(node.number)
             if not node.entry.get("replaceable")
         }
         saved_code = (record.get("node") or {}).get("code")
         is_changed = saved_code not in (None, record.details.get("code"))
-        self._required = {
-            number: None
-            for number, node in self._nodes.items()
-            if is_changed or not _is_keyed(node.keys)
-            if (node.get("ending") or {}).get("status") != "cancelled"
-        }
-        self._is_changed = is_changed
+        last_own = max((node.number for node in children if _is_own(node)), default=0)
+        keyed = Counter(node.name for node in children if _is_keyed(node))
+        self._required: dict[int, None] = {}
+        self._always: dict[int, None] = {}
         self._twins = defaultdict[Hashable, dict[int, None]](dict)
         for number, node in self._nodes.items():
-            for mark in _marks(node.entry, (call.request for call in node.made_calls())):
-                self._twins[mark][number] = None
+            was_cancelled = (node.get("ending") or {}).get("status") == "cancelled"
+            if (is_changed or not (_is_keyed(node) or is_tool)) and not was_cancelled:
+                self._required[number] = None
+                self._always.update({number: None} if _is_own(node) else {})
+            if is_changed or _is_own(node) or number < last_own:
+                # The agents of a list's items may well make the same call, as of a clock.
+                is_item = _is_keyed(node) and not is_changed and keyed[node.name] > 1
+                calls = () if is_item else (call.request for call in node.made_calls())
+                # Steps that are given other objects may differ, although their digests do not.
+                is_vague = None in node.entry.get("arguments", ()) and number not in self._required
+                for mark in _marks(node.entry, calls)[is_vague:]:
+                    self._twins[mark][number] = None
 
-    def reach(self, number: int | None) -> None:
-        if number in self._nodes:
-            del self._nodes[number]
-            self._required.pop(number, None)
+    def reach(self, child: Record) -> None:
+        """The code has made this call."""
+        if child.number in self._nodes:
+            del self._nodes[child.number]
             self._reached.set()
             self._reached = anyio.Event()
+        elif self._nodes:
+            child.details["is_doubtful"] = True
+            # Its replies need not be paid for again, if its first effect is sure to be refused.
+            twin = self._twin(child, None)
+            if twin is not None and child.details["own"] and _is_own(twin):
+                raise self._changed(twin)
 
     async def check(self, child: Record, call: ToolCall | None) -> None:
         """Before a new effect at or beneath `child`: a step, or the tool call `call`."""
-        is_own = child.details.get("own", False)
-        while self._nodes and (node := self._in_the_way(child, call, is_own)) is not None:
-            if is_own and node.entry.get("own", not _is_keyed(node.keys)):
+        while self._nodes and (node := self._in_the_way(child, call)) is not None:
+            if child.details.get("own") and _is_own(node):
                 raise self._changed(node)
-            began = (node.get("returned") or {}).get("began", 0)
+            began = node.entry.get("began") or (node.get("returned") or {}).get("began", 0)
             with anyio.CancelScope(deadline=self._start + began + LATE_SECONDS) as scope:
                 await self._reached.wait()
             if scope.cancelled_caught and node.number in self._nodes:
                 raise self._changed(node)
 
-    def _in_the_way(self, child: Record, call: ToolCall | None, is_own: bool) -> SavedNode | None:
-        if self._required and (is_own or self._is_changed):
-            return self._nodes[next(iter(self._required))]
+    def _in_the_way(self, child: Record, call: ToolCall | None) -> SavedNode | None:
+        if child.details.get("own") and (node := self._first(self._always)) is not None:
+            return node
+        return self._twin(child, call)
+
+    def _twin(self, child: Record, call: ToolCall | None) -> SavedNode | None:
+        if (saved := child.get("node")) is not None and not saved.get("is_doubtful"):
+            return None  # it was first made beside the others, and so in place of none
         entry = {"fingerprint": child.fingerprint, **child.details}
-        for mark in _marks(entry, [call] if call else []):
-            twins = self._twins.get(mark, {})
-            while twins and (number := next(iter(twins))) not in self._nodes:
-                del twins[number]
-            if twins:
-                return self._nodes[number]
-        return None
+        marks = _marks(entry, [call] if call else [])
+        return next(filter(None, (self._first(self._twins[mark]) for mark in marks)), None)
+
+    def _first(self, numbers: dict[int, None]) -> SavedNode | None:
+        while numbers and (number := next(iter(numbers))) not in self._nodes:
+            del numbers[number]
+        return self._nodes[number] if numbers else None
 
     def finish(self) -> None:
         """The code has returned."""
-        for number in self._required:
-            raise self._changed(self._nodes[number])
+        if (node := self._first(self._required)) is not None:
+            raise self._changed(node)
 
     def _changed(self, node: SavedNode) -> Exception:
         address = self._record.quoted_address(node.keys)
@@ -93,13 +119,16 @@ class Unreached:
         )
 
 
-def _is_keyed(keys: tuple[str, ...]) -> bool:
-    return keys[0].startswith("key ")
+def _is_keyed(node: SavedNode) -> bool:
+    return node.keys[0].startswith("key ")
+
+
+def _is_own(node: SavedNode) -> bool:
+    """The first release did not save that, so there only a call without a key is known to be."""
+    return bool(node.entry.get("own", not _is_keyed(node)))
 
 
 def _marks(entry: Mapping[str, Any], calls: Iterable[ToolCall]) -> list[Hashable]:
-    """Two calls that share a mark would do the same thing."""
-    marks: list[Hashable] = [(call.name, call.arguments) for call in calls]
-    if not entry.get("is_vague"):
-        marks.append((frozenset(entry["fingerprint"].items()), entry.get("arguments")))
-    return marks
+    """Two calls that share a mark are twins. The first is of the call itself."""
+    own = frozenset(entry["fingerprint"].items()), tuple(entry.get("arguments", ()))
+    return [own, *((call.name, call.arguments) for call in calls)]

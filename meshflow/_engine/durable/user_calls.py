@@ -106,7 +106,7 @@ class RepeatedCalls:
         self._own_task = anyio.get_current_task().id
         self._timeouts = Timeouts()
         if self._record.is_replaying:
-            self._record.unreached = Unreached(self._record)
+            self._record.unreached = Unreached(self._record, is_tool=self._is_step)
         self._mark_active()
         try:
             value = await beside(self._watch, partial(beside, self._mark_idle_after_a_while, code))
@@ -121,8 +121,9 @@ class RepeatedCalls:
             self._mark_active()
         self._save_endings()
         self._timeouts.went_on()
-        if self._record.unreached is not None and not self._record.attempt.run.is_stopping():
-            self._record.unreached.finish()
+        unreached = None if self._is_step else self._record.unreached
+        if unreached is not None and not self._record.attempt.run.is_stopping():
+            unreached.finish()
         return value
 
     # Whether the code is at work, and whether it is being stopped
@@ -181,10 +182,10 @@ class RepeatedCalls:
         self._timeouts.went_on()
         record = self._record.child(keys, identity(), can_pause=not self._is_beneath())
         record.is_from_user_code, record.handling = True, sys.exception()
-        record.details["own"] = is_own
+        record.details.update(own=is_own, began=self._order.elapsed)
         self._order.count_call()
         if self._record.unreached is not None:
-            self._record.unreached.reach(record.number)
+            self._record.unreached.reach(record)
         if is_own:
             self._other_tasks = {task for task in self._other_tasks if _is_alive(task)}
         else:

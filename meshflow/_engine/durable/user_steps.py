@@ -11,6 +11,7 @@ from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._engine.context import Context
 from meshflow._engine.durable import endings
+from meshflow._engine.durable.arguments import Digests
 from meshflow._engine.durable.record import Record
 from meshflow._engine.durable.retelling import UNANSWERED
 from meshflow._journal.encoding import dumps
@@ -27,7 +28,10 @@ def is_in_step_of(record: Record) -> bool:
     return step is not None and step.parent is record
 
 
-async def step(name: str, fn: Callable[[], object], record: Record) -> Any:
+async def step(
+    name: str, fn: Callable[[], object], arguments: Callable[[], Digests], record: Record
+) -> Any:
+    """`arguments` gives the digests of those that `fn` has left as they were."""
     await record.attempt.run.checkpoint(for_room=False)
     await endings.fail_again(record)
     if (saved := record.get("value")) is None:
@@ -36,8 +40,11 @@ async def step(name: str, fn: Callable[[], object], record: Record) -> Any:
         if record.number is not None:
             await record.attempt.commit()  # an owner that has been replaced learns of it here
             await record.attempt.run.raise_if_stopped()
-        with Setting(_stepping, record if record.number else _stepping.get()):
-            value = await settled(fn())
+        try:
+            with Setting(_stepping, record if record.number else _stepping.get()):
+                value = await settled(fn())
+        finally:
+            record.add_details(arguments=arguments())
         saved = {"value": snapshot(f"what the step {name} returns", value)}
         await record.save("value", saved)
     return copy.deepcopy(saved["value"])

@@ -13,11 +13,10 @@ from meshflow._data.results import FINISHED, Result
 from meshflow._engine.context import Body
 from meshflow._engine.stream import Stream, drain
 from meshflow._nodes import prompts
-from meshflow._nodes.agent_loop import shape_of
 from meshflow._nodes.crew.schedule import perform_as_ready
-from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in
+from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in, saved_value
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node, agents_of, kind_of
+from meshflow._nodes.node import AgentMap, Node, kind_of
 from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext, Settings
@@ -119,16 +118,10 @@ class Crew(Node[Any]):
         return asked, partial(self._work, texts)
 
     def _with_values(self, failed: Result[Any], saved: list[Any]) -> Result[Any]:
-        from meshflow._nodes.saved_value import of_task
-
         results = list(failed.task_outputs)
         for index, (task, result) in enumerate(zip(self.tasks, results, strict=False)):
             if result is not None and result.status in FINISHED:
-                own = [agent.output_type for agent in agents_of(task.agent).values()]
-                shapes = filter(
-                    None, map(shape_of, [task.output_type] if task.output_type else own)
-                )
-                value = of_task(result, saved[index] if saved else {}, shapes)
+                value = saved_value(task, result.output, saved[index] if saved else None)
                 results[index] = attrs.evolve(result, value=value)
         return attrs.evolve(failed, task_outputs=results)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -14,7 +15,7 @@ from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, execute_agent
 from meshflow._nodes.agent_loop import shape_of
 from meshflow._nodes.assignment import Assignment
-from meshflow._nodes.node import Node, body_of
+from meshflow._nodes.node import Node, agents_of, body_of
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 
@@ -60,6 +61,21 @@ class Task:
 
 def placeholders_in(task: Task) -> list[str]:
     return _PLACEHOLDER.findall(f"{task.description}\n{task.expected_output}")
+
+
+def saved_value(task: Task, output: str, saved: dict[str, Any] | None) -> object:
+    """The value of a task that is not run again. If no known type fits, it is JSON data."""
+    from meshflow._engine.durable.values import as_json, restored
+
+    own = [agent.output_type for agent in agents_of(task.agent).values()]
+    for shape in filter(None, map(shape_of, [task.output_type] if task.output_type else own)):
+        with suppress(ValueError):
+            value = shape.read(output)
+            if saved is None:  # the first release saved none
+                return value
+            if type(value).__name__ == saved["type"]:
+                return restored(value, saved, shape)
+    return None if saved is None else as_json(saved)
 
 
 async def execute_task(task: Task, description: str | None, ctx: NodeContext) -> Result[Any]:

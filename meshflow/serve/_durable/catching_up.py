@@ -6,15 +6,13 @@ would wait for ever, and its next turn would tell the model that a call which ra
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk, done_chunk
-from meshflow._data.results import FINISHED, Result
-from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
-from meshflow._journal.served_queries import ServedRun
+from meshflow._data.results import Result
+from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import SHOWN, STREAM
 from meshflow.serve._durable.saved_stream import Seen, tally
@@ -42,12 +40,6 @@ class _SavedView:
         return self.ending.status == "paused"
 
 
-async def refuse_if_up_to_date(served: ServedRuns, run_id: str) -> None:
-    run, shown = await served.read(run_id, SHOWN)
-    if run.state in ("paused", *FINISHED) and _is_up_to_date(run, shown):
-        raise Conflict("the call has its verdict already, and what followed has been sent")
-
-
 async def catch_up(
     served: ServedRuns, renderer: Renderer, sent: Answers, follower: Follower, write: Write
 ) -> None:
@@ -56,7 +48,7 @@ async def catch_up(
     try:
         await what_is_lacking(served, renderer, sent, write)
     except UnknownRun:
-        if sent.tally is not None:
+        if sent.must_end_well:
             await write(gone(renderer, sent.run_id))
 
 
@@ -69,13 +61,11 @@ async def what_is_lacking(
     chunks = list(map(StreamChunk.from_dict, saved["chunks"]))
     failure = saved["ending"]["failure"]
     ending = Ending(**saved["ending"] | {"failure": failure and Failure(**failure)})
-    if failure and sent.tally is not None:  # after an error it would still hold its interrupts
+    if failure and sent.must_end_well:
         ending = attrs.evolve(ending, status="cancelled")
-    elif failure and _is_up_to_date(run, shown):
-        ending = Ending("cancelled")
     # What was sent may have been lost on the way, so the client's own word counts for more.
-    own = None if sent.tally is None else sent.tally(chunks)
-    counts: Mapping[str, int] = own or (shown["counts"] if shown else {})
+    if (counts := sent.tally(run.id, chunks)) is None:
+        counts = shown["counts"] if shown else {}
     render = renderer(_SavedView(run.id, Seen(counts, is_saved=True), ending))
     told = chunks if sent.then is None else chunks[:-1]
     await write("".join(render((None, chunk, "")) for chunk in told))
@@ -87,7 +77,3 @@ def gone(renderer: Renderer, run_id: str) -> str:
     ending = Ending("cancelled", failure=Failure("UnknownRun", NO_SUCH_RUN, {}))
     render = renderer(_SavedView(run_id, lambda chunk: False, ending))
     return render((None, done_chunk("", Result(status="cancelled")), ""))
-
-
-def _is_up_to_date(run: ServedRun, shown: Any) -> bool:
-    return shown is not None and shown["attempt"] == run.attempt

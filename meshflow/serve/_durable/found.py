@@ -6,10 +6,11 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.chunks import StreamChunk
 from meshflow._journal.served import UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow.serve._durable.following import Position
-from meshflow.serve._durable.runner import OUTCOME
+from meshflow.serve._durable.runner import OUTCOME, STREAM
 from meshflow.serve._durable.runs import DurableRuns
 from meshflow.serve._runs.responses import Following
 from meshflow.serve._runs.runner import RUN_ID, summary
@@ -48,6 +49,12 @@ class JournaledRun:
 
     async def stop(self) -> None:
         await self.runs.dispatcher.stop(self.run.id)
+
+    async def final_chunks(self) -> list[StreamChunk] | None:
+        if not (await self.runs.served.find(self.run.id)).has_ended:
+            return None
+        _, saved = await self.runs.served.read(self.run.id, STREAM)
+        return list(map(StreamChunk.from_dict, saved["chunks"]))
 
     def events(self, last_event_id: str) -> Following | None:
         at = Position.parse(last_event_id, self.run)

@@ -17,7 +17,8 @@ from meshflow._journal.served_queries import ServedRun
 from meshflow._nodes.options import RunOptions
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
-from meshflow.serve._durable.catching_up import catch_up, refuse_if_up_to_date, what_is_lacking
+from meshflow.serve._durable.arrears import keep_reporting
+from meshflow.serve._durable.catching_up import catch_up, what_is_lacking
 from meshflow.serve._durable.dispatcher import Dispatcher
 from meshflow.serve._durable.following import Follower, Position, SavedEvents
 from meshflow.serve._durable.job import Job
@@ -29,6 +30,8 @@ from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import Write
 
 MEMORY_TTL = 3600
+NEXT = "next"
+"""The key of an entry."""
 
 
 class DurableRuns:
@@ -70,8 +73,6 @@ class DurableRuns:
     ) -> Runner | None:
         """Returns the next attempt, unless the run is going on without this client, or has."""
         if not verdicts:
-            if sent.tally is None:
-                await refuse_if_up_to_date(self.served, run.id)
             return None
         before = self._replica.runners.get(run.id)
         if before is not None and before.view.stream.result is not None:
@@ -85,7 +86,7 @@ class DurableRuns:
                 return self._launcher.resume_attached(
                     lease, taken, options, answer_is_text=sent.answer_is_text
                 )
-        with suppress(*[Conflict] * (sent.tally is not None)):  # a repeat has overtaken this one
+        with suppress(Conflict):  # a repeat has overtaken this one
             await self.answer(run.id, verdicts)
         return None
 
@@ -108,6 +109,20 @@ class DurableRuns:
             await self._until_settled(run.id)
             await what_is_lacking(self.served, renderer, sent, keep)
         return "".join(texts)
+
+    async def next_run(self, sent: Answers) -> ServedRun | None:
+        """The run that the message beside these verdicts has started, if this is a repeat."""
+        with suppress(UnknownRun):
+            _, saved = await self.served.read(sent.run_id, NEXT)
+            if saved is not None and saved["message_id"] == sent.message_id:
+                return await self.served.find(saved["run_id"])
+        return None
+
+    async def note_next_run(self, sent: Answers, run_id: str) -> None:
+        with suppress(UnknownRun, StorageError):  # the run has begun, and needs its response
+            await self.served.put(
+                sent.run_id, {NEXT: {"message_id": sent.message_id, "run_id": run_id}}
+            )
 
     async def _until_settled(self, run_id: str) -> None:
         run = await self.served.find(run_id)
@@ -171,6 +186,8 @@ async def open_durable_replica(config: Config) -> AsyncIterator[tuple[Replica, D
         async with opening as replica, TaskGroup() as tasks:
             dispatcher = Dispatcher(config, replica, served, queue, tasks)
             tasks.start_soon(dispatcher.keep_surveying, name="meshflow survey")
+            if config.journal is not None and config.prepare_resume is not None:
+                tasks.start_soon(keep_reporting, dispatcher.launcher, name="meshflow reports")
             if queue is not None:
                 tasks.start_soon(dispatcher.keep_queued, name="meshflow queue check")
             try:

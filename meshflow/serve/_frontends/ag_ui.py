@@ -44,7 +44,13 @@ def begin(
     turn_starts = [index for index, message in enumerate(messages) if message.role == "user"]
     asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
     start = max((i for i in turn_starts if asked_at is None or i < asked_at), default=0)
-    sent = attrs.evolve(sent, tally=partial(_tally, sent.run_id, request.messages[start:]))
+
+    def has(run_id: str, chunks: list[StreamChunk]) -> Counter[str] | None:
+        if run_id != sent.run_id:
+            return _tally(run_id, request.messages[position:], chunks)
+        return None if asked_at is None else _tally(run_id, request.messages[start:], chunks)
+
+    sent = attrs.evolve(sent, tally=has, must_end_well=True)
     if asked_at is None or position is None or position < asked_at:
         return sent, translator.begin
 
@@ -55,7 +61,9 @@ def begin(
 
     next_turn()  # so that a bad message is refused before the run is touched
     gives_up = all(entry.status == "cancelled" for entry in request.resume)
-    return attrs.evolve(sent, then=next_turn, gives_up=gives_up), translator.begin
+    message_id = request.messages[position].id
+    sent = attrs.evolve(sent, then=next_turn, message_id=message_id, gives_up=gives_up)
+    return sent, translator.begin
 
 
 def _as_sent(messages: Iterable[core.Message]) -> list[ClientMessage]:
@@ -70,7 +78,6 @@ def _call_ids(message: core.Message) -> set[str]:
 
 
 def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk]) -> Counter[str]:
-    """What the client's `messages` have of `chunks`. It is empty if they have none of the calls."""
     has = {
         "tool_call": {call_id for message in messages for call_id in _call_ids(message)},
         "tool_result": {getattr(message, "tool_call_id", "") for message in messages},
@@ -83,7 +90,7 @@ def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk])
     )
     said = (message for message in messages if message.role == "assistant")
     texts = tally(StreamChunk("token", each.content or "", each.name or "") for each in said)
-    return counts + texts if counts else counts
+    return counts + texts
 
 
 def _answer(entry: core.ResumeEntry) -> tuple[str, object, object]:

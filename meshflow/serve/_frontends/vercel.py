@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import attrs
 import msgspec
 
+from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._steps.tool_call import DENIED
+from meshflow.serve._durable.saved_stream import tally
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     answers_to,
@@ -71,6 +75,7 @@ class _Message(msgspec.Struct):
 
 class _Body(msgspec.Struct, rename="camel"):
     messages: list[_Message]
+    id: str | int | None = None
     message_id: str | None = None
     trigger: str = ""
     inputs: dict[str, Any] | None = None
@@ -78,12 +83,19 @@ class _Body(msgspec.Struct, rename="camel"):
 
 def begin(data: object) -> tuple[RunRequest | Answers, Renderer]:
     body = converted(data, _Body)
-    approvals = _approvals(body)
+    parts = _answered_parts(body)
+    responded = (part for part in parts if part.state == "approval-responded")
+    approvals = [part.approval for part in responded if part.approval is not None]
     wanted: RunRequest | Answers
     if approvals:
         wanted = answers_to(list(map(_answer, approvals)), answer_is_text=True)
+        wanted = attrs.evolve(wanted, tally=lambda run_id, chunks: _tally(parts))
     else:
         wanted = run_request(list(_messages(body.messages)), body.inputs, answer_is_text=True)
+        task_id = next((each.id for each in reversed(body.messages) if each.role == "user"), "")
+        if body.id and task_id:
+            replaces = body.trigger == "regenerate-message" or body.message_id == task_id  # an edit
+            wanted = attrs.evolve(wanted, message_key=ascii((body.id, task_id)), replaces=replaces)
 
     def renderer(view: RunView) -> Render:
         translator = Translator(view, {each.id for each in approvals if not each.approved})
@@ -92,13 +104,23 @@ def begin(data: object) -> tuple[RunRequest | Answers, Renderer]:
     return wanted, renderer
 
 
-def _approvals(body: _Body) -> list[_Approval]:
-    """The verdicts that the user has just given. Any in other messages are only history."""
+def _answered_parts(body: _Body) -> list[_Part]:
+    """Of the message in which the user may just have given verdicts. Others are only history."""
     named = [each for each in body.messages if each.id == body.message_id] or body.messages
     if not named or named[-1].role != "assistant" or body.trigger == "regenerate-message":
         return []
-    parts = (part for part in named[-1].parts if part.state == "approval-responded")
-    return [part.approval for part in parts if part.approval is not None]
+    return named[-1].parts
+
+
+def _tally(parts: list[_Part]) -> Counter[str]:
+    chunks = []
+    for part in parts:
+        if part.type == "text":
+            chunks.append(StreamChunk("token", part.text, _sender(part)))
+        elif part.is_call:
+            kinds = ["tool_call", *["tool_result"] * part.state.startswith("output-")]
+            chunks += (StreamChunk(kind, metadata={"call_id": part.tool_call_id}) for kind in kinds)
+    return tally(chunks)
 
 
 def _answer(approval: _Approval) -> tuple[str, object, object]:

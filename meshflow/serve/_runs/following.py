@@ -98,7 +98,7 @@ class LogReader:
         fields = known.keys() & attrs.fields_dict(Usage)  # an earlier release wrote fewer
         usage = Usage(**{name: known[name] for name in fields}) + _UNKNOWN
         ending = [chunk_line(chunk) for chunk in _ending(chunks, self.name, usage)]
-        notes = [served_message(note_of(call, call.caller)) for call in _calls_in(chunks)]
+        notes = [served_message(note_of(call, call.caller)) for call in calls_in(chunks)]
         state = to_line(summary("failed", usage) | {"messages": notes})
         # If this is refused, another reader was quicker, or the replica is alive after all.
         await with_retries(self.store.append, run_id, record.length, ending, state, True)
@@ -110,7 +110,7 @@ class Cursor:
     is_done: bool = False
 
 
-def _calls_in(chunks: Iterable[StreamChunk]) -> Iterable[MadeCall]:
+def calls_in(chunks: Iterable[StreamChunk]) -> Iterable[MadeCall]:
     calls: dict[str, MadeCall] = {}
     for chunk in chunks:
         if chunk.kind == "tool_call":

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import attrs
 from starlette.exceptions import HTTPException
 
+from meshflow._data.chunks import StreamChunk
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.responses import Following
 from meshflow.serve._runs.store import Record
@@ -24,6 +25,9 @@ class FoundRun(Protocol):
         """The answer to `GET /runs/{id}`."""
 
     async def stop(self) -> None: ...
+
+    async def final_chunks(self) -> list[StreamChunk] | None:
+        """Its whole stream, or `None` if it has not ended yet."""
 
     def events(self, last_event_id: str) -> Following | None:
         """`None` if no more will ever come."""
@@ -47,6 +51,10 @@ class LoggedRun:
     async def stop(self) -> None:
         if not self.record.finished:
             await self.replica.stop(self.id)
+
+    async def final_chunks(self) -> list[StreamChunk] | None:
+        record = await self.replica.reader.look_up(self.id)
+        return None if record and not record.finished else await self.replica.reader.chunks(self.id)
 
     def events(self, last_event_id: str) -> Following | None:
         after, length = whole_number(last_event_id or "0"), self.record.length

@@ -8,7 +8,8 @@ import anyio
 import attrs
 
 from meshflow._data.results import Result
-from meshflow._engine.hooks import OnEnd, call_on_end
+from meshflow._engine.hooks import ON_END_SECONDS, OnEnd, call_on_end
+from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
 from meshflow.serve._web.events import log_failure
 
@@ -22,19 +23,28 @@ class Unreported:
     result: Result[Any]
     lease: Lease | None
 
-    async def report(self, run_id: str, closing: anyio.Event) -> None:
+    async def keep_trying(self, closing: anyio.Event) -> None:
         """Once `closing` is set, it makes one last try."""
         for seconds in WAITS:
             with anyio.move_on_after(seconds):
                 await closing.wait()
             is_last = closing.is_set()
+            if await self.report() or is_last:
+                return
+
+    async def report(self) -> bool:
+        """Returns whether it is off this process's hands. A journal keeps two from doing it."""
+        lease, is_reported = self.lease, False
+        try:
+            if lease is not None and not await lease.begin_report(2 * ON_END_SECONDS):
+                return True
             try:
                 await call_on_end(self.on_end, self.result)
+                is_reported = True
             except Exception as error:
-                log_failure(f"on_end of the run {run_id}", error)
-                if is_last:
-                    return
-            else:
-                if self.lease is not None:
-                    await self.lease.mark_reported()
-                return
+                log_failure(f"on_end of the run {self.result.run_id}", error)
+            if lease is not None:
+                await lease.end_report(is_reported=is_reported)
+        except StorageError as error:
+            log_failure(f"recording on_end of the run {self.result.run_id}", error)
+        return is_reported

@@ -76,6 +76,8 @@ class Runner:
         self._undelivered: list[Event] = []
         loop = current_loop()
         self._logged, self._delivered = loop.new_reusable_event(), loop.new_reusable_event()
+        self.on_first_call: Callable[[str], Awaitable[None]] | None = None
+        """It gets the run's id before any client learns of a tool call."""
         self._unlogged: list[Batch] = []
         self._unreported: Unreported | None = None
         serve(self._stream, self)
@@ -109,6 +111,9 @@ class Runner:
                 chunks = [chunk, *read_ready(stream)]  # so that they share a trip to the store
                 if chunks[-1].is_done:
                     log_failures(f"the run {self.id}", stream)
+                if self.on_first_call and any(each.kind == "tool_call" for each in chunks):
+                    await self.on_first_call(self.id)
+                    self.on_first_call = None
                 events = await self._log(list(map(self.view.chunk, chunks)))
                 if self._attached:
                     self._undelivered += events
@@ -122,11 +127,8 @@ class Runner:
             self._unreported = Unreported(unreported, result, lease_of(self._stream))
 
     async def report_again(self, closing: anyio.Event) -> None:
-        try:
-            if self._unreported is not None:
-                await self._unreported.report(self.id, closing)
-        except Exception as error:  # it would bring down every other run
-            log_failure(f"recording on_end of the run {self.id}", error)
+        if self._unreported is not None:
+            await self._unreported.keep_trying(closing)
 
     @property
     def owes_events(self) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -22,6 +21,9 @@ from meshflow._nodes.options import RunOptions
 from meshflow.serve._web.files import client_file, history_message
 
 T = TypeVar("T")
+
+Tally = Callable[[str, list[StreamChunk]], Mapping[str, int] | None]
+"""How much of a run's saved stream the client's own messages have, if they tell."""
 
 
 def whole_number(text: str) -> int | None:
@@ -71,6 +73,10 @@ class RunRequest:
     """The client cannot take text back, so the run is that of `stream_answer`."""
     is_detailed: bool = attrs.field(default=False, kw_only=True)
     """The client is the page. `_web/details.py` says what its chunks have beyond the usual."""
+    message_key: str = attrs.field(default="", kw_only=True)
+    """Names the message that it answers, if its client can drop the reply to get another."""
+    replaces: bool = attrs.field(default=False, kw_only=True)
+    """The client has done so."""
 
     @classmethod
     def from_json(cls, data: object) -> RunRequest:
@@ -127,12 +133,12 @@ class Answers:
     run_id: str
     answers: list[Answer]
     answer_is_text: bool = attrs.field(default=False, kw_only=True)
-    tally: Callable[[list[StreamChunk]], Counter[str]] | None = attrs.field(
-        default=None, kw_only=True
-    )
-    """Given if the client waits until a stream ends well: how much of the chunks it has."""
+    tally: Tally = attrs.field(default=lambda run_id, chunks: None, kw_only=True)
+    must_end_well: bool = attrs.field(default=False, kw_only=True)
+    """After an error or a refusal, the client would wait for its calls for ever."""
     then: Callable[[], RunRequest] | None = attrs.field(default=None, kw_only=True)
     """Given if a new message came too. Call it once the rest of the run has been rendered."""
+    message_id: str = attrs.field(default="", kw_only=True)
     gives_up: bool = attrs.field(default=False, kw_only=True)
     """The client has dismissed the calls, and has answered none."""
 

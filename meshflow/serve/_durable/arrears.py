@@ -1,0 +1,67 @@
+"""Reporting the ended runs whose `on_end` kept failing for as long as their server tried."""
+
+from __future__ import annotations
+
+import anyio
+
+from meshflow._data.messages import Message
+from meshflow._data.results import Result
+from meshflow._data.usage import NO_USAGE
+from meshflow._engine.durable.contents import Contents
+from meshflow._engine.durable.saved_run import SavedNode
+from meshflow._engine.durable.spending import Spending
+from meshflow._journal.rows import RUN_NODE
+from meshflow._journal.served_queries import ROWS_AT_ONCE, ServedRun
+from meshflow.serve._durable.attempts import Launcher
+from meshflow.serve._durable.job import Job
+from meshflow.serve._durable.runner import OUTCOME, STREAM
+from meshflow.serve._runs.reporting import Unreported
+from meshflow.serve._web.events import log_failure
+
+ROUND_SECONDS = 600
+
+
+async def keep_reporting(launcher: Launcher) -> None:
+    while True:
+        after, runs = -1, None
+        while runs is None or len(runs) == ROWS_AT_ONCE:
+            try:
+                runs = await launcher.served.unreported(after)
+            except Exception as error:  # it would bring down every run
+                log_failure("looking for unreported runs", error)
+                break
+            for run in runs:
+                after = run.serial
+                try:
+                    await _report(launcher, run)
+                except Exception as error:
+                    log_failure(f"reporting the run {run.id}", error)
+        await anyio.sleep(ROUND_SECONDS)
+
+
+async def _report(launcher: Launcher, run: ServedRun) -> None:
+    """The result is made from the journal, which has no exception and no typed value."""
+    on_end = (await launcher.settings(run.owner, run.id)).get("on_end")
+    lease = launcher.served.new_lease(run.id)
+    if on_end is None or (claim := await lease.look_up({})) is None:
+        return
+    lease.claimed, contents = claim, Contents(lease, claim)
+    entries = {key: value for (node, key), value in claim.entries.items() if node == RUN_NODE}
+    summary, job = entries[OUTCOME]["summary"], Job.from_entries(entries)
+    messages = [Message("user", entries.get("start", {}).get("task", ""), files=job.files)]
+    for number in contents.at(RUN_NODE, ()):
+        messages = SavedNode(contents, number, launcher.config.node.name).messages(messages[0])
+    by_model = Spending(lease, contents).unreported
+    result: Result[None] = Result(
+        status=summary["status"],
+        output=summary["output"],
+        finish_reason=entries[STREAM]["ending"]["finish_reason"],
+        outputs=entries[STREAM]["chunks"][-1]["metadata"]["outputs"],
+        usage=sum(by_model.values(), NO_USAGE),
+        usage_by_model=by_model,
+        total_usage=run.usage,
+        messages=messages,
+        run_id=run.id,
+    )
+    with anyio.CancelScope(shield=True):
+        await Unreported(on_end, result, lease).report()
