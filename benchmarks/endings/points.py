@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.endings import witness
 from meshflow._engine.durable.attempt import Attempt
+from meshflow._engine.durable.outcome import Outcome
 from meshflow._engine.durable.saved_run import SavedNode
 from meshflow._engine.durable.unreached import Unreached
 from meshflow._journal import queries
@@ -51,7 +52,7 @@ BREAKS = {
     "choices": partial(_drop, lambda key, value: "value" in value),
     "estimates": partial(_drop, lambda _, value: value.get("usage", {}).get("estimated")),
     "notes": partial(setattr, SavedNode, "made_calls", lambda node: iter(())),
-    "retelling": partial(setattr, Attempt, "_retell_if_behind", lambda attempt: None),
+    "retelling": partial(setattr, Outcome, "retell_if_behind", lambda outcome: None),
     "fence": _skip_the_check_before_a_step,
     "deploys": partial(setattr, Unreached, "check", _nothing),
 }

@@ -88,7 +88,8 @@ def call_ids(messages: Iterable[Message]) -> set[str]:
     ids = set()
     for message in messages:
         ids.add(message.call_id)
-        ids.update(call.id for call in message.tool_calls)
+        for call in message.tool_calls:
+            ids.add(call.id)
     return ids
 
 

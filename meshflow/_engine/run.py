@@ -122,7 +122,7 @@ class Run:
             return self.result.usage
         if self.attempt is None:
             return self._root.usage
-        return sum(self.attempt.usage_by_model.values(), NO_USAGE)
+        return sum(self.attempt.outcome.usage_by_model.values(), NO_USAGE)
 
     @property
     def total_usage(self) -> Usage:
@@ -314,11 +314,11 @@ class Run:
         async def save_outcome(*, is_last: bool) -> None:
             nonlocal result
             if (attempt := self.attempt) is not None:
-                if error := await attempt.save_outcome(
+                if error := await attempt.outcome.save(
                     result, is_last=is_last, is_reported=is_last
                 ):
                     self.ending.hook_failed(error)
-                await attempt.look_up_if_not_owner()
+                await attempt.outcome.look_up_if_not_owner()
                 result = self._conclude()
 
         async def wind_up() -> None:
@@ -347,7 +347,7 @@ class Run:
         except BaseException as error:
             self.crash(error)
         if self.attempt is not None:
-            unsaved = await self.attempt.save_outcome(result, is_last=True, is_reported=is_reported)
+            unsaved = await self.attempt.outcome.save(result, is_last=True, is_reported=is_reported)
             failures += [unsaved] if unsaved else []
         if self.server is not None:  # its clients get the outcome that `on_end` got
             for failure in failures:
@@ -371,7 +371,7 @@ class Run:
             self.send_all(owed)
         result = self._root.result(ending.status, ending.first_error, ending.fatal_error)
         if self.attempt is not None:
-            return self.attempt.amend(result)
+            return self.attempt.outcome.amend(result)
         return result if self.server is None else attrs.evolve(result, run_id=self.server.id)
 
     def _done_chunk(self, result: Result[Any]) -> StreamChunk:

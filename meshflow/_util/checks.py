@@ -15,6 +15,8 @@ def instance(name: str, value: object, kind: type[T]) -> T:
 
 
 def each(name: str, values: Iterable[object], kind: type[T]) -> tuple[T, ...]:
+    if type(values) is tuple and not values:  # the default of every message's calls and files
+        return ()
     if isinstance(values, str) or not isinstance(values, Iterable):
         of = "" if kind is object else f" of {kind.__name__}"
         raise TypeError(f"{name} must be a list{of}, not {type(values).__name__}")

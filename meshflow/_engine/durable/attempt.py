@@ -1,4 +1,4 @@
-"""One attempt of a durable run: claiming the run, waiting, pausing, and handing the run back."""
+"""One attempt of a durable run: claiming the run, waiting and pausing."""
 
 from __future__ import annotations
 
@@ -10,23 +10,19 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import attrs
 
-from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, RunChanged
-from meshflow._data.messages import Message
-from meshflow._data.results import FINISHED, Result
-from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._data.results import FINISHED
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._engine.durable.background import beside
 from meshflow._engine.durable.contents import Contents
-from meshflow._engine.durable.fingerprints import Fingerprint, fingerprint
+from meshflow._engine.durable.fingerprints import fingerprint
+from meshflow._engine.durable.outcome import Outcome
 from meshflow._engine.durable.questions import Questions
 from meshflow._engine.durable.record import Record
-from meshflow._engine.durable.retelling import LastStream, Retelling
-from meshflow._engine.durable.saved_run import SavedNode
 from meshflow._engine.durable.spending import Spending
 from meshflow._engine.failures import Unwinding
 from meshflow._journal.lease import Lease
-from meshflow._journal.rows import RUN_NODE, Claim, Question
+from meshflow._journal.rows import RUN_NODE, Question
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
@@ -41,7 +37,7 @@ class _Waiter:
 
 
 class Attempt:
-    """Runs the root call under the run's lease, and saves how it ended.
+    """Runs the root call under the run's lease.
 
     Args:
         kind: The root node's, for the run's fingerprint.
@@ -64,20 +60,13 @@ class Attempt:
         self.refusal: Exception | None = None
         """What stops the run at its first new step."""
         self.has_approver = False
-        self.last_stream = LastStream()
-        self.is_resumed_after_outage = self.is_resumed_after_change = False
-        """Its server goes on with the run if the journal fails, or if the code has changed."""
+        self.outcome = Outcome(self)
         self._kind = kind
-        self._task: Message | None = None
-        self._identity: Fingerprint = {}
-        self._found: Claim | None = None
-        """The run as another attempt has it, if this one does not."""
         self._inputs = inputs
         self._root: Record | None = None
         self._is_at_work = False
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         """Why nothing can be written."""
-        self._outcome_is_unsaved = self._is_unreported = False
         self._waiters: set[_Waiter] = set()
         self._until_suspended: set[anyio.CancelScope] = set()
 
@@ -86,16 +75,26 @@ class Attempt:
         """Whether an earlier attempt had the answer, so that this one may only replay."""
         return self.lease.claimed.status in FINISHED
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has claimed the run and read its entries."""
+        return self._root is not None
+
+    @property
+    def has_only_replayed(self) -> bool:
+        return self._root is None or self._root.is_replaying
+
     # Running
 
     async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
         self.run = run = root.run
         inputs = {"task": root.task, "history": root.history, "files": root.files}
-        self._identity, self._task = fingerprint(self._kind, root.name, **inputs), root.messages[0]
+        identity = fingerprint(self._kind, root.name, **inputs)
+        self.outcome.start = root.messages[0], identity
         try:
             # A server has reserved the run, so the claim is quick, and even a stop needs it.
             with anyio.CancelScope(shield=self.lease.is_reserved):
-                await self.lease.claim(self._identity)
+                await self.lease.claim(identity)
         except MeshflowError as error:
             run.stop(error)
             return
@@ -120,7 +119,7 @@ class Attempt:
                 await work()
             except BaseException as error:
                 if not isinstance(error, GeneratorExit):
-                    self._retell_if_behind()
+                    self.outcome.retell_if_behind()
                 raise
             finally:
                 self._is_at_work = False
@@ -138,13 +137,13 @@ class Attempt:
             raise Unwinding
 
     async def try_commit(self) -> bool:
-        if self._failure is None:
+        if self.failure is None:
             try:
                 await self.lease.commit()
                 return True
             except Exception as error:
-                self._failure = self._failure or error
-        self.run.stop(self._failure)
+                self.failure = self.failure or error
+        self.run.stop(self.failure)
         return False
 
     def changed(self, how: str) -> RunChanged:
@@ -174,9 +173,9 @@ class Attempt:
         """After news from the journal, or a stop."""
         if not self._is_at_work:
             return
-        if self.lease.lost is not None and self._failure is None:
-            self._failure = self.lease.lost
-            self.run.stop(self._failure)
+        if self.lease.lost is not None and self.failure is None:
+            self.failure = self.lease.lost
+            self.run.stop(self.failure)
         self.questions.review()
         for waiter in self._waiters:
             if waiter.is_over() or self.run.is_stopping():
@@ -230,123 +229,3 @@ class Attempt:
             # a shield do not see that, so stop the run, which wakes them.
             if self._is_at_work:
                 self.run.stop("")
-
-    # Ending
-
-    def _retell_if_behind(self) -> None:
-        """A served run's last stream is kept, so it must not end in the middle of a replay."""
-        run, ending = self.run, self.run.ending
-        if not (self.lease.is_reserved and self._only_replayed) or ending.is_paused:
-            return
-        if (run.is_stopping() or ending.is_holding) and not self.is_put_off:
-            if not self.lease.is_for_ending:
-                run.send(StreamChunk("restart", node_name=run.name))
-            run.send_all([*self._retold().chunks, *self.last_stream.state])
-
-    def _retold(self) -> Retelling:
-        retelling = Retelling(self.questions, self.spending, self.last_stream)
-        if (root := self._saved_root(self.contents)) is not None:
-            retelling.tell(root, StreamChunk(""))
-        return retelling
-
-    def _saved_root(self, contents: Contents) -> SavedNode | None:
-        for number in contents.at(RUN_NODE, ()):
-            return SavedNode(contents, number, self.run.name, self.last_stream.text_of)
-        return None
-
-    @property
-    def change(self) -> RunChanged | None:
-        """What has stopped it, if that is a change of the code."""
-        cause = self.run.ending.cause if hasattr(self, "run") else None
-        return cause if isinstance(cause, RunChanged) else None
-
-    @property
-    def is_put_off(self) -> bool:
-        """Whether it ends through no fault of the run, which its server will resume."""
-        if self.is_resumed_after_change and self.change is not None:
-            return True
-        return self.is_resumed_after_outage and self.lease.has_failed
-
-    def _from_journal(self, result: Result[Any], contents: Contents) -> Result[Any]:
-        if (root := self._saved_root(contents)) is None or self._task is None:
-            return result
-        task = attrs.evolve(self._task, content=contents.get(RUN_NODE, "start")["task"])
-        messages = root.messages(task)
-        return attrs.evolve(result, messages=messages, transcript=list(messages))
-
-    @property
-    def usage_by_model(self) -> dict[str, Usage]:
-        """What this attempt's result reports. If it cannot record that, the next one does."""
-        is_reporting = hasattr(self, "spending") and not (
-            self._outcome_is_unsaved or self._is_unreported
-        )
-        return dict(self.spending.unreported) if is_reporting else {}
-
-    def amend(self, result: Result[Any]) -> Result[Any]:
-        by_model = self.usage_by_model
-        usage, lease, found = sum(by_model.values(), NO_USAGE), self.lease, self._found
-        run_id = lease.run_id if lease.is_claimed or found else None
-        total = result.total_usage if found is None else found.usage
-        result = attrs.evolve(
-            result, usage=usage, usage_by_model=by_model, total_usage=total, run_id=run_id
-        )
-        if self.is_put_off:
-            no_answer: dict[str, Any] = {"output": "", "value": None, "finish_reason": ""}
-            result = attrs.evolve(result, status="paused", fatal_error=None, **no_answer)
-        if result.status == "paused":
-            pending = [question.call for question in self.pending]
-            return attrs.evolve(result, messages=[], transcript=[], pending=pending)
-        if found is not None:
-            return self._from_journal(result, Contents(lease, found))
-        if result.status not in FINISHED and self._root is not None and self._root.is_replaying:
-            outputs = result.outputs | self._retold().outputs
-            return self._from_journal(attrs.evolve(result, outputs=outputs), self.contents)
-        return result
-
-    @property
-    def _only_replayed(self) -> bool:
-        return self._root is None or self._root.is_replaying
-
-    async def look_up_if_not_owner(self) -> None:
-        """A result replaces the run's earlier ones, so it must not know less than the journal."""
-        lease = self.lease
-        if self._identity and self._found is None and (lease.lost or not lease.is_claimed):
-            self._found = await lease.look_up(self._identity)
-
-    async def save_outcome(
-        self, result: Result[Any], *, is_last: bool, is_reported: bool
-    ) -> Exception | None:
-        """Write the run's status, and whether its usage is reported. The last gives the lease back.
-
-        If the write fails, this returns the error, unless the journal's failure is already what
-        stopped the run.
-        """
-        lease = self.lease
-        if not lease.is_claimed or self._outcome_is_unsaved:
-            return None
-        status: str = result.status
-        has_changed = isinstance(self.run.ending.fatal_error, RunChanged)
-        if self.is_finished or has_changed:
-            status = lease.claimed.status
-        elif lease.claimed.status == "paused" and status not in FINISHED and self._only_replayed:
-            # Otherwise a reader who left during the replay would end the run, and it would expire.
-            status = "paused"
-        if has_changed:
-            while self.contents.added:  # the old code may make other calls at these addresses
-                self.contents.allow_replacing(self.contents.added.pop())
-        elif result.status in FINISHED:
-            self.questions.withdraw(lambda key: True)
-        self.set_state(status=status, is_leased=lease.is_reserved or not is_last)
-        if is_reported and hasattr(self, "spending"):
-            self.set_state(reported=lease.claimed.attempt)
-        self._is_unreported = is_last and not is_reported
-        try:
-            await lease.commit(retry=self._failure is None)
-        except Exception as error:
-            self._outcome_is_unsaved = True
-            lease.abandon()
-            is_known = self._failure is not None and self._failure is self.run.ending.cause
-            return None if is_known else error
-        if is_last:
-            lease.abandon()
-        return None

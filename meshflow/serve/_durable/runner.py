@@ -76,10 +76,10 @@ class DurableRunner(Runner):
         self._suspended = anyio.Event()
         attempt = attempt_of(view.stream)
         assert attempt is not None
-        self._attempt = attempt
-        attempt.last_stream = LastStream(terms.earlier)
-        attempt.is_resumed_after_outage = not terms.is_attached
-        attempt.is_resumed_after_change = terms.outlives_process and not terms.lease.is_for_ending
+        self._ending = outcome = attempt.outcome
+        outcome.last_stream = LastStream(terms.earlier)
+        outcome.is_resumed_after_outage = not terms.is_attached
+        outcome.is_resumed_after_change = terms.outlives_process and not terms.lease.is_for_ending
         self._sent_before_leaving: list[StreamChunk] | None = None
 
     def stop(self, reason: str) -> None:
@@ -132,7 +132,7 @@ class DurableRunner(Runner):
         terms, result = self._terms, self._stream.result if chunks[-1].is_done else None
         for chunk in chunks:
             self._saved.add(chunk)
-        if self._attempt.is_put_off:
+        if self._ending.is_put_off:
             self._is_logged = False  # the errors that follow are this attempt's, not the run's
         if result is not None:
             await self._settle(result, chunks[-1], self._length + len(chunks))
@@ -144,7 +144,7 @@ class DurableRunner(Runner):
     async def _settle(self, result: Result[Any], done: StreamChunk, length: int) -> None:
         terms, entries = self._terms, dict[str, object]()
         state, wait = "due" if self._was_interrupted(result) else result.status, 0.0
-        if state == "due" and (change := self._attempt.change) is not None:
+        if state == "due" and (change := self._ending.change) is not None:
             entries[CHANGE], wait = {"attempt": terms.number, "reason": str(change)}, terms.wait
         elif state != "due":
             chunks = self._saved.chunks()
@@ -175,4 +175,4 @@ class DurableRunner(Runner):
 
     def _was_interrupted(self, result: Result[Any]) -> bool:
         """Whether the attempt has ended through no fault of the run, which must go on."""
-        return result.status == "paused" and (self._suspended.is_set() or self._attempt.is_put_off)
+        return result.status == "paused" and (self._suspended.is_set() or self._ending.is_put_off)

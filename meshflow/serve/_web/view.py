@@ -107,9 +107,13 @@ class ClientView:
         result = self.stream.result
         assert result is not None
         attempt = attempt_of(self.stream)
-        if attempt is not None and attempt.is_put_off and attempt.change is not None:
+        if (
+            attempt is not None
+            and attempt.outcome.is_put_off
+            and attempt.outcome.change is not None
+        ):
             # After an error a front end keeps its verdicts, and catches up by sending them again.
-            return Ending("failed", failure=self.failure(attempt.change))
+            return Ending("failed", failure=self.failure(attempt.outcome.change))
         failure = None if result.fatal_error is None else self.failure(result.fatal_error)
         return Ending(result.status, result.finish_reason, failure)
 

@@ -1,0 +1,163 @@
+"""How an attempt ends: what its result and stream take from the journal, and the last writes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import RunChanged
+from meshflow._data.messages import Message
+from meshflow._data.results import FINISHED, Result
+from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._engine.durable.contents import Contents
+from meshflow._engine.durable.fingerprints import Fingerprint
+from meshflow._engine.durable.retelling import LastStream, Retelling
+from meshflow._engine.durable.saved_run import SavedNode
+from meshflow._journal.rows import RUN_NODE, Claim
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.attempt import Attempt
+
+
+class Outcome:
+    def __init__(self, attempt: Attempt) -> None:
+        self.last_stream = LastStream()
+        self.is_resumed_after_outage = self.is_resumed_after_change = False
+        """Its server goes on with the run if the journal fails, or if the code has changed."""
+        self.start: tuple[Message, Fingerprint] | None = None
+        """The run's task and fingerprint, once the attempt has begun."""
+        self._attempt = attempt
+        self._lease = attempt.lease
+        self._found: Claim | None = None
+        """The run as another attempt has it, if this one does not."""
+        self._is_unsaved = self._is_unreported = False
+
+    @property
+    def change(self) -> RunChanged | None:
+        """What has stopped the attempt, if that is a change of the code."""
+        cause = None if self.start is None else self._attempt.run.ending.cause
+        return cause if isinstance(cause, RunChanged) else None
+
+    @property
+    def is_put_off(self) -> bool:
+        """Whether the attempt ends through no fault of the run, which its server will resume."""
+        if self.is_resumed_after_change and self.change is not None:
+            return True
+        return self.is_resumed_after_outage and self._lease.has_failed
+
+    # The stream
+
+    def retell_if_behind(self) -> None:
+        """A served run's last stream is kept, so it must not end in the middle of a replay."""
+        run = self._attempt.run
+        if (
+            not (self._lease.is_reserved and self._attempt.has_only_replayed)
+            or run.ending.is_paused
+        ):
+            return
+        if (run.is_stopping() or run.ending.is_holding) and not self.is_put_off:
+            if not self._lease.is_for_ending:
+                run.send(StreamChunk("restart", node_name=run.name))
+            run.send_all([*self._retold().chunks, *self.last_stream.state])
+
+    def _retold(self) -> Retelling:
+        attempt = self._attempt
+        retelling = Retelling(attempt.questions, attempt.spending, self.last_stream)
+        if (root := self._saved_root(attempt.contents)) is not None:
+            retelling.tell(root, StreamChunk(""))
+        return retelling
+
+    def _saved_root(self, contents: Contents) -> SavedNode | None:
+        for number in contents.at(RUN_NODE, ()):
+            return SavedNode(contents, number, self._attempt.run.name, self.last_stream.text_of)
+        return None
+
+    # The result
+
+    @property
+    def usage_by_model(self) -> dict[str, Usage]:
+        """What the result reports. If that cannot be recorded, the next attempt reports it."""
+        if self._is_unsaved or self._is_unreported or not self._attempt.has_begun:
+            return {}
+        return dict(self._attempt.spending.unreported)
+
+    async def look_up_if_not_owner(self) -> None:
+        """A result replaces the run's earlier ones, so it must not know less than the journal."""
+        lease = self._lease
+        if self.start and self._found is None and (lease.lost or not self._attempt.has_begun):
+            self._found = await lease.look_up(self.start[1])
+
+    def amend(self, result: Result[Any]) -> Result[Any]:
+        attempt, found, by_model = self._attempt, self._found, self.usage_by_model
+        result = attrs.evolve(
+            result,
+            usage=sum(by_model.values(), NO_USAGE),
+            usage_by_model=by_model,
+            total_usage=result.total_usage if found is None else found.usage,
+            run_id=self._lease.run_id if attempt.has_begun or found else None,
+        )
+        if self.is_put_off:
+            no_answer: dict[str, Any] = {"output": "", "value": None, "finish_reason": ""}
+            result = attrs.evolve(result, status="paused", fatal_error=None, **no_answer)
+        if result.status == "paused":
+            pending = [question.call for question in attempt.pending]
+            return attrs.evolve(result, messages=[], transcript=[], pending=pending)
+        if found is not None:
+            return self._with_saved_messages(result, Contents(self._lease, found))
+        if result.status not in FINISHED and attempt.has_begun and attempt.has_only_replayed:
+            result = attrs.evolve(result, outputs=result.outputs | self._retold().outputs)
+            return self._with_saved_messages(result, attempt.contents)
+        return result
+
+    def _with_saved_messages(self, result: Result[Any], contents: Contents) -> Result[Any]:
+        if (root := self._saved_root(contents)) is None or self.start is None:
+            return result
+        task = attrs.evolve(self.start[0], content=contents.get(RUN_NODE, "start")["task"])
+        messages = root.messages(task)
+        return attrs.evolve(result, messages=messages, transcript=list(messages))
+
+    # The last writes
+
+    async def save(
+        self, result: Result[Any], *, is_last: bool, is_reported: bool
+    ) -> Exception | None:
+        """Write the run's status, and whether its usage is reported. The last gives the lease back.
+
+        If the write fails, this returns the error, unless the journal's failure is already what
+        stopped the run.
+        """
+        attempt, lease = self._attempt, self._lease
+        if not lease.is_claimed or self._is_unsaved:
+            return None
+        status: str = result.status
+        has_changed = isinstance(attempt.run.ending.fatal_error, RunChanged)
+        if attempt.is_finished or has_changed:
+            status = lease.claimed.status
+        elif (
+            lease.claimed.status == "paused"
+            and status not in FINISHED
+            and attempt.has_only_replayed
+        ):
+            # Otherwise a reader who left during the replay would end the run, and it would expire.
+            status = "paused"
+        if has_changed:
+            while attempt.contents.added:  # the old code may make other calls at these addresses
+                attempt.contents.allow_replacing(attempt.contents.added.pop())
+        elif result.status in FINISHED:
+            attempt.questions.withdraw(lambda key: True)
+        attempt.set_state(status=status, is_leased=lease.is_reserved or not is_last)
+        if is_reported and attempt.has_begun:
+            attempt.set_state(reported=lease.claimed.attempt)
+        self._is_unreported = is_last and not is_reported
+        try:
+            await lease.commit(retry=attempt.failure is None)
+        except Exception as error:
+            self._is_unsaved = True
+            lease.abandon()
+            is_known = attempt.failure is not None and attempt.failure is attempt.run.ending.cause
+            return None if is_known else error
+        if is_last:
+            lease.abandon()
+        return None
