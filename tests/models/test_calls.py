@@ -224,7 +224,7 @@ async def test_reasoning_details_are_shown_once_and_go_back_merged(thinking):
         stream = Agent("a", model=model, tools=[tool(lambda: 1, name="f")]).stream_chunks("Hi")
         assert [c.content async for c in stream if c.kind == "reasoning"] == ["H", "m"]
         stored = json.loads(json.dumps([each.to_dict() for each in stream.result.messages]))
-        await Agent("b", model=model).run("More", history=map(Message.from_dict, stored))
+        await Agent("a", model=model).run("More", history=map(Message.from_dict, stored))
     for request in server.requests[1:]:
         sent = request.json["messages"][1]["reasoning_details"]
         assert sent == [thought("Hm", signature="S"), *SEALED]
