@@ -41,9 +41,7 @@ def main():
         return judging.outcome(record), bool(faults)
 
     with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
-        codes = ["", *tree.DEPLOYS * ("deploy" in endings)]
-        records = pool.map(lambda code: play(sweep.Case(code=code)), codes)
-        unbroken = dict(zip(codes, records, strict=True))
+        unbroken = {"": play(sweep.Case())}
         points = [point for point in judging.points_of(unbroken[""]) if options.only in point]
         # The endings take turns, so that a small sample has each of them.
         shuffled = [[(p, e) for p in random_.sample(points, len(points))] for e in endings]
@@ -56,6 +54,10 @@ def main():
             )
             for point, ending in itertools.chain(*zip(*shuffled, strict=True))
         ][: options.sample]
+        codes = list({case.deploy for case in cases} - {""})
+        unbroken |= zip(
+            codes, pool.map(lambda code: play(sweep.Case(code=code)), codes), strict=True
+        )
         outcomes, failures = zip(*pool.map(try_case, cases), strict=True)
     for (ending, outcome), count in sorted(
         Counter(zip((case.ending for case in cases), outcomes, strict=True)).items()

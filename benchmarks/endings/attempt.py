@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 import anyio
+import attrs
 
 from benchmarks.endings import tree
 from benchmarks.endings.points import BREAKS, Points
@@ -43,7 +44,8 @@ class Attempt:
     def __init__(self, job, points, journal):
         self._job, self._points, self._journal = job, points, journal
         self._url = f"http://127.0.0.1:{job.port}/{job.number}"
-        self._node = tree.build(self._url, points, job.code)
+        # Cases may share a database, in which a server takes up every run of its node's name.
+        self._node = attrs.evolve(tree.build(self._url, points, job.code), name=job.run_id)
         self._tokens, self._has_paused = Counter(), False
         self._settings = {
             "on_chunk": self._on_chunk,
