@@ -311,24 +311,20 @@ class Run:
         del self.resources
         result = self._conclude()
 
-        async def save_outcome(*, is_last: bool) -> None:
-            nonlocal result
-            if (attempt := self.attempt) is not None:
-                if error := await attempt.outcome.save(
-                    result, is_last=is_last, is_reported=is_last
-                ):
-                    self.ending.hook_failed(error)
-                await attempt.outcome.look_up_if_not_owner()
-                result = self._conclude()
-
         async def wind_up() -> None:
             nonlocal result
             # Leaving a bare stream cancels it without waiting, so that wait happens here.
             for run in [run for run in self._inner if run.ending.cause is not None]:
                 await run.join()
-            await save_outcome(is_last=self.options.on_end is None)
-            if self.options.on_end is not None:
-                result = await self._report(self.options.on_end, result)
+            on_end = self.options.on_end
+            if self.attempt is not None:
+                outcome, is_last = self.attempt.outcome, on_end is None
+                if error := await outcome.save(result, is_last=is_last, is_reported=is_last):
+                    self.ending.hook_failed(error)
+                await outcome.look_up_if_not_owner()
+                result = self._conclude()
+            if on_end is not None:
+                result = await self._report(on_end, result)
 
         if self._inner or self.options.on_end is not None or self.attempt is not None:
             await self.loop.undisturbed(wind_up)
@@ -337,26 +333,26 @@ class Run:
 
     async def _report(self, on_end: OnEnd, result: Result[Any]) -> Result[Any]:
         """Call `on_end`, and record whether it has the usage. Returns the run's final result."""
-        failures, is_reported = [], True
+        failure = unsaved = None
         try:
             await call_on_end(on_end, result)
         except Exception as error:
-            failures, is_reported = [error], False
+            failure = error
         except GeneratorExit:
             raise
         except BaseException as error:
             self.crash(error)
         if self.attempt is not None:
-            unsaved = await self.attempt.outcome.save(result, is_last=True, is_reported=is_reported)
-            failures += [unsaved] if unsaved else []
-        if self.server is not None:  # its clients get the outcome that `on_end` got
-            for failure in failures:
-                self.server.hook_failed(failure, None if is_reported else on_end, result)
-                is_reported = True
+            outcome = self.attempt.outcome
+            unsaved = await outcome.save(result, is_last=True, is_reported=failure is None)
+        if failure is None and unsaved is None:
             return result
-        for failure in failures:
-            self.ending.hook_failed(failure)
-        return self._conclude() if failures else result
+        for each in (each for each in (failure, unsaved) if each is not None):
+            if self.server is None:
+                self.ending.hook_failed(each)
+            else:  # its clients get the outcome that `on_end` got
+                self.server.hook_failed(each, on_end if each is failure else None, result)
+        return self._conclude() if self.server is None else result
 
     def close_unstarted(self) -> None:
         """Close a run whose `main` will never be called."""

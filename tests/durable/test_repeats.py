@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import threading
+import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -222,11 +223,13 @@ async def test_a_loop_over_a_list_that_has_changed_pays_nobody_wrongly(runs, ste
     assert len(paid) == 2 and is_changed(result) == (later != ["ann", "bob"])
 
 
-async def test_with_keys_the_list_may_change_and_so_may_the_arguments(runs):
+@pytest.mark.trio
+async def test_with_keys_the_list_may_change_and_so_may_the_arguments(runs, autojump_clock):
     paid = []
 
-    def step(ctx, pay, name):
-        return ctx.step(lambda who, token: pay(who), name, uuid.uuid4().hex, key=name)
+    async def step(ctx, pay, name):
+        await ctx.step(time.time, key=f"time of {name}")
+        await ctx.step(lambda who, token: pay(who), name, uuid.uuid4().hex, key=name)
 
     result = await deploy(
         runs, paying(["ann", "bob"], paid, step), paying(["cy", "bob"], paid, step)

@@ -53,10 +53,9 @@ class Arguments:
         def unchanged() -> Digests:
             after = {name or id(value): digest for name, value, digest in digests()}
             for name, value, digest in before:
-                if (name or not isinstance(value, _SCALARS)) and after.get(
-                    name or id(value)
-                ) != digest:
-                    self._ignored[name or id(value)] = value
+                key, can_change = name or id(value), name or not isinstance(value, _SCALARS)
+                if can_change and after.get(key) != digest:
+                    self._ignored[key] = value
             return [None if self._is_ignored(name, value) else each for name, value, each in before]
 
         before = digests()

@@ -48,7 +48,9 @@ class Unreached:
         saved_code = (record.get("node") or {}).get("code")
         is_changed = saved_code not in (None, record.details.get("code"))
         last_own = max((node.number for node in children if _is_own(node)), default=0)
-        keyed = Counter(node.name for node in children if _is_keyed(node))
+        items = [node for node in children if _is_keyed(node) and not node.entry.get("is_doubtful")]
+        names = Counter(node.name for node in items)
+        alike = Counter(_marks(node.entry, ())[0] for node in items)
         self._required: dict[int, None] = {}
         self._always: dict[int, None] = {}
         self._twins = defaultdict[Hashable, dict[int, None]](dict)
@@ -58,12 +60,14 @@ class Unreached:
                 self._required[number] = None
                 self._always.update({number: None} if _is_own(node) else {})
             if is_changed or _is_own(node) or number < last_own:
-                # The agents of a list's items may well make the same call, as of a clock.
-                is_item = _is_keyed(node) and not is_changed and keyed[node.name] > 1
-                calls = () if is_item else (call.request for call in node.made_calls())
+                marks = _marks(node.entry, (call.request for call in node.made_calls()))
                 # Steps that are given other objects may differ, although their digests do not.
-                is_vague = None in node.entry.get("arguments", ()) and number not in self._required
-                for mark in _marks(node.entry, calls)[is_vague:]:
+                if None in node.entry.get("arguments", ()) and number not in self._required:
+                    del marks[0]
+                # The items of a list may well do the same thing, such as read a clock.
+                if _is_keyed(node) and not is_changed and names[node.name] > 1:
+                    marks = [mark for mark in marks if alike[mark] == 1]
+                for mark in marks:
                     self._twins[mark][number] = None
 
     def reach(self, child: Record) -> None:
