@@ -385,6 +385,12 @@ async def test_new_code_that_has_lost_a_keyed_effect_starts_no_other(runs):
     assert is_changed(result) and done == ["refund"]
 
 
+async def test_a_key_that_is_added_does_not_pay_for_a_saved_reply_again(runs):
+    writer = agent("writer", "A draft.")
+    assert is_changed(await deploy(runs, calling(writer, None), calling(writer, "draft")))
+    assert len(writer.model.requests) == 1
+
+
 async def test_a_call_with_a_key_and_no_effect_may_be_added(runs, outbox):
     async def new(ctx):
         await ctx.run(echo("auditor"), "Look", key="audit")

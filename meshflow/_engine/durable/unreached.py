@@ -39,12 +39,7 @@ class Unreached:
         self._record = record
         self._start = anyio.current_time()
         self._reached = anyio.Event()
-        self._nodes = {
-            node.number: node
-            for node in children
-            if attempt.is_finished or attempt.contents.had_effect(node.number)
-            if not node.entry.get("replaceable")
-        }
+        self._nodes = {node.number: node for node in children if not node.entry.get("replaceable")}
         saved_code = (record.get("node") or {}).get("code")
         is_changed = saved_code not in (None, record.details.get("code"))
         last_own = max((node.number for node in children if _is_own(node)), default=0)
@@ -55,6 +50,11 @@ class Unreached:
         self._always: dict[int, None] = {}
         self._twins = defaultdict[Hashable, dict[int, None]](dict)
         for number, node in self._nodes.items():
+            if not (attempt.is_finished or attempt.contents.had_effect(number)):
+                # Only a call that takes its very place would pay for its replies again.
+                if _is_own(node) and (is_changed or not _is_keyed(node)):
+                    self._twins[_marks(node.entry, ())[0]][number] = None
+                continue
             was_cancelled = (node.get("ending") or {}).get("status") == "cancelled"
             if (is_changed or not (_is_keyed(node) or is_tool)) and not was_cancelled:
                 self._required[number] = None
