@@ -39,10 +39,6 @@ def _returns(attempt):
     return {key for key in attempt.lease.changes.entries if key[1] in ("returned", "output")}
 
 
-async def _nothing(*_):
-    pass
-
-
 BREAKS = {
     "replies": partial(_drop, lambda key, value: "finish_reason" in value),
     "began": partial(_drop, lambda key, value: value.get("began") is True),
@@ -54,7 +50,7 @@ BREAKS = {
     "notes": partial(setattr, SavedNode, "made_calls", lambda node: iter(())),
     "retelling": partial(setattr, Outcome, "retell_if_behind", lambda outcome: None),
     "fence": _skip_the_check_before_a_step,
-    "deploys": partial(setattr, Unreached, "check", _nothing),
+    "deploys": partial(setattr, Unreached, "_first", lambda unreached, numbers: None),
 }
 
 
