@@ -160,7 +160,7 @@ class Lease:
         future.result()
 
     def abandon(self) -> None:
-        """Write nothing more, so that the lease lapses if it has not been given back."""
+        """Write nothing more unasked, so that the lease lapses if it has not been given back."""
         self._writer.stop_renewing(self)
 
 

@@ -3,6 +3,8 @@
 import pytest
 
 from meshflow import Budget, BudgetExceeded, Flow, Team, ToolCall, Usage
+from meshflow._journal import queries
+from meshflow._journal.lease import Lease
 from meshflow.models import Fallback, Price
 from meshflow.testing import ScriptedModel
 from tests.support.durable import token
@@ -81,3 +83,21 @@ async def test_a_new_budget_is_no_way_around_the_limit_but_a_larger_one_resumes(
         result = await runs.attempt(team, budget=Budget(requests=1))
         assert isinstance(result.fatal_error, BudgetExceeded) and result.total_usage.requests == 1
     assert (await runs.attempt(team, budget=Budget(requests=2))).output == "Two."
+
+
+async def test_no_renewal_follows_an_attempts_last_write(runs, monkeypatch):
+    """It could overwrite what a server records next."""
+    commit, write, states = Lease.commit, queries.write, []
+
+    async def commit_and_renew(lease, **options):
+        await commit(lease, **options)
+        runs.journal._writer.poll("r")
+
+    def watched(tx, writes, **settings):
+        states.extend(each.state for each in writes)
+        return write(tx, writes, **settings)
+
+    monkeypatch.setattr(Lease, "commit", commit_and_renew)
+    monkeypatch.setattr(queries, "write", watched)
+    await runs.attempt(scripted("a", "Hi"))
+    assert [state.status for state in states].count("completed") == 1

@@ -151,6 +151,8 @@ class Outcome:
         if is_reported and attempt.has_begun:
             attempt.set_state(reported=lease.claimed.attempt)
         self._is_unreported = is_last and not is_reported
+        if is_last:  # first, or a renewal could land after what the server records next
+            lease.abandon()
         try:
             await lease.commit(retry=attempt.failure is None)
         except Exception as error:
@@ -158,6 +160,4 @@ class Outcome:
             lease.abandon()
             is_known = attempt.failure is not None and attempt.failure is attempt.run.ending.cause
             return None if is_known else error
-        if is_last:
-            lease.abandon()
         return None
