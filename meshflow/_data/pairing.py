@@ -9,6 +9,7 @@ import attrs
 
 from meshflow._data.messages import Message
 
+NOT_STARTED = "cancelled before it started"
 NO_RESULT = "The call was interrupted, and has no result. It may have had some effect."
 
 

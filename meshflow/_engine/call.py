@@ -81,7 +81,7 @@ class Call:
     _deciders_transcript: Sequence[Message] = attrs.field(default=(), init=False)
     _draft: str | dict[tuple[str, ...], tuple[str, str]] = attrs.field(default="", init=False)
     """The answer so far of the child that decides, or by address those of the children's parts."""
-    _made_calls: Sequence[MadeCall] = attrs.field(default=(), init=False)
+    _made_calls: list[MadeCall] = attrs.field(factory=list, init=False)
     """The tool calls beneath it that no journal has."""
 
     def __attrs_post_init__(self) -> None:
@@ -168,10 +168,7 @@ class Call:
         call = self
         while call.parent is not None and not call.is_in_step:
             call = call.parent
-            if isinstance(call._made_calls, list):
-                call._made_calls += calls
-            else:
-                call._made_calls = list(calls)
+            call._made_calls += calls
 
     async def pace(self) -> None:
         """After sending: wait if the reader is behind, and now and then let other tasks run."""
@@ -287,7 +284,9 @@ class Call:
         if self._answer is None and len(messages) == 1 and (draft := self._childrens_draft()):
             messages = [*messages, Message("assistant", draft, self.name, interrupted=True)]
         messages, transcript = messages[first:], self._transcript(messages)[first:]
-        calls = self._made_calls if self.record is None else self._saved_and_made_calls(self.record)
+        calls = self._made_calls
+        if self.record is not None:
+            calls = [*self.record.made_calls(self.name), *calls]
         if calls:
             noted = partial(with_notes, calls=calls, name=self.name, has_answer=bool(self._answer))
             messages, transcript = messages if answer else noted(messages), noted(transcript)
@@ -305,9 +304,6 @@ class Call:
             transcript=transcript,
         )
         return result if self.amend is None else self.amend(result)
-
-    def _saved_and_made_calls(self, record: Record) -> list[MadeCall]:
-        return [*record.made_calls(self.name), *self._made_calls]
 
     def _transcript(self, messages: list[Message]) -> list[Message]:
         """`messages`, with the deciding child's tool calls and results put before the answer."""

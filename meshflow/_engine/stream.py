@@ -175,7 +175,7 @@ def total_usage_of(stream: Stream[Any]) -> Usage:
 
 def lease_of(stream: Stream[Any]) -> Lease | None:
     """`None` unless the run has a journal."""
-    attempt = stream._reader.run.attempt
+    attempt = attempt_of(stream)
     return None if attempt is None else attempt.lease
 
 

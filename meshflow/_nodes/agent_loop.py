@@ -11,6 +11,7 @@ import attrs
 
 from meshflow._data.errors import MeshflowError, OutputError
 from meshflow._data.messages import Message
+from meshflow._data.pairing import NOT_STARTED
 from meshflow._data.results import Result
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
@@ -173,7 +174,7 @@ class AgentLoop:
         try:
             await ctx.raise_if_stopped()  # as when the provider's count has used up the budget
         except BaseException:
-            refuse_calls(ctx, calls, "cancelled before it started")
+            refuse_calls(ctx, calls, NOT_STARTED)
             raise
         return reply
 

@@ -39,12 +39,8 @@ class SavedCall:
             call.result = self._attempt.contents.load_message(self._saved["message"])
         else:
             self._check_what_ran_beneath(record.number)
-        if (
-            not self.has_result
-            and self._saved is not None
-            and (call.is_node or not call.may_repeat)
-        ):
-            call.action = ToolError(INTERRUPTED)
+            if self._saved is not None and (call.is_node or not call.may_repeat):
+                call.action = ToolError(INTERRUPTED)
         self._may_run = not (self.has_result or isinstance(call.action, Exception))
         call.needs_approval = was_asked or (call.needs_approval and self._may_run)
 

@@ -15,6 +15,7 @@ import attrs
 from meshflow._data.errors import ToolError, describe, leaves
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
+from meshflow._data.pairing import NOT_STARTED
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
@@ -57,7 +58,7 @@ class PendingCall:
         self.saved: SavedCall | None = None
         """Set if the call is saved in a journal."""
         self._tools = tools
-        self.fail("cancelled before it started")
+        self.fail(NOT_STARTED)
 
     @property
     def transfers_to(self) -> str:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_FRAMING = ("node_start", "task_start", "node_end", "task_end", "reset")
+_FRAMING = (*STARTS, "node_end", "task_end", "reset")
 _FLEETING = ("reasoning", "progress")
 
 next_moment = itertools.count(1).__next__

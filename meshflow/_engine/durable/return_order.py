@@ -79,9 +79,8 @@ class ReturnOrder:
             while scope.cancelled_caught and self._is_lost(first := next(iter(self._line))):
                 if first in self._open:
                     self._remove(first)
-                elif record.details[
-                    "own"
-                ]:  # a deploy has put it before calls that are still to come
+                elif record.details["own"]:
+                    # A deploy has put it before calls that are still to come.
                     self._remove(number)
                     break
                 else:

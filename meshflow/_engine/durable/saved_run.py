@@ -10,13 +10,13 @@ import attrs
 
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
+from meshflow._data.pairing import NOT_STARTED
 from meshflow._engine.durable.contents import Contents, Keys
 
 INTERRUPTED = (
     "the call was interrupted before it had a result, and was not run again; "
     "it may have had some effect"
 )
-NOT_STARTED = "cancelled before it started"
 
 
 @attrs.frozen

@@ -41,9 +41,8 @@ def begin(
         return run_request(messages, inputs(), answer_is_text=False), translator.begin
     sent = answers_to(list(map(_answer, request.resume)), answer_is_text=False)
     asked = {client_call_id(sent.run_id, answer.call_id) for answer in sent.answers}
-    turn_starts = [index for index, message in enumerate(messages) if message.role == "user"]
     asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
-    start = max((i for i in turn_starts if asked_at is None or i < asked_at), default=0)
+    start = task_position(messages[:asked_at])
 
     def has(run_id: str, chunks: list[StreamChunk]) -> Counter[str] | None:
         if run_id != sent.run_id:
