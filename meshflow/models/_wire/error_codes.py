@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 _MAX_DEPTH = 8
+_BY_STATUS: dict[int | None, str] = {401: "auth", 413: "context_length", 429: "rate_limit"}
 _OWN_FIELDS = frozenset(
     {"error", "errors", "innererror", "detail", "details", "metadata", "raw", "violations"}
     | {"message", "msg", "code", "type", "status", "reason", "quotaId", "retryDelay"}
@@ -16,7 +17,11 @@ _CONTEXT_LENGTH = re.compile(
     r"|(exceed|maximum|longer than|greater than)[^.]{0,40}context.(length|limit|size|window)"
     r"|context.(length|limit|size|window)[^.]{0,30}exceeded"
     r"|(prompt|input) (is )?too long|maximum (prompt|model) length|model token limit"
-    r"|input token[^.]{0,30}exceed|reduce the length of the messages",
+    r"|input token[^.]{0,30}exceed|reduce the length of the messages"
+    r"|exceed[^.]{0,40}(input|prompt|sequence) (length|tokens)|range of input length"
+    r"|(input|prompt) (length|tokens)[^.]{0,40}(exceed|too l)|too many (input |prompt )?tokens"
+    r"|request_too_large|(payload|entity) too large|string.above.max.length|max_new_tokens. must be <="
+    r"|too (many|much) (images|media)|maximum (of \d+|number of) images|at most \d+ image",
     re.IGNORECASE,
 )
 _CONTENT_FILTER = re.compile(
@@ -27,6 +32,7 @@ _CONTENT_FILTER = re.compile(
 _QUOTA = re.compile(
     r"insufficient.(quota|balance|credits)|billing.(error|hard.limit|not.active)"
     r"|exceeded.current.quota|credit balance|spend(ing)?.limit|API usage limits"
+    r"|usage.(limit.(reached|exceeded)|not.included)|(reached|hit) your [\w ]{0,30}usage limit"
     r"|quotaId\W+\w*PerDay|limit: 0\b|models-per-day",
     re.IGNORECASE,
 )
@@ -62,8 +68,8 @@ def code_of(text: str, status: int | None, *, is_brief: bool) -> str:
         return "quota"
     if _QUOTA_UNLESS_BRIEF.search(text) and not (is_brief or "PerMinute" in text):
         return "quota"
-    if status in (401, 429):
-        return "auth" if status == 401 else "rate_limit"
+    if code := _BY_STATUS.get(status):
+        return code
     for code, pattern in (
         ("context_length", _CONTEXT_LENGTH),
         ("content_filter", _CONTENT_FILTER),
