@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from meshflow._data.marks import mark_of, marked, shown_call, shown_message, with_shown
 from meshflow._data.messages import Message, ToolCall
 
 RESULT_CHARACTERS = 400
 """How much of a result a note keeps."""
 
 _HEADING = "[A note of a tool call that was made earlier in this turn]"
-_MARK = "meshflow"
 
 
 @attrs.frozen
@@ -41,14 +41,19 @@ def with_notes(
 
 
 def note_of(call: MadeCall, sender: str) -> Message:
-    text = as_lines([_HEADING, *told(call, RESULT_CHARACTERS)])
-    return Message("assistant", text, sender, opaque={_MARK: {"note": call.request.id}})
+    result = call.result and shown_message(call.result)[0]
+    text, shown = (
+        as_lines([_HEADING, *told(each, RESULT_CHARACTERS)])
+        for each in (call, MadeCall(call.caller, shown_call(call.request), result))
+    )
+    note = marked(Message("assistant", text, sender), "note", call.request.id)
+    return with_shown(note, content=shown)
 
 
 def noted_id(message: Message) -> str | None:
     """The id of the call that `message` is a note of, if it is one."""
-    mark = message.opaque.get(_MARK)
-    return mark.get("note") if isinstance(mark, dict) else None
+    call_id: str | None = mark_of(message, "note")
+    return call_id
 
 
 def without_notes(messages: Iterable[Message]) -> list[Message]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,9 @@ from meshflow._nodes import prompts
 from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
+from meshflow._nodes.middleware import showing_of
 from meshflow._nodes.views import as_handed_to, as_history_of
+from meshflow._steps.final_result import FinalResult
 from meshflow._steps.model_call import call_model, through_journal
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
@@ -28,7 +30,7 @@ from meshflow._steps.tool_call import PendingCall
 from meshflow._steps.tool_round import ToolRound, has_saved_results, refuse_calls
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
-from meshflow.models._base import Reply, Request
+from meshflow.models._base import Model, Reply, Request
 from meshflow.models._billing import takes_schemas
 from meshflow.tools._base import Tool, Toolset, by_name, checked_choice, tools_of
 
@@ -68,7 +70,8 @@ class AgentLoop:
         self._node = node
         self._model = model_of(agent, ctx.settings)
         self._shape = shape_of(assignment.output_type)
-        self._middleware = (*ctx.settings.middleware, *agent.middleware)
+        self._middleware: tuple[Any, ...] = (*ctx.settings.middleware, *agent.middleware)
+        self._showing = showing_of(self._middleware, self._check) if self._middleware else None
         self._tools = by_name([*own_tools.values(), *assignment.tools])
         self._toolsets = [each for each in agent.tools if isinstance(each, Toolset)]
         """Those whose tools are not in `_tools` yet."""
@@ -77,6 +80,7 @@ class AgentLoop:
         self._reply_number = self._steps = 1
         self._final_call: PendingCall | None = None
         """A final tool's call, while its result stands in for the model's reply."""
+        self._round: ToolRound | None = None
 
     async def run(self) -> Result[Any]:
         retries = 0
@@ -152,20 +156,30 @@ class AgentLoop:
             tool_choice=opening.tool_choice if self._reply_number == 1 else None,
         )
         step = Step(ctx, self._reply_keys, self._node.parts)
-        source = self._model if self._final_call is None else self._final_call.result.content
+        source: Model | FinalResult = self._model
+        if self._final_call is not None and self._round is not None:
+            source = FinalResult(self._final_call.result.content, self._round.settle_answer)
         if not self._middleware:
             return await call_model(step, source, request, writer)
         context, children = self._open_context(self._reply_keys)
-        return await children.during(
+        reply = await children.during(
             partial(call_model, step, source, request, writer, self._middleware, context)
         )
+        if (showing := self._showing) is None:
+            return reply
+        calls = [await showing.call(c, is_known=c.name in self._tools) for c in reply.tool_calls]
+        return attrs.evolve(reply, tool_calls=calls)
 
     async def _next_reply(self, writer: ReplyWriter) -> Reply:
         """Add the reply to the messages, or as much of it as there is."""
         ctx, name = self._ctx, self._agent.name
+        if self._round is not None and ctx.has_saved(*self._reply_keys):
+            self._round.settle_answer()
         try:
             reply = await through_journal(ctx, self._reply_keys, writer, partial(self._ask, writer))
         except BaseException:
+            if self._round is not None:
+                self._round.settle_answer()
             if text := writer.text:
                 ctx.messages.append(Message("assistant", text, name, interrupted=True))
             raise
@@ -189,8 +203,8 @@ class AgentLoop:
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
             refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
         else:
-            calls = ToolRound(ctx, self._node, self._middleware, ToolCallHost)
-            last = await calls.answer(self._reply_keys, reply, tools, agent.parallel_tools)
+            self._round = ToolRound(ctx, self._node, self._middleware, self._showing, ToolCallHost)
+            last = await self._round.answer(self._reply_keys, reply, tools, agent.parallel_tools)
             if last is None or not is_models:
                 self._steps += 1
             if last is not None or not is_last_step:
@@ -285,6 +299,9 @@ class AgentLoop:
         owner = f"{keys[-1]} of {ctx.name}"
         children = ChildRuns(ctx, owner, keys, attrs.evolve(ctx.settings, middleware=()))
         return AgentContext(ctx, children, self._reply_number, self._state, is_final), children
+
+    def _check(self, may_show: Callable[..., object], text: str) -> Awaitable[object]:
+        return self._call_function((*self._reply_keys, "may_show"), may_show, text)
 
     async def _call_function(
         self, keys: Address, fn: Callable[..., object], *args: object

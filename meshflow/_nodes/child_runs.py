@@ -305,6 +305,8 @@ class ToolCallHost(ChildRuns):
 
     async def progress(self, text: str) -> None:
         self.require_open()
-        request = self._pending.request
+        request, showing = self._pending.request, self._pending.showing
+        if showing is not None and not self._ctx.is_quiet:
+            text = await showing.text(request, text)
         metadata = {"tool": request.name, "call_id": request.id}
         await self.send(self._node, "progress", fix_surrogates(text), metadata)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from meshflow._data.marks import WITHHELD
 from meshflow._data.messages import ToolCall
-from meshflow._util import checks
+from meshflow._steps.showing import Showing
+from meshflow._util import checks, tracing
+from meshflow._util.variables import Setting
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.tools._context import ToolContext
 
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Middleware:
-    """Code around an agent's model calls and tool calls. Override `model`, `tool` or both.
+    """Code around an agent's model calls and tool calls. Override any of its methods.
 
     Give instances to an Agent or to a run as `middleware=`; the first listed is outermost. One
     instance serves many runs at once, so keep what is about one task in `ctx.state`.
@@ -54,6 +57,40 @@ class Middleware:
                 that outcome.
         """
         return await proceed()
+
+    def show(self, call: ToolCall, text: str) -> str:
+        """What readers get of `text`, which is the call's arguments, its progress or its result.
+
+        That is what chunks, logs and served messages hold. The model and the tool get the
+        real text, and so does whoever must approve the arguments.
+        """
+        return text
+
+    async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
+        """Whether readers may get a text at all, before it is given to `show`. It may take time."""
+        return True
+
+
+def showing_of(
+    middleware: Sequence[Middleware], call_function: Callable[..., Awaitable[object]]
+) -> Showing | None:
+    """`call_function(fn, text)` calls `fn` with a new `AgentContext` and `text`."""
+    checkers = [each for each in middleware if type(each).may_show is not Middleware.may_show]
+    if not checkers and all(type(each).show is Middleware.show for each in middleware):
+        return None
+
+    async def shown(call: ToolCall, text: str) -> str:
+        for layer in reversed(middleware):
+            if layer in checkers:
+                with Setting(tracing.in_middleware, True):
+                    if await call_function(layer.may_show, text) is not True:
+                        return WITHHELD
+            text = checks.instance(
+                f"what {type(layer).__name__}.show returns", layer.show(call, text), str
+            )
+        return text
+
+    return Showing(shown, takes_time=bool(checkers))
 
 
 def checked_middleware(middleware: Iterable[Middleware]) -> tuple[Middleware, ...]:

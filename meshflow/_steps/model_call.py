@@ -10,6 +10,7 @@ import attrs
 from meshflow._data.messages import with_ids
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
+from meshflow._steps.final_result import FinalResult
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithModel
 from meshflow._steps.step import Step
@@ -32,7 +33,7 @@ def through_journal(
 
 async def call_model(
     step: Step,
-    source: Model | str,
+    source: Model | FinalResult,
     request: Request,
     writer: ReplyWriter,
     middleware: Sequence[Layer] = (),
@@ -40,16 +41,19 @@ async def call_model(
 ) -> Reply:
     """Write one reply. In what is returned, each tool call has an id that is unique in the run.
 
-    `source` is the model to ask, or else the reply's text, which is a final tool's result.
+    `source` is the model to ask, or else a final tool's result, which stands in for the reply.
     """
     try:
         with step:
-            if middleware or isinstance(source, str):
-                write = partial(_say, source) if isinstance(source, str) else partial(ask, source)
+            if middleware or isinstance(source, FinalResult):
+                write = source.write if isinstance(source, FinalResult) else partial(ask, source)
                 link = partial(_link, agent_context)
                 innermost = partial(_past_middleware, tracing.in_middleware.get(), write)
+                proceed: ProceedWithModel = chain(step, middleware, link, innermost)
+                if isinstance(source, FinalResult):
+                    proceed = partial(source.through, proceed)
                 with Setting(tracing.in_middleware, True):
-                    reply = await chain(step, middleware, link, innermost)(request, writer)
+                    reply = await proceed(request, writer)
             elif step.ctx.has_on_chunk:  # which may start a task that asks a model
                 reply = await ask(source, request, writer)
             else:
@@ -66,11 +70,6 @@ async def _past_middleware(
 ) -> Reply:
     with Setting(tracing.in_middleware, in_outer_middleware):
         return await write(request, emit)
-
-
-async def _say(text: str, request: Request, emit: Emit) -> Reply:
-    await emit(text)
-    return Reply()
 
 
 def _link(agent_context: object, layer: Layer, proceed: ProceedWithModel) -> ProceedWithModel:

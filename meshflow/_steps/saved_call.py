@@ -134,6 +134,14 @@ class SavedCall:
             await playback.play_all(record, saved["branches"])
         return saved is not None
 
+    def amend_result(self) -> None:
+        """Queue a change of a final tool's saved result. One that has failed is no answer now."""
+        if (saved := self._record.get(self._name)) is not None and "message" in saved:
+            result = self._call.result
+            kept = {k: v for k, v in saved.items() if not (k == "final" and result.failed)}
+            message = self._attempt.contents.save_message(result)
+            self._record.put(self._name, kept | {"message": message})
+
     async def save_result(self) -> None:
         record, call, attempt = self._record, self._call, self._attempt
         children = record.children_of_step(call.keys)

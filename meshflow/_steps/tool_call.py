@@ -14,15 +14,16 @@ import attrs
 
 from meshflow._data.errors import ToolError, describe, leaves
 from meshflow._data.files import File
+from meshflow._data.marks import shown_call
 from meshflow._data.messages import Message, ToolCall
-from meshflow._data.pairing import NOT_STARTED
+from meshflow._data.pairing import NOT_STARTED, tool_message
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
+from meshflow._steps.showing import Showing, withheld
 from meshflow._steps.step import Step
 from meshflow._util import tracing
 from meshflow._util.awaitables import settled
-from meshflow._util.surrogates import fix_surrogates
 from meshflow.tools._base import Action, CallSite, Tool, ToolSource
 from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
@@ -33,15 +34,14 @@ if TYPE_CHECKING:
 DENIED = "the call was denied"
 
 
-def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
-    return Message("tool", fix_surrogates(content), call.name, call_id=call.id, failed=failed)
-
-
 class PendingCall:
     """A call that a model has made. `result` is valid for the history at every moment."""
 
-    def __init__(self, request: ToolCall, keys: Address, tools: Mapping[str, Tool]) -> None:
+    def __init__(
+        self, request: ToolCall, keys: Address, tools: Mapping[str, Tool], showing: Showing | None
+    ) -> None:
         self.request = request
+        self.showing = showing
         self.keys = keys
         self.tool = tools.get(request.name)
         self.needs_approval = False
@@ -90,8 +90,8 @@ class PendingCall:
         """This comes before approval, so that nobody is asked about a call that cannot run."""
         try:
             if self.tool is None:
-                known = ", ".join(self._tools) or "none"
-                raise ToolError(f"there is no tool {self.request.name!r}; the tools are: {known}")
+                name, known = shown_call(self.request).name, ", ".join(self._tools) or "none"
+                raise ToolError(f"there is no tool {name!r}; the tools are: {known}")
             self.action = self.tool.prepare(self.request)
             self.needs_approval = self.tool.needs_approval
         except ValueError as error:
@@ -100,7 +100,12 @@ class PendingCall:
             self.action = error
 
     def fail(self, reason: str) -> None:
+        """`reason` is in meshflow's own words, so readers get it as it is."""
         self.result = tool_message(self.request, reason, failed=True)
+
+    def give(self, result: Message, *, is_answer: bool = False) -> None:
+        """Set a result that readers must not get before middleware has passed it."""
+        self.result = withheld(result, self.request) if self.showing or is_answer else result
 
 
 async def call_tool(
@@ -124,10 +129,17 @@ async def call_tool(
             # Its text may hold anything, and this goes into the history.
             call.fail(f"{call.stage} raised {type(next(leaves(error))).__name__}")
             raise
-        call.fail(describe(error))
+        call.give(tool_message(call.request, describe(error), failed=True))
     call.has_result = True
-    if call.saved is not None:
-        await call.saved.save_result()
+    showing = None if call.is_final and not call.result.failed else call.showing
+    if call.saved is not None and showing is not None and showing.takes_time:
+        await call.saved.save_result()  # or a crash meanwhile would lose it
+    try:
+        if showing is not None:
+            call.result = await showing.result(call.request, call.result)
+    finally:
+        if call.saved is not None:
+            await call.saved.save_result()
     return None
 
 
@@ -169,7 +181,8 @@ class _Execution:
             )
         rest, files = _without_files(value)
         result = tool_message(self._call.request, self._as_text(rest), failed=False)
-        self._call.result = attrs.evolve(result, files=files) if files else result
+        result = attrs.evolve(result, files=files) if files else result
+        self._call.give(result, is_answer=self._tool.final and bool(middleware))
         if self._tool.final:
             self._call.value = rest
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from meshflow._data.errors import MeshflowError, NobodyToAsk, ToolError
-from meshflow._data.files import summary
+from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
+from meshflow._data.marks import marked, shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
+from meshflow._data.pairing import tool_message
 from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
 from meshflow._steps.settings import Layer, NodeContext
-from meshflow._steps.tool_call import PendingCall, call_tool, tool_message
+from meshflow._steps.showing import Showing, as_shown
+from meshflow._steps.tool_call import PendingCall, call_tool
 from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
 from meshflow.tools._context import CallHost
@@ -39,12 +41,16 @@ class ToolRound:
         ctx: NodeContext,
         node: OpenNode,
         middleware: Sequence[Layer],
+        showing: Showing | None,
         new_host: Callable[[NodeContext, OpenNode, PendingCall], CallHost],
     ) -> None:
         self._ctx = ctx
         self._node = node
         self._middleware = middleware
+        self._showing = showing
         self._new_host = new_host
+        self._answer: PendingCall | None = None
+        """A final tool's call, until middleware has made a reply of its result."""
         self._announced: set[PendingCall] = set()
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
         self._is_replayed = False
@@ -59,7 +65,7 @@ class ToolRound:
         """
         ctx = self._ctx
         pending = [
-            PendingCall(call, (*reply_keys, f"call {position}"), tools)
+            PendingCall(call, (*reply_keys, f"call {position}"), tools, self._showing)
             for position, call in enumerate(reply.tool_calls)
         ]
         try:
@@ -85,19 +91,43 @@ class ToolRound:
                     await self._perform_together([call])
                 if last is None and call.ends_turn:
                     last = call
+            self._answer = last if last is not None and self._awaits_reply(last) else None
             return last
         finally:
-            for call in () if ctx.is_paused else pending:
-                self._report(call)
             ctx.messages.extend(call.result for call in pending)
-            if not ctx.is_root:
-                ctx.note_calls(
-                    [
-                        MadeCall(ctx.name, call.request, call.result if call.has_result else None)
-                        for call in pending
-                        if call.saved is None and (call.has_result or call.may_have_acted)
-                    ]
-                )
+            self._close([call for call in pending if call is not self._answer])
+
+    def _awaits_reply(self, call: PendingCall) -> bool:
+        return bool(self._middleware) and call.is_final and not call.result.failed
+
+    def settle_answer(self, outcome: str | Blocked | None = None) -> None:
+        """Report a final tool's result as what middleware has made of it, if it has got so far."""
+        if (call := self._answer) is None:
+            return
+        self._answer, before = None, call.result
+        if isinstance(outcome, Blocked):
+            call.fail("the tool ran, but a guard refused its result")
+        elif outcome is not None:
+            result = before if self._showing else marked(before, "shown_files", None)
+            call.result = as_shown(result, call.request, outcome)
+        if call.result is not before:
+            self._ctx.messages[self._ctx.messages.index(before)] = call.result
+            if call.saved is not None:
+                call.saved.amend_result()
+        self._close([call])
+
+    def _close(self, calls: list[PendingCall]) -> None:
+        ctx = self._ctx
+        for call in () if ctx.is_paused else calls:
+            self._report(call)
+        if not ctx.is_root:
+            ctx.note_calls(
+                [
+                    MadeCall(ctx.name, call.request, call.result if call.has_result else None)
+                    for call in calls
+                    if call.saved is None and (call.has_result or call.may_have_acted)
+                ]
+            )
 
     async def _consult_journal(self, record: Record, pending: list[PendingCall]) -> None:
         """Questions are saved before they are announced, so that a reader can answer at once."""
@@ -131,7 +161,8 @@ class ToolRound:
         # Even a quiet agent shows a call that needs approval, or nobody would know to give it.
         if call.needs_approval or not self._ctx.is_quiet:
             self._announced.add(call)
-            arguments, needs = call.request.arguments, call.needs_approval
+            needs = call.needs_approval
+            arguments = (call.request if needs else shown_call(call.request)).arguments
             self._send(call, "tool_call", arguments, self._is_replayed, needs_approval=needs)
         await self._ctx.pace()
 
@@ -143,15 +174,15 @@ class ToolRound:
     async def _perform(self, call: PendingCall) -> None:
         host = self._new_host(self._ctx, self._node, call)
         await call_tool(self._ctx, call, self._middleware, host)
-        if call in self._announced:
+        if call in self._announced and not self._awaits_reply(call):
             await self._ctx.wait_for_room()
             self._report(call)
 
     def _report(self, call: PendingCall) -> None:
         if call in self._announced:
             self._announced.remove(call)
-            result = call.result
-            files = {"files": list(map(summary, result.files))} if result.files else {}
+            result, summaries = shown_message(call.result)
+            files = {"files": summaries} if summaries else {}
             self._send(
                 call, "tool_result", result.content, call.is_replayed, failed=result.failed, **files
             )
@@ -162,9 +193,8 @@ class ToolRound:
         if replayed:
             metadata["replayed"] = True
         sender = self._ctx if self._ctx.is_quiet else self._node
-        sender.send(
-            kind, content, {"tool": call.request.name, "call_id": call.request.id, **metadata}
-        )
+        request = shown_call(call.request)
+        sender.send(kind, content, {"tool": request.name, "call_id": request.id, **metadata})
 
 
 def refuse_calls(ctx: NodeContext, calls: Iterable[ToolCall], reason: str) -> None:

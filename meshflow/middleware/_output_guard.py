@@ -8,12 +8,11 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
-import attrs
 
-from meshflow import AgentContext
+from meshflow import AgentContext, Blocked
 from meshflow.middleware import Middleware
 from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
-from meshflow.middleware._shared import MAX_HELD, Proceed, positive
+from meshflow.middleware._shared import MAX_HELD, Proceed, flag, positive, without_reasoning
 from meshflow.models import Emit, Reply, Request
 
 PIECES_PER_CHECKPOINT = 64
@@ -29,11 +28,14 @@ class OutputGuard(Middleware):
         check: `await check(ctx, text)` returns `True`, or else `False` or a reason for the user.
         every: How many new characters call for a check. Text is shown once a check has passed it
             and this many more, so no part of a refused phrase up to this length is ever shown.
+        tools: Also check tools' arguments, progress and results. Readers do not get one that is
+            refused, and the agent goes on.
     """
 
-    def __init__(self, check: Check, *, every: int = 200) -> None:
+    def __init__(self, check: Check, *, every: int = 200, tools: bool = True) -> None:
         self._check = checked(check)
         self._every = positive("every", every)
+        self._tools = flag("tools", tools)
 
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
@@ -47,7 +49,16 @@ class OutputGuard(Middleware):
             gate.end()
 
         await side_by_side(ask, gate.check_and_release)
-        return attrs.evolve(reply, opaque={}) if gate.has_reasoned else reply
+        return without_reasoning(reply) if gate.has_reasoned else reply
+
+    async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
+        if not self._tools:
+            return True
+        try:
+            await require_pass(self._check, ctx, text, is_task=False)
+        except Blocked:
+            return False
+        return True
 
 
 class _Draft:

@@ -1,30 +1,35 @@
-"""Replacing what a pattern matches, in a reply that comes in pieces."""
+"""Replacing what a pattern matches, in a reply that comes in pieces and in tool calls."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
-
-import attrs
 
 from meshflow import AgentContext, ToolCall
 from meshflow.middleware import Middleware
-from meshflow.middleware._shared import Proceed, positive
-from meshflow.middleware._substitution import Replacement, Substitution
+from meshflow.middleware._masking import Masking
+from meshflow.middleware._shared import Proceed, flag, positive, without_reasoning
+from meshflow.middleware._substitution import Marks, Replacement, Rule, TooSlow
 from meshflow.models import Emit, Reply, Request
+
+TEXT_AHEAD = 200
+"""How many characters of text wait for reasoning that has broken off in a possible match."""
+
+_CUT_SHORT = ("length", "content_filter", "incomplete")
 
 
 class Redact(Middleware):
-    """Does `re.sub` on a reply and on its reasoning, however their tokens are split.
+    """Replaces what a pattern matches in a reply and its reasoning, however their tokens are split.
+
+    It holds text back for as long as that could be the start of a match. Within JSON it matches
+    the values too, whatever escapes they are written with.
 
     Args:
         pattern: A regular expression, as text or compiled.
         replacement: As for `re.sub`: a template, or a function of the match.
-        longest: The most characters that a match may need, with any lookahead or lookbehind.
-            The reader is that far behind the model.
+        longest: It holds back at most this many characters and 4,096 more. Then the agent fails,
+            and none of them is shown.
+        tools: Also replace matches in what readers get of tools' arguments, progress and results.
     """
 
     def __init__(
@@ -32,70 +37,82 @@ class Redact(Middleware):
         pattern: str | re.Pattern[str],
         replacement: Replacement = "[redacted]",
         *,
-        longest: int = 200,
+        longest: int = 16_384,
+        tools: bool = True,
     ) -> None:
-        self._pattern = re.compile(pattern)
-        self._pattern.sub(replacement, "")  # so that a bad template or a bytes pattern fails here
-        self._replacement = replacement
-        self._longest = positive("longest", longest)
+        self._rule = Rule(pattern, replacement, positive("longest", longest))
+        self._tools = flag("tools", tools)
 
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
     ) -> Reply:
-        redacting = _Redacting(
-            emit, partial(Substitution, self._pattern, self._replacement, self._longest)
-        )
+        redacting = _Redacting(emit, self._rule, is_json=request.output_schema is not None)
         reply = await proceed(request, redacting)
-        await redacting.end()
-        if not redacting.has_replaced:
-            return reply
-        return attrs.evolve(reply, opaque={}, tool_calls=[*map(self._clean, reply.tool_calls)])
+        await redacting.end(is_whole=reply.finish_reason not in _CUT_SHORT)
+        return without_reasoning(reply) if redacting.marks.count else reply
 
-    def _clean(self, call: ToolCall) -> ToolCall:
-        """Drop a call's opaque data only if the pattern matches it.
-
-        That data is usually a bare signature, which its provider demands back.
-        """
-        holds_some = self._pattern.search(json.dumps(call.opaque, ensure_ascii=False))
-        return attrs.evolve(call, opaque={}) if holds_some else call
+    def show(self, call: ToolCall, text: str) -> str:
+        if not self._tools:
+            return text
+        marks = Marks()
+        try:
+            return marks.expand(Masking(self._rule, marks).feed(text, is_last=True))
+        except TooSlow as error:  # the model still gets the text, so the agent can go on
+            return f"[not shown: {error}]"
 
 
 class _Redacting:
     """The model's `Emit`. What it holds when a reply fails is dropped: it may be half a match."""
 
-    def __init__(self, emit: Emit, new_substitution: Callable[[], Substitution]) -> None:
-        self.has_replaced = False
+    def __init__(self, emit: Emit, rule: Rule, *, is_json: bool) -> None:
+        self.marks = Marks()
         self._emit = emit
-        self._new = new_substitution
-        self._text, self._reasoning = self._new(), self._new()
+        self._rule = rule
+        self._is_json = is_json
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._text = Masking(self._rule, self.marks, is_json=self._is_json)
+        self._has_text = False
+        self._reasoning: Masking | None = None
+        self._waiting = ""
+        """Text that may be shown once the reasoning before it has been."""
 
     async def __call__(self, text: str) -> None:
-        if (shown := self._text.feed(text)) and self._reasoning.has_begun:
-            await self._end_reasoning()  # or its last words would come after the text
+        self._has_text |= bool(text)
+        shown = self.marks.expand(self._text.feed(text))
+        if shown and self._reasoning is not None:
+            shown, self._waiting = "", self._waiting + shown
+            if not self._reasoning.is_holding or len(self._waiting) > TEXT_AHEAD:
+                await self._end_reasoning()
+                shown, self._waiting = self._waiting, ""
         await self._emit(shown)
 
     async def reasoning(self, text: str) -> None:
-        await self._emit.reasoning(self._reasoning.feed(text))
+        if text:
+            self._reasoning = self._reasoning or Masking(self._rule, self.marks)
+            text = self.marks.expand(self._reasoning.feed(text))
+        await self._emit.reasoning(text)
 
     async def _end_reasoning(self) -> None:
-        reasoning, self._reasoning = self._reasoning, self._new()
-        await self._emit.reasoning(reasoning.finish())
-        self.has_replaced |= reasoning.has_replaced
+        reasoning, self._reasoning = self._reasoning, None
+        if reasoning is not None:
+            await self._emit.reasoning(self.marks.expand(reasoning.feed("", is_last=True)))
 
-    async def end(self) -> None:
-        if self._reasoning.has_begun:
+    async def end(self, *, is_whole: bool) -> None:
+        """A reply that was cut short may end in most of a match, so what is held is dropped."""
+        if is_whole:
             await self._end_reasoning()
-        if self._text.has_begun:
-            await self._emit(self._text.finish())
-        self.has_replaced |= self._text.has_replaced
+        rest = self._text.feed("", is_last=True) if is_whole and self._has_text else ""
+        await self._emit(self._waiting + self.marks.expand(rest))
 
     def count(self, **totals: int | None) -> None:
         self._emit.count(**totals)
 
     @property
     def started(self) -> bool:
-        return self._text.has_begun or self._reasoning.has_begun or self._emit.started
+        return self._has_text or self._reasoning is not None or self._emit.started
 
     async def reset(self, error: Exception) -> None:
-        self._text, self._reasoning = self._new(), self._new()
+        self._start_again()
         await self._emit.reset(error)

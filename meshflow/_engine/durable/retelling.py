@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.usage import NO_USAGE
@@ -123,14 +124,16 @@ class Retelling:
         asked = {t.key for t in reply.tools if self.questions.get((node.number, t.key)) is not None}
         for tool in reply.tools:
             if tool.key in asked or not is_quiet:
-                self._call(voice, tool.request, needs_approval=tool.key in asked)
+                request = tool.request if tool.key in asked else shown_call(tool.request)
+                self._call(voice, request, needs_approval=tool.key in asked)
         for tool in reply.tools:
             if tool.result is not None:
                 self._play(tool.entry.get("branches", ()), voice, is_quiet)
             for child in () if tool.result is not None else tool.beneath:
                 self.tell(child, voice, is_quiet)
             if tool.key in asked or not is_quiet:
-                self._result(voice, tool.request, tool.message.content, tool.message.failed)
+                result, _ = shown_message(tool.message)
+                self._result(voice, shown_call(tool.request), result.content, result.failed)
 
     def _ask(self, node: SavedNode, voice: StreamChunk, call: ToolCall) -> None:
         self._call(voice, call, needs_approval=False)

@@ -10,7 +10,7 @@ import attrs
 
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
-from meshflow._data.pairing import NOT_STARTED
+from meshflow._data.pairing import NOT_STARTED, tool_message
 from meshflow._engine.durable.contents import Contents, Keys
 
 INTERRUPTED = (
@@ -38,7 +38,7 @@ class SavedTool:
     def message(self) -> Message:
         """Its result, or what stands in for one."""
         text, call = INTERRUPTED if self.has_begun else NOT_STARTED, self.request
-        return self.result or Message("tool", text, call.name, call_id=call.id, failed=True)
+        return self.result or tool_message(call, text, failed=True)
 
 
 @attrs.frozen

@@ -20,7 +20,8 @@ _CONTEXT_LENGTH = re.compile(
     r"|input token[^.]{0,30}exceed|reduce the length of the messages"
     r"|exceed[^.]{0,40}(input|prompt|sequence) (length|tokens)|range of input length"
     r"|(input|prompt) (length|tokens)[^.]{0,40}(exceed|too l)|too many (input |prompt )?tokens"
-    r"|request_too_large|(payload|entity) too large|string.above.max.length|max_new_tokens. must be <="
+    r"|request_too_large|(payload|entity) too large"
+    r"|string.above.max.length|max_new_tokens. must be <="
     r"|too (many|much) (images|media)|maximum (of \d+|number of) images|at most \d+ image",
     re.IGNORECASE,
 )

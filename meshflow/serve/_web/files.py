@@ -8,7 +8,8 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.files import File, is_data_url, likeliest_type, summary
+from meshflow._data.files import File, is_data_url, likeliest_type
+from meshflow._data.marks import shown_message
 from meshflow._data.messages import Message
 
 _NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
@@ -54,9 +55,8 @@ def history_message(data: dict[str, Any]) -> Message:
 
 def served_message(message: Message) -> dict[str, Any]:
     """`opaque` may hold what middleware has masked or a guard has refused, so it stays here."""
-    calls = [attrs.evolve(call, opaque={}) for call in message.tool_calls]
-    served = attrs.evolve(message, files=(), opaque={}, tool_calls=calls).to_dict()
-    return served | {"files": list(map(summary, message.files))} if message.files else served
+    shown, files = shown_message(message)
+    return shown.to_dict() | {"files": files} if files else shown.to_dict()
 
 
 def without_opaque(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,39 @@
+"""What readers get of tool calls, where middleware has a say in that."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+import attrs
+
+from meshflow._data.marks import WITHHELD, marked, shown_call, with_shown
+from meshflow._data.messages import Message, ToolCall
+
+
+@attrs.frozen
+class Showing:
+    text: Callable[[ToolCall, str], Awaitable[str]]
+    """Gives a call's arguments, progress or result as readers get them."""
+    takes_time: bool
+
+    async def call(self, call: ToolCall, *, is_known: bool) -> ToolCall:
+        """The name of a tool that does not exist is the model's own text, so it is covered too."""
+        name = call.name if is_known else await self.text(call, call.name)
+        return with_shown(call, name=name, arguments=await self.text(call, call.arguments))
+
+    async def result(self, call: ToolCall, result: Message) -> Message:
+        names = [file.name and await self.text(call, file.name) for file in result.files]
+        is_renamed = names != [file.name for file in result.files]
+        content = result.content and await self.text(call, result.content)
+        return as_shown(marked(result, "shown_files", is_renamed and names), call, content)
+
+
+def as_shown(result: Message, call: ToolCall, content: str) -> Message:
+    """`result`, of which readers get `content`, under the tool's name as they know it."""
+    return with_shown(result, content=content, sender=shown_call(call).name)
+
+
+def withheld(result: Message, call: ToolCall) -> Message:
+    """For a result that middleware has not passed yet."""
+    hidden = marked(result, "shown_files", [WITHHELD] * len(result.files))
+    return as_shown(hidden, call, WITHHELD)

@@ -1,0 +1,297 @@
+"""What readers get of tool calls, and that a guarded text reaches no client by any road."""
+
+import json
+import random
+
+import anyio
+import pytest
+
+from meshflow import Agent, Blocked, File, Team, ToolCall, ToolContext, ToolError, tool
+from meshflow.durable import Journal
+from meshflow.middleware import Middleware, OutputGuard, Redact
+from meshflow.models import AnthropicMessages, Model, Reply
+from meshflow.serve import App
+from tests.models.wire import block, stop
+from tests.serve.asgi import Call
+from tests.support.durable import Runs
+from tests.support.fakes import scripted
+from tests.support.grammar import collect
+from tests.support.guards import Gated, refusing
+from tests.support.server import Response, Server, refusal
+
+pytestmark = pytest.mark.anyio
+
+
+class Suffix(Middleware):
+    def __init__(self, suffix):
+        self._suffix = suffix
+
+    def show(self, call, text):
+        return text + self._suffix
+
+
+async def look(ctx: ToolContext, what: str = "") -> str:
+    await ctx.progress(f"at {what}")
+    return f"saw {what}"
+
+
+def contents(chunks, *kinds):
+    kinds = kinds or ("tool_call", "progress", "tool_result")
+    return [chunk.content for chunk in chunks if chunk.kind in kinds]
+
+
+async def test_readers_get_what_is_shown_and_the_model_and_the_tool_the_real_text():
+    agent = scripted("a", ToolCall("look", {"what": "x"}), "Ok", tools=[look])
+    stream = agent.stream_chunks("go", middleware=[Suffix("1"), Suffix("2")])
+    assert contents(await collect(stream)) == ['{"what": "x"}21', "at x21", "saw x21"]
+    for messages in (stream.result.messages, agent.model.requests[1].messages):
+        assert (messages[1].tool_calls[0].args, messages[2].content) == ({"what": "x"}, "saw x")
+
+
+async def test_whoever_must_approve_gets_the_real_arguments():
+    tools = [tool(look, needs_approval=True)]
+    agent = scripted("a", ToolCall("look", {"what": "7"}), "Ok", tools=tools)
+    with Journal(":memory:") as journal:
+        runs, options = Runs(journal), {"middleware": [Redact("7", "-")]}
+        paused = await runs.attempt(agent, **options)
+        assert paused.pending[0].args == {"what": "7"}
+        await runs.approve_and_resume(agent, paused, **options)
+    assert contents(runs.chunks) == ['{"what": "7"}', "at -", "saw -"]
+
+
+async def test_a_show_that_raises_fails_the_agent_and_a_resume_keeps_the_result():
+    class Broken(Middleware):
+        def show(self, call, text):
+            return None if text.startswith("saw") else text
+
+    agent = scripted("a", ToolCall("look", {"what": "x"}), "Ok", tools=[look])
+    with Journal(":memory:") as journal:
+        runs = Runs(journal)
+        failed = await runs.attempt(agent, middleware=[Broken()])
+        assert "Broken.show" in str(failed.error)
+        assert contents(runs.chunks, "tool_result") == ["[not shown]"]
+        await runs.attempt(agent, middleware=[Broken()])
+    assert agent.model.requests[1].messages[-1].content == "saw x"
+    assert not runs.of_kind("progress")
+
+
+@pytest.mark.parametrize(("tools", "shown"), [(True, "[not shown]"), (False, "saw bad")])
+async def test_an_output_guard_hides_what_it_refuses_of_a_call_and_the_agent_goes_on(tools, shown):
+    calls = [ToolCall("look", {"what": what}) for what in ("bad", "good")]
+    agent = scripted("a", calls, "Ok", tools=[look], parallel_tools=False)
+    stream = agent.stream_chunks("go", middleware=[OutputGuard(refusing("bad"), tools=tools)])
+    assert contents(await collect(stream), "tool_result") == [shown, "saw good"]
+    assert stream.result.output == "Ok"
+
+
+async def test_a_result_that_waits_for_its_verdict_is_neither_shown_nor_lost_at_a_stop():
+    gate = Gated()
+
+    async def check(ctx, text):
+        return not text.startswith("saw") or await gate(ctx, text)
+
+    agent = scripted("a", ToolCall("look", {"what": "x"}), tools=[look])
+    async with agent.stream_chunks("go", middleware=[OutputGuard(check)]) as stream:
+        await anyio.wait_all_tasks_blocked()
+        stream.cancel()
+        assert contents([chunk async for chunk in stream], "tool_result") == ["[not shown]"]
+    assert stream.result.messages[2].content == "saw x"
+
+
+class Refuse(Middleware):
+    async def model(self, ctx, request, emit, proceed):
+        reply = await proceed(request, emit)
+        if ctx.is_final_result:
+            raise Blocked("no")
+        return reply
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize("guard", [OutputGuard(refusing("bad"), tools=False), Refuse()])
+async def test_a_final_result_that_is_refused_is_in_no_chunk_or_message(guard, is_durable):
+    tools = [tool(lambda: "it is bad", name="say", final=True)]
+    team = Team([scripted("a", ToolCall("say"), tools=tools, middleware=[guard])])
+    with Journal(":memory:") as journal:
+        stream = team.stream_chunks("go", **Runs(journal).keywords if is_durable else {})
+        chunks = await collect(stream)
+    result = stream.result
+    assert isinstance(result.error, Blocked) and "refused its result" in result.messages[1].content
+    assert "bad" not in str([chunks, result, result.transcript])
+
+
+async def test_a_final_result_is_shown_as_the_reply_that_it_becomes_in_a_replay_too():
+    tools = [tool(lambda: "pin 77", name="say", final=True)]
+    agent = scripted("a", ToolCall("say"), tools=tools, middleware=[Redact(r"\d+", tools=False)])
+    with Journal(":memory:") as journal:
+        runs = Runs(journal)
+        for _ in range(2):
+            await runs.attempt(agent)
+            kinds = [chunk.kind for chunk in runs.chunks]
+            assert kinds[1:4] == ["tool_call", "tool_result", "token"]
+            assert contents(runs.chunks, "tool_result", "token") == ["pin [redacted]"] * 2
+
+
+@pytest.mark.parametrize("guard", [OutputGuard(refusing("77")), Redact("77")])
+async def test_a_guarded_agent_can_think_and_use_tools(guard):
+    thought = block(0, {"type": "thinking"}, {"thinking": "It is 77."}, {"signature": "s"})
+    call = block(1, {"type": "tool_use", "id": "c", "name": "look"})
+
+    def second(request):
+        signed = {"type": "thinking", "thinking": "It is 77.", "signature": "s"}
+        if request.json["messages"][1]["content"][0] != signed:
+            return refusal(400, "Expected `thinking`, but found `tool_use`")
+        return Response([block(0, {"type": "text", "text": "Ok"}), stop()])
+
+    with Server(Response([thought, call, stop("tool_use")]), second) as server:
+        agent = Agent("a", model=AnthropicMessages("m", base_url=server.url), tools=[look])
+        stream = agent.stream_chunks("go", middleware=[guard])
+        assert "77" not in "".join(chunk.content for chunk in await collect(stream))
+    assert stream.result.output == "Ok"
+
+
+# Every road
+
+SECRET = 'ŽΩ"ë\nΩ😀Ωž'
+CORE = "Ω"
+"""Nothing else that clients get has this letter."""
+ROADS = ("text", "reasoning", "typed", "arguments", "name", "progress", "result", "error", "file")
+
+
+def escaped(value, rng):
+    """As JSON, with a random choice of escapes."""
+
+    def one(character):
+        units = character.encode("utf-16-be").hex("-", 2).split("-")
+        as_codes = "".join(rf"\u{rng.choice([unit, unit.upper()])}" for unit in units)
+        return rng.choice([as_codes, json.dumps(character, ensure_ascii=False)[1:-1]])
+
+    return '"' + "".join(map(one, value)) + '"'
+
+
+class Leaky(Model):
+    """Calls a tool and then answers, with the secret on one road, in random pieces."""
+
+    def __init__(self, road, rng):
+        self._road, self._rng = road, rng
+
+    def on(self, road):
+        return f"so {SECRET} ok" if road == self._road else "fine"
+
+    async def _send(self, send, text):
+        while text:
+            size = self._rng.randint(1, 6)
+            await send(text[:size])
+            text = text[size:]
+
+    async def generate(self, request, emit):
+        if request.messages[-1].role != "tool":
+            await self._send(emit.reasoning, self.on("reasoning"))
+            name = self.on("name") if self._road == "name" else "work"
+            arguments = f'{{"what": {escaped(self.on("arguments"), self._rng)}}}'
+            return Reply(tool_calls=[ToolCall(name, arguments)])
+        typed = f'{{"v": {escaped(self.on("typed"), self._rng)}}}'
+        await self._send(emit, typed if request.output_schema else self.on("text"))
+        return Reply()
+
+
+def leaky_agent(road, rng, middleware):
+    model = Leaky(road, rng)
+
+    async def work(ctx: ToolContext, what: str):
+        await ctx.progress(model.on("progress"))
+        if road == "error":
+            raise ToolError(model.on("error"))
+        data = {"nested": json.dumps([model.on("result")])} if rng.random() < 0.5 else None
+        return [data or model.on("result"), File(b"x", "text/plain", name=model.on("file"))]
+
+    tools = [tool(work, final=road == "result" and rng.random() < 0.5)]
+    kind = dict[str, str] if road == "typed" else None
+    return Agent("a", model=model, tools=tools, output_type=kind, middleware=middleware)
+
+
+def has_secret(value):
+    """At any level of JSON within strings, and in any escape."""
+    if isinstance(value, dict):
+        return has_secret(list(value.values()))
+    if isinstance(value, list):
+        return any(map(has_secret, value))
+    return isinstance(value, str) and (CORE in value or "u03a9" in value.lower())
+
+
+def events_in(call):
+    lines = [line[6:] for line in call.body.decode().splitlines() if line.startswith("data: {")]
+    return list(map(json.loads, lines or [call.body]))
+
+
+BODIES = {
+    "/runs": {"task": "go"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "go"}], "stream": True},
+    "/vercel": {"messages": [{"role": "user", "parts": [{"type": "text", "text": "go"}]}]},
+    "/ag-ui": {
+        "threadId": "t",
+        "runId": "r",
+        "messages": [{"id": "1", "role": "user", "content": "go"}],
+    },
+}
+
+
+async def all_that_clients_get(node, routes):
+    """From each route, the run's log and its summary; then from a journal, twice."""
+    seen = []
+    async with (app := App(node)).lifespan():
+        for path in routes:
+            posted = await Call(app, "POST", path, BODIES[path]).run()
+            run = f"/runs/{posted.headers[b'x-run-id'].decode()}"
+            for call in (
+                posted,
+                *[await Call(app, "GET", p).run() for p in (run, run + "/events")],
+            ):
+                assert call.status == 200
+                seen += events_in(call)
+    with Journal(":memory:") as journal:
+        runs = Runs(journal)
+        for _ in range(2):
+            await runs.attempt(node)
+            seen += [chunk.to_dict() for chunk in runs.chunks]
+    return seen
+
+
+def no_core(ctx, text):
+    return not has_secret(text)
+
+
+GUARDS = {"redact": Redact(r'ŽΩ"ë\sΩ😀Ωž'), "output guard": OutputGuard(no_core, every=80)}
+
+
+@pytest.mark.parametrize("road", ROADS)
+async def test_without_a_guard_clients_get_it(road):
+    assert has_secret(
+        await all_that_clients_get(leaky_agent(road, random.Random(0), []), ["/runs"])
+    )
+
+
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+@pytest.mark.parametrize("road", ROADS)
+async def test_a_guarded_text_reaches_no_client_by_any_road(road, guard, seeds):
+    for seed in seeds:
+        agent = leaky_agent(road, random.Random(f"{road} {seed}"), [guard])
+        node = Team([agent, scripted("b")], "race") if seed % 2 else agent
+        assert not has_secret(await all_that_clients_get(node, BODIES))
+
+
+async def test_an_ending_that_is_built_from_the_journal_has_only_what_was_shown():
+    tools = [look, tool(lambda: "", name="pay", needs_approval=True)]
+    agent = scripted("a", ToolCall("look", {"what": "Ω"}), ToolCall("pay"), tools=tools)
+
+    async def prepare(*request):
+        return {"middleware": [Redact("Ω")]}
+
+    app = App(Team([agent]), prepare=prepare, prepare_resume=prepare, may_answer=lambda *_: True)
+    async with app.lifespan():
+        posted = await Call(app, "POST", "/runs", {"task": "go"}).run()
+        run = f"/runs/{posted.headers[b'x-run-id'].decode()}"
+        await Call(app, "DELETE", run).run()
+        seen = [events_in(await Call(app, "GET", p).run()) for p in (run + "/events", run)]
+    assert seen[1][0]["status"] == "cancelled" and "saw [redacted]" in str(seen[1][0]["messages"])
+    assert "saw [redacted]" in str(seen[0]) and not has_secret(seen)
