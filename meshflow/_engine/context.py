@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
@@ -78,6 +78,11 @@ class Context(Generic[Settings]):
     def has_on_chunk(self) -> bool:
         """Whether sending a chunk runs the user's code."""
         return self._call.run.options.on_chunk is not None
+
+    @property
+    def outer_settings(self) -> list[Settings]:
+        """Those of the runs whose tools, flows or models have started this one, and wait for it."""
+        return [cast(Settings, run.settings) for run in self._call.run.runs_around()]
 
     # Calling other nodes
 

@@ -98,6 +98,7 @@ class Run:
         self.interrupt: BaseException | None = None
         self.result: Result[Any] | None = None
         self.options = options
+        self.settings: object = settings
         self.attempt = attempt
         """Set if the run has a journal."""
         self.server: Server | None = None
@@ -128,6 +129,10 @@ class Run:
     def total_usage(self) -> Usage:
         """With that of earlier attempts."""
         return self._root.usage if self.result is None else self.result.total_usage
+
+    def runs_around(self) -> list[Run]:
+        """The other runs at work that the current task is inside, outermost first."""
+        return [run for run in nesting.enclosing_runs() if run._is_working and run is not self]
 
     # Sending
 
@@ -248,7 +253,7 @@ class Run:
         if self.options.timeout is not None:
             self._deadline = anyio.current_time() + self.options.timeout
         self._thread = threading.get_ident()
-        ancestors = [run for run in nesting.enclosing_runs() if run._is_working]
+        ancestors = self.runs_around()
         self._root.depth = len(ancestors)
         if ancestors and ancestors[-1]._thread == self._thread:
             self._outer = ancestors[-1]
@@ -391,5 +396,5 @@ class Run:
         if self.started:
             self._ended.set()
         # These lead back here, which would leave the whole run to the cycle collector.
-        del self._root, self._work
+        del self._root, self._work, self.settings
         self._host_cancels, self._outer, self.server = _never, None, None

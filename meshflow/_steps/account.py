@@ -63,9 +63,9 @@ class RequestAccount:
         self._text = text
         self._text_start = len(text)
         self._is_wrapper = is_wrapper
-        budget = ctx.settings.budget
-        self._reservation = None if budget is None else Reservation(budget)
-        self._in_dollars = budget is not None and budget.cost_usd is not None
+        budgets = [s.budget for s in (ctx.settings, *ctx.outer_settings) if s.budget is not None]
+        self._reservation = Reservation(budgets) if budgets else None
+        self._in_dollars = any(budget.cost_usd is not None for budget in budgets)
         self._output_rate = 0.0
         self._excess: Exception | None = None
         self._estimate: Key | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
 
@@ -11,12 +11,15 @@ from meshflow._data.errors import BudgetExceeded
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._util import checks
 
+_lock = threading.Lock()
+"""One for all budgets, since a request may count against several."""
+
 
 class Budget:
     """Fails a run with `BudgetExceeded` once it would pass any of the given limits.
 
     One budget may cap many runs at once, in any threads and event loops. It counts the earlier
-    attempts of a run that is resumed too, once.
+    attempts of a run that is resumed too, once, and the runs that a run's tools or flows start.
 
     Args:
         tokens: Input and output tokens together.
@@ -37,7 +40,6 @@ class Budget:
         self.tokens = tokens
         self.cost_usd = cost_usd
         self.requests = requests
-        self._lock = threading.Lock()
         self._spent = NO_USAGE
         # Estimates for the requests in flight. Their real usage replaces them as they end.
         self._reserved = _Amount()
@@ -72,7 +74,7 @@ def count_earlier(
 
     Returns an error if the budget is then exceeded.
     """
-    with budget._lock:
+    with _lock:
         last, budget._last_attempts[run] = budget._last_attempts.get(run, 0), attempt
         budget._spent = sum((usage for n, usage in spent.items() if n > last), budget._spent)
         return budget._excess()
@@ -84,45 +86,50 @@ class _Amount:
     tokens: int = 0
     cost_usd: float = 0.0
 
+    def add(self, requests: int, tokens: int, cost_usd: float) -> None:
+        self.requests += requests
+        self.tokens += tokens
+        self.cost_usd += cost_usd
+
 
 class Reservation:
-    """What a budget sets aside for one request, until its real usage is known.
+    """What `budgets` set aside for one request, until its real usage is known.
 
-    Each method returns an error if the budget is then exceeded.
+    Each method returns an error if one of them is then exceeded.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budgets: Iterable[Budget]) -> None:
+        self._budgets = list(dict.fromkeys(budgets))
         self._amount = _Amount()
 
     def begin(self, tokens: int, cost_usd: float) -> BudgetExceeded | None:
         """If this returns an error, nothing has been set aside."""
-        with self._budget._lock:
-            self._add(1, tokens, cost_usd)
-            if refusal := self._budget._excess():
+        with _lock:
+            if refusal := self._add(1, tokens, cost_usd):
                 self._clear()
             return refusal
 
     def extend(self, tokens: int, cost_usd: float) -> BudgetExceeded | None:
-        with self._budget._lock:
-            self._add(0, tokens, cost_usd)
-            return self._budget._excess()
+        with _lock:
+            return self._add(0, tokens, cost_usd)
 
     def settle(self, usage: Usage) -> BudgetExceeded | None:
-        with self._budget._lock:
-            self._clear()
-            self._budget._spent += usage
-            return self._budget._excess()
+        with _lock:
+            for budget in self._budgets:
+                budget._spent += usage
+            return self._clear()
 
     def cancel(self) -> None:
-        with self._budget._lock:
+        with _lock:
             self._clear()
 
-    def _add(self, requests: int, tokens: int, cost_usd: float) -> None:
-        for amount in (self._amount, self._budget._reserved):
-            amount.requests += requests
-            amount.tokens += tokens
-            amount.cost_usd += cost_usd
+    def _add(self, requests: int, tokens: int, cost_usd: float) -> BudgetExceeded | None:
+        self._amount.add(requests, tokens, cost_usd)
+        excess = None
+        for budget in self._budgets:
+            budget._reserved.add(requests, tokens, cost_usd)
+            excess = excess or budget._excess()
+        return excess
 
-    def _clear(self) -> None:
-        self._add(-self._amount.requests, -self._amount.tokens, -self._amount.cost_usd)
+    def _clear(self) -> BudgetExceeded | None:
+        return self._add(-self._amount.requests, -self._amount.tokens, -self._amount.cost_usd)

@@ -3,7 +3,7 @@ import math
 import anyio
 import pytest
 
-from meshflow import Agent, Budget, BudgetExceeded, MeshflowError, Team, ToolCall, Usage, tool
+from meshflow import Agent, Budget, BudgetExceeded, Flow, MeshflowError, Team, ToolCall, Usage, tool
 from meshflow.models import Fallback, Price
 from meshflow.testing import ScriptedModel
 from tests.support.fakes import Talker, echo, scripted
@@ -80,3 +80,51 @@ async def test_a_shield_does_not_let_a_node_spend_on():
     chunks = await collect(agent.stream_chunks("go", budget=budget))
     assert [chunk.metadata["type"] for chunk in chunks if chunk.is_error] == ["BudgetExceeded"]
     assert budget.spent.tokens == 201
+
+
+@pytest.mark.parametrize("how", ["tool", "thread", "flow", "flow in a flow"])
+async def test_a_run_that_a_live_run_waits_for_counts_against_its_budget_too(how):
+    inner, budget, own = scripted("inner", *["ok"] * 10), Budget(requests=3), Budget(requests=99)
+
+    async def ask_often(ctx=None, task=""):
+        for _ in range(10):
+            await inner.run("go", budget=own)
+
+    async def in_a_tool():
+        await ask_often()
+
+    def in_a_thread():
+        for _ in range(10):
+            inner.run_sync("go", budget=own)
+
+    async def start_a_flow(ctx, task):
+        await Flow(ask_often).run("go", budget=budget)
+
+    node = {
+        "tool": scripted("a", ToolCall("in_a_tool"), tools=[in_a_tool]),
+        "thread": scripted("a", ToolCall("in_a_thread"), tools=[in_a_thread]),
+        "flow": Flow(ask_often),
+        "flow in a flow": Flow(start_a_flow),
+    }[how]
+    with pytest.raises(BudgetExceeded, match="3 requests"):
+        await node.run("go", budget=budget)
+    made = len(inner.model.requests)
+    assert (made + isinstance(node, Agent), budget.spent.requests) == (3, 3)
+    assert own.spent.requests == made
+
+
+async def test_a_run_that_outlives_its_tool_or_follows_the_end_is_outside_the_budget():
+    budget, go, later = Budget(requests=2), anyio.Event(), scripted("later", "ok", "ok")
+
+    async def afterwards():
+        await go.wait()
+        await later.run("go")
+
+    async def start():
+        tasks.start_soon(afterwards)
+
+    async with anyio.create_task_group() as tasks:
+        agent = scripted("a", ToolCall("start"), "Done", tools=[start])
+        await agent.run("go", budget=budget, on_end=lambda result: later.run("go"))
+        go.set()
+    assert (budget.spent.requests, len(later.model.requests)) == (2, 2)
