@@ -6,21 +6,38 @@ from meshflow._data.chunks import StreamChunk
 
 
 class AnswerText:
-    """The tokens of the nodes that are marked `answers`, or else the whole output at the end."""
+    """The tokens of the nodes that are marked `answers`, or else the whole output at the end.
 
-    def __init__(self) -> None:
+    With `is_one_text`, the reader joins all that it gets, so a blank line goes between replies.
+    """
+
+    def __init__(self, *, is_one_text: bool = True) -> None:
+        self._is_one_text = is_one_text
         self._live_node: int | None = None
         self._is_shown = False
+        self._last = self._before_last = ""
+        """The latest two pieces, which tell how the text so far ends."""
+        self._is_between = False
 
     def pick(self, chunk: StreamChunk) -> str | None:
         kind = chunk.kind
         if chunk.node_id == self._live_node:
             if kind == "token":
-                return chunk.content
-            if kind in ("node_end", "task_end"):
+                return self._next(chunk.content)
+            if kind == "tool_call":
+                self._is_between = self._is_one_text and bool(self._last)
+            elif kind in ("node_end", "task_end"):
                 self._is_shown = chunk.metadata["finish_reason"] != "handoff"
         elif kind in ("node_start", "task_start") and chunk.metadata.get("answers"):
             self._live_node = chunk.node_id
-        elif kind == "done" and not self._is_shown:
-            return chunk.content or None
+        elif kind == "done" and not self._is_shown and chunk.content:
+            return self._next(chunk.content)
         return None
+
+    def _next(self, text: str) -> str:
+        if self._is_between:
+            self._is_between, before = False, (self._before_last + self._last)[-2:]
+            breaks = len(before + text) - len(before.rstrip("\n") + text.lstrip("\n"))
+            text = "\n" * (2 - breaks) + text
+        self._before_last, self._last = self._last, text
+        return text

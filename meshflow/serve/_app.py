@@ -22,7 +22,7 @@ from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._journal.served import Conflict, UnknownRun
 from meshflow._journal.served_queries import ServedRun
-from meshflow._nodes.node import Node, kind_of
+from meshflow._nodes.node import Node
 from meshflow._util import checks
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, RunSettings
 from meshflow.serve._durable.catching_up import NO_SUCH_RUN, gone
@@ -186,8 +186,7 @@ class App:
 
     async def _post_ag_ui(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        is_flow = kind_of(self._config.node) == "flow"
-        wanted, renderer = ag_ui.begin(data, can_resume=self._config.is_durable, is_flow=is_flow)
+        wanted, renderer = ag_ui.begin(data, can_resume=self._config.is_durable)
         return await self._converse(request, settings, wanted, renderer, {})
 
     async def _post_vercel(self, request: Request) -> Response:

@@ -88,7 +88,7 @@ async def test_a_parallel_team_gives_its_labelled_output():
 @pytest.mark.anyio
 async def test_text_before_a_call_is_shown_but_a_helpers_is_not():
     leader = scripted("a", ["Wait. ", ToolCall("other", {"task": "x"})], "Done.")
-    assert await answer_of(Team([leader, other()], "hierarchical")) == ["Wait. ", "Done."]
+    assert await answer_of(Team([leader, other()], "hierarchical")) == ["Wait. ", "\n\nDone."]
 
 
 @pytest.mark.anyio
@@ -107,7 +107,7 @@ async def test_text_that_may_be_taken_back_is_never_shown():
 async def test_a_typed_member_answers_whole_after_one_that_spoke_live():
     a = scripted("a", ["Wait. ", ToolCall("transfer_to_b")])
     b = scripted("b", "oops", "[1, 2]", output_type=list)
-    assert await answer_of(Team([a, b], "handoff")) == ["Wait. ", "[1, 2]"]
+    assert await answer_of(Team([a, b], "handoff")) == ["Wait. ", "\n\n[1, 2]"]
 
 
 @pytest.mark.anyio
@@ -159,3 +159,14 @@ async def test_run_sync_refuses_inside_a_loop_but_works_in_a_thread_beside_it():
 
     result = await scripted("a", ToolCall("ask"), "ok", tools=[ask]).run("go")
     assert result.messages[2].content == "two"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("first", "second"), [("Wait.", "Done."), ("Wait.\n", "Done."), ("Wait.\n", "\nDone.")]
+)
+async def test_one_blank_line_goes_between_replies(first, second):
+    replies = [[first, ToolCall("none")], ToolCall("none"), [second]]
+    front = scripted("front", [first, ToolCall("transfer_to_back")])
+    for node in scripted("a", *replies), Team([front, scripted("back", [second])], "handoff"):
+        assert "".join([text async for text in node.stream_answer("go")]) == "Wait.\n\nDone."

@@ -161,7 +161,7 @@ class Client:
 
 
 async def read(node, data=None, cancel_at=None, has_seen=lambda _: False, **options):
-    order, renderer = begin(data or body(), is_flow=isinstance(node, Flow))
+    order, renderer = begin(data or body())
     frames = []
     async with order.open(node, {"buffer_size": 1, **options}) as stream:
         render = renderer(view := ClientView(stream, has_seen=has_seen))
@@ -445,6 +445,27 @@ async def test_a_flow_shows_its_state_and_its_own_answer():
     client = await read(flow)
     assert [event["snapshot"] for event in client.all("STATE_SNAPSHOT")] == [{"step": None}]
     assert client.said("flow") == ["By hand"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("pattern", ["sequential", "parallel"])
+@pytest.mark.parametrize(("reply", "answer"), [("4", "You owe $420"), ("4 or 42", "42")])
+async def test_a_flows_answer_in_a_team_is_shown_though_an_agent_said_a_part(
+    pattern, reply, answer
+):
+    @Flow
+    async def bill(ctx, task):
+        return answer
+
+    client = await read(Team([agent("a", reply), bill], pattern, name="team"))
+    assert client.said("team") == [client.last["result"]] and client.last["result"].endswith(answer)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("pattern", ["sequential", "parallel", "race"])
+async def test_an_answer_that_the_agents_have_said_is_not_repeated(pattern):
+    inner = Team([agent("b", "[x]\n42"), agent("c", "4")], "parallel")
+    assert (await read(Team([agent("a", "4"), inner], pattern, name="team"))).said("team") == []
 
 
 @pytest.mark.anyio

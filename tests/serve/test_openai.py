@@ -81,7 +81,7 @@ def test_usage_is_streamed_only_when_asked_for(connect):
 def test_a_call_that_would_pause_is_denied(journal, connect, shop, stream, has_journal):
     clerk = shop.clerk()
     client = connect(App(clerk, journal=journal, **shop.settings()) if has_journal else App(clerk))
-    assert ask(client, stream=stream)[0] == "One moment. It is done."
+    assert ask(client, stream=stream)[0] == "One moment. \n\nIt is done."
     assert (clerk.model.requests[-1].messages[-1].failed, shop.refunds) == (True, [])
 
 

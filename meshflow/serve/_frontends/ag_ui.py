@@ -29,14 +29,12 @@ from meshflow.serve._web.bodies import Answers, RunRequest
 from meshflow.serve._web.files import with_notes
 
 
-def begin(
-    data: object, *, can_resume: bool = False, is_flow: bool = False
-) -> tuple[RunRequest | Answers, Renderer]:
+def begin(data: object, *, can_resume: bool = False) -> tuple[RunRequest | Answers, Renderer]:
     """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
     request = _validated(data)
     messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
     position = task_position(messages)
-    translator = Translator(request, position, is_flow)
+    translator = Translator(request, position)
     if not (can_resume and request.resume):
         return run_request(messages, inputs(), answer_is_text=False), translator.begin
     sent = answers_to(list(map(_answer, request.resume)), answer_is_text=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 
@@ -22,6 +23,7 @@ Fields = dict[str, object]
 
 Events = Iterator[core.BaseEvent | Fields]
 
+_ONLY_LABELS = re.compile(r"(?:\[.*]\n+)+")
 _VERDICT = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -127,10 +129,7 @@ class Translator:
 
     _view: RunView
 
-    def __init__(
-        self, request: core.RunAgentInput, task_position: int | None, is_flow: bool
-    ) -> None:
-        self._is_flow = is_flow
+    def __init__(self, request: core.RunAgentInput, task_position: int | None) -> None:
         self._request = request
         self._task_position = task_position
         """Which of the request's messages is the task, if one is."""
@@ -192,7 +191,7 @@ class Translator:
         if chunk.is_token:
             parts = self._last_replies[chunk.node_id] = self._last_replies.pop(chunk.node_id, [])
             parts.append(chunk.content)
-        elif chunk.kind in ("tool_result", "reset"):
+        elif chunk.kind in ("tool_result", "reset", "node_cancelled", "error"):
             self._last_replies.pop(chunk.node_id, None)
         elif chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
             self._questions.add(chunk.metadata["call_id"])  # if it turns out to wait
@@ -388,11 +387,13 @@ class Translator:
 
     def _was_said(self, answer: str) -> bool:
         """Whether the agents' messages show the answer. A chat would never show a `result`."""
-        replies = ["".join(parts).strip() for parts in self._last_replies.values()]
-        if self._is_flow:
-            return replies[-1:] == [answer.strip()]
-        # A team's answer is a member's reply, a part of one or several joined, or else a Flow's.
-        return any(reply and (reply in answer or answer in reply) for reply in replies)
+        replies = ["".join(parts) for parts in self._last_replies.values()]
+        if answer.strip() in ("", "".join(replies[-1:]).strip()):
+            return True
+        rest = answer  # that of a parallel team has each member's under a label
+        for reply in sorted(replies, key=len, reverse=True):
+            rest = rest.replace(f"]\n{reply}", "]\n")
+        return rest != answer and _ONLY_LABELS.fullmatch(rest) is not None
 
     def _interrupt(self, call: dict[str, str]) -> core.Interrupt:
         is_question = call["call_id"] in self._questions

@@ -39,7 +39,7 @@ class Translator:
     def __init__(self, view: RunView, denied: Container[str] | None = None) -> None:
         self._view = view
         self._denied = denied
-        self._answer = AnswerText()
+        self._answer = AnswerText(is_one_text=False)
         self._ids = map(str, itertools.count(1))
         self._open: dict[tuple[str, int], str] = {}
         """The id of each text or reasoning part that is open, by its type and its node."""
