@@ -98,10 +98,14 @@ class _Tracer(tracing.Tracer):
                     span.set_attribute("gen_ai.output.messages", json.dumps([_output(account)]))
 
     @contextmanager
-    def tool(self, call: PendingCall, /) -> Iterator[None]:
+    def tool(self, call: PendingCall, agent: str, /) -> Iterator[None]:
         # A name that no tool has is the model's own text.
         name = call.request.name if call.tool is not None or self._capture else "unknown"
-        known: Attributes = {"gen_ai.tool.call.id": call.request.id, "gen_ai.tool.type": "function"}
+        known: Attributes = {
+            "gen_ai.agent.name": agent,
+            "gen_ai.tool.call.id": call.request.id,
+            "gen_ai.tool.type": "function",
+        }
         with self._span("execute_tool", "tool.name", name, known) as span:
             try:
                 yield
@@ -145,7 +149,7 @@ def _count(span: Span, usage: Usage, prefix: str) -> None:
     span.set_attribute(f"{prefix}.input_tokens", usage.input_tokens)
     span.set_attribute(f"{prefix}.output_tokens", usage.output_tokens)
     span.set_attribute(f"{prefix}.cache_read.input_tokens", usage.cached_tokens)
-    span.set_attribute(f"{prefix}.cache_creation.input_tokens", usage.cache_write_tokens)
+    span.set_attribute(f"{prefix}.cache_write.input_tokens", usage.cache_write_tokens)
     span.set_attribute("meshflow.usage.estimated", usage.estimated)
     if usage.cost_usd is not None:
         span.set_attribute("meshflow.usage.cost_usd", usage.cost_usd)

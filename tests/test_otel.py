@@ -166,7 +166,7 @@ async def test_a_requests_span_follows_the_conventions_from_its_start(provider):
         "server.port": server.port,
     }
     first, second = (span.attributes for span in provider.spans() if span.name == "chat m")
-    assert first["gen_ai.usage.cache_creation.input_tokens"] == 4
+    assert first["gen_ai.usage.cache_write.input_tokens"] == 4
     assert first["gen_ai.response.finish_reasons"] == ("tool_calls",)
     assert second["gen_ai.response.finish_reasons"] == ("stop",)
     part = {"type": "tool_call", "id": "c", "name": "f", "arguments": "{}"}

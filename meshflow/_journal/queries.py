@@ -15,6 +15,7 @@ import attrs
 from meshflow._data.errors import MeshflowError, RunChanged, RunTaken
 from meshflow._data.files import File
 from meshflow._data.results import FINISHED
+from meshflow._data.verdicts import check_verdict
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import compact, dumps, load_usage, loads
 from meshflow._journal.rows import (
@@ -290,6 +291,8 @@ def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_
             f"the verdict on a call of {question.tool} must be True, False or a reason, "
             f"not {type(verdict).__name__}"
         )
+    if not question.is_ask:
+        check_verdict(verdict)
     sql = f"UPDATE meshflow_questions SET verdict = ?, verdict_id = ? WHERE {which} AND {PENDING}"
     return bool(row[1] == verdict_id or tx.execute(sql, dumps(verdict), verdict_id, *call).rowcount)
 

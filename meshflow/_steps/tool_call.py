@@ -17,6 +17,7 @@ from meshflow._data.files import File
 from meshflow._data.marks import shown_call
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import NOT_STARTED, tool_message
+from meshflow._data.verdicts import check_verdict
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
@@ -113,7 +114,7 @@ async def call_tool(
 ) -> None:
     """Set `call.result`. What the model can put right goes there, and anything else is raised."""
     try:
-        with tracing.tracer.tool(call), ctx.tool_call(), Step(ctx, call.keys) as step:
+        with tracing.tracer.tool(call, ctx.name), ctx.tool_call(), Step(ctx, call.keys) as step:
             if call.saved is not None and call.is_replayed:
                 return await call.saved.replay()
             if isinstance(call.action, Exception):
@@ -149,7 +150,9 @@ async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
 
         async def ask() -> object:
             assert approve is not None
-            return await settled(approve(call.request))
+            given: object = await settled(approve(call.request))
+            check_verdict(given)
+            return given
 
         verdict = await (ask() if call.saved is None else call.saved.verdict(approve and ask))
         if verdict is not True:

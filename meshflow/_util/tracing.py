@@ -24,7 +24,7 @@ class Tracer:
     def request(self, account: Any, /) -> AbstractContextManager[object]:
         return _NOTHING
 
-    def tool(self, call: Any, /) -> AbstractContextManager[object]:
+    def tool(self, call: Any, agent: str, /) -> AbstractContextManager[object]:
         return _NOTHING
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from meshflow._data.errors import MeshflowError, describe
+from meshflow._data.verdicts import denial
 from meshflow._journal.journal import Journal, details_of, start_of
 from meshflow._journal.rows import Question, RunInfo
 from meshflow.cli import _exits
@@ -108,7 +109,7 @@ def _verdict(arguments: argparse.Namespace) -> object:
     if arguments.reason is not None and not arguments.deny:
         raise ValueError("--reason goes with --deny")
     if arguments.value is None:
-        return arguments.approve or arguments.reason or False
+        return arguments.approve or denial(arguments.reason)
     try:
         return json.loads(arguments.value)
     except (ValueError, RecursionError):

@@ -75,11 +75,11 @@ async def test_a_show_that_raises_fails_the_agent_and_a_resume_keeps_the_result(
     assert not runs.of_kind("progress")
 
 
-@pytest.mark.parametrize(("tools", "shown"), [(True, "[not shown]"), (False, "saw bad")])
+@pytest.mark.parametrize(("tools", "shown"), [(True, "[not shown]"), (False, "saw evil")])
 async def test_an_output_guard_hides_what_it_refuses_of_a_call_and_the_agent_goes_on(tools, shown):
-    calls = [ToolCall("look", {"what": what}) for what in ("bad", "good")]
+    calls = [ToolCall("look", {"what": what}) for what in ("evil", "good")]
     agent = scripted("a", calls, "Ok", tools=[look], parallel_tools=False)
-    stream = agent.stream_chunks("go", middleware=[OutputGuard(refusing("bad"), tools=tools)])
+    stream = agent.stream_chunks("go", middleware=[OutputGuard(refusing("evil"), tools=tools)])
     assert contents(await collect(stream), "tool_result") == [shown, "saw good"]
     assert stream.result.output == "Ok"
 
@@ -107,16 +107,16 @@ class Refuse(Middleware):
 
 
 @pytest.mark.parametrize("is_durable", [False, True])
-@pytest.mark.parametrize("guard", [OutputGuard(refusing("bad"), tools=False), Refuse()])
+@pytest.mark.parametrize("guard", [OutputGuard(refusing("evil"), tools=False), Refuse()])
 async def test_a_final_result_that_is_refused_is_in_no_chunk_or_message(guard, is_durable):
-    tools = [tool(lambda: "it is bad", name="say", final=True)]
+    tools = [tool(lambda: "it is evil", name="say", final=True)]
     team = Team([scripted("a", ToolCall("say"), tools=tools, middleware=[guard])])
     with Journal(":memory:") as journal:
         stream = team.stream_chunks("go", **Runs(journal).keywords if is_durable else {})
         chunks = await collect(stream)
     result = stream.result
     assert isinstance(result.error, Blocked) and "refused its result" in result.messages[1].content
-    assert "bad" not in str([chunks, result, result.transcript])
+    assert "evil" not in str([chunks, result, result.transcript])
 
 
 async def test_a_final_result_is_shown_as_the_reply_that_it_becomes_in_a_replay_too():

@@ -4,7 +4,9 @@ import anyio
 import pytest
 
 from meshflow import Agent, Flow, Message, Team, ToolCall, tool
+from meshflow.durable import Journal
 from meshflow.models import OpenAIChat
+from tests.support.durable import Outbox, Runs
 from tests.support.fakes import Witness, scripted
 from tests.support.grammar import collect, outline
 from tests.support.server import DONE, Response, Server, answer, delta
@@ -97,3 +99,18 @@ async def test_quiet_calls_that_need_approval_wait_for_room_and_are_closed_by_a_
         await anyio.wait_all_tasks_blocked()
         assert len(witness.chunks) == 3
     assert (witness.check(), paid) == ("cancelled", [])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("word", ["Yes", " ok! ", "APPROVED", "yes, go ahead.", "true", "Sí", "👍"])
+async def test_a_bare_word_of_assent_neither_denies_nor_allows_a_call(word):
+    outbox = Outbox()
+    with pytest.raises(ValueError, match="reads as an approval"):
+        await outbox.clerk().run("go", approve=lambda call: word)
+    with Journal(":memory:") as journal:
+        runs, clerk = Runs(journal), outbox.clerk()
+        (call,) = (await runs.attempt(clerk)).pending
+        with pytest.raises(ValueError, match="reads as an approval"):
+            await runs.answer(call, word)
+        assert ((await runs.attempt(clerk)).pending, outbox.sent) == ([call], [])
+        assert await runs.answer(call, f"{word} but not today")

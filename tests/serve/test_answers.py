@@ -52,6 +52,8 @@ def test_an_attached_run_that_has_paused_outlasts_its_client(serve, shop, haste)
     with http.attend() as response:
         assert Events(response).to_end().status == "paused"
     run_id, (call_id,) = paused(http, response.headers["x-run-id"])
+    refused = http.answer(run_id, call_id, "Yes")
+    assert (refused.status_code, "reads as an approval" in refused.text) == (422, True)
     http.answer(run_id, call_id, "too much")
     messages = http.once(run_id, "completed")["messages"]
     assert ([m["content"] for m in messages if m["failed"]], shop.refunds) == (

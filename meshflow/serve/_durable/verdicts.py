@@ -5,6 +5,7 @@ from __future__ import annotations
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from meshflow._data.verdicts import check_verdict
 from meshflow._journal.rows import Question
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
@@ -48,6 +49,8 @@ async def authorised_verdicts(
             raise HTTPException(422, _VERDICTS)
         with reading("answer"):
             require_shallow("it", verdict)
+            if not question.is_ask:
+                check_verdict(verdict)
         if verdicts.setdefault(answer.call_id, verdict) != verdict:
             raise HTTPException(422, "one call has been given two different answers")
     return verdicts

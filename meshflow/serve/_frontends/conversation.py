@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
+from meshflow._data.verdicts import denial
 from meshflow.serve._web.bodies import Answer, Answers, RunRequest
 
 
@@ -97,4 +98,4 @@ def answers_to(given: Sequence[tuple[str, object, object]], *, answer_is_text: b
 
 def verdict_of(approved: bool, reason: object) -> bool | str:
     """A tool's verdict. The reason for an approval is dropped, since any text would deny."""
-    return approved or (reason if isinstance(reason, str) and reason.strip() else False)
+    return approved or denial(reason)
