@@ -19,11 +19,17 @@ class ModelError(MeshflowError):
         message: Names the cause.
         status_code: The HTTP status, if the provider gave one.
         retryable: Whether the same request might succeed later.
-        code: `context_length`, `rate_limit`, `quota`, `auth` or `content_filter`, whatever the
-            provider calls it. Empty for any other cause.
+        code: `context_length`, `rate_limit`, `quota`, `auth`, `content_filter` or `file`, whatever
+            the provider calls it. Empty for any other cause.
+
+    Attributes:
+        advice: For the code `file`: which of the task's files it is, and what its sender can do.
+        is_task: The provider's filter refused the task, so it is left out of `Result.messages`.
     """
 
     code: str = ""
+    advice: str = ""
+    is_task: bool = False
 
     def __init__(
         self,
@@ -84,6 +90,10 @@ class NobodyToAsk(MeshflowError):
         self.need = need
 
 
+class ReplicaLost(MeshflowError):
+    """A served run cannot go on after its server has died."""
+
+
 class RunChanged(MeshflowError):
     """A run is being resumed with other inputs or other nodes than those in its journal."""
 
@@ -110,9 +120,16 @@ class RunPaused(MeshflowError):
 
 def reworded(error: ModelError, message: str) -> ModelError:
     """A new error of the same kind, with no trace of the old one's words."""
-    return ModelError(
+    new = ModelError(
         message, status_code=error.status_code, retryable=error.retryable, code=error.code
     )
+    if error.advice:
+        new.advice = error.advice
+    return new
+
+
+def refuses_task(error: Exception | None) -> bool:
+    return isinstance(error, Blocked | ModelError) and error.is_task
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import os
 import re
@@ -19,8 +20,21 @@ PDF = "application/pdf"
 COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """Those that every protocol carries."""
 
-# Browsers on Windows call a CSV an Excel file.
-_VAGUE_TYPES = (None, "", "application/octet-stream", "application/vnd.ms-excel")
+UNKNOWN_TYPE = "application/octet-stream"
+
+# Browsers on Windows call a CSV an Excel file, and all of them call TypeScript a video.
+_VAGUE_TYPES = ("", UNKNOWN_TYPE, "application/vnd.ms-excel", "video/mp2t")
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "image/heic": rb"....ftyp(hei[cxms]|hev[cx])",
+    "image/avif": rb"....ftypavi[fs]",
+    "image/tiff": rb"II\*\0|MM\0\*",
+    "image/bmp": rb"BM....\0{4}",
+    PDF: rb"%PDF-",
+}
 _NEWER_TYPES = {
     ".jfif": "image/jpeg",
     ".md": "text/markdown",
@@ -36,6 +50,10 @@ _TEXT_TYPE = re.compile(
 )
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://[^\x00-\x1f\x7f]+")
 _DATA_URL = re.compile(r"data:([^,]{0,500}?)(;\s*base64)?,", re.IGNORECASE)
+
+
+class UnusableFile(ValueError):
+    """A file's content is at fault, and not the form in which it was given."""
 
 
 class File:
@@ -59,11 +77,11 @@ class File:
         self._label(media_type, name)
         self._data, self._url = bytes(data), ""
         if len(self._data) > MAX_FILE_BYTES:
-            raise ValueError(f"{mention(self)} is larger than {MAX_FILE_BYTES >> 20} MiB")
+            raise UnusableFile(f"{mention(self)} is larger than {MAX_FILE_BYTES >> 20} MiB")
         if is_text(self):
             text_of(self)
         elif not self._data:
-            raise ValueError(f"{mention(self)} is empty")
+            raise UnusableFile(f"{mention(self)} is empty")
 
     def _label(self, media_type: str, name: str) -> None:
         self._name = fix_surrogates(checks.instance("a file's name", name, str))
@@ -74,17 +92,12 @@ class File:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> File:
-        """Read a file. Its suffix gives its type, and an unknown suffix means plain text."""
+        """Read a file. Its suffix gives its type, or else its bytes do, or else it is text."""
         path = Path(path).expanduser()
         media_type = type_by_suffix(path.name)
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-        try:
-            return cls(data, media_type or "text/plain", name=path.name)
-        except ValueError as error:
-            if media_type or len(data) > MAX_FILE_BYTES:
-                raise
-            raise ValueError(f"{error}, and its suffix names no other known type") from None
+        return cls(data, media_type or _type_by_signature(data) or "text/plain", name=path.name)
 
     @classmethod
     def from_url(cls, url: str, media_type: str) -> File:
@@ -180,10 +193,27 @@ def type_by_suffix(name: str) -> str | None:
     return _types().get(PurePosixPath(name).suffix.lower())
 
 
-def likeliest_type(stated: str | None, name: str) -> str | None:
-    """`stated`, unless it is missing or vague and the suffix of `name` gives a type."""
+def likeliest_type(stated: str | None, name: str) -> str:
+    """`stated`, unless it is missing or vague. Then the suffix of `name` may give a type."""
     plain = _essence(stated) if isinstance(stated, str) else stated
-    return (plain in _VAGUE_TYPES and type_by_suffix(name)) or stated
+    return type_by_suffix(name) or UNKNOWN_TYPE if not stated or plain in _VAGUE_TYPES else stated
+
+
+def _type_by_signature(data: bytes) -> str | None:
+    found = (kind for kind, start in _SIGNATURES.items() if re.match(start, data[:16], re.DOTALL))
+    return next(found, None)
+
+
+def identified(file: File) -> File:
+    """`file` with the type that its bytes have. One of no known type is a text, if it can be."""
+    if file.url or is_text(file):
+        return file
+    if kind := _type_by_signature(file.data):
+        return file if kind == file.media_type else File(file.data, kind, name=file.name)
+    if file.media_type in _VAGUE_TYPES and b"\0" not in file.data:
+        with contextlib.suppress(UnusableFile):
+            return File(file.data, "text/plain", name=file.name)
+    return file
 
 
 @functools.cache
@@ -224,7 +254,8 @@ def text_of(file: File) -> str:
     try:
         return file.data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{mention(file)} is not UTF-8 text, at byte {error.start}") from None
+        cause = f"is not UTF-8 text, at byte {error.start}; if it is a text, save it as UTF-8"
+        raise UnusableFile(f"{mention(file)} {cause}") from None
 
 
 def as_base64(file: File) -> str:

@@ -5,6 +5,7 @@
 | `note`        | The message is a note of the call with this id                            |
 | `shown`       | What readers get in place of these fields                                 |
 | `shown_files` | What readers get in place of its files' names                             |
+| `asked`       | The user message with which a model was asked to call a tool, for a reply |
 | `relayed`     | The user did not write this user message: it tells what another agent did |
 
 Marks are stored with messages, so they are a format.
@@ -12,6 +13,7 @@ Marks are stored with messages, so they are a format.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -35,10 +37,32 @@ def marked(item: T, name: str, value: object) -> T:
     """`item` with that mark, or without it if `value` is empty."""
     if not (value or mark_of(item, name)):
         return item
-    marks = item.opaque.get(_OURS, {}) | {name: value}
-    marks = {key: each for key, each in marks.items() if each}
-    opaque = {key: each for key, each in item.opaque.items() if key != _OURS}
-    return attrs.evolve(item, opaque=opaque | {_OURS: marks} if marks else opaque)
+    return attrs.evolve(item, opaque=with_mark(item.opaque, name, value))
+
+
+def with_mark(opaque: dict[str, Any], name: str, value: object) -> dict[str, Any]:
+    marks = {key: each for key, each in (opaque.get(_OURS, {}) | {name: value}).items() if each}
+    others = {key: each for key, each in opaque.items() if key != _OURS}
+    return others | {_OURS: marks} if marks else others
+
+
+def is_users(message: Message) -> bool:
+    return message.role == "user" and not mark_of(message, "relayed")
+
+
+def task_position(messages: Sequence[Message]) -> int | None:
+    """Where the turn that a request is for begins."""
+    return next((i for i in reversed(range(len(messages))) if is_users(messages[i])), None)
+
+
+def files_owner(messages: Sequence[Message]) -> int | None:
+    """The position of the one message whose files a model must get, or else fail.
+
+    That is the task, unless another agent has had it and has handed the conversation over.
+    """
+    said = (i for i, m in enumerate(messages) if m.role == "user" and not mark_of(m, "asked"))
+    last = max(said, default=None)
+    return last if last is not None and is_users(messages[last]) else None
 
 
 def with_shown(item: T, **fields: str) -> T:

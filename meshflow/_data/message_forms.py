@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from meshflow._data.files import PDF, is_data_url, type_by_suffix
+from meshflow._data.files import PDF, UNKNOWN_TYPE, is_data_url, type_by_suffix
 from meshflow._util import checks
 
 # Where other libraries keep what a message says or does. To ignore one would be to lose that.
@@ -86,7 +86,8 @@ def _document(key: str, source: str, filename: Any) -> dict[str, Any]:
     if is_data_url(source):
         return {"media_type": "", "name": name, "url": source}  # the URL has the type
     path = name or (urlsplit(source).path if key == "url" else "")
-    return {"media_type": type_by_suffix(path) or PDF, "name": name, key: source}
+    otherwise = UNKNOWN_TYPE if name and key == "data" else PDF  # its bytes will tell
+    return {"media_type": type_by_suffix(path) or otherwise, "name": name, key: source}
 
 
 def _text_of(parts: list[Any]) -> str:

@@ -56,6 +56,11 @@ def noted_id(message: Message) -> str | None:
     return call_id
 
 
+def is_note(message: Message) -> bool:
+    """Also for one that a client has sent back, which has lost its mark."""
+    return message.role == "assistant" and message.content.startswith("[A note of a tool call")
+
+
 def without_notes(messages: Iterable[Message]) -> list[Message]:
     return [message for message in messages if noted_id(message) is None]
 

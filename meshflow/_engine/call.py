@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import attrs
 
 from meshflow._data.chunks import error_chunk
-from meshflow._data.errors import Blocked, MeshflowError, describe, leaves
+from meshflow._data.errors import MeshflowError, describe, leaves, refuses_task
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, labelled, with_notes
@@ -205,7 +205,7 @@ class Call:
 
     def report(self, error: Exception, node_id: int = 0, usage: Usage | None = None) -> bool:
         """Record a failure. Returns whether its `error` chunk was sent, closing the node."""
-        self.adopt({}, [error], is_blocked=_blocks_a_task(error))
+        self.adopt({}, [error], is_blocked=refuses_task(error))
         if self.quiet:
             return False
         run, kind, usage = self.run, type(error).__name__, usage or self.usage
@@ -276,9 +276,9 @@ class Call:
         self, status: Status, error: Exception | None, fatal_error: Exception | None
     ) -> Result[Any]:
         answer = self._answer if status in FINISHED else None
-        # If a guard refused a task before this call had any other message, this call's task is to
+        # If a task was refused before this call had any other message, this call's task is to
         # blame, even if the refused one was worded differently.
-        only_blocked = len(self.messages) == 1 and _blocks_a_task(fatal_error)
+        only_blocked = len(self.messages) == 1 and refuses_task(fatal_error)
         first = 1 if self.task_is_blocked or only_blocked else 0
         messages = self.messages
         if self._answer is None and len(messages) == 1 and (draft := self._childrens_draft()):
@@ -316,7 +316,3 @@ class Call:
 
 def _is_tool_use(message: Message) -> bool:
     return message.role == "tool" or bool(message.tool_calls)
-
-
-def _blocks_a_task(error: Exception | None) -> bool:
-    return isinstance(error, Blocked) and error.is_task

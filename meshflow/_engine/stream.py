@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import RunPaused
+from meshflow._data.files import File
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine.reader import NONE_ITEM, Reader
@@ -205,3 +206,8 @@ def is_detailed(stream: Stream[Any]) -> bool:
 def failures_of(stream: Stream[Any]) -> list[Exception]:
     """The exceptions behind the run's `error` chunks."""
     return stream._reader.run.ending.failures
+
+
+def files_of(stream: Stream[Any]) -> tuple[File, ...]:
+    """Those that came with the run's task."""
+    return stream._reader.run.options.files

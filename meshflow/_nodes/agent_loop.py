@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from meshflow._data.errors import MeshflowError, OutputError
+from meshflow._data.errors import MeshflowError, ModelError, OutputError
+from meshflow._data.marks import is_users
 from meshflow._data.messages import Message
 from meshflow._data.pairing import NOT_STARTED
 from meshflow._data.results import Result
@@ -20,6 +21,7 @@ from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.middleware import showing_of
+from meshflow._nodes.suspects import without_suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.final_result import FinalResult
 from meshflow._steps.model_call import call_model, through_journal
@@ -148,8 +150,34 @@ class AgentLoop:
     # A reply
 
     async def _ask(self, writer: ReplyWriter) -> Reply:
-        ctx = self._ctx
+        """Ask again without a part of the history, for as long as that may cure a refusal."""
         opening = self._opening = self._opening or await self._make_opening()
+        with closing(writer):
+            while True:
+                try:
+                    return await self._ask_with(opening, writer)
+                except ModelError as error:
+                    since = self._ctx.messages[1:]
+                    mended = (
+                        None
+                        if writer.text
+                        else without_suspects(opening.messages, since, error.code)
+                    )
+                    if mended is None:
+                        if error.code == "content_filter" and self._is_first_request:
+                            error.is_task = True
+                        raise
+                    opening = self._opening = attrs.evolve(opening, messages=mended)
+                    await writer.take_back(error)
+
+    @property
+    def _is_first_request(self) -> bool:
+        """Whether no model has taken this task before."""
+        said = self._assignment.conversation
+        return self._reply_number == 1 and (not said or is_users(said[-1]))
+
+    async def _ask_with(self, opening: Request, writer: ReplyWriter) -> Reply:
+        ctx = self._ctx
         request = attrs.evolve(
             opening,
             messages=(*opening.messages, *ctx.messages[1:]),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
+from meshflow._data.marks import marked
 from meshflow._data.messages import Message
 from meshflow._data.notes import RESULT_CHARACTERS, noted_id
 from meshflow._data.pairing import paired
@@ -67,7 +68,8 @@ def _with_results(conversation: Iterable[Message]) -> Iterator[tuple[Message, li
 
 def _as_text(reply: Message, results: list[Message], limit: int | None) -> Message:
     files = [file for result in results for file in result.files if limit is None]
-    return Message("user", prompts.what_another_did(reply, results, limit), files=files)
+    text = prompts.what_another_did(reply, results, limit)
+    return marked(Message("user", text, files=files), "relayed", True)
 
 
 def as_handed_to(

@@ -7,6 +7,7 @@ from functools import partial
 
 import attrs
 
+from meshflow._data.errors import ModelError
 from meshflow._data.messages import with_ids
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
@@ -43,26 +44,34 @@ async def call_model(
 
     `source` is the model to ask, or else a final tool's result, which stands in for the reply.
     """
-    try:
-        with step:
-            if middleware or isinstance(source, FinalResult):
-                write = source.write if isinstance(source, FinalResult) else partial(ask, source)
-                link = partial(_link, agent_context)
-                innermost = partial(_past_middleware, tracing.in_middleware.get(), write)
-                proceed: ProceedWithModel = chain(step, middleware, link, innermost)
-                if isinstance(source, FinalResult):
-                    proceed = partial(source.through, proceed)
-                with Setting(tracing.in_middleware, True):
-                    reply = await proceed(request, writer)
-            elif step.ctx.has_on_chunk:  # which may start a task that asks a model
-                reply = await ask(source, request, writer)
-            else:
-                reply = await call(source, request, writer)
-    finally:
-        writer.close()
+    with step:
+        if middleware or isinstance(source, FinalResult):
+            write = source.write if isinstance(source, FinalResult) else partial(ask, source)
+            link = partial(_link, agent_context)
+            innermost = partial(_past_middleware, tracing.in_middleware.get(), write)
+            proceed: ProceedWithModel = chain(step, middleware, link, innermost)
+            if isinstance(source, FinalResult):
+                proceed = partial(source.through, proceed)
+            with Setting(tracing.in_middleware, True):
+                reply = await proceed(request, writer)
+        elif step.ctx.has_on_chunk:  # which may start a task that asks a model
+            reply = await ask(source, request, writer)
+        else:
+            reply = await call(source, request, writer)
     if not reply.tool_calls:
+        if reply.finish_reason in ("length", "content_filter") and not writer.text.strip():
+            raise _cut_before_any_text(step.ctx.name, reply.finish_reason)
         return reply
     return attrs.evolve(reply, tool_calls=with_ids(reply.tool_calls, step.ctx.settings.call_ids))
+
+
+def _cut_before_any_text(name: str, reason: str) -> ModelError:
+    if reason == "content_filter":
+        return ModelError(f"the provider's filter left {name} no reply", code=reason)
+    return ModelError(
+        f"the reply of {name} reached max_tokens before it had any text, as a long thought may "
+        "make it: give the model a larger max_tokens, or have it think less"
+    )
 
 
 async def _past_middleware(

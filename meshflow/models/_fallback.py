@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
-from meshflow._data.errors import ModelError
+from meshflow._data.errors import ModelError, reworded
 from meshflow.models import Emit, Model, Reply, Request, ask
 from meshflow.models._names import check_model
 
@@ -46,12 +46,9 @@ class Fallback(Model):
                 errors.append(error)
         if len(errors) == 1:
             raise errors[0]
-        raise ModelError(
-            "; then ".join(map(str, errors)),
-            status_code=errors[-1].status_code,
-            retryable=any(error.retryable for error in errors),
-            code=errors[-1].code,
-        ) from errors[-1]
+        failure = reworded(errors[-1], "; then ".join(map(str, errors)))
+        failure.retryable = any(error.retryable for error in errors)
+        raise failure from errors[-1]
 
 
 class _Watched:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Mapping
 
 import attrs
+
+from meshflow._data.files import COMMON_IMAGES
 
 
 class Quirk(enum.StrEnum):
@@ -14,11 +17,15 @@ class Quirk(enum.StrEnum):
     NO_SCHEMA = enum.auto()
     NO_STREAM_OPTIONS = enum.auto()
     NO_PARALLEL_FIELD = enum.auto()
-    NO_FILES_IN_RESULTS = enum.auto()
+    CANNOT_SEE = enum.auto()
     OTHER_CAP_FIELD = enum.auto()
     NO_ENCRYPTED_REASONING = enum.auto()
     NEEDS_REASONING_CONTENT = enum.auto()
+    NEEDS_REASONING = enum.auto()
     NEEDS_THOUGHT_SIGNATURE = enum.auto()
+    NO_FORCED_CHOICE = enum.auto()
+    THINKS_UNASKED = enum.auto()
+    SMALL_CAP = enum.auto()
     DROP_SIGNED_REASONING = enum.auto()
 
 
@@ -45,7 +52,10 @@ class Profile:
         cap_field: Chat's field for `max_tokens`.
         call_id: A pattern for the ids that it takes back over Chat.
         required_choice: Chat's word for a `tool_choice` of any tool.
-        pdf_as_document_url: Chat takes a PDF in a `document_url` part, and not in a `file` part.
+        images: The types of image that OpenAI's protocols take there.
+        pdf_part: The type of part in which Chat takes a PDF. With none, only Responses does.
+        takes_pdfs: If false, no protocol does.
+        shortens_prompts: It cuts a prompt that is too long, and does not say so.
         any_order: It takes roles in any order, and several system messages.
         strict_schemas: It enforces only OpenAI's strict subset of JSON Schema, and only if asked.
         schemas_with_tools: An output schema leaves its models free to call tools.
@@ -70,7 +80,10 @@ class Profile:
     cap_field: str = "max_tokens"
     call_id: str = r".+"  # some gateways carry a signature in the id
     required_choice: str = "required"
-    pdf_as_document_url: bool = False
+    images: tuple[str, ...] = (*COMMON_IMAGES, "image/bmp", "image/tiff")
+    pdf_part: str | None = "file"
+    takes_pdfs: bool = True
+    shortens_prompts: bool = False
     any_order: bool = False
     strict_schemas: bool = False
     schemas_with_tools: bool = False
@@ -84,6 +97,7 @@ UNKNOWN = Profile()
 _LIKE_OPENAI = Profile(
     cap_field="max_completion_tokens",
     call_id=r".{1,40}",
+    images=COMMON_IMAGES,
     any_order=True,
     strict_schemas=True,
     schemas_with_tools=True,
@@ -127,6 +141,7 @@ PROFILES = {
         key_header="api-key",
         token_variable="AZURE_OPENAI_AD_TOKEN",
         telemetry_name="azure.ai.openai",
+        pdf_part=None,
         ask_for_encrypted_reasoning=True,
     ),
     "deepseek": Profile(
@@ -143,8 +158,10 @@ PROFILES = {
         path="/v1beta/openai",
         hosts=("generativelanguage.googleapis.com",),
         url_variable="GEMINI_BASE_URL",
-        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         telemetry_name="gcp.gemini",
+        images=(*COMMON_IMAGES, "image/heic", "image/heif"),
+        pdf_part="image_url",
         quirks=(Quirk.NEEDS_THOUGHT_SIGNATURE,),
     ),
     "groq": Profile(
@@ -166,7 +183,7 @@ PROFILES = {
         telemetry_name="mistral_ai",
         call_id=r"[A-Za-z0-9]{9}",
         required_choice="any",
-        pdf_as_document_url=True,
+        pdf_part="document_url",
         quirks=(Quirk.NO_STREAM_OPTIONS,),
     ),
     "moonshot": Profile(
@@ -186,6 +203,9 @@ PROFILES = {
         url_variable="OLLAMA_HOST",
         bare_host=True,
         telemetry_name="ollama",
+        takes_pdfs=False,
+        shortens_prompts=True,
+        quirks=(Quirk.NEEDS_REASONING,),
     ),
     "openrouter": Profile(
         origin="https://openrouter.ai",
@@ -206,6 +226,18 @@ PROFILES = {
         ask_for_encrypted_reasoning=True,
     ),
 }
+
+
+def _claude_version(name: str) -> tuple[int, int]:
+    """That of the model `name` at any provider, or zeros if it is not Claude."""
+    found = re.search(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)", name.lower())
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def quirks_of(name: str) -> set[Quirk]:
+    """Those that the model `name` is known to have, at any provider."""
+    since = {Quirk.THINKS_UNASKED: (5, 0), Quirk.NO_FORCED_CHOICE: (5, 5)}
+    return {quirk for quirk, version in since.items() if _claude_version(name) >= version}
 
 
 def profile_at(host: str) -> Profile:

@@ -289,5 +289,9 @@ async def test_one_bad_image_does_not_pass_for_a_model_that_cannot_see():
         Message("assistant", tool_calls=[ToolCall("look", id="a")]),
         Message("tool", call_id="a", files=[IMAGE]),
     ]
-    with Server(blind("chat", 400, "unsupported image")) as server, pytest.raises(ModelError):
-        await Agent("a", model=OpenAIChat("m", base_url=server.url)).run("Go", history=history)
+    with Server(blind("chat", 400, "unsupported image")) as server:
+        agent = Agent("a", model=OpenAIChat("m", base_url=server.url))
+        await agent.run("Go", history=history)
+        history[1] = Message("tool", call_id="a", files=[File(b"other", "image/png")])
+        await agent.run("Go", history=history)
+    assert ["image_url" in str(each.json) for each in server.requests] == [True, False, True]

@@ -21,7 +21,7 @@ from tests.support.server import DONE, Response, Server, answer, delta, refusal
 USUAL = {
     "azure": ("https://mine.openai.azure.com", "/openai/v1", "AZURE_OPENAI_API_KEY"),
     "deepseek": ("https://api.deepseek.com", "", "DEEPSEEK_API_KEY"),
-    "gemini": ("https://generativelanguage.googleapis.com", "/v1beta/openai", "GEMINI_API_KEY"),
+    "gemini": ("https://generativelanguage.googleapis.com", "/v1beta/openai", "GOOGLE_API_KEY"),
     "groq": ("https://api.groq.com", "/openai/v1", "GROQ_API_KEY"),
     "mistral": ("https://api.mistral.ai", "/v1", "MISTRAL_API_KEY"),
     "moonshot": ("https://api.moonshot.ai", "/v1", "MOONSHOT_API_KEY"),
@@ -101,7 +101,7 @@ async def test_a_variable_moves_a_prefix_to_another_address(provider, own_path, 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("provider", USUAL)
-async def test_a_host_gives_its_profile_and_the_usual_variable_comes_first(provider, monkeypatch):
+async def test_a_host_gives_its_profile_and_gets_only_its_own_key(provider, monkeypatch):
     def make(**client):
         return OpenAIChat("m", base_url=origin.upper() + path, max_tokens=5, **client)
 
@@ -111,8 +111,56 @@ async def test_a_host_gives_its_profile_and_the_usual_variable_comes_first(provi
     assert key_in(sent) == as_header(provider, "own")
     assert ("max_completion_tokens" in sent.json) == (provider in ("azure", "groq"))
     assert ("stream_options" in sent.json) == (provider != "mistral")
-    monkeypatch.setenv("OPENAI_API_KEY", "first")
-    assert key_in(await received(make)) == as_header(provider, "first")
+    monkeypatch.setenv("OPENAI_API_KEY", "another's")
+    assert key_in(await received(make)) == as_header(provider, "own")
+
+
+@pytest.mark.anyio
+async def test_of_googles_two_variables_the_one_that_its_sdk_prefers_wins(monkeypatch):
+    def make(**client):
+        return resolve_model("gemini:m", **client)
+
+    for name in ("GEMINI_API_KEY", "GOOGLE_API_KEY"):
+        monkeypatch.setenv(name, name)
+        assert key_in(await received(make)) == as_header("gemini", name)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("cls", "provider", "name"),
+    [
+        (OpenAIChat, None, "OPENAI"),
+        (OpenAIResponses, None, "OPENAI"),
+        (AnthropicMessages, None, "ANTHROPIC"),
+        (OpenAIChat, "groq", "GROQ"),
+    ],
+)
+async def test_a_key_from_the_environment_goes_only_to_its_own_address(
+    cls, provider, name, monkeypatch
+):
+    async def run(**settings):
+        model = cls("m", provider=provider, base_url=server.url, **settings)
+        await Agent("a", model=model).run("Hi")
+        return key_in(server.requests[-1])
+
+    for variable in (f"{name}_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_ORG_ID"):
+        monkeypatch.setenv(variable, "secret")
+    with Server(lambda sent: ok(sent) if key_in(sent) else refusal(401)) as server:
+        for elsewhere in ("", "http://127.0.0.1:1/v1", server.url.replace("http", "https")):
+            monkeypatch.setenv(f"{name}_BASE_URL", elsewhere)
+            with pytest.raises(ModelError, match=f"pass api_key=.*{name}_BASE_URL"):
+                await run()
+        assert await run(api_key="given") == {"authorization": "Bearer given"}
+        assert "secret" not in str(server.requests)
+        monkeypatch.setenv(f"{name}_BASE_URL", server.url + "/")
+        assert (await run())["authorization"] == "Bearer secret"
+
+
+@pytest.mark.anyio
+async def test_a_key_does_not_go_to_its_provider_unencrypted(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "own")
+    plain = "http://api.openai.com/v1"
+    assert not key_in(await received(lambda **client: OpenAIChat("m", base_url=plain, **client)))
 
 
 @pytest.mark.anyio

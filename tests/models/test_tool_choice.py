@@ -88,14 +88,37 @@ async def test_a_server_that_refuses_the_parallel_field_is_not_sent_it_again(pro
     [
         "Thinking mode does not support this tool_choice",
         "tool_choice specified is incompatible with thinking enabled",
+        'tool_choice: type "tool" and "any" are not supported for this model.',
     ],
 )
-async def test_a_refused_choice_is_an_error_and_is_never_dropped(protocol, said):
+async def test_a_refused_choice_is_asked_for_in_the_prompt(protocol, said):
     with Server(refusal(400, said), answers) as server:
         model = MODELS[protocol]("m", base_url=server.url)
-        with pytest.raises(ModelError, match=f"{said} .leave out tool_choice"):
-            await Agent("a", model=model, tools=[LOOK], tool_choice="look").run("Go")
-    assert len(server.requests) == 1
+        await Agent("a", model=model, tools=[LOOK], tool_choice="look").run("Go")
+    assert choices(server)[1:] == [{}] and "Call look now" in str(server.requests[1].json)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_forced"),
+    [
+        ("claude-sonnet-4-20250514", True),
+        ("claude-3-7-sonnet", True),
+        ("claude-opus-5", True),
+        ("claude-opus-5-5", False),
+        ("anthropic/claude-sonnet-5.6", False),
+        ("claude-haiku-6", False),
+    ],
+)
+async def test_newer_claudes_are_asked_in_the_prompt_and_keep_their_thinking(name, is_forced):
+    def thinks(request):
+        return strict.reply(request, "", ["a"], thinks=True)
+
+    with Server(thinks, answers) as server:
+        model = AnthropicMessages(name, base_url=server.url)
+        await Agent("a", model=model, tools=[LOOK], tool_choice="required").run("Go")
+    first, second = (str(each.json) for each in server.requests)
+    assert ("tool_choice" in first, "one of your tools" in first) == (is_forced, not is_forced)
+    assert "signature" in second
 
 
 @pytest.mark.parametrize(
@@ -121,11 +144,11 @@ async def test_a_choice_goes_with_adaptive_thinking_but_not_with_a_budget_for_it
         return Agent("a", model=model, tools=[LOOK], tool_choice=choice, parallel_tools=False)
 
     with Server(answers) as server:
-        with pytest.raises(ModelError, match="while its thinking is 'enabled'"):
-            await thinker("look", type="enabled", budget_tokens=1024).run("Go")
+        await thinker("look", type="enabled", budget_tokens=1024).run("Go")
         await thinker(None, type="enabled", budget_tokens=1024).run("Go")
         await thinker("look", type="adaptive").run("Go")
-    assert [each["tool_choice"]["type"] for each in choices(server)] == ["auto", "tool"]
+    assert [each["tool_choice"]["type"] for each in choices(server)] == ["auto", "auto", "tool"]
+    assert "Call look now" in str(server.requests[0].json)
 
 
 async def test_a_resumed_turn_is_not_forced_again():

@@ -186,5 +186,5 @@ async def test_a_file_deeper_in_a_result_is_refused():
 
 def test_bytes_of_an_unknown_suffix_are_refused_as_such(tmp_path):
     (tmp_path / "scan").write_bytes(b"\xff\xd8")
-    with pytest.raises(ValueError, match=r"not UTF-8 text.* suffix names no other known type"):
+    with pytest.raises(ValueError, match=r"'scan'.* not UTF-8 text.* save it as UTF-8"):
         File.from_path(tmp_path / "scan")

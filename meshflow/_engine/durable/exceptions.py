@@ -13,7 +13,7 @@ from typing import Any
 
 from meshflow._data.errors import Blocked, ModelError
 
-_OWN_FIELDS = {ModelError: ("code",), Blocked: ("reason",), OSError: ("errno", "strerror")}
+_OWN_FIELDS = {ModelError: ("code", "advice"), Blocked: ("reason",), OSError: ("errno", "strerror")}
 _PYDANTICS = "pydantic_core", "ValidationError"
 
 

@@ -148,7 +148,7 @@ class SavedNode:
 
     def messages(self, task: Message) -> list[Message]:
         """As the result of a run that ended here has them."""
-        said, children = [task], self.children()
+        said, children = [] if self._is_task_refused() else [task], self.children()
         turns = [child for child in children if child.keys[0].startswith("turn ")]
         if self.get("speaker 0") is not None:
             said += (message for turn in turns for message in turn._answer())
@@ -157,6 +157,14 @@ class SavedNode:
         else:
             said += self._answer()
         return with_notes(said, self.made_calls(), self.name, has_answer=self.output() is not None)
+
+    def _is_task_refused(self) -> bool:
+        """Every member of a team is given the team's task."""
+        ending = self.get("ending") or {}
+        branches = ending.get("branches") or filter(None, [ending.get("branch")])
+        members = (child for child in self.children() if child.keys[0].startswith("member "))
+        is_own = any(branch["is_blocked"] for branch in branches)
+        return is_own or any(member._is_task_refused() for member in members)
 
     def _answer(self) -> Iterator[Message]:
         if (output := self.output()) is not None:

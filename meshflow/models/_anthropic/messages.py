@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -29,6 +29,7 @@ VERSION = "2026-10-21"
 VERSION_WITH_SAMPLING = "2023-06-01"
 """The last that takes `temperature`, `top_p` and `top_k`."""
 DEFAULT_MAX_TOKENS = 8192
+THINKING_MAX_TOKENS = 64_000
 MAX_PAUSES = 20
 
 _CACHE = {"type": "ephemeral"}
@@ -42,19 +43,15 @@ class AnthropicMessages(HTTPModel):
 
     Args:
         base_url: Needs no `/v1`. Defaults to `$ANTHROPIC_BASE_URL`, then to Anthropic's own.
-        api_key: Defaults to `$ANTHROPIC_API_KEY`, then to `$ANTHROPIC_AUTH_TOKEN`.
-        max_tokens: The protocol demands a cap, so this defaults to 8,192.
+        api_key: Defaults to `$ANTHROPIC_API_KEY`, then to `$ANTHROPIC_AUTH_TOKEN`, but only at
+            Anthropic or at `$ANTHROPIC_BASE_URL`.
+        max_tokens: The protocol demands a cap, so this defaults to 8,192 and any budget for
+            thinking, or to 64,000 from Claude 5 on.
         cache: Ask the provider to cache the prompt. Writing costs more, and reading far less.
     """
 
     _protocol = "anthropic-messages"
     _path = MESSAGES_PATH
-    _carrier = Carrier(
-        name="Messages",
-        as_data=(*COMMON_IMAGES, PDF),
-        at_url=(*COMMON_IMAGES, PDF),
-        in_results=True,
-    )
     _default_provider = "anthropic"
 
     def __init__(
@@ -99,7 +96,6 @@ class AnthropicMessages(HTTPModel):
 
         The server pauses a long use of its own tools, and goes on once it is sent the reply so far.
         """
-        self._check_thinking(request)
         reply, pauses = await super().generate(request, emit), 0
         while reply.finish_reason == "pause_turn" and not reply.tool_calls:
             if (pauses := pauses + 1) > MAX_PAUSES:
@@ -115,17 +111,27 @@ class AnthropicMessages(HTTPModel):
             reply = attrs.evolve(reply, usage=spent and reply.usage and spent + reply.usage)
         return reply
 
-    def _check_thinking(self, request: Request) -> None:
-        """Refuse a `tool_choice` together with enabled thinking, as the server would.
+    @property
+    def _carrier(self) -> Carrier:
+        types = COMMON_IMAGES + self._pdfs
+        return Carrier(name="Messages", as_data=types, at_url=types, in_results=True)
 
-        Turning thinking off for that one request is no cure, since it cannot start within a turn.
-        """
+    def _known_quirks(self) -> set[str]:
+        """The server refuses a forced call together with a budget for thinking."""
+        return super()._known_quirks() | ({Quirk.NO_FORCED_CHOICE} if self._thinking else set())
+
+    @property
+    def _thinking(self) -> int:
         match self._extra_body:
-            case {"thinking": {"type": "enabled"}} if request.tool_choice is not None:
-                raise ModelError(
-                    f"model {self.name!r} cannot be made to call a tool while its thinking is "
-                    "'enabled': leave out tool_choice, or make the thinking 'adaptive'"
-                )
+            case {"thinking": {"type": "enabled", "budget_tokens": int(budget)}}:
+                return budget
+        return 0
+
+    def _cap(self, quirks: Quirks) -> int:
+        """Thinking counts towards the cap, so the default leaves room for it."""
+        thinks = Quirk.THINKS_UNASKED in quirks and Quirk.SMALL_CAP not in quirks
+        room = THINKING_MAX_TOKENS if thinks else DEFAULT_MAX_TOKENS + self._thinking
+        return self._max_tokens or room
 
     def _protocol_headers(self) -> dict[str, str]:
         fields = {"temperature": self._temperature} | self._extra_body
@@ -143,7 +149,7 @@ class AnthropicMessages(HTTPModel):
     def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
         mended = self._history(request, quirks, r"[A-Za-z0-9_-]{1,64}")
         system: Any = "\n\n".join(each.content for each in mended if each.role == "system")
-        rest = (message for message in mended if message.role != "system")
+        rest = [message for message in mended if message.role != "system"]
         messages = list(_wire_messages(rest, self._provider))
         if not messages or messages[0]["role"] != "user":
             messages.insert(0, {"role": "user", "content": history.NOTHING})
@@ -169,7 +175,7 @@ class AnthropicMessages(HTTPModel):
             "system": system or None,
             "messages": messages,
             "stream": True,
-            "max_tokens": self._max_tokens or DEFAULT_MAX_TOKENS,
+            "max_tokens": self._cap(quirks),
             "temperature": self._temperature,
             "tools": tools or None,
             "tool_choice": _tool_choice(request, quirks),
@@ -187,7 +193,7 @@ def _tool_choice(request: Request, quirks: Quirks) -> dict[str, Any] | None:
     return {"type": "tool", "name": request.tool_choice, **one_call}
 
 
-def _wire_messages(messages: Iterable[Message], provider: str) -> Iterator[dict[str, Any]]:
+def _wire_messages(messages: list[Message], provider: str) -> Iterator[dict[str, Any]]:
     # The server joins messages of one role. Only results have to arrive as one message.
     for role, group in itertools.groupby(messages, lambda message: message.role):
         if role == "tool":
@@ -195,7 +201,22 @@ def _wire_messages(messages: Iterable[Message], provider: str) -> Iterator[dict[
         elif role == "user":
             yield from ({"role": role, "content": _said(message)} for message in group)
         else:
-            yield from ({"role": role, "content": _content(message, provider)} for message in group)
+            for message in group:
+                content = _content(message, provider)
+                yield {
+                    "role": role,
+                    "content": content if message is messages[-1] else _ended(content),
+                }
+
+
+def _ended(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """A reply that was cut off may end in a thought or in a search, which the server refuses."""
+    if isinstance(content, str) or any(block["type"] == "tool_use" for block in content):
+        return content
+    blocks = list(content)
+    while blocks and blocks[-1]["type"] in (*history.THINKING, "server_tool_use", "mcp_tool_use"):
+        blocks.pop()
+    return blocks or history.NOTHING
 
 
 def _text_of(blocks: list[dict[str, Any]]) -> str:

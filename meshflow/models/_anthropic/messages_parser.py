@@ -144,6 +144,7 @@ class MessagesParser(Parser):
         start = msgspec.convert(fields, _Start)
         self._by_index[index] = block = _Block(start.type, fields)
         self._blocks.append(block)
+        self.is_thinking = start.type in ("thinking", "redacted_thinking")
         if start.type == "tool_use":
             self._call_count += 1
             check_call_count(self._call_count)

@@ -21,7 +21,7 @@ from meshflow.models._local.generation import Generation
 from meshflow.models._local.loading import load
 from meshflow.models._think import ThinkSplitter
 from meshflow.models._wire import history
-from meshflow.models._wire.files import Carrier, files_in
+from meshflow.models._wire.files import Carrier
 
 T = TypeVar("T")
 
@@ -69,9 +69,11 @@ class LocalModel(Model):
                 f"the local model {self.name} cannot {feature}; "
                 "use a model behind a server, such as 'ollama:NAME'"
             )
-        messages = history.for_server(request.messages, "local")
-        _CARRIER.check(files_in(messages), self.name)
-        reply = Generation(await load(self.name), self.max_tokens, self.temperature)
+        _CARRIER.carried(request.messages, self.name, can_see=True)  # before a slow load
+        loaded = await load(self.name)
+        carried = _CARRIER.carried(request.messages, self.name, can_see=loaded.vision is not None)
+        messages = history.for_server(carried, "local")
+        reply = Generation(loaded, self.max_tokens, self.temperature)
         worker, think = _Worker(self.name), ThinkSplitter()
         try:
             await worker.run(lambda: reply.begin(messages))

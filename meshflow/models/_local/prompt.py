@@ -10,7 +10,7 @@ from meshflow._data.errors import ModelError
 from meshflow._data.files import File, mention
 from meshflow._data.messages import Message
 from meshflow.models._local.loading import Loaded
-from meshflow.models._wire.files import files_in
+from meshflow.models._wire.files import ONLY_TEXT, files_in, refuse_files
 
 # A step cannot be interrupted, so a long prompt is read in pieces that cost a few tokens' time.
 PROMPT_PIECE = 64
@@ -37,10 +37,11 @@ class Prompt:
             # Some templates of vision models leave the first token to the tokenizer.
             needs_start = not text.startswith(tokenizer.bos_token or "")
         elif images:
-            raise ModelError(
+            error = ModelError(
                 f"the local model {model.name} cannot be sent {mention(images[0])}: it runs as "
                 "a text model; use a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
             )
+            raise refuse_files(error, images[:1], ONLY_TEXT)
         else:
             plain = [{"role": m.role, "content": self._as_text(m.content)} for m in messages]
             text = tokenizer.apply_chat_template(plain, add_generation_prompt=True, tokenize=False)

@@ -35,7 +35,8 @@ class OpenAIChat(OpenAIModel):
         provider: Such as `"groq"`. Sets the address, the key's variable and the form of requests.
             Without it, the variables are OpenAI's, and the host decides the form.
         base_url: Usually ends in `/v1`. Defaults to `$OPENAI_BASE_URL`, then to OpenAI's own.
-        api_key: Defaults to `$OPENAI_API_KEY`. With `""`, none is sent.
+        api_key: Defaults to `$OPENAI_API_KEY`, but only at OpenAI or at `$OPENAI_BASE_URL`. With
+            `""`, none is sent.
         max_tokens: A cap on the reply. Reaching it gives `finish_reason="length"`.
         temperature: Sent only if set.
         extra_body: Fields that add to the request's, or replace them. `None` removes one.
@@ -50,9 +51,13 @@ class OpenAIChat(OpenAIModel):
 
     _protocol = "openai-chat"
     _path = "/chat/completions"
-    _carrier = Carrier(
-        name="Chat Completions", as_data=("image/*", PDF), at_url=("image/*",), in_results=False
-    )
+
+    @property
+    def _carrier(self) -> Carrier:
+        types = self._profile.images + (self._pdfs if self._profile.pdf_part else ())
+        return Carrier(
+            name="Chat Completions", as_data=types, at_url=("image/*",), in_results=False
+        )
 
     def _parser(self, request: Request, quirks: Quirks) -> ChatParser:
         return ChatParser(self._provider, quirks)
@@ -82,7 +87,7 @@ class OpenAIChat(OpenAIModel):
     def _advice(self, cause: str) -> str:
         if _POINTS_TO_RESPONSES.search(cause):
             return responses_advice(self.name)
-        return super()._advice(cause)
+        return ""
 
 
 def responses_advice(name: str) -> str:
@@ -114,9 +119,9 @@ def _message(message: Message, provider: str, profile: Profile, quirks: Quirks) 
 
 
 def _file(profile: Profile, file: File) -> Part:
-    if file.media_type != PDF:
+    if file.media_type != PDF or profile.pdf_part == "image_url":
         return {"type": "image_url", "image_url": {"url": as_url(file)}}
-    if profile.pdf_as_document_url:
+    if profile.pdf_part == "document_url":
         return {"type": "document_url", "document_url": as_url(file)}
     return {"type": "file", "file": pdf_data(file)}
 

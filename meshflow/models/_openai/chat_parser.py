@@ -107,6 +107,7 @@ class ChatParser(Parser):
         super().__init__(provider, quirks)
         self._refused = False
         self._reasoning_content: list[str] = []
+        self._reasoning: list[str] = []
         self._details: ReasoningDetails | None = None
         self._details_repeat = False
         """Reasoning has come without `reasoning_details`, so any text in those was shown before."""
@@ -178,6 +179,8 @@ class ChatParser(Parser):
     def _read_reasoning(self, delta: _Delta) -> str:
         """A delta may have the same text under all three names."""
         text = delta.reasoning if isinstance(delta.reasoning, str) else ""
+        if text and Quirk.NEEDS_REASONING in self._quirks:
+            self._reasoning.append(text)
         if delta.reasoning_content:
             self._reasoning_content.append(text := delta.reasoning_content)
         details = delta.reasoning_details if isinstance(delta.reasoning_details, list) else []
@@ -228,7 +231,10 @@ class ChatParser(Parser):
         is_wanted = calls or Quirk.NEEDS_REASONING_CONTENT in self._quirks
         reasoning = fix_surrogates("".join(self._reasoning_content)) if is_wanted else ""
         details = self._details and self._details.finish()
-        return self._reply(calls, reasoning_content=reasoning, reasoning_details=details)
+        plain = fix_surrogates("".join(self._reasoning)) if calls else ""
+        return self._reply(
+            calls, reasoning_content=reasoning, reasoning=plain, reasoning_details=details
+        )
 
 
 def _finish_reason(word: str) -> str:

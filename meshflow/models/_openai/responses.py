@@ -29,9 +29,11 @@ class OpenAIResponses(OpenAIModel):
 
     _protocol = "openai-responses"
     _path = RESPONSES_PATH
-    _carrier = Carrier(
-        name="Responses", as_data=("image/*", PDF), at_url=("image/*", PDF), in_results=True
-    )
+
+    @property
+    def _carrier(self) -> Carrier:
+        as_data, at_url = self._profile.images + self._pdfs, ("image/*", *self._pdfs)
+        return Carrier(name="Responses", as_data=as_data, at_url=at_url, in_results=True)
 
     def _parser(self, request: Request, quirks: Quirks) -> ResponsesParser:
         cap = self._extra_body.get("max_output_tokens", self._max_tokens)

@@ -102,6 +102,7 @@ class ResponsesParser(Parser):
             return [("reasoning", "\n\n")]
         if type == "response.output_item.added":
             self._calls_begun += _object(event.item).get("type") == "function_call"
+            self.is_thinking = event.item.get("type") == "reasoning"
         elif type == "response.output_item.done":
             self._take(_object(event.item))
         elif type in _ENDINGS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ from meshflow._http.urls import endpoint
 from meshflow._util import checks
 from meshflow._util.environment import environment
 from meshflow.models._profiles import PROFILES, UNKNOWN, Profile, profile_at
-from meshflow.models._wire.ollama import ollama_url
+from meshflow.models._wire.ollama import OLLAMA_PORT, ollama_url
 
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/responses"
@@ -30,6 +31,8 @@ class Access:
     url: httpx2.URL
     _sources: tuple[Profile, ...]
     """The profiles whose environment variables may hold the key, in the order to try them."""
+    _named: Profile
+    """The provider that the model was given, or else the one that defines its protocol."""
 
     @classmethod
     def find(cls, provider: str | None, default: str, base_url: str | None, path: str) -> Access:
@@ -43,18 +46,22 @@ class Access:
         if not base_url:
             setting, base_url = source.url_variable, _usual_url(name, path)
         url = endpoint(setting, base_url, path)
-        profile = profile_at(url.host) if provider is None else source
+        profile = source
+        if provider is None:
+            profile = PROFILES["ollama"] if url.port == OLLAMA_PORT else profile_at(url.host)
         given = httpx2.URL(base_url).path
         is_root = setting != "base_url" and source.variable_is_root and not _API_PATH.search(given)
         if is_root or given == "/":
             url = endpoint(setting, base_url, (_usual_path(profile, path) or "") + path)
         if path == RESPONSES_PATH and profile.chat_only_path:
             url = url.copy_with(path=re.sub(profile.chat_only_path, "", url.path))
-        return cls(profile, url, (source, profile))
+        return cls(
+            profile, url, tuple(each for each in (source, profile) if _is_at(each, url)), source
+        )
 
     def credentials(self, api_key: str | None, headers: Mapping[str, str]) -> dict[str, str]:
         """The headers that say who is asking. The user's own `headers` will be laid over them."""
-        source, is_token = self._sources[0], False
+        source, is_token = (self._named if self._named in self._sources else UNKNOWN), False
         if api_key is None:
             source, variable = self._find_key()
             api_key, is_token = environment(variable), variable == source.token_variable
@@ -86,8 +93,28 @@ class Access:
             return None
         return (
             f"set {self.profile.key_variables[0]}, "
-            f"or set {self._sources[0].url_variable} to use another server"
+            f"or set {self._named.url_variable} to use another server"
         )
+
+    def advice_on_key(self, headers: httpx2.Headers) -> str:
+        """What to add to a refusal for want of a key, if none is sent."""
+        if any(map(_CREDENTIAL.search, headers)):
+            return ""
+        return (
+            " (no key was sent: pass api_key=, since a key in the environment goes only to its "
+            f"provider, or to the address in a variable such as {self._named.url_variable})"
+        )
+
+
+def _is_at(profile: Profile, url: httpx2.URL) -> bool:
+    """Whether `url` is the provider's own, or at the address in the provider's own variable."""
+    if url.scheme == "https" and url.port is None and profile_at(url.host) is profile:
+        return True
+    for address in (profile.origin, environment(profile.url_variable)):
+        with contextlib.suppress(httpx2.InvalidURL):
+            if ((own := httpx2.URL(address)).scheme, own.netloc) == (url.scheme, url.netloc):
+                return True
+    return False
 
 
 def _usual_url(name: str, path: str) -> str:

@@ -13,11 +13,14 @@ from urllib.parse import urlsplit
 import attrs
 
 from meshflow._data.errors import ModelError
-from meshflow._data.files import File, as_base64, has_text, is_text, mention, text_of
+from meshflow._data.files import File, as_base64, has_text, identified, is_text, mention, text_of
+from meshflow._data.marks import files_owner
 from meshflow._data.messages import Message
 from meshflow._util.redaction import redact
 
 Part = dict[str, Any]
+
+ONLY_TEXT = "it reads only text, so send what the file says as text"
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/\\]+=*")  # JSON may have escaped some of it
 _MARK_LENGTH = 8
@@ -30,8 +33,8 @@ class Carrier:
 
     Args:
         name: What errors call it.
-        as_data: The types whose bytes it takes, such as `image/*`.
-        at_url: The types whose URLs it takes.
+        as_data: The types whose bytes it takes.
+        at_url: The types whose URLs it takes, such as `image/*`.
         in_results: Whether a tool's result can hold them.
     """
 
@@ -40,19 +43,49 @@ class Carrier:
     at_url: tuple[str, ...]
     in_results: bool
 
-    def check(self, files: Iterable[File], model: str) -> None:
-        for file in files:
-            if cause := self._objection(file):
-                raise ModelError(f"model {model!r} cannot be sent {mention(file)}: {cause}")
+    def carried(self, messages: Sequence[Message], model: str, *, can_see: bool) -> list[Message]:
+        """`messages` with their texts inline, and notes for the files that cannot be sent.
 
-    def _objection(self, file: File) -> str:
-        if file.url and _is_among(file, self.at_url):
-            return ""
-        if not (is_text(file) or _is_among(file, self.as_data)):
-            return f"{self.name} takes only these types: {', '.join(('text', *self.as_data))}"
-        if file.url:
-            return f"{self.name} takes that type only as bytes, and meshflow fetches no URL"
-        return ""
+        The task is about its own files, so one of those is an error instead.
+        """
+        owner, carried = files_owner(messages), list(messages)
+        for position, message in enumerate(messages):
+            if not message.files:
+                continue
+            message = attrs.evolve(message, files=list(map(identified, message.files)))
+            unsent = [file for file in message.files if self._objection(file)]
+            if position == owner:
+                self._require(messages[position].files, model)
+            elif not can_see:
+                unsent = [file for file in message.files if not has_text(file)]
+            carried[position] = _with_texts_inline(with_notes(message, unsent))
+        return carried
+
+    def _require(self, files: Iterable[File], model: str) -> None:
+        for file in files:
+            if objection := self._objection(identified(file)):
+                cause, remedy = objection
+                error = ModelError(f"model {model!r} cannot be sent {mention(file)}: {cause}")
+                raise refuse_files(error, [file], remedy)
+
+    def _objection(self, file: File) -> tuple[str, str] | None:
+        """Why it cannot be sent, and what its sender can do."""
+        if has_text(file) or _is_among(file, self.at_url if file.url else self.as_data):
+            return None
+        if file.url and (is_text(file) or _is_among(file, self.as_data)):
+            cause = f"{self.name} takes that type only as bytes, and meshflow fetches no URL"
+            return cause, "send its bytes, and not a URL"
+        kinds = ["text in UTF-8", *(kind.partition("/")[2].upper() for kind in self.as_data)]
+        return (
+            f"{self.name} takes only these types: {', '.join(('text', *self.as_data))}",
+            f"it is {file.media_type}, so save it as one of these: {', '.join(kinds)}",
+        )
+
+
+def refuse_files(error: ModelError, files: Iterable[File], remedy: str) -> ModelError:
+    error.code = "file"
+    error.advice = f"the model cannot take {' or '.join(map(mention, files))}: {remedy}"
+    return error
 
 
 def _is_among(file: File, patterns: tuple[str, ...]) -> bool:
@@ -63,7 +96,7 @@ def files_in(messages: Iterable[Message]) -> list[File]:
     return [file for message in messages for file in message.files]
 
 
-def with_texts_inline(message: Message) -> Message:
+def _with_texts_inline(message: Message) -> Message:
     """`message`, with its text files as part of its content, which any model can read."""
     texts = [_tagged(file) for file in message.files if has_text(file)]
     if not texts:
@@ -74,17 +107,14 @@ def with_texts_inline(message: Message) -> Message:
     return attrs.evolve(message, content=content, files=others)
 
 
-def with_notes_for_a_tools_files(message: Message) -> Message:
-    """Replace the images and PDFs in a tool's result with notes, for a model that cannot see.
-
-    A user's files stay, since the task is about them.
-    """
-    unseen = [file for file in message.files if not has_text(file)]
-    if message.role != "tool" or not unseen:
+def with_notes(message: Message, unsent: Sequence[File]) -> Message:
+    """`message`, which tells the model of each of the `unsent` files in its place."""
+    if not unsent:
         return message
-    lines = [message.content, *(f"[{file.media_type}, not shown]" for file in unseen)]
-    texts = list(filter(has_text, message.files))
-    return attrs.evolve(message, content="\n".join(filter(None, lines)), files=texts)
+    named = (f"{file.media_type} {_quoted(file.name) if file.name else ''}" for file in unsent)
+    lines = [message.content, *(f"[{name.strip()}, not shown]" for name in named)]
+    files = [file for file in message.files if file not in unsent]
+    return attrs.evolve(message, content="\n".join(filter(None, lines)), files=files)
 
 
 def _tagged(file: File) -> str:

@@ -17,9 +17,10 @@ from typing import Any
 import attrs
 import msgspec
 
+from meshflow._data.marks import mark_of
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import paired
-from meshflow.models._wire.files import files_in, with_notes_for_a_tools_files, with_texts_inline
+from meshflow.models._wire.files import files_in
 from meshflow.models._wire.parser import REASONING_RESTARTS, count_values
 
 THINKING = ("thinking", "redacted_thinking")
@@ -40,7 +41,6 @@ def for_server(
     call_id: str = r".+",
     any_order: bool = False,
     drop_signed_reasoning: bool = False,
-    drop_tools_files: bool = False,
     files_in_results: bool = False,
 ) -> list[Message]:
     """`messages` as a server will take them. Each keeps only the opaque data of `provider`.
@@ -49,13 +49,9 @@ def for_server(
         call_id: A pattern for the ids of tool calls that the server takes.
         any_order: The server needs neither alternating roles nor a single system message.
         drop_signed_reasoning: The server has refused the signed reasoning in this history.
-        drop_tools_files: The model cannot see, so the images and PDFs of tools become notes.
         files_in_results: The server takes images and PDFs in a tool's result.
     """
-    if has_files := any(message.files for message in messages):
-        if drop_tools_files:
-            messages = [with_notes_for_a_tools_files(message) for message in messages]
-        messages = [with_texts_inline(message) for message in messages]
+    has_files = any(message.files for message in messages)
     mended = _with_own_opaque(paired(messages), provider, drop_signed_reasoning)
     mended = [m for m in mended if not _is_empty(m, provider, is_last=m is mended[-1])]
     mended = list(_with_valid_calls(mended, call_id))
@@ -100,7 +96,7 @@ def _with_own_opaque(messages: list[Message], provider: str, drop_signed: bool) 
     """
     changed = []
     for message in reversed(messages):
-        fields = dict(kept(message.opaque, provider))
+        fields, asked = dict(kept(message.opaque, provider)), mark_of(message, "asked")
         restarts = bool(fields.pop(REASONING_RESTARTS, False))
         if drop_signed:
             blocks = parts_of(message, provider, "content")
@@ -111,6 +107,8 @@ def _with_own_opaque(messages: list[Message], provider: str, drop_signed: bool) 
         if message.opaque:
             message = attrs.evolve(message, opaque={provider: fields} if fields else {})
         changed.append(message)
+        if fields and isinstance(asked, str):  # its signature holds only after that
+            changed.append(Message("user", asked))
         drop_signed |= restarts
     return changed[::-1]
 

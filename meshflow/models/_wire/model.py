@@ -5,33 +5,37 @@ from __future__ import annotations
 import abc
 import json
 import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, ClassVar
 
 import anyio
+import attrs
 import httpx2
 
 from meshflow._data.errors import ModelError
+from meshflow._data.files import PDF
+from meshflow._data.marks import marked
 from meshflow._data.messages import Message
 from meshflow._data.usage import Price, Usage
 from meshflow._http.headers import checked_headers
 from meshflow._http.pool import Pool
 from meshflow._http.proxies import proxy_for
+from meshflow._http.transport import Exchange
 from meshflow._util import checks
 from meshflow._util.environment import tidy
 from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing, RemoteModel
 from meshflow.models._calling import current_payer, withdraw_wrapper
-from meshflow.models._profiles import Quirk
-from meshflow.models._wire import history
+from meshflow.models._profiles import Quirk, quirks_of
+from meshflow.models._wire import history, ollama
 from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
-from meshflow.models._wire.files import Carrier, files_in
+from meshflow.models._wire.files import Carrier
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
 from meshflow.models._wire.sender import Sender
-from meshflow.models._wire.tool_choice import advice_on_choice, check_choice
+from meshflow.models._wire.tool_choice import check_choice, choice_in_words
 
 # All other waiting is the stall timeout's business.
 TIMEOUT = httpx2.Timeout(None, connect=10)
@@ -49,7 +53,6 @@ class HTTPModel(RemoteModel):
 
     _protocol: ClassVar[str]
     _path: ClassVar[str]
-    _carrier: ClassVar[Carrier]
     _default_provider: ClassVar[str]
     """The one that defines the protocol."""
 
@@ -103,6 +106,7 @@ class HTTPModel(RemoteModel):
         credentials = access.credentials(api_key, headers := headers or {})
         self._headers = checked_headers(_HEADERS, self._protocol_headers(), credentials, headers)
         self._missing_key = access.missing_key(self._headers)
+        self._advice_on_key = access.advice_on_key(self._headers)
         self._max_retries = max_retries
         self._stall_timeout = stall_timeout
         self._max_concurrency = max_concurrency
@@ -124,25 +128,36 @@ class HTTPModel(RemoteModel):
     def _parser(self, request: Request, quirks: Quirks) -> Parser:
         """A parser for one reply."""
 
+    @property
+    @abc.abstractmethod
+    def _carrier(self) -> Carrier:
+        """Which files the protocol can send to this server."""
+
+    def _known_quirks(self) -> set[str]:
+        return {*self._profile.quirks, *quirks_of(self.name)}
+
     def _protocol_headers(self) -> dict[str, str]:
         return {}
 
     def _advice(self, cause: str) -> str:
         """What to add to an error that the user can cure with another setting."""
-        return advice_on_choice(cause)
+        return ""
 
     def _history(self, request: Request, quirks: Quirks, call_id: str) -> list[Message]:
-        mended = history.for_server(
-            request.messages,
+        carrier, can_see = self._carrier, Quirk.CANNOT_SEE not in quirks
+        messages = carrier.carried(request.messages, self.name, can_see=can_see)
+        return history.for_server(
+            messages,
             self._provider,
             call_id=call_id,
             any_order=self._profile.any_order,
             drop_signed_reasoning=Quirk.DROP_SIGNED_REASONING in quirks,
-            drop_tools_files=Quirk.NO_FILES_IN_RESULTS in quirks,
-            files_in_results=self._carrier.in_results,
+            files_in_results=carrier.in_results,
         )
-        self._carrier.check(files_in(mended), self.name)
-        return mended
+
+    @property
+    def _pdfs(self) -> tuple[str, ...]:
+        return (PDF,) if self._profile.takes_pdfs else ()
 
     def _output_schema(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:
         """The schema for the server to enforce. The agent states it and checks it in any case."""
@@ -181,11 +196,31 @@ class HTTPModel(RemoteModel):
         if self.price is None:
             await self._list_price.load()
         if self._http_client is not None:
-            return await self._sender(self._http_client).reply(request, emit)
+            return await self._reply(self._http_client, request, emit)
         if (payer := current_payer()) is not None:
-            return await self._sender(payer.pool).reply(request, emit)
+            return await self._reply(payer.pool, request, emit)
         async with Pool() as pool:
-            return await self._sender(pool).reply(request, emit)
+            return await self._reply(pool, request, emit)
+
+    def _reply(
+        self, source: Pool | httpx2.AsyncClient, request: Request, emit: Emit
+    ) -> Awaitable[Reply]:
+        if self._profile.shortens_prompts and ollama.may_shorten(self.name, request):
+            return self._reply_if_it_fits(source, request, emit)
+        return self._sender(source).reply(request, emit)
+
+    async def _reply_if_it_fits(
+        self, source: Pool | httpx2.AsyncClient, request: Request, emit: Emit
+    ) -> Reply:
+        messages = self._history(request, frozenset(self._learnt), ".+")
+        url = ollama.trial_url(self._url, self._path)
+        trial = self._post(url, ollama.trial_body(self.name, messages, request.tools))
+        exchange = Exchange(source, self._proxy, reuse=False)
+        fits = await ollama.check_length(exchange, trial, self.name, self._stall_timeout)
+        reply = await self._sender(source).reply(request, emit)
+        if not fits and reply.usage and ollama.was_shortened(messages, reply.usage):
+            raise ollama.too_long(self.name)
+        return reply
 
     def _sender(self, source: Pool | httpx2.AsyncClient) -> Sender:
         return Sender(
@@ -196,8 +231,10 @@ class HTTPModel(RemoteModel):
             build=self._outgoing,
             new_parser=self._parser,
             profile=self._profile,
+            known=self._known_quirks(),
             learnt=self._learnt,
             advice=self._advice,
+            advice_on_key=self._advice_on_key,
             limit=self._limit(),
             max_retries=self._max_retries,
             stall_timeout=self._stall_timeout,
@@ -205,19 +242,19 @@ class HTTPModel(RemoteModel):
         )
 
     def _outgoing(self, request: Request, quirks: Quirks) -> httpx2.Request:
+        if words := choice_in_words(request, quirks):
+            messages = (*request.messages, marked(Message("user", words), "asked", words))
+            request = attrs.evolve(request, messages=messages, tool_choice=None)
         fields = self._body(request, quirks)
         for name, value in self._extra_body.items():
-            # Setting `output_config.effort` or `text.verbosity` must not cost the schema.
-            if isinstance(value, dict) and name in ("output_config", "text"):
-                value = (fields.get(name) or {}) | value
-            elif isinstance(value, list) and name == "include":
-                value = [*(each for each in fields.get(name) or () if each not in value), *value]
-            fields[name] = value
-        body = {name: value for name, value in fields.items() if value is not None}
+            fields[name] = _merged(name, fields.get(name), value)
+        return self._post(self._url, {k: v for k, v in fields.items() if v is not None})
+
+    def _post(self, url: httpx2.URL, body: dict[str, Any]) -> httpx2.Request:
         build = httpx2.Request if self._http_client is None else self._http_client.build_request
         return build(
             "POST",
-            self._url,
+            url,
             headers=self._headers,
             content=json.dumps(body, separators=(",", ":")).encode(),
             extensions={"timeout": TIMEOUT.as_dict()},
@@ -233,6 +270,23 @@ class HTTPModel(RemoteModel):
 def share_quirks(model: HTTPModel) -> None:
     """For a model that was made from a string: it knows what the earlier ones have learnt."""
     model._learnt = learnt_by_string(str(model._url), model.name)
+
+
+def _merged(name: str, ours: Any, extra: Any) -> Any:
+    """A field of `extra_body` must not cost the agent its tools, its schema or its usage."""
+    if isinstance(extra, dict) and name in ("output_config", "text", "stream_options"):
+        return (ours or {}) | extra
+    if isinstance(extra, list) and name in ("include", "tools"):
+        replaced = list(map(_identity, extra))
+        return [*(each for each in ours or () if _identity(each) not in replaced), *extra] or None
+    return extra
+
+
+def _identity(item: Any) -> object:
+    match item:
+        case {"function": {"name": name}} | {"name": name}:
+            return name
+    return item
 
 
 def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:

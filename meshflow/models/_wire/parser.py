@@ -44,6 +44,8 @@ class Parser(abc.ABC):
         """The protocol's last event has arrived."""
         self.is_failing = False
         """That event reported a failure with no cause, so one more may follow to give it."""
+        self.is_thinking = Quirk.THINKS_UNASKED in quirks
+        """The model may be thinking, of which the server need not send anything."""
         self.counts: dict[str, int] = {}
         """The provider's latest totals, by their names in `Usage`."""
         self.recounted = False
@@ -70,8 +72,9 @@ class Parser(abc.ABC):
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             text = data.decode("utf-8", "replace")
             raise ModelError(f"the server sent a malformed event ({error}): {text}") from None
-        for _, text in pieces:
+        for kind, text in pieces:
             self._size += len(text)
+            self.is_thinking &= kind == "reasoning"
         if self._size > MAX_REPLY_CHARACTERS:
             raise ModelError(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters")
         if self._suspect:

@@ -22,6 +22,9 @@ _SIGNS = {
     Quirk.NO_ENCRYPTED_REASONING: r"encrypted.content.{0,40}not supported|include\[0\]",
     Quirk.NEEDS_REASONING_CONTENT: r"reasoning_content.{0,60}(passed back|missing)"
     r"|missing.{0,20}reasoning_content",
+    Quirk.NO_FORCED_CHOICE: r"(not support|unsupported|may not be enabled).{0,40}tool.choice"
+    r"|tool.choice.{0,60}(not (be )?support|incompatible)|not support forced tool",
+    Quirk.SMALL_CAP: r"max_tokens.{0,40}(>|exceed|greater|too large|less than)|fewer max_tokens",
     Quirk.NEEDS_THOUGHT_SIGNATURE: r"missing a .?thought.signature",
     Quirk.DROP_SIGNED_REASONING: r"bound to a different conversation"
     r"|invalid .?(signature|data).? in .?(redacted_)?thinking|thinking.{0,60}cannot be modified"
@@ -34,7 +37,7 @@ _THIS_SCHEMA = (
     r"|invalid schema for response_format"
 )
 _UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni|not permitted"
-_CANNOT_SEE = re.compile(
+CANNOT_SEE = re.compile(
     r"(not|that) support (image inputs?|images|vision|multi.?modal)|not a multi.?modal model"
     r"|image (inputs?|content) (is|are) not supported|image_url is only supported"
     r"|unknown variant .image_url|missing data required for image input"
@@ -46,8 +49,8 @@ _CANNOT_SEE = re.compile(
 def shown_by(refusal: str, status: int | None, request: Request, profile: Profile) -> set[str]:
     """The quirks that may cure a refusal, to judge by its message and status."""
     # llama.cpp says this with a 500, and OpenRouter with a 404.
-    if _CANNOT_SEE.search(refusal):
-        return {Quirk.NO_FILES_IN_RESULTS}
+    if CANNOT_SEE.search(refusal):
+        return {Quirk.CANNOT_SEE}
     if status not in (400, 422):
         return set()
 
@@ -71,7 +74,8 @@ def no_schema_like(schema: dict[str, Any]) -> str:
 
 def remember(known: set[str], helped: Quirks) -> None:
     if len(known) < MAX_REMEMBERED:
-        known.update(helped - {Quirk.DROP_SIGNED_REASONING})  # that is about one conversation
+        # These two may be about one conversation.
+        known.update(helped - {Quirk.DROP_SIGNED_REASONING, Quirk.SMALL_CAP})
 
 
 @functools.lru_cache(maxsize=MAX_REMEMBERED)

@@ -85,6 +85,11 @@ def stalled(seconds: float) -> ModelError:
     return ModelError(f"stalled: no output for {seconds:g} s (stall_timeout)", retryable=True)
 
 
+def silent(seconds: float) -> ModelError:
+    """It is not retried, since the thought has been paid for and would be as long again."""
+    return ModelError(f"no sign of life for {seconds:g} s while the model thought (stall_timeout)")
+
+
 def _load(body: bytes | str) -> object:
     text = body if isinstance(body, str) else body.decode("utf-8-sig", "replace")
     try:

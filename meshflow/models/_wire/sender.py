@@ -10,6 +10,7 @@ import attrs
 import httpx2
 
 from meshflow._data.errors import ModelError, reworded
+from meshflow._data.marks import with_mark
 from meshflow._http import retry
 from meshflow._http.pool import Pool
 from meshflow._http.proxies import Proxy, may_be_to_blame
@@ -21,8 +22,10 @@ from meshflow.models._calling import open_meter
 from meshflow.models._profiles import Profile
 from meshflow.models._wire.concurrency import Limit, Place
 from meshflow.models._wire.files import files_in
+from meshflow.models._wire.omissions import Omissions
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.quirks import Quirks, remember, shown_by
+from meshflow.models._wire.tool_choice import choice_in_words
 from meshflow.models._wire.transfer import Transfer
 
 
@@ -35,17 +38,22 @@ class Sender:
     build: Callable[[Request, Quirks], httpx2.Request]
     new_parser: Callable[[Request, Quirks], Parser]
     profile: Profile
+    known: set[str]
+    """The quirks that the provider and the model are known to have."""
     learnt: set[str]
     """The quirks that this server has shown. It is the model's own set, and is added to."""
     advice: Callable[[str], str]
+    advice_on_key: str
     limit: Limit | None
     max_retries: int
     stall_timeout: float | None
     require_end_marker: bool
 
     async def reply(self, request: Request, emit: Emit) -> Reply:
-        quirks, retries, reuse = frozenset((*self.learnt, *self.profile.quirks)), 0, True
+        quirks, retries, reuse = frozenset((*self.learnt, *self.known)), 0, True
+        omissions = Omissions(request, (self.origin, self.billing.name))
         while True:
+            request = omissions.request
             outgoing = self.build(request, quirks)
             exchange = Exchange(self.source, self.proxy, reuse=reuse)
             transfer = Transfer(
@@ -69,6 +77,9 @@ class Sender:
                 cause, failure = transfer.cause, reworded(error, "")
             else:
                 remember(self.learnt, quirks)  # only now are they known to help
+                omissions.remember()
+                if reply.opaque and (words := choice_in_words(request, quirks)):
+                    return attrs.evolve(reply, opaque=with_mark(reply.opaque, "asked", words))
                 return reply
 
             if meter.has_output:
@@ -79,6 +90,8 @@ class Sender:
             changed = quirks | shown_by(cause, failure.status_code, request, self.profile)
             if changed != quirks and self.build(request, changed).content != outgoing.content:
                 quirks = changed
+                continue
+            if omissions.leave_out_others(cause, failure):
                 continue
             if not failure.retryable or retries == self.max_retries:
                 break
@@ -93,9 +106,11 @@ class Sender:
 
         # A new error, chained to nothing: what it came from may quote the key.
         cause = presentable(cause, outgoing) + self.advice(cause)
+        cause += self.advice_on_key if failure.code == "auth" else ""
         route = self.origin
         if self.proxy is not None:
             route += f", through {self.proxy}"
             if not meter.has_output and may_be_to_blame(outgoing.url, failure.status_code):
                 route += f" (add {outgoing.url.host} to NO_PROXY to connect directly)"
-        raise reworded(failure, f"model {self.billing.name!r} at {route}: {cause}")
+        failure = reworded(failure, f"model {self.billing.name!r} at {route}: {cause}")
+        raise omissions.explained(cause, failure)

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 from meshflow._data.errors import ModelError
 from meshflow.models._base import Request
 from meshflow.models._profiles import Quirk
 from meshflow.models._wire.quirks import Quirks
 
 REQUIRED = "required"
-
-_REFUSED = re.compile(
-    r"(not support|unsupported|may not be enabled).{0,40}tool.choice"
-    r"|tool.choice.{0,60}(not support|incompatible)",
-    re.IGNORECASE,
-)
 
 
 def check_choice(request: Request, model: str) -> None:
@@ -37,11 +29,9 @@ def asks_for_one_call(request: Request, quirks: Quirks) -> bool:
     return is_wanted and Quirk.NO_PARALLEL_FIELD not in quirks
 
 
-def advice_on_choice(cause: str) -> str:
-    """What to add to the error of a server that refuses `tool_choice`.
-
-    The request is not retried without the field, since the model could then skip the call.
-    """
-    if not _REFUSED.search(cause):
+def choice_in_words(request: Request, quirks: Quirks) -> str:
+    """What to tell a model that cannot be forced to call a tool, if this request would force it."""
+    if request.tool_choice is None or Quirk.NO_FORCED_CHOICE not in quirks:
         return ""
-    return " (leave out tool_choice; some models take it if their thinking is off)"
+    which = "one of your tools" if request.tool_choice == REQUIRED else request.tool_choice
+    return f"Call {which} now, before you answer."

@@ -30,6 +30,8 @@ ERROR_BODY_SECONDS = 2
 CAUSE_SECONDS = 0.5
 DRAIN_SECONDS = 0.1
 LATE_SECONDS = 0.1
+THOUGHT_PATIENCE = 4
+"""While a model thinks, its server may send nothing at all for this many stall timeouts."""
 
 
 class Transfer:
@@ -131,6 +133,8 @@ class Transfer:
                 if self._now() > self._quiet_since + self._stall_timeout + LATE_SECONDS:
                     await anyio.sleep(LATE_SECONDS)  # the loop was blocked, so output may be unread
                 left = self._quiet_since + self._stall_timeout - self._now()
+            if self._parser.is_thinking and self._exchange.response is not None:
+                self._cut_off = refusals.silent(THOUGHT_PATIENCE * self._stall_timeout)
             self._scope.cancel()
 
     async def _receive(self, tasks: TaskGroup, place: Place | None) -> None:
@@ -185,6 +189,8 @@ class Transfer:
                     self._scope.deadline = min(self._scope.deadline, now() + CAUSE_SECONDS)
             if chunk is None:
                 break
+            if parser.is_thinking:
+                self._quiet_since = now() + (THOUGHT_PATIENCE - 1) * self._stall_timeout
 
         if not splitter.count:
             if opening.strip() and not opening.lstrip().startswith((b":", b"data:", b"event:")):

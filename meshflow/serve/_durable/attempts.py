@@ -11,7 +11,7 @@ import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import MeshflowError, RunChanged
+from meshflow._data.errors import ReplicaLost, RunChanged
 from meshflow._data.results import FINISHED
 from meshflow._engine.durable.background import beside
 from meshflow._engine.failures import timed_out
@@ -38,10 +38,6 @@ T = TypeVar("T")
 MAX_TRIES = 5
 """How often running a run is taken up without progress."""
 PREPARE_SECONDS = 30
-
-
-class ReplicaLost(MeshflowError):
-    """A run cannot go on after its server has died."""
 
 
 @attrs.frozen
