@@ -42,7 +42,7 @@ from meshflow.serve._runs.responses import (
     run_header,
     undetailed,
 )
-from meshflow.serve._runs.retries import Replies, notes_of
+from meshflow.serve._runs.retries import Listing, RefusedTasks, notes_of
 from meshflow.serve._runs.runner import RUN_ID, SHUTTING_DOWN, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest
@@ -185,28 +185,33 @@ class App:
         return await self._answer(request, settings, sent, None, {})
 
     async def _post_ag_ui(self, request: Request) -> Response:
-        settings, data = await self._read(request)
+        settings, data = await self._read(request, is_chat=True)
         wanted, renderer = ag_ui.begin(data, can_resume=self._config.is_durable)
         return await self._converse(request, settings, wanted, renderer, {})
 
     async def _post_vercel(self, request: Request) -> Response:
-        settings, data = await self._read(request)
+        settings, data = await self._read(request, is_chat=True)
         return await self._converse(request, settings, *vercel.begin(data), vercel_parts.HEADERS)
 
     async def _post_completion(self, request: Request) -> Response:
-        settings, data = await self._read(request)
+        settings, data = await self._read(request, is_chat=True)
         wanted, respond = openai.begin(data, self._config.node.name)
         settings["approve"] = settings.get("approve") or openai.deny
+        owner = settings.get("owner", "")
+        refused, wanted = await RefusedTasks.sift(self._replica.store, owner, wanted)
         # It can be neither paused nor resumed, so a journal would only cost time.
-        return respond(await self._start_plain(wanted, settings, could_pause=False))
+        runner = await self._start_plain(wanted, settings, could_pause=False)
+        runner.on_refused_task = refused.add
+        return respond(runner)
 
     async def _get_models(self, request: Request) -> Response:
         await self._config.settings_for(request)
         return json_response(openai.models(self._config.node.name, self._created))
 
-    async def _read(self, request: Request) -> tuple[RunSettings, Any]:
+    async def _read(self, request: Request, *, is_chat: bool = False) -> tuple[RunSettings, Any]:
         settings = await self._config.settings_for(request)
-        return settings, await self._uploads.read_json(request, self._config.max_body_bytes)
+        limit = self._config.max_body_bytes
+        return settings, await self._uploads.read_json(request, limit, is_chat=is_chat)
 
     async def _converse(
         self,
@@ -228,7 +233,9 @@ class App:
         started: Runner | str
         replies = None
         if wanted.message_key:
-            replies = Replies.to(self._replica.store, settings.get("owner", ""), wanted.message_key)
+            replies = Listing.under(
+                self._replica.store, settings.get("owner", ""), wanted.message_key
+            )
             if wanted.replaces:
                 wanted = await self._after_dropped(wanted, replies)
         if self._durable is None:
@@ -243,9 +250,9 @@ class App:
         started.on_first_call = None if replies is None else replies.add
         return Attached(started, renderer(started.view), headers)
 
-    async def _after_dropped(self, wanted: RunRequest, replies: Replies) -> RunRequest:
+    async def _after_dropped(self, wanted: RunRequest, replies: Listing) -> RunRequest:
         """The calls of the replies that the client has dropped must not be made again unawares."""
-        runs = [await self._look_up(run_id) for run_id in await replies.run_ids()]
+        runs = [await self._look_up(run_id) for run_id in await replies.items()]
         with self._replica.follower(None) as until_shutdown, until_shutdown:
             notes = await notes_of(filter(None, runs))
             earlier = [Message("user", wanted.task or ""), *notes] if notes else []

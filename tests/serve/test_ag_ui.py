@@ -271,18 +271,19 @@ async def test_a_part_is_a_file_in_any_message_and_needs_no_text(sent, file):
         (part(source="file", value="file-1"), "by its id"),
         (binary(id="file-1"), "by its id"),
         (part(value=SENT["data"] + "!"), "base64"),
-        (part(media_type=None), "mimeType"),
         (part("audio"), "not audio"),
     ],
 )
-def test_a_bad_part_is_refused_in_any_message(sent, cause):
+def test_a_bad_part_is_refused_in_the_task_and_is_a_note_in_the_history(sent, cause):
     go = {"role": "user", "content": "Go"}
-    for messages in ([saying(sent)], [saying(sent), go], [*returning(sent), go]):
-        with pytest.raises(HTTPException) as caught:
-            begin(body(*messages))
-        detail = caught.value.detail
-        assert (caught.value.status_code, "content[0]" in detail) == (422, True)
-        assert cause in detail and SENT["data"] not in detail
+    with pytest.raises(HTTPException) as caught:
+        begin(body(saying(sent)))
+    detail = caught.value.detail
+    assert (caught.value.status_code, "content[0]" in detail) == (422, True)
+    assert cause in detail and SENT["data"] not in detail
+    for messages in ([saying(sent), go], [*returning(sent), go]):
+        note = begin(body(*messages))[0].history[-1]
+        assert note.content.endswith("could not be read]") and not note.files
 
 
 @pytest.mark.anyio

@@ -101,7 +101,6 @@ async def test_a_bad_file_is_refused_with_its_cause_and_without_its_bytes(monkey
         ({"name": "a", "media_type": "text/plain", "path": "notes.txt"}, "needs its bytes"),
         ({"name": "a", "media_type": "image/png", "size": 1, "bytes": "AA=="}, "needs its bytes"),
         (SENT["data"], "must be an object"),
-        ({"data": SENT["data"]}, "`media_type`"),
         (SENT | {"media_type": "png"}, "like 'image/png'"),
         (SENT | {"data": SENT["data"] + "!"}, "base64"),
         (SENT | {"data": [SENT["data"]]}, "of type str"),
@@ -112,7 +111,7 @@ async def test_a_bad_file_is_refused_with_its_cause_and_without_its_bytes(monkey
         for body, field in [
             ({"files": [SENT, file]}, "`files[1]`"),
             ({"history": [{"role": "user", "files": [file]}]}, "`history[0]`"),
-        ]:
+        ][: 1 if cause in ("empty", "larger than", "not UTF-8") else 2]:  # or it becomes a note
             response, *_ = await post(agent, {"task": "Look", **body})
             detail = json.loads(response.body)["detail"]
             assert (response.status, field in detail, cause in detail) == (422, True, True), detail

@@ -110,7 +110,6 @@ def test_a_refusal_has_openais_shape(connect):
         ([], {}, "needs a user message"),
         ([{"role": "wizard", "content": "Go"}], {}, "role"),
         (by_url, {}, "by URL"),
-        (by_url + GO, {}, "by URL"),
         (audio, {}, "input_audio"),
         (GO, {"n": 2}, "`n`"),
     ):

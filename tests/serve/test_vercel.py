@@ -297,7 +297,7 @@ def test_a_bad_request_is_refused_by_name(serve):
         ([said(" ")], "must not be blank"),
         ([{"role": "user", "content": "old form"}], "`parts`"),
         ([said("Go", {"type": "file", "mediaType": "image/png", "url": URL})], "by URL"),
-        ([said("Go", {"type": "file", "url": URL}), said("Go")], "messages[0].parts[1]"),
+        ([said("Go", {"type": "file", "url": URL})], "messages[0].parts[1]"),
     ):
         response = http.post("/vercel", json={"messages": messages})
         assert (response.status_code, cause in response.json()["detail"]) == (422, True)

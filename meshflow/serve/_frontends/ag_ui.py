@@ -26,7 +26,7 @@ from meshflow.serve._frontends.conversation import (
 )
 from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._web.bodies import Answers, RunRequest
-from meshflow.serve._web.files import with_notes
+from meshflow.serve._web.files import Forgiven, with_notes
 
 
 def begin(data: object, *, can_resume: bool = False) -> tuple[RunRequest | Answers, Renderer]:
@@ -123,9 +123,9 @@ def _inputs(props: object) -> dict[str, Any] | None:
     return inputs
 
 
-def _read(index: int, message: core.Message) -> list[Message]:
+def _read(index: int, message: core.Message, forgiven: Forgiven) -> list[Message]:
     if message.role == "user":
-        text, files = read_content(index, message.content)
+        text, files = read_content(index, message.content, forgiven)
         return [Message("user", text, files=files)]
     if message.role == "tool":
         return [_result(index, message)]
@@ -138,7 +138,7 @@ def _read(index: int, message: core.Message) -> list[Message]:
 
 
 def _result(index: int, message: core.ToolMessage) -> Message:
-    text, files = read_content(index, message.content)
+    text, files = read_content(index, message.content, ValueError)
     text, metadata = text or message.error or "", message.metadata or {}
     if not files and isinstance(summaries := metadata.get("files"), list):
         text = with_notes(text, summaries)

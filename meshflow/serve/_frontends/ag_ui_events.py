@@ -355,9 +355,11 @@ class Translator:
             value = {"message": failure.message, "code": failure.type}
             yield core.CustomEvent(name="meshflow.error", value=value)
         elif failure is not None:
-            # A refused task would come back as history, which no guard checks.
+            # A refused task would come back as history, which no guard checks. Calls stay known.
             if failure.metadata.get("is_task"):
-                yield _snapshot(self._request.messages[: self._task_position])
+                new = self.messages()[len(self._request.messages) :]
+                calls = [m for m in new if m.role == "tool" or getattr(m, "tool_calls", None)]
+                yield _snapshot([*self._request.messages[: self._task_position], *calls])
             yield core.RunErrorEvent(
                 message=failure.message,
                 code=failure.type,

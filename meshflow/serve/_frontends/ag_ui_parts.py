@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ag_ui import core
 
 from meshflow._data.files import File
 from meshflow.serve._web.bodies import reading
-from meshflow.serve._web.files import client_file
+from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content
 
 
-def read_content(index: int, content: str | Sequence[core.ContentPart]) -> tuple[str, list[File]]:
+def read_content(
+    index: int, content: str | Sequence[core.ContentPart], forgiven: Forgiven
+) -> tuple[str, list[File]]:
     """`index` is the message's position in the request."""
     if isinstance(content, str):
         return content, []
-    texts, files = [], []
+    parts: list[str | File] = []
     for position, part in enumerate(content):
+        if isinstance(part, core.TextPart):
+            parts.append(part.text)
+            continue
+        metadata = part.metadata if isinstance(part.metadata, dict) else {}
+        name = metadata.get("filename") or metadata.get("name")
         with reading(f"messages[{index}].content[{position}]"):
-            if isinstance(part, core.TextPart):
-                texts.append(part.text)
-            elif isinstance(part, core.ImagePart | core.DocumentPart):
-                files.append(_file(part))
-            else:
-                raise ValueError(f"a part must be text, an image or a document, not {part.type}")
-    return "\n".join(texts), files
+            parts.append(read_or_note(partial(_file, part, name), name, forgiven))
+    return user_content(parts)
 
 
-def _file(part: core.ImagePart | core.DocumentPart) -> File:
+def _file(part: core.ContentPart, name: object) -> File:
+    if not isinstance(part, core.ImagePart | core.DocumentPart):
+        named = f" ({str(name)[:100]!r})" if name else ""
+        raise ValueError(f"a part must be text, an image or a document, not {part.type}{named}")
     source = part.source
     if isinstance(source, core.FileSource):  # it would be read with the server's own key
         raise ValueError("a client cannot give a file by its id; send its bytes in base64")
-    metadata = part.metadata if isinstance(part.metadata, dict) else {}
-    name = metadata.get("filename") or metadata.get("name")
     return client_file({source.type: source.value, "media_type": source.mime_type, "name": name})
 
 

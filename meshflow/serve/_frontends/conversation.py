@@ -12,7 +12,8 @@ from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
 from meshflow._data.verdicts import denial
-from meshflow.serve._web.bodies import Answer, Answers, RunRequest
+from meshflow.serve._web.bodies import Answer, Answers, RunRequest, reading
+from meshflow.serve._web.files import Forgiven, require_whole
 
 
 @attrs.frozen
@@ -20,7 +21,7 @@ class ClientMessage:
     """One of a client's messages. It is read, and may be refused, only if it will be used."""
 
     role: str
-    read: Callable[[], Sequence[Message]]
+    read: Callable[[Forgiven], Sequence[Message]]
     call_id: str = ""
     """For the role `tool`."""
 
@@ -37,10 +38,12 @@ def run_request(
     The calls of that reply have been made, so the history gets notes of them.
     """
     last = task_position(messages)
-    (task,) = [None] if last is None else messages[last].read()
+    (task,) = [None] if last is None else messages[last].read(())
     if inputs is None and (task is None or _is_blank(task)):
         raise HTTPException(422, "`messages` needs a user message, and the last must not be blank")
     text, files = (None, []) if task is None else (task.content, list(task.files))
+    with reading("messages"):
+        require_whole((text, inputs), "")  # a text may hold a file too
     history = _history(messages[:last])
     if task is not None and last is not None and (notes := _notes(messages[last + 1 :])):
         history += [attrs.evolve(task, files=()), *notes]
@@ -55,7 +58,7 @@ def _history(messages: Iterable[ClientMessage]) -> list[Message]:
         if sent.role in ("user", "assistant") or (
             sent.role == "tool" and sent.call_id in unanswered
         ):
-            for message in sent.read():
+            for message in sent.read(ValueError):
                 calls = {call.id: call for call in message.tool_calls}
                 unanswered.discard(message.call_id)
                 unanswered.update(calls)

@@ -18,12 +18,13 @@ from meshflow.serve._runs.responses import Attached, Collected, Respond, run_hea
 from meshflow.serve._runs.runner import Event, Runner
 from meshflow.serve._web.bodies import RunRequest, converted, reading
 from meshflow.serve._web.events import sse, to_line
-from meshflow.serve._web.files import history_message
+from meshflow.serve._web.files import Forgiven, history_message
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.view import ClientView
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _READ = ("content", "name", "refusal", "tool_calls", "tool_call_id")
+_CODES = {"context_length": "context_length_exceeded"}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -81,11 +82,11 @@ def _message(index: int, data: dict[str, Any]) -> ClientMessage:
     return ClientMessage(role, partial(_read, index, role, data), str(data.get("tool_call_id")))
 
 
-def _read(index: int, role: str, data: dict[str, Any]) -> list[Message]:
+def _read(index: int, role: str, data: dict[str, Any], forgiven: Forgiven) -> list[Message]:
     with reading(f"messages[{index}]"):
         if role == "user" and data.get("content") is None:
             raise ValueError("a user message needs `content`")
-        return [history_message({"role": role, **{key: data.get(key) for key in _READ}})]
+        return [history_message({"role": role, **{key: data.get(key) for key in _READ}}, forgiven)]
 
 
 class _Completion:
@@ -156,6 +157,8 @@ class _Completion:
         if (failure := self._view.ending.failure) is not None:
             if failure.metadata.get("blocked"):
                 return 400, failure.message, "content_filter"
+            if code := failure.metadata.get("code"):
+                return 400, failure.message, _CODES.get(code, code)
             return 500, failure.message, failure.type
         if done.metadata["status"] == "paused":  # only with a journal that `prepare` has given
             return 500, "the run has paused, and cannot be answered in this chat", "RunPaused"

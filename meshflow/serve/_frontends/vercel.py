@@ -25,7 +25,7 @@ from meshflow.serve._frontends.vercel_parts import Translator
 from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._runs.runner import Render
 from meshflow.serve._web.bodies import Answers, RunRequest, converted, reading
-from meshflow.serve._web.files import client_file, with_notes
+from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 from meshflow.serve._web.view import RunView
 
 
@@ -133,29 +133,32 @@ def _answer(approval: _Approval) -> tuple[str, object, object]:
 def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=0)
     for index, message in enumerate(messages):
-        # A task that a guard has refused must not come back as history, which no guard checks.
+        parts = message.parts
+        # A task that was refused must not come back as history, which no guard checks.
         if index < last_user and any(map(_tells_of_a_refused_task, messages[index : index + 2])):
-            continue
+            parts = [part for part in parts if part.is_call]
         read = partial(_user_message, index) if message.role == "user" else _replies
-        yield ClientMessage(message.role, partial(read, message.parts))
+        yield ClientMessage(message.role, partial(read, parts))
 
 
 def _tells_of_a_refused_task(message: _Message) -> bool:
     return isinstance(message.metadata, dict) and message.metadata.get("is_task") is True
 
 
-def _user_message(index: int, parts: list[_Part]) -> list[Message]:
-    files: list[File] = []
+def _user_message(index: int, parts: list[_Part], forgiven: Forgiven) -> list[Message]:
+    content: list[str | File] = []
     for position, part in enumerate(parts):
-        if part.type == "file":
+        if part.type == "text":
+            content.append(part.text)
+        elif part.type == "file":
             with reading(f"messages[{index}].parts[{position}]"):
                 stored = {"url": part.url, "media_type": part.media_type, "name": part.filename}
-                files.append(client_file(stored))
-    text = "\n".join(part.text for part in parts if part.type == "text")
+                content.append(read_or_note(partial(client_file, stored), part.filename, forgiven))
+    text, files = user_content(content)
     return [Message("user", text, files=files)]
 
 
-def _replies(parts: list[_Part]) -> list[Message]:
+def _replies(parts: list[_Part], forgiven: Forgiven) -> list[Message]:
     """One message of the client's holds a whole run: replies, with their calls and results."""
     groups: list[list[_Part]] = [[]]
     for part in parts:

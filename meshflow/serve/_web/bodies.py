@@ -11,14 +11,14 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.files import File, checked_files
+from meshflow._data.files import File, UnusableFile, checked_files
 from meshflow._data.messages import Message
 from meshflow._engine.options import checked_history
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import Node, open_run
 from meshflow._nodes.options import RunOptions
-from meshflow.serve._web.files import client_file, history_message
+from meshflow.serve._web.files import TooLarge, client_file, history_message
 
 T = TypeVar("T")
 
@@ -37,7 +37,9 @@ def reading(field: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, RecursionError) as error:
-        raise HTTPException(422, f"`{field}`: {error}") from None
+        raise HTTPException(
+            413 if isinstance(error, TooLarge) else 422, f"`{field}`: {error}"
+        ) from None
 
 
 def converted(data: object, shape: type[T]) -> T:
@@ -155,7 +157,7 @@ def _file(index: int, data: object) -> File:
 
 def _message(index: int, data: dict[str, Any]) -> Message:
     with reading(f"history[{index}]"):
-        message = history_message(data)
+        message = history_message(data, UnusableFile)
         if message.role == "system":
             raise ValueError("a client cannot send a system message")
     return message

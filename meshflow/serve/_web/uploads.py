@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from meshflow.serve._web.bodies import whole_number
+from meshflow.serve._web.shedding import Shedder
 
 SILENT_SECONDS = 20
 BODY_SECONDS = 120
@@ -19,6 +20,8 @@ BODIES_AT_ONCE = 16
 """Unfinished bodies may hold as many bytes as this many of the largest, or of 4 MiB."""
 SMALL_BYTES = 64 * 1024
 """A body of this size is read however full the server is, so that uploads lock nobody out."""
+CHAT_FACTOR = 16
+"""A chat client may send this many times the limit, if all the excess is files."""
 MAX_MESSAGES = 10_000
 MAX_PARTS = 50_000
 
@@ -29,9 +32,11 @@ class Uploads:
     def __init__(self) -> None:
         self._held = 0
 
-    async def read_json(self, request: Request, limit: int) -> Any:
+    async def read_json(self, request: Request, limit: int, *, is_chat: bool) -> Any:
+        """With `is_chat`, files are dropped from a body that is over the limit."""
         try:
-            data = msgspec.json.decode((await self._receive(request, limit)).decode("utf-8-sig"))
+            body = await self._receive(request, limit, CHAT_FACTOR * limit if is_chat else limit)
+            data = msgspec.json.decode(body.decode("utf-8-sig"))
         except (ValueError, msgspec.DecodeError, RecursionError, ClientDisconnect) as error:
             raise HTTPException(400, f"the body is not JSON: {error}") from None
         # This stops cross-site forms, which can send any body but not this Content-Type.
@@ -42,36 +47,38 @@ class Uploads:
             _check_lengths(data)
         return data
 
-    async def _receive(self, request: Request, limit: int) -> bytearray:
-        if (whole_number(request.headers.get("content-length", "")) or 0) > limit:
+    async def _receive(self, request: Request, limit: int, most: int) -> bytearray:
+        if (whole_number(request.headers.get("content-length", "")) or 0) > most:
             raise _too_large(limit)
         body, largest = bytearray(), max(limit, _USUAL_BYTES)
+        shedder, received, held = Shedder(body, limit), 0, 0
         end = anyio.current_time() + (seconds := BODY_SECONDS * largest / _USUAL_BYTES)
         try:
             with anyio.move_on_after(SILENT_SECONDS) as scope:
                 async with aclosing(request.stream()) as parts:
                     async for part in parts:
-                        body += part
-                        self._held += len(part)
-                        if len(body) > limit:
+                        if (received := received + len(part)) > most or not shedder.add(part):
                             raise _too_large(limit)
+                        self._held += len(body) - held
+                        held = len(body)
                         if len(body) > SMALL_BYTES and self._held > BODIES_AT_ONCE * largest:
                             busy = "the server is receiving too many large bodies; try again"
                             raise HTTPException(429, busy, {"Retry-After": "1"})
                         scope.deadline = min(anyio.current_time() + SILENT_SECONDS, end)
+                if not shedder.end():
+                    raise _too_large(limit)
                 return body
             limits = f"within {seconds:g} s, with no pause of {SILENT_SECONDS:g} s"
             raise HTTPException(408, f"the body must arrive {limits}", {"Connection": "close"})
         except BaseException:
-            self._held -= len(body)
             body.clear()  # the traceback would keep it
             raise
         finally:
-            self._held -= len(body)
+            self._held -= held
 
 
 def _too_large(limit: int) -> HTTPException:
-    advice = "send less, or raise the App's max_body_bytes"
+    advice = "send less or start a new chat, or raise the App's max_body_bytes"
     return HTTPException(413, f"the body is larger than {limit:,} bytes; {advice}")
 
 

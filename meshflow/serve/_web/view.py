@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import Blocked, NobodyToAsk, describe
+from meshflow._data.errors import (
+    Blocked,
+    BudgetExceeded,
+    ModelError,
+    NobodyToAsk,
+    ReplicaLost,
+    RunTimeout,
+    describe,
+    refuses_task,
+)
+from meshflow._data.files import File, mention
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, note_of, noted_id
 from meshflow._engine.stream import (
     Stream,
     attempt_of,
     failures_of,
+    files_of,
     is_detailed,
     is_pausing,
     lease_of,
@@ -25,7 +36,7 @@ from meshflow.serve._web.events import log_failure, logger
 from meshflow.serve._web.files import served_message
 
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
-_PLAIN_ERRORS = ("Cancelled", "RunTimeout", "BudgetExceeded", "ReplicaLost")
+_PLAIN_ERRORS = (RunTimeout, BudgetExceeded, ReplicaLost)
 
 NOBODY_MAY_ANSWER = "nobody may answer: the server needs --approvals or may_answer="
 
@@ -117,6 +128,11 @@ class ClientView:
         failure = None if result.fatal_error is None else self.failure(result.fatal_error)
         return Ending(result.status, result.finish_reason, failure)
 
+    @property
+    def is_task_refused(self) -> bool:
+        """Once the run has ended. A run that went on to an answer has taken its task."""
+        return self.stream.result is not None and refuses_task(self.stream.result.fatal_error)
+
     def chunk(self, chunk: StreamChunk) -> StreamChunk:
         if chunk.kind in ("token", "reasoning"):
             return chunk
@@ -149,9 +165,9 @@ class ClientView:
                 logger.info("a request of %r failed: %r", chunk.node_name, chunk.content)
                 return attrs.evolve(chunk, content="")
             case "error":
-                kind, failures = chunk.metadata.get("type"), failures_of(self.stream)
-                content, added = self._error(kind, chunk.content, failures)
-                return attrs.evolve(chunk, content=content, metadata=chunk.metadata | added)
+                failure = self._failure_in(chunk)
+                metadata = chunk.metadata | failure.metadata
+                return attrs.evolve(chunk, content=failure.message, metadata=metadata)
             case "reset" if not self.debug:
                 logger.info("%r starts again: %r", chunk.node_name, chunk.metadata.get("reason"))
                 reason = {"reason": "the reply is being written again"}
@@ -162,27 +178,32 @@ class ClientView:
 
     def failure(self, error: Exception) -> Failure:
         kind = type(error).__name__
-        return Failure(kind, *self._error(kind, describe(error), [error]))
+        if isinstance(error, Blocked):
+            reason = str(error.reason).strip() or "blocked"  # a subclass's `str` may say more
+            return Failure(kind, reason, {"blocked": True, "is_task": bool(error.is_task)})
+        if isinstance(error, NobodyToAsk) and self.could_pause:
+            return Failure(kind, f"{error.need}, but {NOBODY_MAY_ANSWER}", {})
+        if isinstance(error, ModelError) and (advice := _advice(error, files_of(self.stream))):
+            message = f"{advice} ({describe(error)})" if self.debug else advice
+            return Failure(kind, message, {"code": error.code, "is_task": error.is_task})
+        return Failure(kind, self._hidden(kind, describe(error), type(error) in _PLAIN_ERRORS), {})
 
-    def _error(
-        self, kind: object, message: str, failures: Iterable[Exception]
-    ) -> tuple[str, dict[str, Any]]:
-        # `kind` is only the name of a type, which a subclass of `Blocked` lacks and another
-        # library's exception may have. So the exception itself is looked for.
-        for error in (each for each in failures if isinstance(each, Blocked | NobodyToAsk)):
-            if type(error).__name__ != kind or describe(error) != message:
-                continue
-            if isinstance(error, Blocked):
-                reason = str(error.reason).strip() or "blocked"  # a subclass's `str` may say more
-                return reason, {"blocked": True, "is_task": bool(error.is_task)}
-            if self.could_pause:
-                return f"{error.need}, but {NOBODY_MAY_ANSWER}", {}
-        if self.debug or kind in _PLAIN_ERRORS:
-            return message, {}
+    def _failure_in(self, chunk: StreamChunk) -> Failure:
+        """A chunk has only the name of a type, which any library's exception may have."""
+        kind = chunk.metadata.get("type", "")
+        for error in failures_of(self.stream):
+            if type(error).__name__ == kind and describe(error) == chunk.content:
+                return self.failure(error)
+        is_cancel = kind == "Cancelled" and not chunk.metadata.get("replayed")
+        return Failure(kind, self._hidden(kind, chunk.content, is_cancel), {})
+
+    def _hidden(self, kind: str, message: str, is_plain: bool) -> str:
+        if self.debug or is_plain:
+            return message
         hidden = f"failed with {kind}; the server's log has the cause"
         if self.run_id:
             hidden += f" under the run {self.run_id}, and --debug or App(debug=True) shows it here"
-        return hidden, {}
+        return hidden
 
     def _value(self) -> dict[str, Any]:
         if (result := self.stream.result) is None or result.value is None:
@@ -192,6 +213,23 @@ class ClientView:
         except Exception as error:  # its text is the output, which the client still gets
             log_failure("sending a value", error)
             return {}
+
+
+def _advice(error: ModelError, files: tuple[File, ...]) -> str:
+    """What a client can do about a refusal that its own message or `files` may have caused."""
+    named = " or ".join(map(mention, files))
+    match error.code:
+        case "file" if any(mention(file) in error.advice for file in files):  # not a server's own
+            return error.advice
+        case "content_filter" if error.is_task:
+            remedy = f"reword it, or leave out {named}" if files else "reword it"
+            return f"the model's provider refused this message for its content: {remedy}"
+        case "content_filter":
+            return "the model's provider refused a part of this turn for its content: ask otherwise"
+        case "context_length":
+            less = f"a smaller part of {named}" if files else "a shorter message"
+            return f"this is too long for the model: send {less}, ask for less, or start a new chat"
+    return ""
 
 
 def _without_quiet_calls(messages: list[Message], shown: dict[str, bool]) -> Iterator[Message]:
