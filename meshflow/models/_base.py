@@ -20,6 +20,8 @@ TOKENS_PER_PICTURE = 1000
 # A PDF tells its number of pages only to a parser, so that is guessed from its size.
 BYTES_PER_PAGE = 100_000
 
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
+
 
 @attrs.frozen(getstate_setstate=False)
 class Request(Picklable):
@@ -40,20 +42,34 @@ class Request(Picklable):
     parallel_tools: bool = attrs.field(default=True, kw_only=True)
 
     def estimate(self) -> int:
-        """Its size in tokens, roughly: one for four characters, and four for each message.
+        """Its size in tokens, roughly: one for four bytes of UTF-8, and four for each message.
 
-        A text file counts by its length, an image as 1,000, and a PDF as 1,000 for each 100 kB.
+        An emoji counts as two, an image as 1,000, and a PDF as 1,000 for each 100 kB.
         """
         characters = files = 0
         for message in self.messages:
-            characters += len(message.content)
+            text = message.content
+            characters += len(text) if text.isascii() else ascii_length(text)
             for call in message.tool_calls:
-                characters += len(call.name) + len(call.arguments)
+                characters += len(call.name) + ascii_length(call.arguments)
             for file in message.files:
                 files += _tokens_in(file)
         for tool in self.tools:
-            characters += len(tool.name) + len(tool.description) + len(json.dumps(tool.parameters))
+            characters += len(tool.name) + ascii_length(tool.description)
+            characters += ascii_length(_as_json(tool.parameters))
         return characters // CHARACTERS_PER_TOKEN + TOKENS_PER_MESSAGE * len(self.messages) + files
+
+
+def ascii_length(text: str) -> int:
+    """The length of an ASCII text that has about as many tokens as `text`.
+
+    Tokenizers work on UTF-8, and seldom have one token for a character of four bytes, such as an
+    emoji. So those count twice.
+    """
+    if text.isascii():
+        return len(text)
+    four_byte = len(text.encode("utf-16-le", "replace")) // 2 - len(text)
+    return len(text.encode(errors="replace")) + 4 * four_byte
 
 
 def _tokens_in(file: File) -> int:

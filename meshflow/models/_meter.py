@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 import attrs
 
 from meshflow._data.usage import Usage
-from meshflow.models._base import CHARACTERS_PER_TOKEN, Emit, Reply, Request
+from meshflow.models._base import CHARACTERS_PER_TOKEN, Emit, Reply, Request, ascii_length
 from meshflow.models._billing import Billing
 
 Sending = Coroutine[Any, Any, None]
@@ -120,7 +120,10 @@ class Meter:
             send, self.has_output = self._send_text, True
         if text:
             # Providers stream about a token at a time, so only a long piece is measured.
-            tokens = len(text) // CHARACTERS_PER_TOKEN or 1
+            if (length := len(text)) < 8:
+                tokens = 1
+            else:
+                tokens = (length if text.isascii() else ascii_length(text)) // CHARACTERS_PER_TOKEN
             self._guessed += tokens
             if self._limit is not None and (excess := self._limit(tokens)) is not None:
                 return self._send_last(send, text, excess)
@@ -176,7 +179,7 @@ class Meter:
         """
         self._final = usage
         if unstreamed:
-            self._guessed += len(unstreamed) // CHARACTERS_PER_TOKEN or 1
+            self._guessed += ascii_length(unstreamed) // CHARACTERS_PER_TOKEN or 1
 
     def finish(self, reply: Reply) -> None:
         if self._account is not None:
