@@ -1,7 +1,7 @@
 import pytest
 
 from meshflow import GroupChat, GroupChatManager, Message, Team, ToolCall
-from meshflow._nodes.chat import view
+from meshflow._nodes.chat import parts, view
 from meshflow._nodes.choosing import named_in
 from meshflow.testing import ScriptedModel
 from tests.support.fakes import FOREVER, Talker, Witness, echo, scripted
@@ -60,7 +60,8 @@ async def test_a_view_that_has_grown_is_the_one_that_the_whole_chat_would_give()
     rules = {"max_turns": len(order), "speaker_selection": lambda turns, _: order[len(turns)]}
     result = await manager(members.values(), **rules).run("go", history=history)
     for turn, name in enumerate(order):
-        whole = view.as_seen_among(set("abc") - {name}, history + result.messages[: turn + 1])
+        so_far = [*history, parts.as_opening(result.messages[0]), *result.messages[1 : turn + 1]]
+        whole = view.as_seen_among(set("abc") - {name}, so_far)
         assert list(members[name].model.requests.pop(0).messages) == whole
 
 
@@ -71,6 +72,11 @@ async def test_a_turn_is_written_out_once_for_each_reader(selection, monkeypatch
     model = ScriptedModel(*"abc" * 30)
     await manager(speaker_selection=selection, max_turns=90, model=model).run("go")
     assert 90 < len(written) <= 3 * 90
+
+
+async def test_the_marks_on_what_members_see_stay_out_of_the_chats_messages():
+    result = await manager(max_turns=4).run("go")
+    assert not any(message.opaque for message in (*result.messages, *result.transcript))
 
 
 async def test_a_team_is_one_member():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,6 +12,7 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
+from meshflow._engine.context import Address
 from meshflow._engine.stream import Stream, raising
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent
@@ -132,11 +134,27 @@ class GroupChatManager(Node[Any]):
                     f"speaker_selection chose {name!r}, but must choose from {', '.join(names)}"
                 )
             return allowed[names.index(name)], "function"
-        so_far, keys = views.as_text(), (f"speaker {len(turns)}",)
-        chosen, _ = await choose(ctx, keys, self._selector, so_far, prompts.WHO_SPEAKS, members)
-        if chosen is None:
+        chosen = await self._ask_selector(ctx, (f"speaker {len(turns)}",), views, members)
+        if not chosen:
             return in_order, "fallback"
-        return allowed[members.index(chosen)], "auto"
+        return allowed[[member.name for member in members].index(chosen)], "auto"
+
+    async def _ask_selector(
+        self, ctx: NodeContext, keys: Address, views: Views, members: list[Node[Any]]
+    ) -> str:
+        """The name of the member that the model picks, or nothing."""
+
+        async def ask(ctx: NodeContext, keys: Address, so_far: str) -> str:
+            chosen, _ = await choose(ctx, keys, self._selector, so_far, prompts.WHO_SPEAKS, members)
+            return "" if chosen is None else chosen.name
+
+        if not ctx.settings.middleware:
+            return await ask(ctx, keys, views.as_text())
+        # Middleware such as `Trim` may cut a history, but not a task.
+        *history, latest = *ctx.history, *views.as_messages()
+        body = partial(ask, keys=(), so_far=latest.content)
+        result = await ctx.call(keys, self.name, body, latest.content, history=history, quiet=True)
+        return result.output
 
     async def _give_turn(
         self, ctx: NodeContext, views: Views, turns: list[ChatMessage], member: Node[Any]
@@ -149,9 +167,12 @@ class GroupChatManager(Node[Any]):
             elif result.messages and result.messages[-1].interrupted:
                 ctx.messages.append(result.messages[-1])
 
-        keys, body = (f"turn {len(turns)}",), body_of(member)
+        def body(turn: NodeContext) -> Awaitable[str | Result[Any]]:
+            turn.messages[0] = latest  # the same task, with the mark that tells of its parts
+            return body_of(member)(turn)
+
         return await ctx.call(
-            keys,
+            (f"turn {len(turns)}",),
             member.name,
             body,
             latest.content,

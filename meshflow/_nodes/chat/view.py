@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from meshflow._data.messages import Message
 from meshflow._nodes import prompts
+from meshflow._nodes.chat.parts import as_opening, joined
 from meshflow._nodes.views import with_calls_as_text
 
 _GO_ON = Message("user", prompts.GO_ON)
@@ -26,6 +27,7 @@ class Views:
         self._read: dict[str, int] = {}
         """How many of the messages are in each member's view."""
         self._lines: list[str] = []
+        self._listed = [as_opening(Message("user", messages[0].content))]
 
     def for_turn_of(self, name: str) -> list[Message]:
         """The turn must be added to the messages before this is called again."""
@@ -33,7 +35,7 @@ class Views:
             # These begin with its own last turn, so none merges with what it has seen.
             unread = self._messages[self._read[name] :]
         else:
-            unread = [*self._history, *self._messages]
+            unread = [*self._history, as_opening(self._messages[0]), *self._messages[1:]]
         self._read[name] = len(self._messages)
         seen = self._seen.setdefault(name, [])
         seen += as_seen_among(self._names - {name}, unread)
@@ -42,6 +44,11 @@ class Views:
     def as_text(self) -> str:
         self._lines += map(_attributed, self._messages[len(self._lines) :])
         return "\n\n".join(self._lines)
+
+    def as_messages(self) -> list[Message]:
+        """The same text, with a `user` message for the task and for each turn."""
+        self._listed += map(_as_heard, self._messages[len(self._listed) :])
+        return self._listed
 
 
 def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message]:
@@ -59,15 +66,17 @@ def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message
     seen: list[Message] = []
     for heard, group in itertools.groupby(messages, is_heard):
         if heard:
-            said = list(group)
-            files = [file for message in said for file in message.files]
-            seen.append(Message("user", "\n\n".join(map(_attributed, said)), files=files))
+            seen.append(joined([*map(_as_heard, group)]))
             continue
         for message in group:
             if seen and seen[-1].role == message.role == "assistant":
                 seen.append(_GO_ON)
             seen.append(message)
     return seen if seen[-1].role == "user" else [*seen, _GO_ON]
+
+
+def _as_heard(message: Message) -> Message:
+    return message if message.role == "user" else Message("user", _attributed(message))
 
 
 def _attributed(message: Message) -> str:

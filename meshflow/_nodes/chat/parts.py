@@ -1,0 +1,42 @@
+"""Joining turns into one message, with a mark by which `Trim` can take it apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from meshflow._data.messages import Message
+
+
+def as_opening(task: Message) -> Message:
+    """`task`, marked as the one that opened a chat. `Trim` never cuts that."""
+    return attrs.evolve(task, opaque=_mark([_part(task, is_opening=True)]))
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """One `user` message, with a blank line between the texts of `messages`."""
+    if len(messages) == 1:
+        return messages[0]
+    return Message(
+        "user",
+        "\n\n".join(message.content for message in messages),
+        files=[file for message in messages for file in message.files],
+        opaque=_mark([part for message in messages for part in _parts_of(message)]),
+    )
+
+
+def _mark(parts: list[Any]) -> dict[str, Any]:
+    return {"meshflow": {"parts": parts}}
+
+
+def _part(message: Message, *, is_opening: bool = False) -> dict[str, Any]:
+    return {"length": len(message.content), "files": len(message.files), "opening": is_opening}
+
+
+def _parts_of(message: Message) -> list[Any]:
+    match message.opaque:
+        case {"meshflow": {"parts": [*parts]}}:
+            return parts
+    return [_part(message)]
