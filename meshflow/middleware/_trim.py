@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
-from meshflow import AgentContext, MeshflowError, Message, ModelError, Node
+from meshflow import AgentContext, MeshflowError, ModelError, Node
 from meshflow.middleware import Middleware
 from meshflow.middleware._cutting import Conversation
 from meshflow.middleware._shared import Proceed, positive
+from meshflow.middleware._summaries import Summaries
+from meshflow.middleware._summary_cache import SummaryCache
 from meshflow.models import Emit, Reply, Request
-
-_SUMMARIZE = (
-    "Summarize the conversation below in at most {words} words, for an assistant who must carry it "
-    "on. Keep names, numbers, decisions and what is still to do. Reply with the summary only.\n\n"
-)
-_SUMMARY = "[A summary of earlier messages, which have been left out]\n"
 
 
 class Trim(Middleware):
-    """Leaves the oldest messages out of each request that is too large. No history is changed.
+    """Makes each request fit, and tells the model what it lacks. No history is changed.
 
-    It keeps the system message and the task, and each call with its result. If the provider still
-    finds a request too long, it cuts harder and tries once more.
+    It shortens large results and files first, and then leaves the oldest messages out. It keeps the
+    system message, the task and a chat's opening task, and each call with its result. While the
+    provider still finds a request too long, it halves what can be cut and tries again.
 
     Args:
         tokens: The most that a request may have, by `Request.estimate`.
-        summarizer: A node whose summary stands in for what is cut. It runs once for each cut.
+        summarizer: A node whose summary stands in for what is cut. This `Trim` remembers its
+            summaries, so keep it from one turn to the next.
     """
 
     def __init__(self, tokens: int, *, summarizer: Node[Any] | None = None) -> None:
@@ -37,108 +33,64 @@ class Trim(Middleware):
             raise TypeError(f"summarizer must be a node, not {type(summarizer).__name__}")
         self._tokens = positive("tokens", tokens)
         self._summarizer = summarizer
+        self._cache = SummaryCache()
 
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
     ) -> Reply:
         if ctx.is_final_result:
             return await proceed(request, emit)
-        if (memory := ctx.state.get(self)) is None:
-            memory = ctx.state[self] = _Memory(self._tokens)
+        if (fitter := ctx.state.get(self)) is None:
+            node = self._summarizer
+            summaries = None if node is None else Summaries(node, self._cache)
+            fitter = ctx.state[self] = _Fitter(self._tokens, summaries)
             if ctx.reply_number > 1:  # as in a resume, whose journal has the latest summary
-                await self._fit(ctx, _previous_request(request), memory)
-        trimmed = await self._fit(ctx, request, memory)
+                await fitter.fit(ctx, _previous_request(request))
+        trimmed = await fitter.fit(ctx, request)
         if (size := trimmed.estimate()) > self._tokens:
             raise MeshflowError(
                 f"Trim cannot fit a request of {ctx.name} into {self._tokens} tokens: its system "
                 f"message, tools, task and latest calls need about {size}"
             )
-        try:
-            return await proceed(trimmed, emit)
-        except ModelError as error:
-            if error.code != "context_length":
-                raise
-            memory.tokens = (size + Conversation(request, ctx.task).least_size) // 2
-            trimmed = await self._fit(ctx, request, memory)
-            if trimmed.estimate() >= size:
-                raise
-            if emit.started:
-                await emit.reset(error)
-        return await proceed(trimmed, emit)
-
-    async def _fit(self, ctx: AgentContext[Any], request: Request, memory: _Memory) -> Request:
-        if request.estimate() <= memory.tokens:
-            return request
-        conversation = Conversation(request, ctx.task)
-        if self._summarizer is None:
-            return conversation.fitted(memory.tokens, conversation.find_cut(memory.tokens, 0))
-        room = memory.tokens // 4
-        cut = conversation.find_cut(memory.tokens, room)
-        if not conversation.loses_any(cut):
-            return conversation.fitted(memory.tokens, cut)
-        summary = await memory.summary_of(conversation.before(cut), ctx, self._summarizer, room)
-        return conversation.fitted(memory.tokens, cut, summary, room)
+        while True:
+            try:
+                return await proceed(trimmed, emit)
+            except ModelError as error:
+                if error.code != "context_length":
+                    raise
+                fitter.halve(ctx, request, size)
+                trimmed = await fitter.fit(ctx, request)
+                if trimmed.estimate() >= size:
+                    raise
+                size = trimmed.estimate()
+                if emit.started:
+                    await emit.reset(error)
 
 
 @attrs.define
-class _Memory:
-    """What a Trim knows of one task."""
+class _Fitter:
+    """Fits the requests of one task."""
 
-    tokens: int
-    summarized: Sequence[Message] = ()
-    summary: Message | None = None
+    _tokens: int
+    _summaries: Summaries | None
 
-    async def summary_of(
-        self, cut: Sequence[Message], ctx: AgentContext[Any], summarizer: Node[Any], room: int
-    ) -> Message:
-        if self.summary is None or cut != self.summarized:
-            news, known = cut, len(self.summarized)
-            if self.summary is not None and cut[:known] == self.summarized:
-                news = [self.summary, *cut[known:]]
-            key = _key(summarizer, room, "\n".join(_lines(cut)))
-            text = await ctx.step(
-                _summarize, "\n".join(_lines(news)), ctx, summarizer, room, key=key
-            )
-            self.summarized, self.summary = cut, Message("user", _SUMMARY + text)
-        return self.summary
+    async def fit(self, ctx: AgentContext[Any], request: Request) -> Request:
+        if request.estimate() <= self._tokens:
+            return request
+        conversation, summary = self._conversation(ctx, request), None
+        if self._summaries is not None and (lost := conversation.lost()):
+            summary = await self._summaries.of(lost, ctx, conversation.summary_room)
+        return conversation.fitted(summary or None)
 
+    def halve(self, ctx: AgentContext[Any], request: Request, refused: int) -> None:
+        """Leave half as much room for what can be cut as a request of `refused` tokens had."""
+        self._tokens = (refused + self._conversation(ctx, request).least_size) // 2
 
-async def _summarize(text: str, ctx: AgentContext[Any], summarizer: Node[Any], room: int) -> str:
-    """Summarize `text` in `room` tokens, half at a time if the summarizer cannot read it all."""
-    longest, half = 4 * room, len(text) // 2
-    try:
-        prompt = _SUMMARIZE.format(words=room // 2) + text
-        return (
-            await ctx.run(summarizer, prompt, history=(), key=_key(summarizer, 0, prompt))
-        ).output
-    except ModelError as error:
-        can_shrink = half > 2 * longest + len(_SUMMARY)  # the second half gets the first's summary
-        if not (error.code == "context_length" and can_shrink):
-            raise
-    first = await _summarize(text[:half], ctx, summarizer, room)
-    return await _summarize(f"{_SUMMARY}{first[:longest]}\n{text[half:]}", ctx, summarizer, room)
-
-
-def _key(summarizer: Node[Any], room: int, text: str) -> str:
-    """The key under which a journal saves a summary.
-
-    It depends on the text, so a resume with other settings or wording makes a new summary, and
-    does not fail on the saved one.
-    """
-    about = ascii((type(summarizer).__name__, summarizer.name, room)) + text
-    return f"Trim {hashlib.sha256(about.encode(errors='replace')).hexdigest()[:32]}"
+    def _conversation(self, ctx: AgentContext[Any], request: Request) -> Conversation:
+        return Conversation(request, ctx.task, self._tokens, summarizes=self._summaries is not None)
 
 
 def _previous_request(request: Request) -> Request:
     """The request to which the agent's latest reply was the answer."""
     replies = (i for i, message in enumerate(request.messages) if message.role == "assistant")
     return attrs.evolve(request, messages=request.messages[: max(replies, default=None)])
-
-
-def _lines(messages: Sequence[Message]) -> Iterator[str]:
-    for message in messages:
-        who = f"{message.role} {message.sender}".strip() + " (failed)" * message.failed
-        if message.content:
-            yield f"{who}: {message.content}"
-        yield from (f"{who} sent a file: {f.name} ({f.media_type})" for f in message.files)
-        yield from (f"{who} called {c.name} with {c.arguments}" for c in message.tool_calls)

@@ -1,27 +1,34 @@
 import itertools
 
 import anyio
+import attrs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshflow import Agent, File, MeshflowError, Message, ModelError, Team, ToolCall
+from meshflow import Agent, File, MeshflowError, Message, ModelError, Team, ToolCall, tool
 from meshflow.middleware import Trim
 from meshflow.testing import FunctionModel
+from tests.middleware.trimming import TOO_LONG, answering, texts_of, turns
 from tests.support.fakes import echo, prompt_of, scripted
 from tests.support.grammar import check_history
 
 pytestmark = pytest.mark.anyio
 
-TOO_LONG = ModelError("too long", code="context_length")
+NOTICE = "[Earlier messages have been left out, to save room.]"
 
 
-def turns(count, length=100):
+def exchange(result="", files=()):
+    """A call of an earlier turn, and its result."""
+    call = ToolCall("read", id="old")
     return [
-        Message(role, f"{role} {number} ".ljust(length, "."))
-        for number in range(count)
-        for role in ("user", "assistant")
+        Message("assistant", tool_calls=[call]),
+        Message("tool", result, "read", call_id=call.id, files=files),
     ]
+
+
+def files_in(request):
+    return [file for message in request.messages for file in message.files]
 
 
 def read(length: int) -> str:
@@ -47,6 +54,7 @@ lengths = st.integers(0, 400) | st.integers(0, 3000)
 rounds = st.lists(st.lists(lengths, min_size=1, max_size=3), max_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @settings(max_examples=120)
 @given(
@@ -62,8 +70,11 @@ def test_every_request_is_a_valid_history_within_the_size(backend, earlier, now,
     trim = Trim(tokens, summarizer=echo("summarizer") if summarize else None)
     agent = reading(*now, instructions="The rules", middleware=[trim])
     result = anyio.run(main, backend=backend)
-    for request in agent.model.requests:
+    whole = [*history, *result.messages]
+    ends = [end for end in range(len(history), len(whole)) if whole[end].role == "assistant"]
+    for request, end in zip(agent.model.requests, ends, strict=True):
         system, *rest = request.messages
+        assert rest == whole[:end] or "left out" in str(rest)
         assert request.estimate() <= tokens
         assert (system.content, rest[0].role) == ("The rules", "user")
         assert Message("user", "The task") in rest
@@ -158,15 +169,115 @@ async def test_on_context_length_it_cuts_harder_and_stays_there():
     assert max(later) < first * 0.55
 
 
-@pytest.mark.parametrize(
-    ("error", "history", "requests"),
-    [(TOO_LONG, turns(20), 2), (TOO_LONG, [], 1), (ModelError("down"), turns(20), 1)],
-)
-async def test_it_tries_once_more_at_most_and_only_if_that_could_help(error, history, requests):
-    agent = scripted("a", error, error, "Hi", middleware=[Trim(10_000)])
+@pytest.mark.parametrize(("error", "history"), [(TOO_LONG, []), (ModelError("down"), turns(20))])
+async def test_it_tries_again_only_if_that_could_help(error, history):
+    agent = scripted("a", error, "Hi", middleware=[Trim(10_000)])
     with pytest.raises(ModelError, match=str(error)):
         await agent.run("go", history=history)
-    assert len(agent.model.requests) == requests
+    assert len(agent.model.requests) == 1
+
+
+@pytest.mark.parametrize("summarizer", [None, answering("s", "In short.")])
+async def test_it_cuts_until_the_provider_takes_the_request(summarizer):
+    agent = answering(refuses=lambda request: request.estimate() > 1000)
+    trim = Trim(100_000, summarizer=summarizer)
+    await agent.run("go", history=turns(300), middleware=[trim])
+    *_, taken = agent.model.requests
+    assert len(agent.model.requests) <= 6 and taken.estimate() > 250
+
+
+async def test_refusals_are_logarithmic_in_number_and_end_when_only_the_task_is_left():
+    agent = answering(refuses=lambda request: True)
+    with pytest.raises(ModelError, match="too long"):
+        await agent.run("go", history=turns(100, 4000), middleware=[Trim(1_000_000)])
+    assert len(agent.model.requests) <= 18
+    assert texts_of(agent) == [NOTICE, "go"]
+
+
+@pytest.mark.parametrize("role", ["user", "tool", "latest tool"])
+async def test_images_that_pile_up_go_until_the_provider_takes_the_rest(role):
+    images = [File(b"png", "image/png", name=str(number)) for number in range(40)]
+    history = {
+        "user": [m for image in images for m in (Message("user", files=[image]), *turns(1)[1:])],
+        "tool": [m for image in images for m in exchange(files=[image])],
+        "latest tool": [],
+    }[role]
+    calls = [ToolCall("look")] * (role == "latest tool")
+    agent = answering(calls=calls, refuses=lambda request: len(files_in(request)) > 5)
+    agent = attrs.evolve(agent, tools=[tool(lambda: images, name="look")])
+    await agent.run("go", history=history, middleware=[Trim(100_000)])
+    assert len(agent.model.requests) <= 7 and files_in(agent.model.requests[-1])
+    assert "left out" in str(texts_of(agent))
+
+
+async def test_text_that_was_sent_before_each_refusal_is_taken_back():
+    agent = scripted("a", ["No", TOO_LONG], ["No", TOO_LONG], "Hi", middleware=[Trim(10_000)])
+    assert (await agent.run("go", history=turns(20))).output == "Hi"
+
+
+ANN = [Message("user", "My name is Ann."), Message("assistant", "Hello, Ann.")]
+HUGE = "first " + "x" * 200_000 + " last"
+
+
+@pytest.mark.parametrize("summarizer", [None, scripted("unused")])
+@pytest.mark.parametrize("rounds", [[[200_000]], [[200_000] * 9], [[200_000]] * 5, [[15_000]] * 4])
+async def test_large_results_are_shortened_before_any_history_is_cut(rounds, summarizer):
+    agent = reading(*rounds, middleware=[Trim(8000, summarizer=summarizer)])
+    await agent.run("go", history=ANN)
+    for request in agent.model.requests[1:]:
+        assert list(request.messages[:2]) == ANN and 3500 < request.estimate() <= 8000
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        exchange(HUGE),
+        exchange(files=[File(HUGE.encode(), "text/plain")]),
+        [Message("user", "Read it", files=[File(HUGE.encode(), "application/json")])],
+        [Message("user", HUGE)],
+        [Message("user", "Read it", files=[File(bytes(2_000_000), "application/pdf")])],
+        exchange(HUGE.replace("x", "语")),
+    ],
+    ids=["result", "result's file", "user's file", "user's text", "pdf", "chinese"],
+)
+async def test_something_huge_in_an_earlier_turn_pushes_nothing_out(large):
+    agent = scripted("a", "Hi", middleware=[Trim(8000)])
+    await agent.run("go", history=[*ANN, *large, *turns(2)])
+    (request,) = agent.model.requests
+    assert list(request.messages[:2]) == ANN and len(request.messages) == len(large) + 7
+    seen = str([texts_of(agent), [file.data for file in files_in(request)]])
+    assert request.estimate() <= 8000 and "left out" in seen
+    assert ("first" in seen and "last" in seen) or "Files are left out" in seen
+
+
+@pytest.mark.parametrize("where", ["instructions", "task"])
+async def test_a_result_gets_a_share_of_what_the_instructions_and_the_task_leave(where):
+    given = {"instructions": "", "task": "go", where: "." * 28_000}
+    agent = reading([200_000], instructions=given["instructions"], middleware=[Trim(8000)])
+    await agent.run(given["task"], history=ANN)
+    assert "My name is Ann." in texts_of(agent)
+
+
+async def test_a_latest_result_of_up_to_half_the_room_is_whole_in_a_full_conversation():
+    agent = reading([15_000], middleware=[Trim(8000)])
+    await agent.run("go", history=turns(130))
+    assert prompt_of(agent) == "x" * 15_000
+
+
+async def test_a_shortened_result_keeps_its_opaque_and_its_length_from_turn_to_turn():
+    reply, result = exchange(HUGE)
+    history = [*ANN, reply, attrs.evolve(result, opaque={"mark": 1})]
+    agent = answering(middleware=[Trim(8000)])
+    for _ in range(10):
+        history += (await agent.run("go", history=history)).messages
+    assert cuts(agent.model.requests) == []
+    assert agent.model.requests[0].messages[3].opaque == {"mark": 1}
+
+
+async def test_the_model_is_told_of_a_cut_in_the_history_or_after_the_task():
+    agent = reading(*[[200]] * 20, middleware=[Trim(1000)])
+    await agent.run("go", history=turns(40))
+    assert (texts_of(agent, 0)[0], texts_of(agent)[:2]) == (NOTICE, ["go", NOTICE])
 
 
 async def test_after_a_handoff_the_users_task_is_what_is_kept():

@@ -175,10 +175,16 @@ class Builder:
 
             return check
 
+        def never_blank(node):
+            async def summarize(ctx, text):
+                return (await ctx.run(node, text)).output or "Nothing."
+
+            return Flow(summarize)
+
         makers = {
             "input": lambda node: InputGuard(judged_by(node)),
             "output": lambda node: OutputGuard(judged_by(node), every=2),
-            "trim": lambda node: Trim(2000, summarizer=node),
+            "trim": lambda node: Trim(2000, summarizer=never_blank(node)),
             "redact": lambda node: Redact("0", longest=1),
         }
         pairs = zip(order, members, strict=False)
