@@ -14,6 +14,8 @@ if "helper" in sys.argv:  # it inherits stdout, and whether SIGTERM is ignored
     helper = subprocess.Popen(nap, stdin=subprocess.DEVNULL)
     Path(f"{helper.pid}.helper").touch()
 Path(f"{os.getpid()}.pid").touch()
+if Path("manner").exists():  # for a server that is started again
+    sys.argv.append(Path("manner").read_text())
 if "crash" in sys.argv:
     sys.exit(1)
 
@@ -26,6 +28,9 @@ for line in sys.stdin:
         reply = b'{"jsonrpc": "2.0", "id": %d, "result": %b}' % (request["id"], result)
         os.write(1, b"Starting up...\n\n" + reply + b"\r\n")
         os._exit(0)
+    if request["method"] == "tools/call" and "pid" in sys.argv:
+        result = {"content": [{"type": "text", "text": str(os.getpid())}]}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
     if request["method"] == "tools/call" and "halves" in sys.argv:
         result = {
             "content": [{"type": "text", "text": "\ud83d"}],
@@ -39,7 +44,12 @@ for line in sys.stdin:
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "rough", "version": "1"}}
         answer = {"result": {"protocolVersion": "2025-06-18", **about}}
     elif request["method"] == "tools/list":
-        tools = [{"name": "hang", "inputSchema": {"type": "object"}}]
+        tools = [
+            {
+                "name": "renamed" if "renamed" in sys.argv else "hang",
+                "inputSchema": {"type": "object"},
+            }
+        ]
         cursor = str(request["id"]) if "endless" in sys.argv else None
         answer = {"result": {"tools": tools, "nextCursor": cursor}}
         if pages := json.loads(os.environ.get("PAGES", "{}")):  # by cursor

@@ -32,11 +32,23 @@ def touch(name):
     Path(name).touch()
 
 
+def note(name):
+    with open(name, "a") as file:
+        file.write(".")
+
+
+def is_told(name):
+    if found := Path(name).exists():
+        Path(name).unlink()
+    return found
+
+
 async def call_tool(ctx, params):
     args, text = params.arguments, params.name
     match params.name:
         case "add":
             text = str(args["a"] + args["b"])
+            note("added")
         case "pid":
             text = str(os.getpid())
         case "wait":
@@ -46,6 +58,7 @@ async def call_tool(ctx, params):
             finally:
                 touch(f"{args['mark']}.cancelled")
         case "die":
+            note("died")
             os._exit(3)
         case "reply":
             return types.CallToolResult.model_validate(args)
@@ -66,8 +79,18 @@ async def over_stdio():
         await server.run(*streams, server.create_initialization_options())
 
 
+def replaying(message, receive):
+    waiting = [message]
+
+    async def again():
+        return waiting.pop() if waiting else await receive()
+
+    return again
+
+
 def over_http():
     inner = server.streamable_http_app()
+    sessions, forgotten = set(), set()
 
     async def app(scope, receive, send):
         headers = dict(scope.get("headers", ()))
@@ -76,6 +99,23 @@ def over_http():
             status = 400  # as from a server that has sessions and a handshake
         if headers.get(b"mcp-method") == b"tools/call":
             status = int(headers.get(b"x-call-status", 0))
+        if b"x-forget" in headers and (session := headers.get(b"mcp-session-id")):
+            if session not in sessions:
+                note("sessions")
+            sessions.add(session)
+            if is_told("forget"):
+                forgotten.update(sessions)
+            if headers[b"x-forget"] == b"calls":
+                message = await receive()
+                receive = replaying(message, receive)
+                if b"tools/call" in message.get("body", b""):
+                    forgotten.add(session)
+            if session in forgotten and headers[b"x-forget"] == b"400":
+                await send({"type": "http.response.start", "status": 400})
+                return await send({"type": "http.response.body", "body": b"No valid session ID"})
+            if session in forgotten:
+                headers[b"mcp-session-id"] = b"unknown"
+                scope = {**scope, "headers": list(headers.items())}
         if not status:
             return await inner(scope, receive, send)
         await send({"type": "http.response.start", "status": status})

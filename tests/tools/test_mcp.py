@@ -3,6 +3,7 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -78,13 +79,16 @@ def children():
     return found
 
 
-def held():
+def channels(pid):
     links = set()
-    for descriptor in Path("/proc/self/fd").iterdir():
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):
             links.add(os.readlink(descriptor))
-    tasks = {task.id for task in anyio.get_running_tasks()}
-    return {link for link in links if link.startswith(("socket", "pipe"))} | tasks | children()
+    return {link for link in links if link.startswith(("socket", "pipe"))}
+
+
+def held():
+    return channels("self") | {task.id for task in anyio.get_running_tasks()} | children()
 
 
 @contextlib.contextmanager
@@ -393,11 +397,141 @@ async def test_a_call_that_is_never_answered_times_out(rough):
 
 @pytest.mark.anyio
 async def test_a_server_that_dies_in_a_call_fails_the_run(tmp_path):
-    message = await failure(MCPServer.stdio(sys.executable, SDK, "stdio"), ToolCall("die"))
+    message = await failure(
+        MCPServer.stdio(sys.executable, SDK, "stdio", cwd=tmp_path), ToolCall("die")
+    )
     assert "failed in a call to 'die': its process exited" in message
     with http_server(tmp_path) as url:
         message = await failure(MCPServer.http(url), ToolCall("die"))
     assert f"'{url.removesuffix('/mcp')}' failed in a call to 'die': the connection" in message
+
+
+async def kill(pid):
+    """Returns once meshflow has noticed, and has let go of the process."""
+    pipes = channels(pid) - {os.readlink("/proc/self/fd/2")}
+    os.kill(int(pid), signal.SIGKILL)
+    await until(lambda: not {pid, *pipes} & held())
+
+
+async def together(server, call, runs=4):
+    answers = []
+
+    async def run():
+        answers.extend(await results(server, call))
+
+    async with anyio.create_task_group() as group:
+        for _ in range(runs):
+            group.start_soon(run)
+    return answers
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_shared_subprocess_is_started_again_and_a_fatal_call_is_not_repeated(tmp_path):
+    with nothing_left():
+        async with MCPServer.stdio(sys.executable, SDK, "stdio", cwd=tmp_path).connect() as shared:
+            with pytest.raises(MeshflowError, match="call to 'die': its process exited"):
+                await results(shared, ToolCall("die"))
+            [(pid, _)] = set(await together(shared, ToolCall("pid")))
+            await kill(pid)
+            assert await results(shared, ToolCall("add", {"a": 2, "b": 3})) == [("5", False)]
+    assert (tmp_path / "died").read_text() == "."
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("manner", ["alone", "helper"])
+async def test_runs_share_one_new_subprocess_after_a_death_between_calls(rough, tmp_path, manner):
+    with nothing_left():
+        async with rough("pid", manner).connect() as shared:
+            [(first, _)] = await results(shared, ToolCall("hang"))
+            await kill(first)
+            [(second, failed)] = set(await together(shared, ToolCall("hang")))
+    assert not failed
+    assert {mark.stem for mark in tmp_path.glob("*.pid")} == {first, second}
+
+
+@pytest.mark.anyio
+async def test_a_runs_own_subprocess_is_started_again(rough):
+    async def crash():
+        await kill(model.requests[-1].messages[-1].content)
+
+    model = ScriptedModel(ToolCall("hang"), ToolCall("crash"), ToolCall("hang"), "done")
+    with nothing_left():
+        result = await Agent("a", model=model, tools=[rough("pid"), crash]).run("go")
+    assert int(result.messages[2].content) != int(result.messages[6].content)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("manner", "complaint"),
+    [("crash", "could not be connected"), ("renamed", "no tool 'hang', which needs_approval=")],
+)
+async def test_a_server_that_comes_back_unfit_fails_runs_until_it_is_put_right(
+    rough, tmp_path, manner, complaint
+):
+    with nothing_left():
+        async with rough("pid", needs_approval=["hang"]).connect() as shared:
+            (tmp_path / "manner").write_text(manner)
+            await kill(next(tmp_path.glob("*.pid")).stem)
+            with pytest.raises(MeshflowError, match=complaint):
+                await offered(shared)
+            (tmp_path / "manner").unlink()
+            denied = await results(shared, ToolCall("hang"), approve=lambda call: False)
+    assert denied == [("the call was denied", True)]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("manner", ["polite", "mute"])
+async def test_a_cancel_while_connecting_again_leaves_the_attempt_to_the_block(
+    rough, tmp_path, manner
+):
+    with nothing_left():
+        async with rough("pid").connect() as shared:
+            (tmp_path / "manner").write_text(manner)
+            [mark] = tmp_path.glob("*.pid")
+            await kill(mark.stem)
+            mark.unlink()
+            async with anyio.create_task_group() as group:
+                group.start_soon(offered, shared)
+                await appears(tmp_path, "*.pid")
+                group.cancel_scope.cancel()
+            if manner == "polite":
+                await offered(shared)
+    assert len(list(tmp_path.glob("*.pid"))) == 1
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("status", ["404", "400"])
+async def test_calls_in_a_forgotten_session_act_once_in_one_new_session(url, folder, status):
+    server = MCPServer.http(url, headers={"X-Old": "1", "X-Forget": status})
+    for name in ("added", "sessions"):
+        (folder / name).write_text("")
+    with nothing_left():
+        async with server.connect() as shared:
+            (folder / "forget").touch()
+            answers = await together(shared, ToolCall("add", {"a": 2, "b": 3}))
+    assert answers == [("5", False)] * 4
+    assert [(folder / name).read_text() for name in ("added", "sessions")] == ["....", ".."]
+
+
+@pytest.mark.anyio
+async def test_a_call_under_way_in_a_forgotten_session_is_left_to_run(url, folder):
+    server, mark = MCPServer.http(url, headers={"X-Old": "1", "X-Forget": "404"}), uuid.uuid4().hex
+    with nothing_left():
+        async with server.connect() as shared, anyio.create_task_group() as group:
+            group.start_soon(results, shared, ToolCall("wait", {"mark": mark}))
+            await appears(folder, f"{mark}.started")
+            (folder / "forget").touch()
+            assert await results(shared, ToolCall("a_b")) == [("a_b", False)]
+            group.cancel_scope.cancel()
+
+
+@pytest.mark.anyio
+async def test_a_server_that_forgets_every_session_fails_the_run(url, folder):
+    server = MCPServer.http(url, headers={"X-Old": "1", "X-Forget": "calls"})
+    (folder / "sessions").write_text("")
+    assert "call to 'pid': HTTP 404" in await failure(server, ToolCall("pid"))
+    assert (folder / "sessions").read_text() == ".."
 
 
 def helper_is_alive(folder):

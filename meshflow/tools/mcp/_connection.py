@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 import httpx2
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
@@ -19,42 +17,21 @@ from meshflow._data.files import File
 from meshflow._http.failures import network_failure
 from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
 from meshflow._util.host import NativeTimeout, current_loop
-from meshflow._util.task_group import TaskGroup
 from meshflow.tools.mcp._listing import list_tools, mend_listing
 from meshflow.tools.mcp._results import as_text, as_value
 from meshflow.tools.mcp._transports import Transport, statuses
 
 # For ending the session with an HTTP server. Ending a subprocess has limits of its own.
 CLOSE_SECONDS = 2
+CLOSED = "is closed: use it inside its `async with server.connect()` block"
 
 
-@asynccontextmanager
-async def open_connection(
-    name: str, transport: Transport, timeout: float | None
-) -> AsyncIterator[Connection]:
-    """Connect for the length of the block, with the SDK's client in a task of its own.
+class NotTaken(Exception):
+    """The connection was lost before a call reached its tool, so the call may be sent again."""
 
-    Around the caller's block, the SDK's task groups would cancel that block when the server fails,
-    and wrap whatever the block raises.
-    """
-    connection = Connection(name, transport)
-    failure = None
-    try:
-        async with TaskGroup() as tasks:
-            # An asyncio shutdown goes through the SDK's shield, and would strand the subprocess.
-            tasks.start_soon(current_loop().undisturbed, connection.keep, name="meshflow MCP")
-            try:
-                await connection.wait_until_open(timeout)
-                yield connection
-            except anyio.get_cancelled_exc_class():
-                raise
-            except BaseException as error:
-                failure = error
-            finally:
-                connection.close()
-    finally:
-        if failure is not None:
-            raise failure
+
+def server_error(name: str, what: str) -> MeshflowError:
+    return MeshflowError(f"the MCP server {name!r} {what}")
 
 
 class Connection:
@@ -62,13 +39,19 @@ class Connection:
         self.tools: dict[str, types.Tool] = {}
         self._name = name
         self._transport = transport
-        self._loop = anyio.lowlevel.current_token().native_token
         self._client: Client | None = None
         self._ending: str | None = None
+        self._is_retired = False
+        self._calls = 0
         self._settled = anyio.Event()
         self._session_scope = anyio.CancelScope()
         self._transport_scope = anyio.CancelScope()
         self._last_resort: NativeTimeout | None = None
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it will take no more calls. One that is still opening has yet to say why."""
+        return self._ending is not None or (self._is_retired and self._settled.is_set())
 
     async def keep(self) -> None:
         seen: list[int] = []
@@ -78,7 +61,7 @@ class Connection:
                 return
             # Two scopes, so that a spawn is never cut short and there is time to end the session.
             with self._transport_scope:
-                async with self._transport.open() as streams:
+                async with self._transport.open(self.retire) as streams:
                     with self._session_scope:
                         await self._serve(streams, seen)
         except Exception as error:
@@ -110,46 +93,64 @@ class Connection:
             self._last_resort = None
 
     async def wait_until_open(self, timeout: float | None) -> None:
-        with anyio.move_on_after(math.inf if timeout is None else timeout):
-            await self._settled.wait()
         if not self._settled.is_set():
-            self._end(f"did not answer within connect_timeout={timeout:g} s")
-        self.check()
+            with anyio.move_on_after(math.inf if timeout is None else timeout):
+                await self._settled.wait()
+        if not self._settled.is_set():
+            self.close(f"did not answer within connect_timeout={timeout:g} s")
+        if self._client is None:
+            raise server_error(self._name, str(self._ending))
 
-    def close(self) -> None:
-        self._end("is closed: use it inside its `async with server.connect()` block")
-        self._session_scope.cancel()
-        self._transport_scope.deadline = anyio.current_time() + CLOSE_SECONDS
-        if self._last_resort is not None:
-            self._last_resort.reschedule(self._transport_scope.deadline)
+    def retire(self) -> None:
+        """Take no more calls, and close once those under way have their own outcomes."""
+        self._is_retired = True
+        if self._client is not None and not self._calls:
+            self.close("was disconnected")
 
-    def check(self) -> None:
-        if self._ending is not None:
-            raise self._error(self._ending)
-        if anyio.lowlevel.current_token().native_token is not self._loop:
-            raise self._error("was connected in another event loop")
+    def close(self, ending: str = CLOSED) -> None:
+        self._end(ending)
+        if not self._session_scope.cancel_called:
+            self._session_scope.cancel()
+            self._transport_scope.deadline = anyio.current_time() + CLOSE_SECONDS
+            if self._last_resort is not None:
+                self._last_resort.reschedule(self._transport_scope.deadline)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str | list[str | File]:
-        self.check()
+        if self.is_spent:
+            raise NotTaken(self._transport.when_closed)
         assert self._client is not None
         seen: list[int] = []
         token = statuses.set(seen)
+        self._calls += 1
         try:
             result = await self._client.call_tool(name, arguments)
         except Exception as error:
-            cause = self._explain(error, seen)
-            # The model can correct its arguments, but not a connection or a key.
-            lost = isinstance(error, ConnectionClosedError | SessionNotFoundError)
-            fatal = lost or seen[-1:] in ([401], [403])
+            failure = self._failure_of_call(name, error, seen)
         else:
             if result.is_error:
                 raise ToolError(self._transport.redact(as_text(result)) or "the tool failed")
             return as_value(result)
         finally:
             statuses.reset(token)
-        # Chained to nothing: the SDK's error may quote a secret.
-        self.check()
-        raise self._error(f"failed in a call to {name!r}: {cause}") if fatal else ToolError(cause)
+            self._calls -= 1
+            if self._is_retired:
+                self.retire()
+        raise failure  # chained to nothing, since the SDK's error may quote a secret
+
+    def _failure_of_call(self, name: str, error: Exception, seen: list[int]) -> Exception:
+        if self._ending is not None:
+            return server_error(self._name, self._ending)
+        cause = self._explain(error, seen)
+        is_forgotten = isinstance(error, SessionNotFoundError)
+        is_broken = isinstance(error, ConnectionClosedError)
+        if is_forgotten or (is_broken and not self._transport.survives_breaks):
+            self.retire()
+        if is_forgotten and all(status >= 300 for status in seen):
+            return NotTaken(cause)
+        # The model can correct its arguments, but not a connection or a key.
+        if is_forgotten or is_broken or seen[-1:] in ([401], [403]):
+            return server_error(self._name, f"failed in a call to {name!r}: {cause}")
+        return ToolError(cause)
 
     def _fail(self, error: Exception, seen: list[int]) -> None:
         stage = "could not be connected" if self._client is None else "was disconnected"
@@ -158,9 +159,6 @@ class Connection:
     def _end(self, ending: str) -> None:
         self._ending = self._ending or ending
         self._settled.set()
-
-    def _error(self, what: str) -> MeshflowError:
-        return MeshflowError(f"the MCP server {self._name!r} {what}")
 
     def _explain(self, error: BaseException, seen: list[int]) -> str:
         cause = describe(error)

@@ -12,7 +12,7 @@ import json
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -37,8 +37,10 @@ _PIPE_ERRORS = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 @asynccontextmanager
-async def open_process(parameters: stdio.StdioServerParameters) -> AsyncIterator[tuple[Any, Any]]:
-    """Yields the two streams that the SDK's client needs."""
+async def open_process(
+    parameters: stdio.StdioServerParameters, on_gone: Callable[[], None]
+) -> AsyncIterator[tuple[Any, Any]]:
+    """Yields the two streams that the SDK's client needs. Calls `on_gone` if the server ends."""
     process = await anyio.open_process(
         [parameters.command, *parameters.args],
         env=stdio.get_default_environment() | (parameters.env or {}),
@@ -46,7 +48,7 @@ async def open_process(parameters: stdio.StdioServerParameters) -> AsyncIterator
         stderr=None,
         start_new_session=True,
     )
-    server = _Server(process)
+    server = _Server(process, on_gone)
     async with TaskGroup() as tasks:
         for job in (server.read, server.write, server.watch):
             tasks.start_soon(job, name="meshflow MCP process")
@@ -59,12 +61,13 @@ async def open_process(parameters: stdio.StdioServerParameters) -> AsyncIterator
 
 
 class _Server:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, on_gone: Callable[[], None]) -> None:
         assert process.stdin is not None and process.stdout is not None
         self._process, self._stdin, self._stdout = process, process.stdin, process.stdout
         self._to_client, self.incoming = anyio.create_memory_object_stream[SessionMessage]()
         self.outgoing, self._from_client = anyio.create_memory_object_stream[SessionMessage]()
         self._all_read, self._all_written = anyio.Event(), anyio.Event()
+        self._on_gone = on_gone
         self._group_has_ended = False
 
     async def read(self) -> None:
@@ -80,6 +83,7 @@ class _Server:
                     if message is not None:
                         await self._to_client.send(message)
         self._all_read.set()
+        self._on_gone()
 
     async def write(self) -> None:
         try:
@@ -95,6 +99,7 @@ class _Server:
     async def watch(self) -> None:
         """Tell the client of the server's death, whoever still holds its stdout."""
         await self._process.wait()
+        self._on_gone()
         with anyio.move_on_after(FLUSH_SECONDS):
             await self._all_read.wait()
         self._to_client.close()

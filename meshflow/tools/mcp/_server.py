@@ -24,7 +24,8 @@ from meshflow.tools._base import (
     with_checksum,
     with_name,
 )
-from meshflow.tools.mcp._connection import Connection, open_connection
+from meshflow.tools.mcp._connection import Connection
+from meshflow.tools.mcp._link import Link, open_link
 from meshflow.tools.mcp._transports import Transport, over_http, over_stdio
 
 
@@ -69,7 +70,7 @@ class MCPServer(Toolset):
     _needs_approval: bool | tuple[str, ...] = attrs.field(default=False, converter=_approval)
     _timeout: float | None = 300
     _connect_timeout: float | None = 60
-    _shared: Connection | None = None
+    _shared: Link | None = None
 
     def __attrs_post_init__(self) -> None:
         checks.instance("name", self.name, str)
@@ -122,19 +123,23 @@ class MCPServer(Toolset):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Self]:
-        """This server with one open connection, which runs share until the block ends."""
-        async with open_connection(self.name, self._transport, self._connect_timeout) as connection:
-            self._check_names(connection)
-            yield attrs.evolve(self, shared=connection)
+        """This server with one open connection, which runs share until the block ends.
+
+        If the connection is lost, the next run or call that needs it connects again.
+        """
+        async with open_link(
+            self.name, self._transport, self._connect_timeout, self._check_names
+        ) as link:
+            yield attrs.evolve(self, shared=link)
 
     async def _tools(self, resource: GetResource) -> list[Tool]:
-        connection = self._shared
-        if connection is None:
+        link = self._shared
+        if link is None:
             return await (await resource(self, self.connect))._tools(resource)
-        connection.check()
+        connection = await link.connection()
         offered = [name for name in connection.tools if self._only is None or name in self._only]
         return [
-            self._tool(connection, connection.tools[name], alias)
+            self._tool(link, connection.tools[name], alias)
             for name, alias in _aliases(offered, self._prefix).items()
         ]
 
@@ -149,13 +154,13 @@ class MCPServer(Toolset):
                         f"which {setting}= names; its tools are: {known}"
                     )
 
-    def _tool(self, connection: Connection, listed: types.Tool, alias: str) -> Tool:
+    def _tool(self, link: Link, listed: types.Tool, alias: str) -> Tool:
         def prepare(call: ToolCall) -> Action:
             # Half a surrogate pair, say, would bring down the SDK's writer and the connection.
             if from_json(call.arguments.encode(), allow_inf_nan=False) is None and is_guarded:
                 raise ValueError("the arguments must be a JSON object")
             arguments = call.args
-            return lambda site: connection.call(listed.name, arguments)
+            return lambda site: link.call(listed.name, arguments)
 
         guarded = self._needs_approval
         is_guarded = guarded if isinstance(guarded, bool) else listed.name in guarded

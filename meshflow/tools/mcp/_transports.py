@@ -13,7 +13,7 @@ from typing import Any, TextIO, cast
 import attrs
 import httpx2
 from mcp.client.stdio import StdioServerParameters, stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from meshflow._http.by_httpx2 import new_client
 from meshflow._http.headers import checked_headers
@@ -41,10 +41,13 @@ This can go once its errors carry the status.
 @attrs.frozen(repr=False)
 class Transport:
     name: str
-    open: Callable[[], AbstractAsyncContextManager[Any]]
+    open: Callable[[Callable[[], None]], AbstractAsyncContextManager[Any]]
+    """Takes a function to call if it learns that the other side has gone for good."""
     secrets: frozenset[str]
     when_closed: str
     """What it means that the other side has gone."""
+    survives_breaks: bool = False
+    """Whether the session may live on after one call's connection has broken."""
 
     def redact(self, text: str) -> str:
         return redact(text, self.secrets)
@@ -75,9 +78,11 @@ def over_stdio(
     )
 
 
-def _open_stdio(parameters: StdioServerParameters) -> AbstractAsyncContextManager[Any]:
+def _open_stdio(
+    parameters: StdioServerParameters, on_gone: Callable[[], None]
+) -> AbstractAsyncContextManager[Any]:
     if os.name == "posix":
-        return open_process(parameters)
+        return open_process(parameters, on_gone)
     # On Windows the SDK's job object ends the helpers. Its default `errlog` is whatever
     # `sys.stderr` was at import, which need not be a real file. Drop ours once that is fixed.
     return stdio_client(parameters, errlog=cast(TextIO, None))
@@ -90,11 +95,11 @@ def over_http(url: str, headers: Mapping[str, str]) -> Transport:
     checked = checked_headers(headers)
 
     @contextlib.asynccontextmanager
-    async def open() -> AsyncIterator[Any]:
+    async def open(on_gone: Callable[[], None]) -> AsyncIterator[Any]:
         client = await new_client(proxy_for(address))
         client.headers.update(checked)
         client.timeout = httpx2.Timeout(None)  # `timeout` and `connect_timeout` are the limits
-        client.event_hooks = {"request": [_note_url], "response": [_note_status]}
+        client.event_hooks = {"request": [_note_url], "response": [_note_status, _mend_status]}
         current_url.set(address)  # this task belongs to the connection
         async with (
             client,
@@ -113,6 +118,7 @@ def over_http(url: str, headers: Mapping[str, str]) -> Transport:
         open,
         frozenset(secret for secret in secrets if len(secret) >= SHORTEST_SECRET),
         "the connection broke off",
+        survives_breaks=True,
     )
 
 
@@ -123,6 +129,13 @@ async def _note_url(request: httpx2.Request) -> None:
 async def _note_status(response: httpx2.Response) -> None:
     if response.request.method == "POST":
         statuses.get([]).append(response.status_code)
+
+
+async def _mend_status(response: httpx2.Response) -> None:
+    """The protocol asks for 404 if a session is unknown, but many servers answer 400 and say so."""
+    is_suspect = response.status_code == 400 and MCP_SESSION_ID in response.request.headers
+    if is_suspect and b"session" in (await response.aread()).lower():
+        response.status_code = 404
 
 
 def _address(url: str) -> httpx2.URL:
