@@ -6,6 +6,7 @@ import copy
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -14,6 +15,7 @@ from meshflow._data.files import File, checked_files
 from meshflow._data.message_forms import as_stored
 from meshflow._util import checks
 from meshflow._util.pickling import Picklable
+from meshflow._util.surrogates import fix_surrogates
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -73,14 +75,31 @@ def new_call_id() -> str:
 
 
 def with_ids(calls: Iterable[ToolCall], taken: set[str]) -> tuple[ToolCall, ...]:
-    """`calls`, with new ids for any that are missing or `taken`. Adds their ids to `taken`."""
+    """A new reply's `calls`, with new ids for any that are missing or `taken`. Adds to `taken`.
+
+    Arguments that the model put within a JSON string are taken out of it here, and not by
+    `ToolCall`, since a stored call must stay as its digest in a journal knows it.
+    """
     unique = []
     for call in calls:
         if not call.id or call.id in taken:
             call = attrs.evolve(call, id=new_call_id())
+        if (arguments := _unquoted(call.arguments)) != call.arguments:
+            call = attrs.evolve(call, arguments=arguments)
         taken.add(call.id)
         unique.append(call)
     return tuple(unique)
+
+
+def _unquoted(arguments: str) -> str:
+    """The JSON object within one or more layers of JSON strings, or else `arguments`."""
+    text = arguments
+    with suppress(ValueError, RecursionError):
+        while text.lstrip().startswith('"'):
+            text = _json_text(json.loads(text))
+        if text != arguments and isinstance(json.loads(text), dict | None):
+            return fix_surrogates(text)
+    return arguments
 
 
 def call_ids(messages: Iterable[Message]) -> set[str]:

@@ -323,6 +323,13 @@ async def test_null_stands_for_no_arguments_unless_the_call_needs_approval(url):
     assert text.startswith("invalid arguments")
 
 
+@pytest.mark.anyio
+async def test_arguments_within_a_json_string_reach_the_server(url):
+    call = ToolCall("add", json.dumps('{"a": 2, "b": 3}'))
+    server = MCPServer.http(url, needs_approval=True)
+    assert await results(server, call, approve=lambda call: call.args["a"] == 2) == [("5", False)]
+
+
 def page(*names, cursor=None):
     tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
     return {"tools": tools, "nextCursor": cursor}
