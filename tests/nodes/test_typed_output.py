@@ -12,6 +12,7 @@ from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall
 from meshflow.models import Reply
 from tests.support.fakes import prompt_of, scripted
 from tests.support.grammar import collect
+from tests.support.typed import as_argument, as_output
 
 pytestmark = pytest.mark.anyio
 
@@ -178,7 +179,7 @@ async def test_a_task_has_an_output_type_whatever_node_does_it():
 async def test_only_the_last_thousand_values_are_tried():
     def replying(misfits):
         return scripted(
-            "a", ['{"n": 1}' + '\n{"m": 0}' * misfits], output_type=Data, output_retries=0
+            "a", ['{"n": 1}' + ' not {"m": 0}' * misfits], output_type=Data, output_retries=0
         )
 
     assert (await replying(999).run("go")).value == Data(1)
@@ -215,7 +216,7 @@ class Loose:
         (list[int], '{"value": [10]}\n\nSource: [1]', [10]),
         (list[int], '{"value": [10]} as shown in [3, 4].', [10]),
         (list[int], 'Draft: {"value": [1]}\n```json\n[2]\n```', [2]),
-        (Loose, '{"n": 1}\nThe schema:\n{"type": "object"}', Loose(1)),
+        (Loose, '{"n": 1}\nThe schema is {"type": "object"}.', Loose(1)),
         (dict[str, int], '{"a": 1}\nOr rather: {"b": 2}', {"b": 2}),
     ],
 )
@@ -229,3 +230,86 @@ async def test_what_fits_by_chance_in_a_closing_remark_is_not_the_answer(kind, r
 )
 async def test_a_draft_does_not_stand_in_for_an_answer_that_is_broken_or_missing(reply):
     assert (await scripted("a", reply, '{"n": 2}', output_type=Data).run("go")).value == Data(2)
+
+
+@dataclasses.dataclass
+class Invoice:
+    title: str | None = None
+    due_days: int | None = None
+    part: Loose | None = None
+
+
+class Bill(pydantic.BaseModel):
+    title: str | None = None
+    due_days: Annotated[int | None, pydantic.BeforeValidator(lambda days: days)] = None
+    part: Loose | None = None
+
+
+@pytest.mark.parametrize("kind", [Invoice, Bill])
+@pytest.mark.parametrize(
+    ("data", "stray"),
+    [
+        ({"invoice": {"due_days": 1}}, "invoice"),
+        ({"deadline": 1}, "deadline"),
+        ({"title": "Invoice", "type": "object", "properties": {"due_days": 1}}, "properties"),
+        ({"title": "x", "terms": [{"due_days": 1}]}, "terms"),
+        ({"title": "x", "Due Days": 1}, "Due Days"),
+        ({"part": {"loose": {"n": 1}}}, "loose"),
+    ],
+)
+async def test_data_under_a_wrong_key_is_asked_for_again(kind, data, stray):
+    agent = scripted("a", json.dumps(data), '{"due_days": 1}', output_type=kind)
+    assert (await agent.run("go")).value == kind(due_days=1)
+    assert f"no field `{stray}`" in prompt_of(agent)
+    with pytest.raises(ValueError, match=f"no field `{stray}`"):
+        as_argument(list[kind], [data])
+
+
+class Aliased(pydantic.BaseModel, populate_by_name=True):
+    due_days: int | None = pydantic.Field(None, alias="dueDays")
+    total: int | None = pydantic.Field(None, validation_alias=pydantic.AliasChoices("total", "sum"))
+
+
+class Reshaping(pydantic.BaseModel):
+    n: int | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def unwrapped(cls, data):
+        return data.get("data", data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "value"),
+    [
+        (Invoice, {}, Invoice()),
+        (Invoice, {"title": "x", "remark": {"by": "me"}}, Invoice("x")),
+        (Aliased, {"due_days": 1}, Aliased(dueDays=1)),
+        (Aliased, {"sum": 1}, Aliased(total=1)),
+        (Reshaping, {"data": {"n": 1}}, Reshaping(n=1)),
+        (Loose | dict[str, str], {"n": "x"}, {"n": "x"}),
+    ],
+)
+def test_keys_that_the_type_reads_or_that_only_add_to_it_are_accepted(kind, data, value):
+    assert as_output(kind, data) == as_argument(kind, data) == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply"),
+    [
+        (Data, 'Draft: {"n": 1} Final: {"n": "many"}'),
+        (Data, 'Draft: {"n": 1} Final: {"result": {"n": 2}}'),
+        (Data, 'Draft: {"n": 1} Final: [{"N": 2}]'),
+        (Data, "Draft: {\"n\": 1} Final: {'why': 'so', 'n': 2}"),
+        (Data, '{"n": 1}\nOr rather:\n```json\n{"count": 2}\n```'),
+        (Loose, 'Draft: {"n": 1} Final: {"loose": {"n": 2}}'),
+        (dict[str, int], 'Draft: {"a": 1} Final: {"b": "x"}'),
+        (list[int], 'Draft: {"value": [1]} Final: {"value": ["x"]}'),
+        (list[int], '{"value": [1]}\n["x"]'),
+        (list[int], '[1, 2]\nFinal: [1, "x"]'),
+        (list[Data], 'Draft: {"value": [{"n": 1}]} Final: [{"n": "x"}]'),
+    ],
+)
+async def test_a_draft_does_not_stand_in_for_an_answer_that_does_not_fit(kind, reply):
+    with pytest.raises(OutputError):
+        await scripted("a", reply, output_type=kind, output_retries=0).run("go")

@@ -16,6 +16,7 @@ from meshflow._util.schemas.type_parts import hints_of
 class ByMsgspec:
     def __init__(self, kind: Any) -> None:
         self._kind = kind
+        self.synonyms: set[str] | None = set()
         self.schema = msgspec.json.schema(kind, schema_hook=_describe)
         msgspec.json.Decoder(kind)  # JSON allows fewer types than the schema does
         _complete(info.type_info(kind), self.schema, self.schema, set())

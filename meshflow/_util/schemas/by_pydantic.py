@@ -24,11 +24,13 @@ class ByPydantic:
         except pydantic.PydanticSchemaGenerationError as error:
             # It goes on to advise allowing arbitrary types, which no JSON could then give.
             raise TypeError(error.message.partition(". ")[0]) from None
-        generator = _MarkingDates()
+        generator = _Observing()
         self.schema = generator.generate(self._adapter.core_schema)
         # Such a validator may read digits as a date in its own way, so they have to reach it.
         for each in subschemas(self.schema) if generator.has_early_validators else ():
             each.pop(DATE, None)
+        synonyms = generator.aliases | (generator.names if generator.reads_names else set())
+        self.synonyms = None if generator.reshapes_objects else synonyms
 
     def validate(self, text: str | bytes, *, strict: bool) -> Any:
         try:
@@ -58,15 +60,38 @@ def _problem(error: ErrorDetails, value: Any) -> str:
     return f"{error['msg']} - at {where(tuple(path))}"
 
 
-class _MarkingDates(GenerateJsonSchema):
+class _Observing(GenerateJsonSchema):
+    """Marks dates, and notes how the type reads more than its JSON Schema says."""
+
     # A default that JSON cannot hold is left out of the schema, which needs no warning.
     ignored_warning_kinds = GenerateJsonSchema.ignored_warning_kinds | {"non-serializable-default"}
 
-    has_early_validators = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_early_validators = self.reshapes_objects = self.reads_names = False
+        self.aliases: set[str] = set()
+        self.names: set[str] = set()
+        """Of the fields that have aliases."""
 
     def generate_inner(self, schema: Any) -> Schema:
-        self.has_early_validators |= schema["type"] in ("function-before", "function-wrap")
         generated = super().generate_inner(schema)
+        if schema["type"] in ("function-before", "function-wrap"):
+            self.has_early_validators = True
+            parts = subschemas(generated)
+            self.reshapes_objects |= any(each.keys() & {"properties", "$ref"} for each in parts)
+        self._note_keys(schema)
         if schema["type"] in ("date", "datetime", "time"):
             generated[DATE] = True
         return generated
+
+    def _note_keys(self, schema: Any) -> None:
+        config, fields = schema.get("config") or {}, schema.get("fields", ())
+        self.reads_names |= bool(config.get("validate_by_name") or config.get("populate_by_name"))
+        if schema["type"] == "dataclass-args":
+            fields = {field["name"]: field for field in fields}
+        for name, field in fields.items() if isinstance(fields, dict) else ():
+            if alias := field.get("validation_alias"):
+                self.names.add(name)
+                if isinstance(alias, list):  # a path, or a choice of paths
+                    paths = alias if isinstance(alias[0], list) else [alias]
+                    self.aliases.update(path[0] for path in paths)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from meshflow._util.schemas import loose_json
+from meshflow._util.schemas import loose_json, stray_keys
 from meshflow._util.schemas.by_msgspec import ByMsgspec
 from meshflow._util.schemas.schema_tree import Schema, rewrite, subschemas
 from meshflow._util.schemas.type_parts import comes_from, has_fields, parts_of
@@ -32,6 +32,8 @@ _TYPE_NAMES = {
 
 class _Validator(Protocol):
     schema: Schema
+    synonyms: set[str] | None
+    """Keys that it reads, though the schema does not list them. `None` if it may read any."""
 
     def validate(self, text: str | bytes, *, strict: bool) -> Any: ...
 
@@ -51,39 +53,46 @@ class JsonType:
         self._has_dates = any(
             loose_json.DATE in each for each in subschemas(self._validator.schema)
         )
+        self._may_lose_data = any(map(stray_keys.may_lose_data, subschemas(self._validator.schema)))
 
-    def parse(self, text: str, *, strict: bool = False, forgiving: bool = False) -> Any:
+    def parse(
+        self, text: str, *, strict: bool = False, forgiving: bool = False, by_model: bool = True
+    ) -> Any:
         """Validate JSON `text`. Raises `ValueError`, which says what is wrong and where.
 
         Args:
             strict: Refuse `"3"` for 3. Models often write that.
             forgiving: If `text` does not fit as it is, try again with the usual slips put right.
+            by_model: A model wrote it, so refuse data that it has put under the wrong key.
         """
         try:
             document = loose_json.decode(text)
             try:
-                return self._validate(document, text, strict)
+                return self._validate(document, text, strict, by_model)
             except (ValueError, msgspec.DecodeError):
                 if not forgiving:
                     raise
                 mended = rewrite(document, self._validator.schema, loose_json.forgive_slips)
                 if mended == document:
                     raise
-            return self._validate(mended, msgspec.json.encode(mended), strict)
+            return self._validate(mended, msgspec.json.encode(mended), strict, by_model)
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None
         except RecursionError:
             raise ValueError("the JSON is nested too deeply") from None
 
-    def _validate(self, document: Any, text: str | bytes, strict: bool) -> Any:
+    def _validate(self, document: Any, text: str | bytes, strict: bool, by_model: bool) -> Any:
+        schema, synonyms = self._validator.schema, self._validator.synonyms
         if self._has_dates:
-            schema = self._validator.schema
             checked = rewrite(document, schema, partial(loose_json.refuse_epochs, strict=strict))
             if isinstance(self._validator, ByMsgspec):
                 checked = rewrite(checked, schema, loose_json.add_seconds)
             if checked != document:
                 text = msgspec.json.encode(checked)
-        return self._validator.validate(text, strict=strict)
+        value = self._validator.validate(text, strict=strict)
+        if by_model and self._may_lose_data and synonyms is not None:
+            rewrite(document, schema, partial(stray_keys.refuse_strays, synonyms=synonyms))
+        return value
 
 
 def _validator_for(kind: Any) -> _Validator:

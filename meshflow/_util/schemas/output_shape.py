@@ -15,12 +15,14 @@ import msgspec
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.replies import values_in
 from meshflow._util.schemas.saved_model import SAVED_MODEL
+from meshflow._util.schemas.schema_tree import subschemas
 from meshflow._util.schemas.scopes import is_type
+from meshflow._util.schemas.stray_keys import folded
 
 MAX_VALUES = 1000
 """How many of a reply's values are tried, from the last."""
 
-_FIRST_KEY = re.compile(r"""\{\s*["']?(\w+)["']?\s*:""")
+_KEY = re.compile(r"""[{,]\s*+["']?+([^"':,{}]++)["']?+\s*+:""")
 
 
 class OutputShape:
@@ -34,6 +36,9 @@ class OutputShape:
             self._wrapped = JsonType("output_type", msgspec.defstruct("Output", [("value", kind)]))
         self.schema = (self._wrapped or self._bare).schema
         self._keys = set(self.schema.get("properties", ()))
+        self._all_keys = {
+            folded(key) for each in subschemas(self.schema) for key in each.get("properties", ())
+        }
         self.instruction = (
             "Your final reply must be nothing but a JSON object that fits this JSON Schema:\n"
             + json.dumps(self.schema, ensure_ascii=False)
@@ -47,9 +52,11 @@ class OutputShape:
         """The last value in `reply` that fits. Raises `ValueError` if there is none.
 
         One with none of the keys that were asked for may fit by chance, as a footnote fits a list.
-        So in prose it counts only if nothing better fits.
+        So in prose it counts only if nothing better fits. Nothing counts that comes before a failed
+        attempt at an answer, since it may be a draft which that was to replace.
         """
         problem, longest, by_chance = "it holds no complete JSON value", 0, []
+        misfits = set[str]()  # the brackets that they open with
         for text, stands_apart in islice(values_in(reply), MAX_VALUES):
             keys = _keys_of(text)
             try:
@@ -57,12 +64,18 @@ class OutputShape:
                     return self._wrapped.parse(text).value
                 value = self._bare.parse(text)
             except ValueError as error:
-                if not keys and self._is_broken_answer(text):
-                    raise  # what comes before it may be a draft that it was to replace
+                if self._is_attempt(text, stands_apart):
+                    raise
+                if _is_json(text):
+                    misfits.add(text[0])
                 if len(text) > longest:  # the likeliest to have been meant as the answer
                     problem, longest = str(error), len(text)
                 continue
-            if not self._keys or keys & self._keys or (stands_apart and not keys):
+            if keys & self._keys:
+                return value
+            if text[0] in misfits:
+                break  # no key tells which of the two was meant
+            if not self._keys or (stands_apart and not keys):
                 return value
             by_chance.append(value)
         if by_chance:
@@ -75,7 +88,7 @@ class OutputShape:
             with suppress(ValueError):
                 return self._bare.parse(json.dumps(text), strict=True)
         try:
-            return self._bare.parse(text)
+            return self._bare.parse(text, by_model=False)
         except ValueError:
             # A pydantic model is valid already, though with aliases it cannot read its own dump.
             if type(value) is self._kind and hasattr(value, "model_dump"):
@@ -85,8 +98,12 @@ class OutputShape:
                     return self._kind.model_validate_json(text, by_name=True)
             raise
 
-    def _is_broken_answer(self, text: str) -> bool:
-        return (first := _FIRST_KEY.match(text)) is not None and first[1] in self._keys
+    def _is_attempt(self, text: str, stands_apart: bool) -> bool:
+        """Whether `text`, which does not fit and may not be JSON, seems meant as the answer."""
+        keys = {folded(key) for key in _KEY.findall(text)}
+        if keys & self._all_keys or (keys and not self._keys):
+            return True
+        return stands_apart and (bool(keys) or _is_json(text))
 
     @staticmethod
     def correction(problem: Exception) -> str:
@@ -97,6 +114,13 @@ def _keys_of(text: str) -> set[str]:
     with suppress(msgspec.DecodeError, RecursionError):
         return set(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
     return set()
+
+
+def _is_json(text: str) -> bool:
+    with suppress(msgspec.DecodeError, RecursionError):
+        msgspec.json.decode(text, type=msgspec.Raw)
+        return True
+    return False
 
 
 _cached = lru_cache(maxsize=256)(OutputShape)
