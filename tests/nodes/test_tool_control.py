@@ -109,8 +109,8 @@ async def test_a_final_result_is_not_searched_for_a_value_unless_a_model_wrote_i
 async def test_a_final_value_cannot_pass_by_middleware_that_changed_its_text():
     pick = tool(lambda: Guest(firstName="Ann"), name="pick", final=True)
     agent = scripted("a", ToolCall("pick"), tools=[pick], output_type=Guest, output_retries=0)
-    with pytest.raises(OutputError):
-        await agent.run("go", middleware=[Redact("Ann")])
+    result = await agent.run("go", middleware=[Redact("Ann")])
+    assert result.value == Guest(firstName="[redacted]")
 
 
 async def test_a_final_result_that_is_refused_goes_back_to_the_model():

@@ -8,7 +8,7 @@ import msgspec
 import pydantic
 import pytest
 
-from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall
+from meshflow import Agent, Crew, OutputError, Task, Team, ToolCall, tool
 from meshflow.models import Reply
 from tests.support.fakes import prompt_of, scripted
 from tests.support.grammar import collect
@@ -313,3 +313,16 @@ def test_keys_that_the_type_reads_or_that_only_add_to_it_are_accepted(kind, data
 async def test_a_draft_does_not_stand_in_for_an_answer_that_does_not_fit(kind, reply):
     with pytest.raises(OutputError):
         await scripted("a", reply, output_type=kind, output_retries=0).run("go")
+
+
+class Camel(pydantic.BaseModel):
+    due_days: int | None = pydantic.Field(None, alias="dueDays")
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(Camel, Camel(dueDays=3)), (list[Camel], [Camel(dueDays=3)])]
+)
+async def test_a_final_tools_result_keeps_an_optional_field_that_has_an_alias(kind, value):
+    final = tool(lambda: value, name="f", final=True)
+    agent = scripted("a", ToolCall("f"), tools=[final], output_type=kind)
+    assert (await agent.run("go")).value == value

@@ -21,7 +21,7 @@ class ByMsgspec:
         msgspec.json.Decoder(kind)  # JSON allows fewer types than the schema does
         _complete(info.type_info(kind), self.schema, self.schema, set())
 
-    def validate(self, text: str | bytes, *, strict: bool) -> Any:
+    def validate(self, text: str | bytes, *, strict: bool, by_name: bool) -> Any:
         return msgspec.json.decode(text, type=self._kind, strict=strict, dec_hook=_load)
 
 

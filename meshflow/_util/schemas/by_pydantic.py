@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ from meshflow._util.schemas.schema_tree import Schema, subschemas, where
 from meshflow._util.schemas.stand_ins import for_pydantic
 
 MAX_PROBLEMS = 5
+# From pydantic 2.11 on.
+_TAKES_BY_NAME = "by_name" in inspect.signature(pydantic.TypeAdapter.validate_json).parameters
 
 
 class ByPydantic:
@@ -32,9 +35,10 @@ class ByPydantic:
         synonyms = generator.aliases | (generator.names if generator.reads_names else set())
         self.synonyms = None if generator.reshapes_objects else synonyms
 
-    def validate(self, text: str | bytes, *, strict: bool) -> Any:
+    def validate(self, text: str | bytes, *, strict: bool, by_name: bool) -> Any:
+        options: dict[str, Any] = {"by_name": True} if by_name and _TAKES_BY_NAME else {}
         try:
-            value = self._adapter.validate_json(text, strict=strict or None)
+            value = self._adapter.validate_json(text, strict=strict or None, **options)
         except pydantic.ValidationError as error:
             document = msgspec.json.decode(text)
             problems = list(dict.fromkeys(_problem(each, document) for each in error.errors()))

@@ -35,7 +35,7 @@ class _Validator(Protocol):
     synonyms: set[str] | None
     """Keys that it reads, though the schema does not list them. `None` if it may read any."""
 
-    def validate(self, text: str | bytes, *, strict: bool) -> Any: ...
+    def validate(self, text: str | bytes, *, strict: bool, by_name: bool) -> Any: ...
 
 
 class JsonType:
@@ -64,6 +64,7 @@ class JsonType:
             strict: Refuse `"3"` for 3. Models often write that.
             forgiving: If `text` does not fit as it is, try again with the usual slips put right.
             by_model: A model wrote it, so refuse data that it has put under the wrong key.
+                Otherwise it is a program's own value, in which pydantic's fields go by their names.
         """
         try:
             document = loose_json.decode(text)
@@ -89,7 +90,7 @@ class JsonType:
                 checked = rewrite(checked, schema, loose_json.add_seconds)
             if checked != document:
                 text = msgspec.json.encode(checked)
-        value = self._validator.validate(text, strict=strict)
+        value = self._validator.validate(text, strict=strict, by_name=not by_model)
         if by_model and self._may_lose_data and synonyms is not None:
             rewrite(document, schema, partial(stray_keys.refuse_strays, synonyms=synonyms))
         return value

@@ -14,7 +14,6 @@ import msgspec
 
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.replies import values_in
-from meshflow._util.schemas.saved_model import SAVED_MODEL
 from meshflow._util.schemas.schema_tree import subschemas
 from meshflow._util.schemas.scopes import is_type
 from meshflow._util.schemas.stray_keys import folded
@@ -90,12 +89,9 @@ class OutputShape:
         try:
             return self._bare.parse(text, by_model=False)
         except ValueError:
-            # A pydantic model is valid already, though with aliases it cannot read its own dump.
+            # A pydantic model is valid already, though it may be unable to read its own dump.
             if type(value) is self._kind and hasattr(value, "model_dump"):
                 return value
-            if value is SAVED_MODEL and hasattr(self._kind, "model_validate_json"):
-                with suppress(TypeError):  # before pydantic 2.11
-                    return self._kind.model_validate_json(text, by_name=True)
             raise
 
     def _is_attempt(self, text: str, stands_apart: bool) -> bool:
