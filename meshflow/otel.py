@@ -15,7 +15,7 @@ from meshflow._engine.call import Call
 from meshflow._engine.run import Run
 from meshflow._steps.account import RequestAccount
 from meshflow._steps.tool_call import PendingCall
-from meshflow._util import tracing
+from meshflow._util import checks, tracing
 from meshflow._util.extras import needing_extra
 from meshflow.models._base import Reply
 
@@ -37,6 +37,7 @@ def instrument(
     The spans of whatever `Middleware.model` runs itself never hold content, since a guard shows its
     judge text that it may refuse.
     """
+    checks.flags(capture_content=capture_content)
     tracing.tracer = _Tracer(trace.get_tracer("meshflow", None, tracer_provider), capture_content)
 
 

@@ -39,9 +39,10 @@ class FunctionModel(Model):
         name: str = "function",
         price: Price | None = None,
     ) -> None:
-        checks.function("fn", fn)
-        self.name = name
-        self.price = price
+        if not callable(fn):
+            raise TypeError(f"fn must be a function, not {type(fn).__name__}")
+        self.name = checks.instance("name", name, str)
+        self.price = None if price is None else checks.instance("price", price, Price)
         self._fn = fn
 
     @one_request
@@ -75,8 +76,8 @@ class ScriptedModel(Model):
     def __init__(
         self, *replies: _Step | Sequence[_Step], name: str = "scripted", price: Price | None = None
     ) -> None:
-        self.name = name
-        self.price = price
+        self.name = checks.instance("name", name, str)
+        self.price = None if price is None else checks.instance("price", price, Price)
         self.requests: list[Request] = []
         self._replies = [_steps(reply) for reply in replies]
 

@@ -38,6 +38,8 @@ class ToolSpec:
 def _json_text(arguments: str | Mapping[str, Any]) -> str:
     if isinstance(arguments, str):
         return arguments if arguments.strip() else "{}"
+    if not isinstance(arguments, Iterable):
+        raise TypeError(f"arguments must be JSON text or a dict, not {type(arguments).__name__}")
     return json.dumps(dict(arguments), ensure_ascii=False)
 
 
@@ -57,6 +59,10 @@ class ToolCall:
     arguments: str = attrs.field(default="{}", converter=_json_text)
     id: str = attrs.field(default="", kw_only=True)
     opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
+
+    def __attrs_post_init__(self) -> None:
+        checks.instance("name", self.name, str)
+        checks.instance("opaque", self.opaque, dict)
 
     @property
     def args(self) -> dict[str, Any]:
@@ -147,6 +153,7 @@ class Message(Picklable):
     files: tuple[File, ...] = attrs.field(default=(), converter=checked_files, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
+        checks.instance("opaque", self.opaque, dict)
         if self.files and self.role not in ("user", "tool"):
             raise ValueError(f"only user and tool messages can have files, not {self.role} ones")
 

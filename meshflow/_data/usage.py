@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import attrs
 
 from meshflow._util import checks
 from meshflow._util.pickling import Picklable
+
+_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "requests")
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)
@@ -31,6 +34,13 @@ class Usage(Picklable):
     requests: int = 0
     cost_usd: float | None = None
     estimated: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        for name in _COUNTS:
+            if not isinstance(count := getattr(self, name), (int, Real)):
+                raise TypeError(f"{name} must be a number, not {count!r}")
+        if self.cost_usd is not None and not isinstance(self.cost_usd, (float, Real)):
+            raise TypeError(f"cost_usd must be a float or None, not {self.cost_usd!r}")
 
     @property
     def tokens(self) -> int:
@@ -85,7 +95,7 @@ class Price(Picklable):
 
     def __attrs_post_init__(self) -> None:
         for name, rate in attrs.asdict(self).items():
-            checks.amount(name, rate)
+            checks.amount(name, rate, optional=name not in ("input", "output"))
 
     def cost(self, usage: Usage) -> float:
         """What `usage` comes to, in dollars."""

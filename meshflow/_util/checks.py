@@ -28,6 +28,12 @@ def function(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a function, not {type(value).__name__}")
 
 
+def flags(**values: object) -> None:
+    """Only `True` and `False`, since `"no"` and any function would pass for true."""
+    for name, value in values.items():
+        instance(name, value, bool)
+
+
 def count(name: str, value: int | None, *, minimum: int, optional: bool = False) -> None:
     if value is None and optional:
         return
@@ -37,9 +43,9 @@ def count(name: str, value: int | None, *, minimum: int, optional: bool = False)
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
 
 
-def amount(name: str, value: float | None) -> None:
-    """Seconds or dollars: `None`, or a number that is neither negative nor NaN."""
-    if value is None:
+def amount(name: str, value: float | None, *, optional: bool = True) -> None:
+    """Seconds or dollars: a number that is neither negative nor NaN."""
+    if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, not {value!r}")

@@ -12,6 +12,7 @@ from meshflow._data.files import PDF, File, has_text
 from meshflow._data.messages import Message, ToolCall, checked_calls
 from meshflow._data.messages import ToolSpec as ToolSpec
 from meshflow._data.usage import Price, Usage
+from meshflow._util import checks
 from meshflow._util.pickling import Picklable
 
 CHARACTERS_PER_TOKEN = 4
@@ -94,6 +95,11 @@ class Reply:
     finish_reason: str = "stop"
     usage: Usage | None = None
     opaque: dict[str, Any] = attrs.field(factory=dict, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        checks.instance("opaque", self.opaque, dict)
+        if self.usage is not None:
+            checks.instance("usage", self.usage, Usage)
 
 
 class Emit(Protocol):

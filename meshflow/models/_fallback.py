@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 
 from meshflow._data.errors import ModelError, reworded
+from meshflow._util import checks
 from meshflow.models import Emit, Model, Reply, Request, ask
 from meshflow.models._names import check_model
 
@@ -25,7 +26,7 @@ class Fallback(Model):
             check_model(model)
         self.name = " or ".join(m if isinstance(m, str) else m.name for m in models)
         self._models = models
-        self._midstream = midstream
+        self._midstream = checks.instance("midstream", midstream, bool)
 
     def __repr__(self) -> str:
         return f"Fallback({', '.join(map(repr, self._models))}, midstream={self._midstream})"

@@ -110,7 +110,7 @@ class RedisStore(Store):
 
     def __init__(self, url: str, *, prefix: str = "meshflow", ttl: float = 3600) -> None:
         self._url = _checked_url(checks.instance("url", url, str))
-        checks.amount("ttl", ttl)
+        checks.amount("ttl", ttl, optional=False)
         self._prefix = checks.instance("prefix", prefix, str)
         self._ttl = min(max(ttl, LEASE_SECONDS), 2**40)
 

@@ -58,6 +58,18 @@ def tool(
         shield: A call that has started finishes despite a cancel.
         abandon_on_cancel: A cancel or timeout does not wait for a plain function's thread.
     """
+    if callable(needs_approval):
+        raise TypeError(
+            "needs_approval must be True or False, not a function; "
+            "pass True, and let the run's approve= decide about each call"
+        )
+    checks.flags(
+        final=final,
+        needs_approval=needs_approval,
+        idempotent=idempotent,
+        shield=shield,
+        abandon_on_cancel=abandon_on_cancel,
+    )
 
     def make(fn: Any) -> Tool:
         if isinstance(fn, Tool):
@@ -82,7 +94,7 @@ def tool(
             final=final,
             timeout=timeout,
             needs_approval=needs_approval,
-            idempotent=checks.instance("idempotent", idempotent, bool),
+            idempotent=idempotent,
             shield=shield,
         )
 

@@ -112,7 +112,7 @@ class HTTPModel(RemoteModel):
         self._max_concurrency = max_concurrency
         self._http_client = http_client
         self._proxy = proxy_for(self._url) if http_client is None else None
-        self._require_end_marker = require_end_marker
+        self._require_end_marker = checks.instance("require_end_marker", require_end_marker, bool)
         self._learnt: set[str] = set()
         # An entry lasts only while a request refers to it, so no finished loop is kept alive.
         self._limits = weakref.WeakValueDictionary[object, Limit]()

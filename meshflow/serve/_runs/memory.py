@@ -49,7 +49,7 @@ class MemoryStore(Store):
     """
 
     def __init__(self, *, ttl: float = 3600, max_bytes: int = 256 * 2**20) -> None:
-        checks.amount("ttl", ttl)
+        checks.amount("ttl", ttl, optional=False)
         checks.count("max_bytes", max_bytes, minimum=1)
         self._logs = _MemoryLogs(max(ttl, LEASE_SECONDS), max_bytes)
 
