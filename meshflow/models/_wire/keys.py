@@ -1,0 +1,53 @@
+"""Showing a model aliases for those keys of its tools that a provider would refuse.
+
+Only the provider sees them. Approvers, middleware, chunks and messages have a tool's own keys.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from meshflow._data.messages import Message
+from meshflow._util.schemas.key_aliases import with_aliases, with_keys_renamed
+from meshflow.models._base import Emit, Reply, Request
+
+M = TypeVar("M")
+Caller = TypeVar("Caller", Message, Reply)
+
+
+def with_accepted_keys(
+    generate: Callable[[M, Request, Emit], Awaitable[Reply]],
+) -> Callable[[M, Request, Emit], Coroutine[Any, Any, Reply]]:
+    """For the `generate` of any protocol, since a gateway may pass a request on to Claude."""
+
+    @functools.wraps(generate)
+    async def translated(self: M, request: Request, emit: Emit) -> Reply:
+        tools, there, back = [], {}, {}
+        for tool in request.tools:
+            parameters, aliases = with_aliases(tool.parameters)
+            tools.append(attrs.evolve(tool, parameters=parameters))
+            if aliases:
+                there[tool.name] = aliases
+                back[tool.name] = {alias: key for key, alias in aliases.items()}
+        if not there:
+            return await generate(self, request, emit)
+        messages = tuple(_renamed(message, there) for message in request.messages)
+        request = attrs.evolve(request, messages=messages, tools=tuple(tools))
+        return _renamed(await generate(self, request, emit), back)
+
+    return translated
+
+
+def _renamed(caller: Caller, names: Mapping[str, Mapping[str, str]]) -> Caller:
+    """`names` has the new name of each key, by tool."""
+    calls = [
+        attrs.evolve(call, arguments=with_keys_renamed(call.arguments, names[call.name]))
+        if call.name in names
+        else call
+        for call in caller.tool_calls
+    ]
+    return attrs.evolve(caller, tool_calls=calls) if calls else caller
