@@ -326,3 +326,9 @@ async def test_a_final_tools_result_keeps_an_optional_field_that_has_an_alias(ki
     final = tool(lambda: value, name="f", final=True)
     agent = scripted("a", ToolCall("f"), tools=[final], output_type=kind)
     assert (await agent.run("go")).value == value
+
+
+async def test_a_bare_list_that_is_followed_by_another_is_asked_for_again():
+    agent = scripted("a", "[1, 2]\nOr rather: [1, 3]", '{"value": [1, 3]}', output_type=list[int])
+    assert (await agent.run("go")).value == [1, 3]
+    assert "more than one value" in prompt_of(agent)

@@ -446,7 +446,7 @@ async def test_a_shared_subprocess_is_started_again_and_a_fatal_call_is_not_repe
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("manner", ["alone", "helper"])
+@pytest.mark.parametrize("manner", ["alone", pytest.param("helper", marks=pytest.mark.slow)])
 async def test_runs_share_one_new_subprocess_after_a_death_between_calls(rough, tmp_path, manner):
     with nothing_left():
         async with rough("pid", manner).connect() as shared:

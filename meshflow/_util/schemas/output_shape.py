@@ -54,7 +54,7 @@ class OutputShape:
         So in prose it counts only if nothing better fits. Nothing counts that comes before a failed
         attempt at an answer, since it may be a draft which that was to replace.
         """
-        problem, longest, by_chance = "it holds no complete JSON value", 0, []
+        problem, longest, by_chance = "it holds no complete JSON value", 0, list[Any]()
         misfits = set[str]()  # the brackets that they open with
         for text, stands_apart in islice(values_in(reply), MAX_VALUES):
             keys = _keys_of(text)
@@ -75,6 +75,8 @@ class OutputShape:
             if text[0] in misfits:
                 break  # no key tells which of the two was meant
             if not self._keys or (stands_apart and not keys):
+                if by_chance:
+                    raise ValueError("it holds more than one value that could be the answer")
                 return value
             by_chance.append(value)
         if by_chance:
