@@ -3,6 +3,7 @@
 It says what happens to it by making files in its working directory.
 """
 
+import json
 import os
 import socket
 import sys
@@ -15,13 +16,18 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 ODD = ["a.b", "a_b", "a/b", "天気", "x" * 100]
-NAMES = ["add", "pid", "wait", "die", "reply", "refuse", "leak", *ODD]
+NAMES = ["add", "pid", "wait", "die", "reply", "refuse", "leak", *ODD, "echo"]
+SCHEMAS = {"echo": {"properties": {"$top": {"type": "integer"}}}}
 
 
 async def list_tools(ctx, params):
     start = int(params.cursor) if params and params.cursor else 0
     tools = [
-        types.Tool(name=name, description=f"Does {name}.", input_schema={"type": "object"})
+        types.Tool(
+            name=name,
+            description=f"Does {name}.",
+            input_schema={"type": "object", **SCHEMAS.get(name, {})},
+        )
         for name in NAMES[start : start + 5]
     ]
     more = start + 5 < len(NAMES)
@@ -49,6 +55,8 @@ async def call_tool(ctx, params):
         case "add":
             text = str(args["a"] + args["b"])
             note("added")
+        case "echo":
+            text = json.dumps(args)
         case "pid":
             text = str(os.getpid())
         case "wait":

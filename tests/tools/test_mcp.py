@@ -16,7 +16,10 @@ import anyio
 import pytest
 
 from meshflow import Agent, File, MeshflowError, Team, ToolCall
+from meshflow.models import AnthropicMessages
 from meshflow.testing import ScriptedModel
+from tests.models.wire import block, stop
+from tests.support.server import Response, Server
 
 pytest.importorskip("mcp")
 
@@ -175,11 +178,11 @@ async def test_a_cancel_in_mid_call_closes_the_connection_of_the_run(server, fol
 async def test_every_page_is_offered_under_names_that_providers_accept(url):
     server = MCPServer.http(url)
     specs = await offered(server)
-    assert len({spec.name for spec in specs}) == 12
+    assert len({spec.name for spec in specs}) == 13
     assert specs[0].parameters == {"type": "object", "properties": {}}
     assert (specs[8].name, specs[8].description) == ("a_b", "Does a_b.")
     assert specs[10].description == "天気: Does 天気."
-    reached = await results(server, *(ToolCall(spec.name) for spec in specs[7:]))
+    reached = await results(server, *(ToolCall(spec.name) for spec in specs[7:12]))
     assert [text for text, _ in reached] == ["a.b", "a_b", "a/b", "天気", "x" * 100]
 
 
@@ -328,6 +331,20 @@ async def test_arguments_within_a_json_string_reach_the_server(url):
     call = ToolCall("add", json.dumps('{"a": 2, "b": 3}'))
     server = MCPServer.http(url, needs_approval=True)
     assert await results(server, call, approve=lambda call: call.args["a"] == 2) == [("5", False)]
+
+
+@pytest.mark.anyio
+async def test_a_key_that_claude_refuses_reaches_the_server_as_its_own(url):
+    def call(request):
+        [alias] = request.json["tools"][0]["input_schema"]["properties"]
+        assert alias.isidentifier()
+        start = {"type": "tool_use", "id": "c", "name": "echo", "input": {alias: 3}}
+        return Response([block(0, start), stop("tool_use")])
+
+    with Server(call, Response([block(0, {"type": "text", "text": "done"}), stop()])) as claude:
+        model = AnthropicMessages("m", base_url=claude.url)
+        result = await Agent("a", model=model, tools=[MCPServer.http(url, only=["echo"])]).run("go")
+    assert result.messages[2].content == '{"$top": 3}'
 
 
 def page(*names, cursor=None):

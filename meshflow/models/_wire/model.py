@@ -31,6 +31,7 @@ from meshflow.models._wire import history, ollama
 from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
 from meshflow.models._wire.files import Carrier
+from meshflow.models._wire.keys import with_accepted_keys
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
@@ -187,6 +188,7 @@ class HTTPModel(RemoteModel):
         """The part of the URL that cannot hold a secret."""
         return f"{self._url.scheme}://{self._url.netloc.decode()}"
 
+    @with_accepted_keys
     async def generate(self, request: Request, emit: Emit) -> Reply:
         withdraw_wrapper()
         check_choice(request, self.name)
