@@ -6,6 +6,7 @@
 | `shown`       | What readers get in place of these fields                                 |
 | `shown_files` | What readers get in place of its files' names                             |
 | `asked`       | The user message with which a model was asked to call a tool, for a reply |
+| `parts`       | The turns of a chat that it joins, and which of them opened the chat      |
 | `relayed`     | The user did not write this user message: it tells what another agent did |
 
 Marks are stored with messages, so they are a format.

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from meshflow import AgentContext, MeshflowError, ModelError, Node
+from meshflow import AgentContext, ModelError, Node
 from meshflow.middleware import Middleware
 from meshflow.middleware._cutting import Conversation
 from meshflow.middleware._shared import Proceed, positive
@@ -48,9 +48,10 @@ class Trim(Middleware):
                 await fitter.fit(ctx, _previous_request(request))
         trimmed = await fitter.fit(ctx, request)
         if (size := trimmed.estimate()) > self._tokens:
-            raise MeshflowError(
+            raise ModelError(
                 f"Trim cannot fit a request of {ctx.name} into {self._tokens} tokens: its system "
-                f"message, tools, task and latest calls need about {size}"
+                f"message, tools, task and latest calls need about {size}",
+                code="context_length",
             )
         while True:
             try:

@@ -7,12 +7,13 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.marks import mark_of, with_mark
 from meshflow._data.messages import Message
 
 
 def as_opening(task: Message) -> Message:
     """`task`, marked as the one that opened a chat. `Trim` never cuts that."""
-    return attrs.evolve(task, opaque=_mark([_part(task, is_opening=True)]))
+    return attrs.evolve(task, opaque=with_mark({}, "parts", [_part(task, is_opening=True)]))
 
 
 def joined(messages: Sequence[Message]) -> Message:
@@ -23,12 +24,10 @@ def joined(messages: Sequence[Message]) -> Message:
         "user",
         "\n\n".join(message.content for message in messages),
         files=[file for message in messages for file in message.files],
-        opaque=_mark([part for message in messages for part in _parts_of(message)]),
+        opaque=with_mark(
+            {}, "parts", [part for message in messages for part in _parts_of(message)]
+        ),
     )
-
-
-def _mark(parts: list[Any]) -> dict[str, Any]:
-    return {"meshflow": {"parts": parts}}
 
 
 def _part(message: Message, *, is_opening: bool = False) -> dict[str, Any]:
@@ -36,7 +35,5 @@ def _part(message: Message, *, is_opening: bool = False) -> dict[str, Any]:
 
 
 def _parts_of(message: Message) -> list[Any]:
-    match message.opaque:
-        case {"meshflow": {"parts": [*parts]}}:
-            return parts
-    return [_part(message)]
+    parts = mark_of(message, "parts")
+    return parts if isinstance(parts, list) else [_part(message)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
+from meshflow._data.marks import is_users
 from meshflow._data.messages import Message
 from meshflow._nodes import prompts
 from meshflow._nodes.chat.parts import as_opening, joined
@@ -66,13 +67,29 @@ def as_seen_among(others: set[str], messages: Sequence[Message]) -> list[Message
     seen: list[Message] = []
     for heard, group in itertools.groupby(messages, is_heard):
         if heard:
-            seen.append(joined([*map(_as_heard, group)]))
+            seen += (joined([*map(_as_heard, part)]) for part in _apart_from_refusable(group))
             continue
         for message in group:
             if seen and seen[-1].role == message.role == "assistant":
                 seen.append(_GO_ON)
             seen.append(message)
     return seen if seen[-1].role == "user" else [*seen, _GO_ON]
+
+
+def _apart_from_refusable(heard: Iterable[Message]) -> list[list[Message]]:
+    """A task is not joined to an earlier one that has files or got no reply.
+
+    A provider may refuse that one, which can then be left out only if it stands alone.
+    """
+    parts: list[list[Message]] = [[]]
+    has_files = False
+    for message in heard:
+        if is_users(message) and (has_files or (parts[-1] and is_users(parts[-1][-1]))):
+            parts.append([])
+            has_files = False
+        parts[-1].append(message)
+        has_files |= bool(message.files)
+    return parts
 
 
 def _as_heard(message: Message) -> Message:
