@@ -80,7 +80,7 @@ def new_call_id() -> str:
     return f"call_{os.urandom(12).hex()}"
 
 
-def with_ids(calls: Iterable[ToolCall], taken: set[str]) -> tuple[ToolCall, ...]:
+def as_received(calls: Iterable[ToolCall], taken: set[str]) -> tuple[ToolCall, ...]:
     """A new reply's `calls`, with new ids for any that are missing or `taken`. Adds to `taken`.
 
     Arguments that the model put within a JSON string are taken out of it here, and not by

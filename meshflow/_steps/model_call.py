@@ -8,7 +8,7 @@ from functools import partial
 import attrs
 
 from meshflow._data.errors import ModelError
-from meshflow._data.messages import with_ids
+from meshflow._data.messages import as_received
 from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
 from meshflow._steps.final_result import FinalResult
@@ -62,7 +62,7 @@ async def call_model(
         if reply.finish_reason in ("length", "content_filter") and not writer.text.strip():
             raise _cut_before_any_text(step.ctx.name, reply.finish_reason)
         return reply
-    return attrs.evolve(reply, tool_calls=with_ids(reply.tool_calls, step.ctx.settings.call_ids))
+    return attrs.evolve(reply, tool_calls=as_received(reply.tool_calls, step.ctx.settings.call_ids))
 
 
 def _cut_before_any_text(name: str, reason: str) -> ModelError:

@@ -10,7 +10,6 @@ from meshflow._data.errors import ToolError
 from meshflow._engine.durable import playback
 from meshflow._engine.durable.fingerprints import digest
 from meshflow._engine.durable.saved_run import INTERRUPTED
-from meshflow._util.schemas.saved_model import SAVED_MODEL
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
@@ -96,7 +95,7 @@ class SavedCall:
             raise self._attempt.changed(f"the conversation was handed to {saved['transfers_to']}")
         await playback.play_all(self._record, saved.get("branches", ()))
         call.is_final = "final" in saved
-        call.value = {"text": call.result.content, "model": SAVED_MODEL}.get(saved.get("final", ""))
+        call.value = call.result.content if saved.get("final") == "text" else None
 
     async def around(self, run: Callable[[], Awaitable[None]]) -> None:
         record, call = self._record, self._call

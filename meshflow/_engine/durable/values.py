@@ -16,7 +16,6 @@ import msgspec
 from meshflow._util.json_values import snapshot
 from meshflow._util.records import fields_of
 from meshflow._util.schemas.output_shape import OutputShape
-from meshflow._util.schemas.saved_model import SAVED_MODEL
 
 
 def as_saved(value: object) -> dict[str, Any]:
@@ -40,7 +39,7 @@ def restored(value: object, saved: dict[str, Any], shape: OutputShape) -> object
             return value
         spare = None
         with suppress(ValueError):
-            spare = shape.read_result(json.dumps(as_json(saved)), SAVED_MODEL)
+            spare = shape.read_result(json.dumps(as_json(saved)), None)
         return _patched(value, saved["state"], spare)
     if as_saved(value) != saved:
         raise ValueError("the value has a cycle")

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from meshflow._data.errors import ModelError
-from meshflow._data.messages import ToolCall, with_ids
+from meshflow._data.messages import ToolCall, as_received
 from meshflow._data.usage import Usage
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
@@ -128,7 +128,7 @@ class Parser(abc.ABC):
     def _reply(self, calls: Iterable[ToolCall], **kept: object) -> Reply:
         """The reply, in which every call has a name and an id of its own."""
         kept[REASONING_RESTARTS] = Quirk.DROP_SIGNED_REASONING in self._quirks
-        calls = with_ids(calls, set())
+        calls = as_received(calls, set())
         check_call_count(len(calls))
         if not all(call.name for call in calls):
             raise ModelError("the reply has a tool call without a name")

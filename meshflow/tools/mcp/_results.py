@@ -11,6 +11,7 @@ from mcp import types
 from meshflow._data.files import (
     COMMON_IMAGES,
     PDF,
+    UNKNOWN_TYPE,
     File,
     as_base64,
     is_data_url,
@@ -73,7 +74,7 @@ def _read(block: types.ContentBlock) -> str | File:
             stored = {"media_type": block.mime_type, "data": block.data}
         case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
             name = _name_in(resource.uri)
-            if not (media_type := likeliest_type(resource.mime_type, name)):
+            if (media_type := likeliest_type(resource.mime_type, name)) == UNKNOWN_TYPE:
                 return _block_as_text(block)
             stored = {"media_type": media_type, "name": name, "data": resource.blob}
         case _:
