@@ -10,6 +10,7 @@ import pytest
 
 from meshflow import Flow, Message, ModelError, Team, ToolCall, tool
 from meshflow.durable import Journal
+from meshflow.middleware import InputGuard
 from meshflow.models import Reply
 from meshflow.serve import App
 from tests.serve.servers import Events, in_thread, until
@@ -77,6 +78,19 @@ def test_a_run_that_is_stopped_while_paused_has_its_refund(serve, journal, shop,
     assert results_in(events)[:2] == ["refunded 900", "cancelled before it started"]
     assert (shop.ended[-1].outputs["clerk"], shop.refunds) == ("First. Second. ", [900])
     assert [len(result.messages) for result in shop.ended[:2]] == [0, 0]
+
+
+@pytest.mark.parametrize("pattern", ["sequential", "parallel"])
+def test_a_run_that_is_stopped_while_paused_leaves_out_a_refused_task(
+    serve, journal, shop, pattern
+):
+    picky = scripted("picky", "Hi", middleware=[InputGuard(lambda ctx, task: False)])
+    team = Team([picky, shop.agent(refund(900), "Done.")], pattern, on_error="continue")
+    http = serve(App(team, journal=journal, **shop.settings()))
+    run_id, _ = paused(http)
+    http.delete(f"/runs/{run_id}")
+    summary, _ = check_agreement(http, shop, run_id, "cancelled")
+    assert "user" not in [message["role"] for message in summary["messages"]]
 
 
 def test_a_run_that_is_stopped_in_the_middle_of_its_replay_keeps_its_whole_stream(
@@ -304,6 +318,25 @@ def test_usage_that_one_server_could_not_report_is_reported_by_the_next(journal,
             until(lambda: shop.ended)
             check_agreement(http, shop, run_id, "completed")
     assert [result.usage.requests for result in shop.ended] == [2]
+
+
+@pytest.mark.parametrize("around", ["agent", "team", "flow"])
+@pytest.mark.parametrize("by_filter", [False, True])
+def test_a_late_report_leaves_out_a_refused_task_as_the_first_did(journal, shop, around, by_filter):
+    first = []
+
+    async def down(result):
+        first.append(result)
+        raise OSError("no ledger")
+
+    guards = [InputGuard(lambda ctx, task: by_filter)]
+    reply = ModelError("no", code="content_filter") if by_filter else "Hi"
+    node = AROUND[around](shop, scripted("clerk", reply, middleware=guards))
+    with in_thread(App(node, journal=journal, **shop.settings(on_end=down)), "uvicorn") as http:
+        http.once(http.start(), "failed")
+    with in_thread(App(node, journal=journal, **shop.settings()), "uvicorn"):
+        until(lambda: shop.ended)
+    assert shop.ended[0].messages == first[0].messages == []
 
 
 def test_usage_that_a_later_attempt_has_reported_is_not_reported_again(journal, shop, monkeypatch):

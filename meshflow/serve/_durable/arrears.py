@@ -48,9 +48,11 @@ async def _report(launcher: Launcher, run: ServedRun) -> None:
     lease.claimed, contents = claim, Contents(lease, claim)
     entries = {key: value for (node, key), value in claim.entries.items() if node == RUN_NODE}
     summary, job = entries[OUTCOME]["summary"], Job.from_entries(entries)
-    messages = [Message("user", entries.get("start", {}).get("task", ""), files=job.files)]
+    messages = [task := Message("user", entries.get("start", {}).get("task", ""), files=job.files)]
     for number in contents.at(RUN_NODE, ()):
-        messages = SavedNode(contents, number, launcher.config.node.name).messages(messages[0])
+        messages = SavedNode(contents, number, launcher.config.node.name).messages(task)
+    if not any(served["role"] == "user" for served in summary["messages"][:1]):  # it was refused
+        messages = [message for message in messages if message is not task]
     by_model = Spending(lease, contents).unreported
     result: Result[None] = Result(
         status=summary["status"],
