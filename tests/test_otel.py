@@ -60,6 +60,8 @@ async def test_spans_nest_under_the_callers(provider):
         f"{leader} > execute_tool b > invoke_agent b",
         f"{leader} > execute_tool b > invoke_agent b > chat scripted",
     ]
+    (call,) = (span for span in provider.spans() if span.name == "execute_tool b")
+    assert call.attributes["gen_ai.agent.name"] == "a"
 
 
 async def test_each_request_has_a_span_with_its_own_counts(provider):
@@ -117,8 +119,8 @@ async def test_a_span_has_only_the_name_type_and_size_of_a_file(provider):
         model = OpenAIChat("m", base_url=server.url)
         agent = Agent("a", model=model, tools=[tool(lambda: far, name="f")])
         await agent.stream_chunks("go", files=[image]).wait()
-    last = [span for span in provider.spans() if span.name == "chat m"][-1]
-    task, _, result = json.loads(last.attributes["gen_ai.input.messages"])
+    second = [span for span in provider.spans() if span.name == "chat m"][1]
+    task, _, result = json.loads(second.attributes["gen_ai.input.messages"])
     assert [task["parts"][-1], result["parts"][-1]] == [
         {"type": "attachment", "name": "a.png", "media_type": "image/png", "size": 13},
         {"type": "attachment", "name": "b.png", "media_type": "image/png", "size": None},

@@ -48,7 +48,7 @@ def test_files_go_with_the_task_in_order(agent, tmp_path, capsys, arguments):
         ("~no such user/a.png", None, "No such file"),
         (".", None, "cannot read '.': Is a directory"),
         (" ", None, "must not be blank"),
-        ("scan.unheard", b"\xff", "its suffix names no other known type"),
+        ("scan.unheard", b"\xff", "if it is a text, save it as UTF-8"),
         ("dump.bin", b"\xff", "no known type; give an image"),
         ("latin.txt", b"caf\xe9", "'latin.txt': the file 'latin.txt' (text/plain) is not UTF-8"),
         ("empty.png", b"", "is empty"),

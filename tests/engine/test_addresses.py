@@ -83,6 +83,8 @@ class Replayable(Builder):
     Every agent first calls a tool twice, and no two replies or results are alike.
     """
 
+    guards_tools = False  # those checks are in no step, so this journal could not skip them
+
     def __init__(self):
         super().__init__()
         self.tool_runs = 0

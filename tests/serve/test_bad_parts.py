@@ -241,7 +241,7 @@ async def converse(client, case, server):
     sent = json.dumps(server.requests[-1].json)
     assert "FORBIDDEN" not in sent
     if case.result and not isinstance(client, OpenAI):  # whose client gets no calls
-        assert sent.count('"look"') == 2  # the tool, and the call that was made
+        assert sent.count('"look"') + sent.count("a called look") == 2  # the tool, and its call
 
 
 def table():

@@ -55,6 +55,8 @@ class Pushing(Model):
 class Builder:
     """Makes the nodes, and keeps its own record of what their models did."""
 
+    guards_tools = True
+
     def __init__(self):
         self.at_work = self.requests = 0
         self.said_aloud = []
@@ -183,7 +185,7 @@ class Builder:
 
         makers = {
             "input": lambda node: InputGuard(judged_by(node)),
-            "output": lambda node: OutputGuard(judged_by(node), every=2),
+            "output": lambda node: OutputGuard(judged_by(node), every=2, tools=self.guards_tools),
             "trim": lambda node: Trim(2000, summarizer=never_blank(node)),
             "redact": lambda node: Redact("0", longest=1),
         }
