@@ -18,6 +18,8 @@ class Quirk(enum.StrEnum):
     NO_STREAM_OPTIONS = enum.auto()
     NO_PARALLEL_FIELD = enum.auto()
     CANNOT_SEE = enum.auto()
+    NO_PDFS = enum.auto()
+    NO_FILES_IN_RESULTS = enum.auto()
     OTHER_CAP_FIELD = enum.auto()
     NO_ENCRYPTED_REASONING = enum.auto()
     NEEDS_REASONING_CONTENT = enum.auto()
@@ -54,8 +56,7 @@ class Profile:
         required_choice: Chat's word for a `tool_choice` of any tool.
         images: The types of image that OpenAI's protocols take there.
         pdf_part: The type of part in which Chat takes a PDF. With none, only Responses does.
-        takes_pdfs: If false, no protocol does.
-        shortens_prompts: It cuts a prompt that is too long, and does not say so.
+        skips_unseen: It cuts a long prompt, and skips images that a model cannot see, in silence.
         any_order: It takes roles in any order, and several system messages.
         strict_schemas: It enforces only OpenAI's strict subset of JSON Schema, and only if asked.
         schemas_with_tools: An output schema leaves its models free to call tools.
@@ -82,8 +83,7 @@ class Profile:
     required_choice: str = "required"
     images: tuple[str, ...] = (*COMMON_IMAGES, "image/bmp", "image/tiff")
     pdf_part: str | None = "file"
-    takes_pdfs: bool = True
-    shortens_prompts: bool = False
+    skips_unseen: bool = False
     any_order: bool = False
     strict_schemas: bool = False
     schemas_with_tools: bool = False
@@ -203,9 +203,8 @@ PROFILES = {
         url_variable="OLLAMA_HOST",
         bare_host=True,
         telemetry_name="ollama",
-        takes_pdfs=False,
-        shortens_prompts=True,
-        quirks=(Quirk.NEEDS_REASONING,),
+        skips_unseen=True,
+        quirks=(Quirk.NEEDS_REASONING, Quirk.NO_PDFS, Quirk.NO_FILES_IN_RESULTS),
     ),
     "openrouter": Profile(
         origin="https://openrouter.ai",

@@ -3,10 +3,11 @@
 import json
 
 import anyio
+import attrs
 import httpx2
 import pytest
 
-from meshflow import Agent, File, Message, ModelError, tool
+from meshflow import Agent, File, Message, ModelError, ToolCall, tool
 from meshflow.middleware import Trim
 from meshflow.models import AnthropicMessages, OpenAIChat
 from meshflow.models._names import resolve_model
@@ -20,6 +21,7 @@ everywhere = pytest.mark.parametrize("protocol", MODELS)
 LOOK = tool(lambda: "seen", name="look")
 GO = Message("user", "Go")
 PDF = File(b"%PDF-1.7", "application/pdf", name="a.pdf")
+PNG = File(b"\x89PNG\r\n\x1a\n", "image/png", name="a.png")
 LOCAL = "http://127.0.0.1:1/v1"
 
 
@@ -211,6 +213,54 @@ async def test_without_ollamas_own_api_a_large_cut_is_noticed_by_its_count():
         agent = Agent("a", model=OpenAIChat("m", provider="ollama", base_url=server.url))
         result = await agent.stream_chunks("word " * 5000).wait()
     assert (result.error.code, result.output) == ("context_length", "")
+
+
+def after_a_look(file):
+    return [
+        GO,
+        Message("assistant", tool_calls=[ToolCall("look", id="a")]),
+        Message("tool", call_id="a", files=[file]),
+    ]
+
+
+@pytest.mark.anyio
+@everywhere
+@pytest.mark.parametrize("can_see", [False, True])
+async def test_ollama_is_asked_whether_a_model_can_see(protocol, can_see):
+    def shows(request):
+        about = {"capabilities": ["completion", *["vision"] * can_see]}
+        return Response([json.dumps(about).encode()]) if "/api/" in request.path else ok(request)
+
+    with Server(shows) as server:
+        agent = Agent("a", model=MODELS[protocol]("m", provider="ollama", base_url=server.url))
+        result = await agent.stream_chunks("Go", files=[PNG]).wait()
+        await agent.run("And?", history=after_a_look(PNG))
+    assert getattr(result.error, "code", "") == ("" if can_see else "file")
+    assert ("not shown" in str(server.requests[-1].json)) != can_see
+
+
+def like_llama_cpp(request):
+    return attrs.evolve(ok(request), headers={"server": "llama.cpp"})
+
+
+@pytest.mark.anyio
+async def test_a_pdf_that_llama_cpp_would_skip_is_an_error_and_then_a_note():
+    with Server(like_llama_cpp) as server:
+        agent = Agent("a", model=AnthropicMessages("m", base_url=server.url))
+        result = await agent.stream_chunks("Go", files=[PDF]).wait()
+        assert (result.error.code, result.outputs.get("a", "")) == ("file", "")
+        await agent.run("And?", history=result.messages)
+    assert '"a.pdf", not shown' in str(server.requests[-1].json)
+
+
+@pytest.mark.anyio
+async def test_a_tools_image_that_llama_cpp_would_skip_follows_the_result():
+    with Server(like_llama_cpp) as server:
+        agent = Agent("a", model=AnthropicMessages("m", base_url=server.url))
+        await agent.run("And?", history=after_a_look(PNG))
+    first, second = (str(request.json["messages"][2]["content"][0]) for request in server.requests)
+    assert "'image'" in first and "'image'" not in second
+    assert "'image'" in str(server.requests[1].json)
 
 
 @pytest.mark.anyio

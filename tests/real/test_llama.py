@@ -73,7 +73,10 @@ async def test_a_crew_counts_each_tasks_real_tokens():
 async def test_a_chat_takes_turns_that_the_model_hands_out():
     agents = [Agent(name, model=llama(6)) for name in ("optimist", "sceptic")]
     chat = GroupChat(agents, max_turns=3, speaker_selection="auto")
-    stream = GroupChatManager(chat, model=llama(4)).stream("Is tea better than coffee?")
+    # Under a schema, the server may spend all four tokens on a fence that it does not send.
+    stream = GroupChatManager(chat, model=llama(4, response_format=None)).stream(
+        "Is tea better than coffee?"
+    )
     turns = [(message.turn, message.metadata["output_tokens"]) async for message in stream]
     assert turns == [(0, 6), (1, 6), (2, 6)]
     # Each turn takes one or two choices. `requests` would also count a request that is sent again

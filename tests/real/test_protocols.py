@@ -24,7 +24,10 @@ def model(server, protocol, max_tokens, name="smollm2"):
     variable = f"MESHFLOW_TEST_{server.upper()}_URL"
     if not (url := os.environ.get(variable, "").strip().rstrip("/")):
         pytest.skip(f"set {variable} to a server that has smollm2, without /v1")
-    return MODELS[protocol](name, base_url=f"{url}/v1", max_tokens=max_tokens, temperature=0)
+    settings = {"provider": "ollama"} if server == "ollama" else {}
+    return MODELS[protocol](
+        name, base_url=f"{url}/v1", max_tokens=max_tokens, temperature=0, **settings
+    )
 
 
 def example(city, id):
@@ -102,6 +105,25 @@ async def test_an_overlong_prompt_is_refused_by_llama(protocol):
     with pytest.raises(ModelError, match=r"smollm2.*400.*context") as caught:
         await Agent("a", model=model("llama", protocol, 1)).run("word " * 5000)
     assert caught.value.code == "context_length"
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_a_prompt_that_ollama_would_shorten_is_an_error(protocol):
+    agent = Agent("a", model=model("ollama", protocol, 1), tools=[Agent("helper")])
+    history = [*example("Oslo", "a"), Message("user", "word " * 1500), Message("assistant", "Ok")]
+    with pytest.raises(ModelError, match="OLLAMA_CONTEXT_LENGTH") as caught:
+        await agent.run("more " * 600, history=history)
+    assert caught.value.code == "context_length"
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["a.pdf", "a.png"])
+async def test_a_file_is_never_skipped_in_silence(server, protocol, name):
+    file = File(b"%PDF-1.7" if name == "a.pdf" else b"\x89PNG\r\n\x1a\n", "image/png", name=name)
+    agent = Agent("a", model=model(server, protocol, 3))
+    result = await agent.stream_chunks("Read it.", files=[file]).wait()
+    assert getattr(result.error, "code", result.error) == "file"
+    assert (await agent.run("Say hello.", history=result.messages)).output
 
 
 @pytest.mark.parametrize("protocol", MODELS)

@@ -113,7 +113,7 @@ class AnthropicMessages(HTTPModel):
 
     @property
     def _carrier(self) -> Carrier:
-        types = COMMON_IMAGES + self._pdfs
+        types = (*COMMON_IMAGES, PDF)
         return Carrier(name="Messages", as_data=types, at_url=types, in_results=True)
 
     def _known_quirks(self) -> set[str]:

@@ -54,7 +54,7 @@ class OpenAIChat(OpenAIModel):
 
     @property
     def _carrier(self) -> Carrier:
-        types = self._profile.images + (self._pdfs if self._profile.pdf_part else ())
+        types = self._profile.images + ((PDF,) if self._profile.pdf_part else ())
         return Carrier(
             name="Chat Completions", as_data=types, at_url=("image/*",), in_results=False
         )

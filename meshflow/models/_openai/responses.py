@@ -32,7 +32,7 @@ class OpenAIResponses(OpenAIModel):
 
     @property
     def _carrier(self) -> Carrier:
-        as_data, at_url = self._profile.images + self._pdfs, ("image/*", *self._pdfs)
+        as_data, at_url = (*self._profile.images, PDF), ("image/*", PDF)
         return Carrier(name="Responses", as_data=as_data, at_url=at_url, in_results=True)
 
     def _parser(self, request: Request, quirks: Quirks) -> ResponsesParser:

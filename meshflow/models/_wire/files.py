@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,10 +13,20 @@ from urllib.parse import urlsplit
 import attrs
 
 from meshflow._data.errors import ModelError
-from meshflow._data.files import File, as_base64, has_text, identified, is_text, mention, text_of
+from meshflow._data.files import (
+    PDF,
+    File,
+    as_base64,
+    has_text,
+    identified,
+    is_text,
+    mention,
+    text_of,
+)
 from meshflow._data.marks import files_owner
 from meshflow._data.messages import Message
 from meshflow._util.redaction import redact
+from meshflow.models._profiles import Quirk
 
 Part = dict[str, Any]
 
@@ -42,6 +52,16 @@ class Carrier:
     as_data: tuple[str, ...]
     at_url: tuple[str, ...]
     in_results: bool
+
+    def given(self, quirks: Collection[str]) -> Carrier:
+        """What is left of this at a server with `quirks`."""
+        lacking = PDF if Quirk.NO_PDFS in quirks else None
+        return Carrier(
+            name="its server" if lacking else self.name,
+            as_data=tuple(kind for kind in self.as_data if kind != lacking),
+            at_url=tuple(kind for kind in self.at_url if kind != lacking),
+            in_results=self.in_results and Quirk.NO_FILES_IN_RESULTS not in quirks,
+        )
 
     def carried(self, messages: Sequence[Message], model: str, *, can_see: bool) -> list[Message]:
         """`messages` with their texts inline, and notes for the files that cannot be sent.

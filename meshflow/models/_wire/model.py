@@ -13,7 +13,6 @@ import attrs
 import httpx2
 
 from meshflow._data.errors import ModelError
-from meshflow._data.files import PDF
 from meshflow._data.marks import marked
 from meshflow._data.messages import Message
 from meshflow._data.usage import Price, Usage
@@ -145,7 +144,7 @@ class HTTPModel(RemoteModel):
         return ""
 
     def _history(self, request: Request, quirks: Quirks, call_id: str) -> list[Message]:
-        carrier, can_see = self._carrier, Quirk.CANNOT_SEE not in quirks
+        carrier, can_see = self._carrier.given(quirks), Quirk.CANNOT_SEE not in quirks
         messages = carrier.carried(request.messages, self.name, can_see=can_see)
         return history.for_server(
             messages,
@@ -155,10 +154,6 @@ class HTTPModel(RemoteModel):
             drop_signed_reasoning=Quirk.DROP_SIGNED_REASONING in quirks,
             files_in_results=carrier.in_results,
         )
-
-    @property
-    def _pdfs(self) -> tuple[str, ...]:
-        return (PDF,) if self._profile.takes_pdfs else ()
 
     def _output_schema(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:
         """The schema for the server to enforce. The agent states it and checks it in any case."""
@@ -207,18 +202,23 @@ class HTTPModel(RemoteModel):
     def _reply(
         self, source: Pool | httpx2.AsyncClient, request: Request, emit: Emit
     ) -> Awaitable[Reply]:
-        if self._profile.shortens_prompts and ollama.may_shorten(self.name, request):
-            return self._reply_if_it_fits(source, request, emit)
+        if self._profile.skips_unseen:
+            return self._reply_of_ollama(source, request, emit)
         return self._sender(source).reply(request, emit)
 
-    async def _reply_if_it_fits(
+    async def _reply_of_ollama(
         self, source: Pool | httpx2.AsyncClient, request: Request, emit: Emit
     ) -> Reply:
-        messages = self._history(request, frozenset(self._learnt), ".+")
-        url = ollama.trial_url(self._url, self._path)
-        trial = self._post(url, ollama.trial_body(self.name, messages, request.tools))
-        exchange = Exchange(source, self._proxy, reuse=False)
-        fits = await ollama.check_length(exchange, trial, self.name, self._stall_timeout)
+        def ask(route: str, body: dict[str, Any]) -> Awaitable[ollama.Answer]:
+            post = self._post(ollama.url_of(route, self._url, self._path), body)
+            exchange = Exchange(source, self._proxy, reuse=False)
+            return ollama.answer_to(post, exchange, self._stall_timeout)
+
+        request = await ollama.without_unseen_images(ask, self.name, request)
+        if not ollama.may_shorten(self.name, request):
+            return await self._sender(source).reply(request, emit)
+        messages = self._history(request, frozenset(self._learnt | self._known_quirks()), ".+")
+        fits = await ollama.check_length(ask, self.name, messages, request.tools)
         reply = await self._sender(source).reply(request, emit)
         if not fits and reply.usage and ollama.was_shortened(messages, reply.usage):
             raise ollama.too_long(self.name)

@@ -1,30 +1,39 @@
-"""Finding an Ollama server as its own clients do, and keeping it from shortening a prompt."""
+"""Finding an Ollama server as its own clients do, and keeping it from skipping any input."""
 
 from __future__ import annotations
 
 import contextlib
 import ipaddress
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import anyio
+import attrs
 import httpx2
+import msgspec
 
 from meshflow._data.errors import ModelError
-from meshflow._data.files import as_base64
+from meshflow._data.files import File, as_base64, has_text, identified
+from meshflow._data.marks import files_owner
 from meshflow._data.messages import Message, ToolSpec
 from meshflow._data.usage import Usage
 from meshflow._http.failures import NETWORK_ERRORS
 from meshflow._http.transport import Exchange
 from meshflow._http.urls import endpoint
 from meshflow.models._base import Request
+from meshflow.models._wire.files import ONLY_TEXT, refuse_files, with_notes
 from meshflow.models._wire.refusals import MAX_ERROR_BYTES, refused
 from meshflow.models._wire.schemas import explicit
 
 OLLAMA_PORT = 11434
 SURE_TO_FIT = 500
 """In estimated tokens. It is a quarter of the smallest context that Ollama has by default."""
+MAX_ANSWER_BYTES = 8 * 2**20
+
+Answer = tuple[httpx2.Response | None, bytes]
+Ask = Callable[[str, dict[str, Any]], Awaitable[Answer]]
+"""Posts a body to a route of Ollama's own API."""
 
 
 def ollama_url(host: str) -> str:
@@ -63,12 +72,54 @@ def was_shortened(messages: Sequence[Message], usage: Usage) -> bool:
     return usage.input_tokens < sum(len(message.content) for message in messages) // 12
 
 
-def trial_url(url: httpx2.URL, path: str) -> httpx2.URL:
-    return url.copy_with(path=url.path.removesuffix(path).removesuffix("/v1") + "/api/chat")
+def url_of(route: str, url: httpx2.URL, path: str) -> httpx2.URL:
+    """A route of Ollama's own API, beside the `url` that ends in a protocol's `path`."""
+    return url.copy_with(path=url.path.removesuffix(path).removesuffix("/v1") + route)
+
+
+async def answer_to(request: httpx2.Request, exchange: Exchange, seconds: float | None) -> Answer:
+    """A failure is not raised, since the real request will meet the same one and report it."""
+    said = bytearray()
+    with anyio.move_on_after(seconds), contextlib.suppress(*NETWORK_ERRORS):
+        async with exchange:
+            _, body = await exchange.send(request)
+            async for chunk in body:
+                said += chunk
+                if len(said) > MAX_ANSWER_BYTES:
+                    break
+    return exchange.response, bytes(said)
+
+
+async def without_unseen_images(ask: Ask, name: str, request: Request) -> Request:
+    """`request` with notes for the images that the model cannot see. The task's own are an error.
+
+    Ollama 0.24 skips them for some models, and says nothing. This can go once it refuses them.
+    """
+    images = [[file for file in m.files if _is_image(file)] for m in request.messages]
+    if not any(images):
+        return request
+    _, said = await ask("/api/show", {"model": name})
+    try:
+        if "vision" in msgspec.json.decode(said, type=_Shown).capabilities:
+            return request
+    except msgspec.DecodeError:  # as from a gateway without that route
+        return request
+    if (owner := files_owner(request.messages)) is not None and images[owner]:
+        error = ModelError(f"the model {name!r} cannot see, and Ollama would skip its images")
+        raise refuse_files(error, images[owner], ONLY_TEXT)
+    return attrs.evolve(request, messages=tuple(map(with_notes, request.messages, images)))
+
+
+def _is_image(file: File) -> bool:
+    return not has_text(file) and identified(file).media_type.startswith("image/")
+
+
+class _Shown(msgspec.Struct):
+    capabilities: list[str]
 
 
 async def check_length(
-    exchange: Exchange, request: httpx2.Request, name: str, seconds: float | None
+    ask: Ask, name: str, messages: Iterable[Message], tools: Iterable[ToolSpec]
 ) -> bool:
     """Raise `ModelError` if the prompt is too long. Returns whether it is known to fit.
 
@@ -76,23 +127,7 @@ async def check_length(
     that API is asked for one token. Ollama keeps the prompt that it has read for the real request.
     This can go once its other protocols take `truncate`.
     """
-    said = b""
-    with anyio.move_on_after(seconds), contextlib.suppress(*NETWORK_ERRORS):
-        async with exchange:
-            _, body = await exchange.send(request)
-            async for chunk in body:
-                if len(said := said + chunk) > MAX_ERROR_BYTES:
-                    break
-    if (response := exchange.response) is None or response.is_success:
-        return b'"prompt_eval_count"' in said
-    if refused(response, said).code == "context_length":
-        raise too_long(name)
-    return False  # the real request will meet the same fault, and report it
-
-
-def trial_body(name: str, messages: Iterable[Message], tools: Iterable[ToolSpec]) -> dict[str, Any]:
-    """The request in the form of Ollama's own API."""
-    return {
+    trial = {
         "model": name,
         "messages": list(map(_native, messages)),
         "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
@@ -100,6 +135,12 @@ def trial_body(name: str, messages: Iterable[Message], tools: Iterable[ToolSpec]
         "truncate": False,
         "options": {"num_predict": 1},
     }
+    response, said = await ask("/api/chat", trial)
+    if response is None or response.is_success:
+        return b'"prompt_eval_count"' in said
+    if refused(response, said[:MAX_ERROR_BYTES]).code == "context_length":
+        raise too_long(name)
+    return False
 
 
 def _native(message: Message) -> dict[str, Any]:

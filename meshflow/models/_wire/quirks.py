@@ -40,23 +40,29 @@ _UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni|not permitted"
 CANNOT_SEE = re.compile(
     r"(not|that) support (image inputs?|images|vision|multi.?modal)|not a multi.?modal model"
     r"|image (inputs?|content) (is|are) not supported|image_url is only supported"
-    r"|unknown variant .image_url|missing data required for image input"
-    r"|output of tool call should be .input text",
+    r"|unknown variant .image_url|missing data required for image input",
     re.IGNORECASE,
 )
+_FILE_SIGNS = {
+    Quirk.CANNOT_SEE: CANNOT_SEE.pattern,
+    Quirk.NO_PDFS: r"skips PDFs|unsupported content\[]\.type|invalid message format"
+    r"|(input_file.|file inputs) (is|are) not (currently )?supported",
+    Quirk.NO_FILES_IN_RESULTS: r"skips the files in|output of tool call should be .input text",
+}
 
 
 def shown_by(refusal: str, status: int | None, request: Request, profile: Profile) -> set[str]:
     """The quirks that may cure a refusal, to judge by its message and status."""
-    # llama.cpp says this with a 500, and OpenRouter with a 404.
-    if CANNOT_SEE.search(refusal):
-        return {Quirk.CANNOT_SEE}
-    if status not in (400, 422):
-        return set()
 
     def says(pattern: str) -> bool:
         return bool(re.search(pattern, refusal, re.IGNORECASE))
 
+    # llama.cpp refuses a file with a 500, and OpenRouter with a 404.
+    for quirk, sign in _FILE_SIGNS.items():
+        if says(sign):
+            return {quirk}
+    if status not in (400, 422):
+        return set()
     quirks: set[str] = {quirk for quirk, sign in _SIGNS.items() if says(sign)}
     if profile.cap_field in refusal and says(_UNKNOWN_FIELD):
         quirks.add(Quirk.OTHER_CAP_FIELD)

@@ -20,7 +20,7 @@ from meshflow._util.host import fast_clock, protected
 from meshflow._util.task_group import TaskGroup
 from meshflow.models._base import Reply
 from meshflow.models._meter import Meter
-from meshflow.models._wire import refusals
+from meshflow.models._wire import llama_cpp, refusals
 from meshflow.models._wire.concurrency import Place, Spool
 from meshflow.models._wire.files import hidden
 from meshflow.models._wire.parser import Parser, Piece
@@ -145,6 +145,8 @@ class Transfer:
         if "html" in response.headers.get("content-type", "").lower():
             self._meter.settle(Usage())
             raise refusals.not_a_stream(response, await self._excerpt(body))
+        if self._files:
+            llama_cpp.check_files(self._request, response)
 
         if place is not None:
             body = self._spool = Spool(body, place, self._stall_timeout)
