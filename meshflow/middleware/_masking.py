@@ -11,7 +11,7 @@ import json
 import re
 from collections import deque
 
-from meshflow.middleware._substitution import Marks, Rule, Substitution
+from meshflow.middleware._search import Marks, Rule, Substitution
 
 MAX_DEPTH = 4
 """How many levels of JSON within JSON strings are read."""

@@ -9,7 +9,7 @@ from meshflow import AgentContext, ToolCall
 from meshflow.middleware import Middleware
 from meshflow.middleware._masking import Masking
 from meshflow.middleware._shared import Proceed, flag, positive, without_reasoning
-from meshflow.middleware._substitution import Marks, Replacement, Rule, TooSlow
+from meshflow.middleware._search import Marks, Replacement, Rule, TooSlow
 from meshflow.models import Emit, Reply, Request
 
 TEXT_AHEAD = 200
