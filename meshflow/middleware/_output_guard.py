@@ -12,6 +12,7 @@ import anyio.lowlevel
 from meshflow import AgentContext, Blocked
 from meshflow.middleware import Middleware
 from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
+from meshflow.middleware._escapes import LONGEST_ESCAPE, readings
 from meshflow.middleware._shared import MAX_HELD, Proceed, flag, positive, without_reasoning
 from meshflow.models import Emit, Reply, Request
 
@@ -26,6 +27,7 @@ class OutputGuard(Middleware):
 
     Args:
         check: `await check(ctx, text)` returns `True`, or else `False` or a reason for the user.
+            JSON that has escapes is checked as it is written, and again as it reads.
         every: How many new characters call for a check. Text is shown once a check has passed it
             and this many more, so no part of a refused phrase up to this length is ever shown.
         tools: Also check tools' arguments, progress and results. Readers do not get one that is
@@ -40,7 +42,7 @@ class OutputGuard(Middleware):
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
     ) -> Reply:
-        gate = _Gate(emit, partial(require_pass, self._check, ctx, is_task=False), self._every)
+        gate = _Gate(emit, partial(self._require_pass, ctx), self._every)
         reply: Reply
 
         async def ask() -> None:
@@ -55,18 +57,34 @@ class OutputGuard(Middleware):
         if not self._tools:
             return True
         try:
-            await require_pass(self._check, ctx, text, is_task=False)
+            await self._require_pass(ctx, text)
         except Blocked:
             return False
         return True
+
+    async def _require_pass(self, ctx: AgentContext[Any], text: str) -> None:
+        for reading in readings(text) if '"' in text else [text]:
+            await require_pass(self._check, ctx, reading, is_task=False)
+
+
+def _tail_of(text: str, wanted: int) -> int:
+    """The length of an end of `text` that says `wanted` characters, whatever escapes it has."""
+    length = wanted
+    if "\\" in text[-wanted - LONGEST_ESCAPE :]:
+        wanted += 2 * LONGEST_ESCAPE  # either end may be part of one
+    while length < len(text) and len([*readings(text[-length:])][-1]) < wanted:
+        length += (wanted + 1) // 2
+    return length
 
 
 class _Draft:
     """The text since the last reset. `checked` and `shown` are lengths."""
 
-    def __init__(self) -> None:
+    def __init__(self, tail: int) -> None:
         self.parts: list[str] = []
         self.length = self.checked = self.shown = 0
+        self.tail = tail
+        """How much of what has passed is held, since it may begin a phrase that will not."""
         self.scope = anyio.CancelScope()
 
 
@@ -78,7 +96,7 @@ class _Gate:
         self._emit = emit
         self._check = check
         self._every = every
-        self._draft = _Draft()
+        self._draft = _Draft(every)
         self._pieces = 0
         self._has_ended = False
         self._due, self._progress = anyio.Event(), anyio.Event()
@@ -102,12 +120,13 @@ class _Gate:
             await self._check(text)
             draft.checked = len(text)
         is_whole = self._has_ended and draft.checked == draft.length
-        end = len(text) if is_whole else len(text) - self._every
+        draft.tail = 0 if is_whole else _tail_of(text, self._every)
+        end = len(text) - draft.tail
         if end > draft.shown:
             async with self._sending:
                 await self._emit(text[draft.shown : end])
             draft.shown = end
-            self._wake_the_model()
+        self._wake_the_model()
 
     def _wake_the_model(self) -> None:
         self._progress.set()
@@ -124,7 +143,7 @@ class _Gate:
             draft.length += len(text)
         if draft.length - draft.checked >= self._every:
             self._due.set()
-        while self._draft.length - self._draft.shown > 2 * self._every + MAX_HELD:
+        while self._draft.length - self._draft.shown > self._draft.tail + self._every + MAX_HELD:
             await self._progress.wait()
         await self._pace()
 
@@ -147,7 +166,7 @@ class _Gate:
 
     async def reset(self, error: Exception) -> None:
         self._draft.scope.cancel()
-        self._draft = _Draft()
+        self._draft = _Draft(self._every)
         self._wake_the_model()
         async with self._sending:
             await self._emit.reset(error)

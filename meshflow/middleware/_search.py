@@ -1,11 +1,12 @@
-"""A regular expression's `sub` on a text that comes in pieces. It does no I/O."""
+"""Finding a regular expression's matches in a text that comes in pieces. It does no I/O."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import attrs
 
 from meshflow import MeshflowError
 from meshflow.middleware._shared import MAX_HELD
@@ -22,8 +23,6 @@ SLOWEST_CHARACTERS_A_SECOND = 1_000_000
 # more character there instead. They can go once it reports a partial match.
 _ENDS = {"$": r"(?:\n?\Z[\s\S]|$)", r"\Z": r"(?:\Z[\s\S])", r"\z": r"(?:\Z[\s\S])"}
 _TOKENS = r"\\.|\[\^?]?(?:\\.|[^]])*]|\(\?#[^)]*\)|\$"
-
-_FIRST_MARK, _LAST_MARK = 0xF0000, 0x10FFFD  # the planes for private use
 
 
 class TooSlow(MeshflowError):
@@ -78,67 +77,63 @@ class Rule:
         return matches, end
 
 
-class Marks:
-    """One character stands for each replacement until the text is shown.
+@attrs.define
+class Value:
+    """Where a JSON string or number is written, without its quotes."""
 
-    A text may be searched several times, and no search must find a match in a replacement.
-    """
-
-    def __init__(self) -> None:
-        self.count = 0
-        """How many replacements have been made."""
-        self._marks: dict[str, str] = {}
-        self._texts: dict[int, str] = {}
-
-    def mark(self, replacement: str, depth: int) -> str:
-        """`depth` is the number of JSON strings that it stands in."""
-        self.count += 1
-        text = self.expand(replacement)
-        for _ in range(depth):
-            text = json.dumps(text, ensure_ascii=False)[1:-1]
-        if text not in self._marks and (code := _FIRST_MARK + len(self._marks)) <= _LAST_MARK:
-            self._marks[text], self._texts[code] = chr(code), text
-        return self._marks.get(text, text)
-
-    def first_in(self, text: str) -> int:
-        """The position of the first mark, or else the length."""
-        marked = (i for i, character in enumerate(text) if ord(character) in self._texts)
-        return len(text) if text.isascii() else next(marked, len(text))
-
-    def expand(self, text: str) -> str:
-        return text if text.isascii() else text.translate(self._texts)
+    start: int
+    end: int
+    has_escapes: bool = False
 
 
-class Substitution:
-    """Gives back the text that nothing later can change, with a mark for each match."""
+@attrs.frozen
+class Span:
+    """A part of the whole text that is to be replaced."""
 
-    def __init__(self, rule: Rule, marks: Marks, depth: int = 0) -> None:
+    start: int
+    end: int
+    replacement: str
+    text: str = ""
+    """What is written there, if that is what matched."""
+    value: Value | None = None
+    """The value in which it matched, otherwise."""
+
+
+def replaced(text: str, spans: Iterable[Span], offset: int = 0) -> str:
+    """`text` begins at `offset` of the whole, and has all the `spans`."""
+    done, position = list[str](), 0
+    for span in spans:
+        done += text[position : span.start - offset], span.replacement
+        position = span.end - offset
+    return "".join(done) + text[position:]
+
+
+class Search:
+    """Feed it a text in pieces. It gives each match, in order, once nothing can change that."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.settled = 0
+        """It has given all the matches that begin before this position."""
         self._rule = rule
-        self._marks = marks
-        self._depth = depth
         self._text = ""
-        self._start = 0
-        """Where the held text begins. The text before it is kept for lookbehinds."""
+        self._offset = 0
+        """Where `_text` begins. That is before `settled`, for lookbehinds."""
         self._due = 0
 
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._text[self._start :].strip())
-
-    def feed(self, piece: str, *, is_last: bool = False) -> str:
-        rule, position = self._rule, self._start
+    def feed(self, piece: str, *, is_last: bool) -> list[Span]:
+        offset, how = self._offset, self._rule.replacement
         text = self._text = self._text + piece
-        if not is_last and len(text) - position < self._due:
-            return ""
-        matches, end = rule.matches(text, position, is_last=is_last)
-        done: list[str] = []
+        start = self.settled - offset
+        if not is_last and len(text) - start < self._due:
+            return []
+        matches, end = self._rule.matches(text, start, is_last=is_last)
+        spans = []
         for match in matches:
-            how = rule.replacement
             new = how(match) or "" if callable(how) else match.expand(how)
-            done += text[position : match.start()], self._marks.mark(new, self._depth)
-            position = match.end()
-        self._hold_from(max(end, position))
-        return "".join(done) + text[position:end]
+            spans.append(Span(offset + match.start(), offset + match.end(), new, match[0]))
+            end = max(end, match.end())
+        self._hold_from(min(end, len(text)))
+        return spans
 
     def _hold_from(self, start: int) -> None:
         held, limit = len(self._text) - start, self._rule.longest + MAX_HELD
@@ -148,5 +143,5 @@ class Substitution:
                 f"of them; make the pattern stop sooner, or raise longest={self._rule.longest}"
             )
         self._due = 0 if held < EVERY_PIECE_BELOW else min(held + held // 8, limit + 1)
-        cut = max(0, start - MAX_HELD)
-        self._text, self._start = self._text[cut:], start - cut
+        self.settled, cut = self._offset + start, max(0, start - MAX_HELD)
+        self._text, self._offset = self._text[cut:], self._offset + cut

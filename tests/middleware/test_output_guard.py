@@ -1,3 +1,6 @@
+import json
+import re
+
 import anyio
 import pytest
 from hypothesis import given, settings
@@ -118,3 +121,20 @@ async def test_a_final_tools_result_is_checked_as_a_reply():
 def test_every_is_a_positive_integer(every, error):
     with pytest.raises(error, match="every"):
         OutputGuard(allow, every=every)
+
+
+@pytest.mark.parametrize("every", [4, 30, 2000])
+async def test_no_part_of_a_refused_phrase_is_shown_in_json_escapes(every):
+    reply = json.dumps({"v": "é" * 3000 + "ΩΩ😀Ω" + "." * 9000})
+    pieces = [reply[start : start + 7] for start in range(0, len(reply), 7)]
+    agent = Agent("a", model=Pieces(*pieces), output_type=dict[str, str])
+    stream = agent.stream_chunks("go", middleware=[OutputGuard(refusing("ΩΩ😀Ω"), every=every)])
+    shown = said(await collect(stream))
+    assert isinstance(stream.result.error, Blocked) and "u00e9" in shown and "u03a9" not in shown
+
+
+async def test_a_tools_result_is_checked_as_its_json_reads():
+    tools = [tool(lambda: {"log": "a\npin is 7"}, name="look")]
+    guard = OutputGuard(lambda ctx, text: not re.search(r"\bpin\b", text))
+    agent = scripted("a", ToolCall("look"), "Ok", tools=tools, middleware=[guard])
+    assert said(await collect(agent.stream_chunks("go")), "tool_result") == "[not shown]"

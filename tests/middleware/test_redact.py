@@ -168,7 +168,8 @@ IN_VALUES = [
 async def test_in_json_it_matches_each_value_as_plain_text(is_typed, pattern, replacement, value):
     rng, expected = random.Random(0), re.sub(pattern, replacement, value)
     for ascii_only in (True, False):
-        text = json.dumps({"v": [value, "é"]}, ensure_ascii=ascii_only, separators=",:")
+        text = json.dumps({"v": [value, "é"]}, ensure_ascii=ascii_only)
+        text = text.replace('": [', '":[').replace('", "', '","') if is_typed else text
         for size in (1, 2, 3, 5, 1000):
             pieces = re.findall(f"(?s).{{1,{rng.randint(1, size)}}}", text)
             kind = dict[str, list[str]] if is_typed else None
@@ -185,12 +186,38 @@ async def test_in_json_it_matches_each_value_as_plain_text(is_typed, pattern, re
         (r'(?<="pin": ")[^"]+', '{"pin": "12", "n": "1"}', '{"pin": "[redacted]", "n": "1"}'),
         ("Zoë", json.dumps([json.dumps(["Zoë"])]), json.dumps([json.dumps(["[redacted]"])])),
         ("Zoë", '{"Zo\\u00eb": "a\\q', '{"[redacted]": "a\\q'),
+        ("Zoë", '"Zo\\u00eb"', '"[redacted]"'),
+        (r'"key": "\w+"|\d{9}', '{"key": "sk123456789x"}', "{[redacted]}"),
+        (r'(?<="key": ")\w+|\d{9}', '{"key": "sk123456789x"}', '{"key": "[redacted]"}'),
+        ("password.*", '["--password", "hunter2"]', '["--[redacted]'),
         (r"pw=.*", 'see [1], "a": pw=x"y', 'see [1], "a": [redacted]'),
     ],
 )
 def test_it_shows_a_tools_json_without_a_match_at_any_level(pattern, text, shown):
     assert Redact(pattern).show(ToolCall("t"), text) == shown
     assert Redact(pattern, tools=False).show(ToolCall("t"), text) == text
+
+
+@pytest.mark.parametrize("is_typed", [True, False])
+@pytest.mark.parametrize("pattern", ["pass.*", "(?m)^.*pass.*$", "pass[^,}]*", r"pass\W*\w*"])
+async def test_a_match_in_a_key_does_not_uncover_its_value(pattern, is_typed):
+    model = Pieces(*'{"pass": "hunter", "hint": "a pass"}')
+    agent = Agent("a", model=model, output_type=dict[str, str] if is_typed else None)
+    chunks = await collect(agent.stream_chunks("go", middleware=[Redact(pattern)]))
+    assert "[redacted]" in said(chunks) and "hunter" not in str(chunks)
+
+
+@pytest.mark.parametrize("pattern", ["k.*", r"k\S*", r"k\W+\w+", r"(?s)k.*?(e|$)", r'k":|\d'])
+async def test_json_that_is_not_typed_output_shows_no_word_that_re_sub_would_replace(pattern):
+    rng = random.Random(pattern)
+    for _ in range(60):
+        names = iter("ABCDEFGH")
+        words = [next(names) + "".join(rng.choices("ke1 ", k=3)) + next(names) for _ in range(4)]
+        text = json.dumps({words[0]: words[1:3], words[3]: 1}, indent=rng.choice([None, 1]))
+        model = Pieces(*re.findall(f"(?s).{{1,{rng.randint(1, 9)}}}", text))
+        result = await Agent("a", model=model, middleware=[Redact(pattern, "-")]).run("go")
+        assert set(filter(str.isupper, result.output)) <= set(re.sub(pattern, "-", text))
+        assert result.output == Redact(pattern, "-").show(ToolCall("t"), text)
 
 
 @pytest.mark.slow

@@ -257,10 +257,10 @@ async def all_that_clients_get(node, routes):
 
 
 def no_core(ctx, text):
-    return not has_secret(text)
+    return CORE not in text
 
 
-GUARDS = {"redact": Redact(r'ŽΩ"ë\sΩ😀Ωž'), "output guard": OutputGuard(no_core, every=80)}
+GUARDS = {"redact": Redact(r'ŽΩ"ë\sΩ😀Ωž'), "output guard": OutputGuard(no_core, every=12)}
 
 
 @pytest.mark.parametrize("road", ROADS)
