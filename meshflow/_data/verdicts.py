@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 
 _ASSENT = re.compile(
-    r"(?:(?:y|ye[sap]h?|yup|ok(?:ay)?|k|sure|fine|true|1|lgtm|please|do it|go(?: ahead)?|proceed"
-    r"|continue|(?:i )?(?:approved?|agreed?|confirm(?:ed)?|accept(?:ed)?|allow(?:ed)?|granted)"
-    r"|ja|oui|s[ií]|sim|tak|да|是的?|好的?|同意|はい|네|예|نعم|हाँ|👍|✅)(?: |$))+"
+    r"(?:(?:y|ye[sap]h?|yup|ok(?:ay)?|k|sure|fine|true|1|lgtm|al(?:l )?right|of course|absolutely"
+    r"|certainly|definitely|(?:sounds |looks )?good|do|go(?: ahead| on| for)?|proceed|continue"
+    r"|(?:i )?(?:approved?|agreed?|confirm(?:ed)?|accept(?:ed)?|allow(?:ed)?|granted)"
+    r"|ja|oui|si|sim|tak|да|是的?|好的?|同意|可以|确认|はい|네|예|نعم|हा|👍|✅|✔|👌)"
+    r"(?: it| this| that)?(?: |$))+"
 )
-_LONGEST = 40
+_COURTESY = re.compile(r"\b(?:please|thanks|thank you)\b")
+_LONGEST = 60
 
 
 def is_assent(text: str) -> bool:
-    """Whether `text` only says yes, in any letter case and with any punctuation."""
-    words = " ".join(re.sub(r"[.,!\"'。\uff01\ufeff]", " ", text).casefold().split())
-    return len(words) <= _LONGEST and _ASSENT.fullmatch(words) is not None
+    """Whether `text` only says yes, in any letter case and with any punctuation or accents."""
+    if len(text := text.strip().casefold()) > _LONGEST:
+        return False
+    text = unicodedata.normalize("NFC", "".join(map(_bare, unicodedata.normalize("NFD", text))))
+    return _ASSENT.fullmatch(" ".join(_COURTESY.sub("", text).split())) is not None
+
+
+def _bare(character: str) -> str:
+    kind = unicodedata.category(character)
+    return "" if kind == "Mn" else " " if kind[0] in "PC" or kind in ("Sk", "Sm") else character
 
 
 def check_verdict(verdict: object) -> None:

@@ -102,7 +102,21 @@ async def test_quiet_calls_that_need_approval_wait_for_room_and_are_closed_by_a_
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("word", ["Yes", " ok! ", "APPROVED", "yes, go ahead.", "true", "Sí", "👍"])
+@pytest.mark.parametrize(
+    "word",
+    [
+        "Yes",
+        " ok :) ",
+        "APPROVE IT",
+        "yes, go ahead.",
+        "**true**",
+        "¡Sí!",
+        "👍🏻",
+        "ok thanks",
+        "네",
+        "हाँ",
+    ],
+)
 async def test_a_bare_word_of_assent_neither_denies_nor_allows_a_call(word):
     outbox = Outbox()
     with pytest.raises(ValueError, match="reads as an approval"):
