@@ -7,6 +7,9 @@ from typing import Any
 
 from meshflow._data.results import Result
 
+SHOWN = "_meshflow_shown"
+"""An attribute of a tool's exception: what readers get in place of its message."""
+
 
 class MeshflowError(Exception):
     """Base class of every failure that meshflow itself raises during a run."""
@@ -143,4 +146,5 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 def describe(error: BaseException) -> str:
     """A message that is never empty and never hides behind a group's summary."""
-    return "; ".join(str(leaf).strip() or type(leaf).__name__ for leaf in leaves(error))
+    said = ((vars(leaf).get(SHOWN, str(leaf)), type(leaf).__name__) for leaf in leaves(error))
+    return "; ".join(text.strip() or name for text, name in said)

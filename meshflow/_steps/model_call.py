@@ -69,8 +69,8 @@ def _cut_before_any_text(name: str, reason: str) -> ModelError:
     if reason == "content_filter":
         return ModelError(f"the provider's filter left {name} no reply", code=reason)
     return ModelError(
-        f"the reply of {name} reached max_tokens before it had any text, as a long thought may "
-        "make it: give the model a larger max_tokens, or have it think less"
+        f"the reply of {name} reached max_tokens before it had any text to show, as a long thought "
+        "may make it: give the model a larger max_tokens, or have it think less"
     )
 
 

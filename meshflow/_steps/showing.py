@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import attrs
 
+from meshflow._data.errors import SHOWN, MeshflowError, describe, leaves
 from meshflow._data.marks import WITHHELD, marked, shown_call, with_shown
 from meshflow._data.messages import Message, ToolCall
 
@@ -21,11 +23,23 @@ class Showing:
         name = call.name if is_known else await self.text(call, call.name)
         return with_shown(call, name=name, arguments=await self.text(call, call.arguments))
 
-    async def result(self, call: ToolCall, result: Message) -> Message:
+    async def files(self, call: ToolCall, result: Message) -> Message:
         names = [file.name and await self.text(call, file.name) for file in result.files]
-        is_renamed = names != [file.name for file in result.files]
+        return marked(result, "shown_files", names != [f.name for f in result.files] and names)
+
+    async def result(self, call: ToolCall, result: Message) -> Message:
         content = result.content and await self.text(call, result.content)
-        return as_shown(marked(result, "shown_files", is_renamed and names), call, content)
+        return as_shown(await self.files(call, result), call, content)
+
+    async def failure(self, call: ToolCall, error: Exception) -> None:
+        """A tool's exception may quote its arguments, and its `error` chunk has the message."""
+        quoting = [each for each in leaves(error) if not isinstance(each, MeshflowError)]
+        texts = list(map(describe, quoting))
+        for each in quoting:
+            vars(each)[SHOWN] = WITHHELD
+        with suppress(Exception):  # the agent is to fail with the tool's exception
+            for each, text in zip(quoting, texts, strict=True):
+                vars(each)[SHOWN] = await self.text(call, text)
 
 
 def as_shown(result: Message, call: ToolCall, content: str) -> Message:

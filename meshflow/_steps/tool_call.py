@@ -129,15 +129,20 @@ async def call_tool(
         if not all(isinstance(leaf, ToolError) for leaf in leaves(error)):
             # Its text may hold anything, and this goes into the history.
             call.fail(f"{call.stage} raised {type(next(leaves(error))).__name__}")
-            raise
+            try:
+                if call.showing is not None:
+                    await call.showing.failure(call.request, error)
+            finally:
+                raise error
         call.give(tool_message(call.request, describe(error), failed=True))
     call.has_result = True
-    showing = None if call.is_final and not call.result.failed else call.showing
+    showing = call.showing
     if call.saved is not None and showing is not None and showing.takes_time:
         await call.saved.save_result()  # or a crash meanwhile would lose it
     try:
-        if showing is not None:
-            call.result = await showing.result(call.request, call.result)
+        if showing is not None:  # readers get a final result as the reply that it becomes
+            show = showing.files if call.is_final and not call.result.failed else showing.result
+            call.result = await show(call.request, call.result)
     finally:
         if call.saved is not None:
             await call.saved.save_result()

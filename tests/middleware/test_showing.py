@@ -98,6 +98,29 @@ async def test_a_result_that_waits_for_its_verdict_is_neither_shown_nor_lost_at_
     assert stream.result.messages[2].content == "saw x"
 
 
+@pytest.mark.parametrize("guard", [Redact("evil"), OutputGuard(refusing("evil"))])
+async def test_a_tools_exception_is_raised_as_it_is_and_its_chunk_has_what_is_shown(guard):
+    def count(text: str):
+        return int(text)
+
+    agent = scripted("a", ToolCall("count", {"text": "evil"}), tools=[count], middleware=[guard])
+    team = Team([agent, scripted("b", "Ok")], on_error="continue")
+    with Journal(":memory:") as journal:
+        runs = Runs(journal)
+        for _ in range(2):
+            result = await runs.attempt(team)
+            assert runs.of_kind("error") and "evil" not in str(runs.chunks)
+            assert isinstance(result.error, ValueError) and "evil" in str(result.error)
+
+
+async def test_the_names_of_a_final_results_files_are_shown_as_any_others():
+    files = [File(b"x", "text/plain", name=name) for name in ("a.txt", "7.txt")]
+    tools = [tool(lambda: ["Here", *files], name="say", final=True)]
+    agent = scripted("a", ToolCall("say"), tools=tools, middleware=[Redact("7", "-")])
+    (result,) = (c for c in await collect(agent.stream_chunks("go")) if c.kind == "tool_result")
+    assert [file["name"] for file in result.metadata["files"]] == ["a.txt", "-.txt"]
+
+
 class Refuse(Middleware):
     async def model(self, ctx, request, emit, proceed):
         reply = await proceed(request, emit)

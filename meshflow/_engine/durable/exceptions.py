@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from meshflow._data.errors import Blocked, ModelError
+from meshflow._data.errors import SHOWN, Blocked, ModelError
 
 _OWN_FIELDS = {ModelError: ("code", "advice"), Blocked: ("reason",), OSError: ("errno", "strerror")}
 _PYDANTICS = "pydantic_core", "ValidationError"
@@ -26,7 +26,9 @@ def save_exception(error: Exception) -> dict[str, Any]:
         is_shown = type(value) is str and value in message
         return is_shown or value is None or type(value) in (bool, int, float)
 
-    attributes = {name: value for name, value in vars(error).items() if is_safe(value)}
+    attributes = {
+        name: value for name, value in vars(error).items() if is_safe(value) or name == SHOWN
+    }
     for cls, names in _OWN_FIELDS.items():
         if isinstance(error, cls):
             fields = {name: getattr(error, name) for name in names}
