@@ -118,6 +118,12 @@ def over_http():
                 receive = replaying(message, receive)
                 if b"tools/call" in message.get("body", b""):
                     forgotten.add(session)
+            if headers[b"x-forget"] == b"never":
+                message = await receive()
+                receive = replaying(message, receive)
+                if b"tools/call" in message.get("body", b""):
+                    await send({"type": "http.response.start", "status": 400})
+                    return await send({"type": "http.response.body", "body": b"No session_date"})
             if session in forgotten and headers[b"x-forget"] == b"400":
                 await send({"type": "http.response.start", "status": 400})
                 return await send({"type": "http.response.body", "body": b"No valid session ID"})

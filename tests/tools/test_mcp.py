@@ -558,6 +558,14 @@ async def test_a_server_that_forgets_every_session_fails_the_run(url, folder):
     assert (folder / "sessions").read_text() == ".."
 
 
+@pytest.mark.anyio
+async def test_a_refusal_that_only_has_the_word_session_starts_no_new_one(url, folder):
+    server = MCPServer.http(url, headers={"X-Old": "1", "X-Forget": "never"})
+    (folder / "sessions").write_text("")
+    ((_, failed),) = await results(server, ToolCall("pid"))
+    assert failed and (folder / "sessions").read_text() == "."
+
+
 def helper_is_alive(folder):
     [mark] = folder.glob("*.helper")
     with contextlib.suppress(OSError):

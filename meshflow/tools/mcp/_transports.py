@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
@@ -131,10 +132,17 @@ async def _note_status(response: httpx2.Response) -> None:
         statuses.get([]).append(response.status_code)
 
 
+_LOST_SESSION = re.compile(
+    rb"(?i)(invalid|unknown|expired|missing|no valid|no such|no transport found for) "
+    rb"(mcp.)?session.?(id)?\b"
+    rb"|\bsession.?(id)?\b[^.]{0,50}(not found|expired|is invalid|unknown|terminated|not exist)"
+)
+
+
 async def _mend_status(response: httpx2.Response) -> None:
     """The protocol asks for 404 if a session is unknown, but many servers answer 400 and say so."""
     is_suspect = response.status_code == 400 and MCP_SESSION_ID in response.request.headers
-    if is_suspect and b"session" in (await response.aread()).lower():
+    if is_suspect and _LOST_SESSION.search(await response.aread()):
         response.status_code = 404
 
 
