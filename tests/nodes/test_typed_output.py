@@ -307,6 +307,11 @@ def test_keys_that_the_type_reads_or_that_only_add_to_it_are_accepted(kind, data
         (list[int], 'Draft: {"value": [1]} Final: {"value": ["x"]}'),
         (list[int], '{"value": [1]}\n["x"]'),
         (list[int], '[1, 2]\nFinal: [1, "x"]'),
+        (list[int], 'Draft: {"value": [1]} Final: [1, "x"]'),
+        (list[str], """Draft: ["a"]. **Final:** ['a', 'b']"""),
+        (Invoice, 'Draft: {"due_days": 1}\nFinal: {"term": "three"}'),
+        (Invoice, '{"title": null, "invoice": {"title": "a"}}'),
+        (Invoice, '{"title": "a", "data": {"invoice": {"due_days": 3}}}'),
         (list[Data], 'Draft: {"value": [{"n": 1}]} Final: [{"n": "x"}]'),
     ],
 )

@@ -56,14 +56,14 @@ class OutputShape:
         """
         problem, longest, by_chance = "it holds no complete JSON value", 0, list[Any]()
         misfits = set[str]()  # the brackets that they open with
-        for text, stands_apart in islice(values_in(reply), MAX_VALUES):
+        for text, stands_apart, is_labelled in islice(values_in(reply), MAX_VALUES):
             keys = _keys_of(text)
             try:
                 if self._wrapped is not None and "value" in keys:
                     return self._wrapped.parse(text).value
                 value = self._bare.parse(text)
             except ValueError as error:
-                if self._is_attempt(text, stands_apart):
+                if self._is_attempt(text, stands_apart or is_labelled):
                     raise
                 if _is_json(text):
                     misfits.add(text[0])
@@ -101,7 +101,7 @@ class OutputShape:
         keys = {folded(key) for key in _KEY.findall(text)}
         if keys & self._all_keys or (keys and not self._keys):
             return True
-        return stands_apart and (bool(keys) or _is_json(text))
+        return stands_apart and (bool(keys) or _is_json(text) or text.startswith("['"))
 
     @staticmethod
     def correction(problem: Exception) -> str:

@@ -29,10 +29,11 @@ _COMMENTS = re.compile(rf"({_STRING}|{_BROKEN_STRING}|\\.)|{_COMMENT}")
 _LAST_COMMAS = re.compile(rf"({_STRING}|{_BROKEN_STRING}|\\.)|,(?=\s*+[]}}])")
 
 
-def values_in(reply: str) -> Iterator[tuple[str, bool]]:
+def values_in(reply: str) -> Iterator[tuple[str, bool, bool]]:
     """What may be JSON in `reply`, last first, without comments and trailing commas.
 
-    With each comes whether it stands apart from any prose, on lines of its own or in a fence.
+    With each comes whether it stands apart from any prose, on lines of its own or in a fence, and
+    whether it would but for a label, such as `Final:`.
 
     Nothing comes from reasoning, from within other brackets, or from before a value that is
     never closed, since that may have been meant to replace it.
@@ -41,7 +42,8 @@ def values_in(reply: str) -> Iterator[tuple[str, bool]]:
     for start, end in reversed(_Scan(text).run()):
         if _is_value(text, start, end):
             value = _LAST_COMMAS.sub(r"\1", _COMMENTS.sub(_unless_comment, text[start:end]))
-            yield value, _stands_apart(text, start, end, after="\n`>")
+            is_labelled = _stands_apart(text, start, end, after=":*")
+            yield value, _stands_apart(text, start, end, after="\n`>"), is_labelled
 
 
 def _unless_comment(match: re.Match[str]) -> str:

@@ -54,7 +54,7 @@ def _stray_key(value: dict[str, Any], schema: Schema, synonyms: Collection[str])
     unknown = [key for key in value if key not in fields and key not in synonyms]
     if unknown and len(unknown) == len(value):
         return unknown[0]
-    absent = {folded(name) for name in fields if name not in value} if unknown else set()
+    absent = {folded(name) for name in fields if value.get(name) is None} if unknown else set()
     for key in unknown:
         if not absent.isdisjoint(map(folded, (key, *_keys_in(value[key])))):
             return key
@@ -62,6 +62,11 @@ def _stray_key(value: dict[str, Any], schema: Schema, synonyms: Collection[str])
 
 
 def _keys_in(value: object) -> Iterator[str]:
-    for each in value if isinstance(value, list) else [value]:
-        if isinstance(each, dict):
+    """At any depth."""
+    left = [value]
+    while left:
+        if isinstance(each := left.pop(), dict):
             yield from each
+            left += each.values()
+        elif isinstance(each, list):
+            left += each
