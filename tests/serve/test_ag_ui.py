@@ -463,6 +463,17 @@ async def test_a_flows_answer_in_a_team_is_shown_though_an_agent_said_a_part(
 
 
 @pytest.mark.anyio
+async def test_a_flows_answer_that_looks_like_a_label_is_shown():
+    @Flow
+    async def count(ctx, task):
+        return "[1, 2]"
+
+    team = Team([count, agent("a", "4")], "parallel", name="t")
+    client = await read(team)
+    assert client.said("t") == [client.last["result"]]
+
+
+@pytest.mark.anyio
 @pytest.mark.parametrize("pattern", ["sequential", "parallel", "race"])
 async def test_an_answer_that_the_agents_have_said_is_not_repeated(pattern):
     inner = Team([agent("b", "[x]\n42"), agent("c", "4")], "parallel")

@@ -23,7 +23,7 @@ Fields = dict[str, object]
 
 Events = Iterator[core.BaseEvent | Fields]
 
-_ONLY_LABELS = re.compile(r"(?:\[.*]\n+)+")
+_ONLY_LABELS = re.compile(r"(?:\[.*]\n(?:\n\n)?)+")
 _VERDICT = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
