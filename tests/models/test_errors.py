@@ -58,6 +58,8 @@ CODES = [
     ("quota", 429, {"type": "usage_limit_reached", "message": "No more for this plan."}),
     ("quota", 429, {"message": "You have reached your weekly usage limit."}),
     ("rate_limit", 429, {"type": "too_many_requests"}),
+    ("rate_limit", 429, {"message": "Too many tokens, please wait before trying again."}),
+    ("rate_limit", 429, {"message": "It would exceed the rate limit of 30,000 input tokens"}),
     ("rate_limit", 429, {"code": "rate_limit_exceeded", "message": "Ask for a quota increase."}),
     ("rate_limit", 429, gemini("PerMinute")),
     ("quota", 429, gemini("PerDay")),

@@ -41,7 +41,9 @@ _QUOTA = re.compile(
 _QUOTA_UNLESS_BRIEF = re.compile(
     r"exceeded your current quota|(requests|tokens) per day", re.IGNORECASE
 )
-_RATE_LIMIT = re.compile(r"rate.?limit|too.many.requests|resource.exhausted", re.IGNORECASE)
+_RATE_LIMIT = re.compile(
+    r"rate.?limit|too.many.requests|resource.exhausted|throttl|tokens, please wait", re.IGNORECASE
+)
 _AUTH = re.compile(
     r"authentication.error|permission.(error|denied)|unauthenticated"
     r"|(invalid|incorrect).(x-)?api.key|api.key.(not.valid|invalid|expired)",
@@ -72,9 +74,9 @@ def code_of(text: str, status: int | None, *, is_brief: bool) -> str:
     if code := _BY_STATUS.get(status):
         return code
     for code, pattern in (
+        ("rate_limit", _RATE_LIMIT),  # which may also speak of too many tokens
         ("context_length", _CONTEXT_LENGTH),
         ("content_filter", _CONTENT_FILTER),
-        ("rate_limit", _RATE_LIMIT),
         ("auth", _AUTH),
     ):
         if pattern.search(text):
