@@ -26,7 +26,8 @@ class ModelError(MeshflowError):
             the provider calls it. Empty for any other cause.
 
     Attributes:
-        advice: For the code `file`: which of the task's files it is, and what its sender can do.
+        advice: What the task's sender can do, where nothing else helps. For the code `file` it
+            names the file.
         is_task: The provider's filter refused the task, so it is left out of `Result.messages`.
     """
 

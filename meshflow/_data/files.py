@@ -24,6 +24,7 @@ UNKNOWN_TYPE = "application/octet-stream"
 
 # Browsers on Windows call a CSV an Excel file, and all of them call TypeScript a video.
 _VAGUE_TYPES = ("", UNKNOWN_TYPE, "application/vnd.ms-excel", "video/mp2t")
+_MAYBE_TEXT = ("application/x-", "message/")  # such as a script, or an e-mail
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -210,7 +211,8 @@ def identified(file: File) -> File:
         return file
     if kind := _type_by_signature(file.data):
         return file if kind == file.media_type else File(file.data, kind, name=file.name)
-    if file.media_type in _VAGUE_TYPES and b"\0" not in file.data:
+    may_be_text = file.media_type in _VAGUE_TYPES or file.media_type.startswith(_MAYBE_TEXT)
+    if may_be_text and b"\0" not in file.data:
         with contextlib.suppress(UnusableFile):
             return File(file.data, "text/plain", name=file.name)
     return file

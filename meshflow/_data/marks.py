@@ -8,6 +8,8 @@
 | `asked`       | The user message with which a model was asked to call a tool, for a reply |
 | `parts`       | The turns of a chat that it joins, and which of them opened the chat      |
 | `relayed`     | The user did not write this user message: it tells what another agent did |
+| `task`        | In a request: this is the task, whatever middleware has added after it    |
+| `filtered`    | The provider's filter cut this reply                                      |
 
 Marks are stored with messages, so they are a format.
 """
@@ -61,8 +63,8 @@ def files_owner(messages: Sequence[Message]) -> int | None:
 
     That is the task, unless another agent has had it and has handed the conversation over.
     """
-    said = (i for i, m in enumerate(messages) if m.role == "user" and not mark_of(m, "asked"))
-    last = max(said, default=None)
+    said = [i for i, m in enumerate(messages) if m.role == "user" and not mark_of(m, "asked")]
+    last = max([i for i in said if mark_of(messages[i], "task")] or said, default=None)
     return last if last is not None and is_users(messages[last]) else None
 
 

@@ -20,6 +20,7 @@ from meshflow._nodes.members import agents_in, check_identity
 from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._nodes.node import AgentMap, Node
 from meshflow._nodes.options import RunOptions
+from meshflow._nodes.suspects import FilterMemory
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 from meshflow.models._base import Model
@@ -88,6 +89,9 @@ class Agent(Node[T_co]):
     )
     _own_tools: dict[str, Tool] = attrs.field(init=False, repr=False, eq=False)
     _helpers: AgentMap = attrs.field(init=False, repr=False, eq=False)
+    _filter_memory: FilterMemory = attrs.field(
+        factory=FilterMemory, init=False, repr=False, eq=False
+    )
 
     @_own_tools.default
     def _make_tools(self) -> dict[str, Tool]:
@@ -159,7 +163,9 @@ async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeCont
         ctx.record_text("")
         try:
             with time_limit(f"the agent {agent.name}", agent.timeout):
-                return await AgentLoop(agent, agent._own_tools, assignment, ctx, node).run()
+                return await AgentLoop(
+                    agent, agent._own_tools, agent._filter_memory, assignment, ctx, node
+                ).run()
         finally:
             ctx.record_text("".join(node.parts))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from meshflow._data.errors import MeshflowError, ModelError, OutputError
-from meshflow._data.marks import is_users
+from meshflow._data.marks import files_owner, is_users, marked
 from meshflow._data.messages import Message
 from meshflow._data.pairing import NOT_STARTED
 from meshflow._data.results import Result
@@ -21,7 +21,7 @@ from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.middleware import showing_of
-from meshflow._nodes.suspects import without_suspects
+from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.final_result import FinalResult
 from meshflow._steps.model_call import call_model, through_journal
@@ -62,6 +62,7 @@ class AgentLoop:
         self,
         agent: Agent[Any],
         own_tools: Mapping[str, Tool],
+        filter_memory: FilterMemory,
         assignment: Assignment,
         ctx: NodeContext,
         node: OpenNode,
@@ -77,7 +78,8 @@ class AgentLoop:
         self._tools = by_name([*own_tools.values(), *assignment.tools])
         self._toolsets = [each for each in agent.tools if isinstance(each, Toolset)]
         """Those whose tools are not in `_tools` yet."""
-        self._opening: Request | None = None
+        self._filter_memory = filter_memory
+        self._opening: tuple[Request, Suspects] | None = None
         self._state: dict[Any, Any] = {}
         self._reply_number = self._steps = 1
         self._final_call: PendingCall | None = None
@@ -137,6 +139,8 @@ class AgentLoop:
             messages = tuple(as_handed_to(agent.name, tools, conversation))
         else:
             messages = (*as_history_of(agent.name, tools, ctx.history), ctx.messages[0])
+        if self._middleware and messages[-1].files and files_owner(messages) is not None:
+            messages = (*messages[:-1], marked(messages[-1], "task", True))
         if text := "\n\n".join(filter(None, system)):
             messages = (Message("system", text), *messages)
         return Request(
@@ -151,36 +155,38 @@ class AgentLoop:
 
     async def _ask(self, writer: ReplyWriter) -> Reply:
         """Ask again without a part of the history, for as long as that may cure a refusal."""
-        opening = self._opening = self._opening or await self._make_opening()
+        if self._opening is None:
+            opening = await self._make_opening()
+            self._opening = opening, Suspects(opening.messages, self._filter_memory)
+        opening, suspects = self._opening
         with closing(writer):
             while True:
                 try:
-                    return await self._ask_with(opening, writer)
+                    reply = await self._ask_with(opening, suspects.messages, writer)
                 except ModelError as error:
-                    since = self._ctx.messages[1:]
-                    mended = (
-                        None
-                        if writer.text
-                        else without_suspects(opening.messages, since, error.code)
-                    )
-                    if mended is None:
-                        if error.code == "content_filter" and self._is_first_request:
-                            error.is_task = True
+                    if writer.text or not suspects.leave_out(error, self._ctx.messages[1:]):
+                        if error.code == "content_filter":  # the agent that met it is the judge
+                            vars(error).setdefault("is_task", self._has_users_new_task)
                         raise
-                    opening = self._opening = attrs.evolve(opening, messages=mended)
                     await writer.take_back(error)
+                else:
+                    suspects.note(reply)
+                    return reply
 
     @property
-    def _is_first_request(self) -> bool:
-        """Whether no model has taken this task before."""
+    def _has_users_new_task(self) -> bool:
+        """Whether no model has taken this task before, and no other agent's reply has set it."""
         said = self._assignment.conversation
-        return self._reply_number == 1 and (not said or is_users(said[-1]))
+        is_helper = any(key.startswith("reply ") for key in self._ctx.address)
+        return self._reply_number == 1 and not is_helper and (not said or is_users(said[-1]))
 
-    async def _ask_with(self, opening: Request, writer: ReplyWriter) -> Reply:
+    async def _ask_with(
+        self, opening: Request, earlier: tuple[Message, ...], writer: ReplyWriter
+    ) -> Reply:
         ctx = self._ctx
         request = attrs.evolve(
             opening,
-            messages=(*opening.messages, *ctx.messages[1:]),
+            messages=(*earlier, *ctx.messages[1:]),
             tool_choice=opening.tool_choice if self._reply_number == 1 else None,
         )
         step = Step(ctx, self._reply_keys, self._node.parts)
@@ -212,7 +218,8 @@ class AgentLoop:
                 ctx.messages.append(Message("assistant", text, name, interrupted=True))
             raise
         self._node.finish_reason, calls = reply.finish_reason, reply.tool_calls
-        ctx.messages.append(Message("assistant", writer.text, name, calls, opaque=reply.opaque))
+        said = Message("assistant", writer.text, name, calls, opaque=reply.opaque)
+        ctx.messages.append(marked(said, "filtered", reply.finish_reason == "content_filter"))
         try:
             await ctx.raise_if_stopped()  # as when the provider's count has used up the budget
         except BaseException:

@@ -3,42 +3,78 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import attrs
 
-from meshflow._data.marks import is_users, task_position
+from meshflow._data.errors import ModelError
+from meshflow._data.marks import is_users, mark_of, task_position
 from meshflow._data.messages import Message
 from meshflow._data.notes import RESULT_CHARACTERS, is_note
-from meshflow.models._base import Request
+from meshflow._data.prefixes import PrefixMemory
+from meshflow.models._base import Reply, Request
 
 LARGE_TOKENS = 500
 """A smaller message is never to blame for a request that is too long."""
 
 
-def without_suspects(
-    messages: Sequence[Message], since: Sequence[Message], code: str
-) -> tuple[Message, ...] | None:
-    """`messages`, changed so that they may not get the error `code` again, if that can be done.
+FilterMemory = PrefixMemory[frozenset[int]]
+"""The positions of a conversation's messages that a provider's filter has objected to."""
 
-    Only turns before the task are changed, and the model is told of each change. `since` is
-    what the agent has added to `messages`.
+
+class Suspects:
+    """`messages` are what an agent's requests begin with, less what the provider has refused.
+
+    Only turns before the task are changed, and the model is told of each change.
     """
-    start = task_position(messages) or 0
-    changes = {}
-    if code == "content_filter":
-        changes = {i: _left_out(messages[i]) for i in _unanswered(messages[:start])}
-    elif code == "context_length":
-        changes = {i: _shortened(messages[i]) for i in _largest([*messages, *since], start)}
-    mended = tuple(changes.get(i, message) for i, message in enumerate(messages))
-    return None if mended == tuple(messages) else mended
+
+    def __init__(self, messages: tuple[Message, ...], memory: FilterMemory) -> None:
+        self.messages = self._given = messages
+        self._memory = memory
+        self._filtered: set[int] = set()
+        if known := memory.recall("left out", messages):  # a filtered request may be billed
+            self._change(frozenset().union(*known), _left_out)
+
+    def leave_out(self, error: ModelError, since: Sequence[Message]) -> bool:
+        """Change `messages`, and say so, if that may cure `error`. The agent has added `since`."""
+        before, start = self.messages, task_position(self.messages) or 0
+        if error.code == "content_filter":
+            suspects = {*_unanswered(before[:start]), *self._in_filtered_turns(start)}
+            self._filtered |= suspects
+            self._change(suspects, _left_out)
+        elif error.code == "context_length" and not error.advice:
+            self._change(set(_largest([*before, *since], start)), _shortened)
+        return self.messages != before
+
+    def note(self, reply: Reply) -> None:
+        """The request was taken, so later turns begin without what had to be left out."""
+        if self._filtered:
+            self._memory.remember("left out", self._given, frozenset(self._filtered))
+        if reply.finish_reason == "content_filter":  # a client's history will have no mark of that
+            task = task_position(self._given) or 0
+            self._memory.remember("cut", self._given, frozenset([task]))
+
+    def _change(self, positions: Set[int], how: Callable[[Message], Message]) -> None:
+        self.messages = tuple(how(m) if i in positions else m for i, m in enumerate(self.messages))
+
+    def _in_filtered_turns(self, end: int) -> Iterator[int]:
+        """All of each turn whose reply the filter has cut."""
+        history = self._given[:end]
+        cut = frozenset().union(*self._memory.recall("cut", history))
+        for turn in _turns(history):
+            if turn[0] in cut or any(mark_of(history[i], "filtered") for i in turn):
+                yield from (i for i in turn if history[i].content or history[i].files)
+
+
+def _turns(history: Sequence[Message]) -> Iterator[range]:
+    starts = [i for i, message in enumerate(history) if is_users(message)]
+    return itertools.starmap(range, itertools.pairwise([*starts, len(history)]))
 
 
 def _unanswered(history: Sequence[Message]) -> Iterator[int]:
     """In each turn without an answer: its results and notes, or else its task."""
-    starts = [i for i, message in enumerate(history) if is_users(message)]
-    for start, end in itertools.pairwise([*starts, len(history)]):
-        last = history[end - 1]
+    for turn in _turns(history):
+        start, end, last = turn.start, turn.stop, history[turn[-1]]
         if (
             last.role != "assistant"
             or is_note(last)
@@ -78,7 +114,8 @@ def _left_out(message: Message) -> Message:
     text = "[This is left out, since the model's provider refused it.]"
     if is_note(message):  # the model must still know of the call
         text = "\n".join([*message.content.splitlines()[:2], text])
-    return attrs.evolve(message, content=text, files=())
+    opaque = {} if message.role == "assistant" else message.opaque  # which has its text again
+    return attrs.evolve(message, content=text, files=(), opaque=opaque)
 
 
 def _shortened(message: Message) -> Message:

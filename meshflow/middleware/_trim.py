@@ -14,6 +14,8 @@ from meshflow.middleware._summaries import Summaries
 from meshflow.middleware._summary_cache import SummaryCache
 from meshflow.models import Emit, Reply, Request
 
+_ADVICE = "nothing more can be cut, so send a shorter task, or give the agent fewer tools"
+
 
 class Trim(Middleware):
     """Makes each request fit, and tells the model what it lacks. No history is changed.
@@ -48,11 +50,13 @@ class Trim(Middleware):
                 await fitter.fit(ctx, _previous_request(request))
         trimmed = await fitter.fit(ctx, request)
         if (size := trimmed.estimate()) > self._tokens:
-            raise ModelError(
+            too_long = ModelError(
                 f"Trim cannot fit a request of {ctx.name} into {self._tokens} tokens: its system "
                 f"message, tools, task and latest calls need about {size}",
                 code="context_length",
             )
+            too_long.advice = _ADVICE
+            raise too_long
         while True:
             try:
                 return await proceed(trimmed, emit)
@@ -62,6 +66,7 @@ class Trim(Middleware):
                 fitter.halve(ctx, request, size)
                 trimmed = await fitter.fit(ctx, request)
                 if trimmed.estimate() >= size:
+                    error.advice = _ADVICE
                     raise
                 size = trimmed.estimate()
                 if emit.started:
@@ -79,7 +84,8 @@ class _Fitter:
         if request.estimate() <= self._tokens:
             return request
         conversation, summary = self._conversation(ctx, request), None
-        if self._summaries is not None and (lost := conversation.lost()):
+        can_fit = conversation.least_size <= self._tokens
+        if self._summaries is not None and can_fit and (lost := conversation.lost()):
             summary = await self._summaries.of(lost, ctx, conversation.summary_room)
         return conversation.fitted(summary or None)
 

@@ -6,12 +6,16 @@ from collections.abc import Awaitable, Callable
 
 from meshflow._data.errors import ModelError, reworded
 from meshflow._util import checks
+from meshflow._util.variables import Setting
 from meshflow.models import Emit, Model, Reply, Request, ask
 from meshflow.models._names import check_model
+from meshflow.models._whole import WouldOmit, needs_all_files
 
 
 class Fallback(Model):
     """Moves to the next model on a `ModelError`, once that model's own retries are spent.
+
+    A model that would have to leave out a file of the user's is tried after all the others.
 
     Args:
         models: Models or model strings, in the order in which to try them.
@@ -34,17 +38,26 @@ class Fallback(Model):
     async def generate(self, request: Request, emit: Emit) -> Reply:
         errors: list[ModelError] = []
         watched = _Watched(emit)
-        for model in self._models:
+        omitting: list[WouldOmit] = []
+        tries = [(model, True) for model in self._models]
+        for model, needs_all in tries:
             if watched.started:
                 if not self._midstream:
                     break
                 await watched.reset(errors[-1])
             try:
-                return await ask(model, request, watched)
+                with Setting(needs_all_files, needs_all):
+                    return await ask(model, request, watched)
+            except WouldOmit as error:
+                omitting.append(error)
+                if needs_all and not needs_all_files.get():  # or an outer `Fallback` comes back
+                    tries.append((model, False))
             except ModelError as error:
                 if error is watched.error:
                     raise  # the caller's own, which another model would not cure
                 errors.append(error)
+        if omitting and needs_all_files.get() and not watched.started:
+            raise omitting[0]
         if len(errors) == 1:
             raise errors[0]
         failure = reworded(errors[-1], "; then ".join(map(str, errors)))

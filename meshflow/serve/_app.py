@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import attrs
@@ -197,11 +198,11 @@ class App:
         settings, data = await self._read(request, is_chat=True)
         wanted, respond = openai.begin(data, self._config.node.name)
         settings["approve"] = settings.get("approve") or openai.deny
-        owner = settings.get("owner", "")
-        refused, wanted = await RefusedTasks.sift(self._replica.store, owner, wanted)
+        refused = RefusedTasks(self._replica.store, settings.get("owner", ""))
+        wanted = attrs.evolve(wanted, history=await refused.sift(wanted.history))
         # It can be neither paused nor resumed, so a journal would only cost time.
         runner = await self._start_plain(wanted, settings, could_pause=False)
-        runner.on_refused_task = refused.add
+        runner.on_refused_task = partial(refused.add, wanted.task or "", wanted.files)
         return respond(runner)
 
     async def _get_models(self, request: Request) -> Response:

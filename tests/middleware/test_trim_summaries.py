@@ -225,3 +225,25 @@ async def test_a_summary_that_an_earlier_release_saved_is_used_unless_blank(runs
     agent = trimmed(scripted("s", "New."), "Over.", tools=[LOOK])
     await runs.approve_and_resume(agent, paused, history=turns(30))
     assert texts_of(agent)[0].endswith(used)
+
+
+async def test_no_summary_is_paid_for_if_the_task_alone_cannot_fit():
+    summarizer = answering("s")
+    with pytest.raises(ModelError, match="cannot fit"):
+        await trimmed(summarizer).run("word " * 2000, history=turns(30, 3000))
+    assert not summarizer.model.requests
+
+
+async def test_the_agent_does_not_cut_again_what_trim_has_given_up_on():
+    history = [Message("user", "Read", files=[File(b"row " * 9000, "text/plain")]), *turns(1)[1:]]
+    agent = answering(refuses=lambda request: True, middleware=[Trim(20_000)])
+    with pytest.raises(ModelError, match="too long"):
+        await agent.run("go", history=history)
+    sizes = [request.estimate() for request in agent.model.requests]
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+async def test_a_task_stays_in_the_messages_if_only_the_summarizers_prompt_is_filtered():
+    summarizer = scripted("s", *[ModelError("no", code="content_filter")] * 2)
+    result = await trimmed(summarizer).stream_chunks("go", history=turns(30)).wait()
+    assert (result.status, result.messages) == ("failed", [Message("user", "go")])

@@ -84,7 +84,7 @@ def has_stale_thinking(body):
 
 
 def reply(request, text, ids, *, thinks=False, ending="stop"):
-    """`ending` is `stop`, `length` or `cut`. Each of `ids` is a call of the tool `look`."""
+    """`ending` is `stop`, `length`, `content_filter` or `cut`. Each of `ids` calls `look`."""
     arguments = dict.fromkeys(ids, '{"n":' if ending == "length" else "{}")
     if request.path.endswith("/completions"):
         calls = [{"id": id, "function": {"name": "look", "arguments": arguments[id]}} for id in ids]
@@ -99,7 +99,14 @@ def reply(request, text, ids, *, thinks=False, ending="stop"):
             item(type="function_call", call_id=id, name="look", arguments=arguments[id])
             for id in ids
         ]
-        steps.append(named("response.incomplete" if ending == "length" else "response.completed"))
+        if ending == "content_filter":
+            steps.append(
+                named("response.incomplete", response={"incomplete_details": {"reason": ending}})
+            )
+        else:
+            steps.append(
+                named("response.incomplete" if ending == "length" else "response.completed")
+            )
     else:
         if has_stale_thinking(request.json):
             return refusal(400, STALE)
@@ -112,5 +119,7 @@ def reply(request, text, ids, *, thinks=False, ending="stop"):
             )
             for id in ids
         ]
-        steps.append(stop("max_tokens" if ending == "length" else "end_turn"))
+        steps.append(
+            stop({"length": "max_tokens", "content_filter": "refusal"}.get(ending, "end_turn"))
+        )
     return Response([*steps[:-1], CUT] if ending == "cut" else steps)

@@ -65,6 +65,10 @@ def provider(request):
         if steps := ending.get(request.path.rpartition("/")[2]):
             return Response(steps)
         return refusal(400, {"code": "content_filter", "message": "Filtered."})
+    if "HALTED" in text and "Next" in last:
+        return refusal(400, {"code": "content_filter", "message": "Filtered."})
+    if "HALTED" in text:
+        return strict.reply(request, "Sure, ", [], ending="content_filter")
     if "Next" in last:
         return strict.reply(request, "Fine", [])
     if "cut off" in last and request.path.endswith("/messages"):
@@ -112,7 +116,9 @@ CASES = {
     "jpeg as png": Case(file=("a.png", "image/png", JPEG)),
     "jsonl": Case(file=("data.jsonl", "", b"{}\n")),
     "dockerfile": Case(file=("Dockerfile", "application/octet-stream", b"FROM x")),
+    "script": Case(file=("a.rb", "application/x-ruby", b"puts 1")),
     "cut reply": Case("cut off"),
+    "filtered reply": Case("HALTED"),
     **{f"{name} result": Case("fetch", result=name) for name in ("huge", "gif", "pdf", "docx")},
     "long result": Case("fetch", result="long", told=("ask for less",)),
     "filtered result": Case("fetch", result="vile", told=("ask otherwise",)),
@@ -332,6 +338,58 @@ async def test_a_task_that_was_refused_and_then_passes_is_history_again():
         await client.say("Once")
         await client.say("Next")
     assert [m.content for m in agent.model.requests[-1].messages] == ["Once", "Ok", "Next"]
+
+
+def picky():
+    def check(ctx, task):
+        return not any(b"bad" in file.data for file in ctx.files) or "Not that file."
+
+    return scripted("a", *["Ok"] * 9, middleware=[InputGuard(check)])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_two_chats_with_the_same_words_keep_their_own_turns(order):
+    async with (app := App(agent := picky())).lifespan():
+        chats = {data: OpenAI(app) for data in (b"good", b"bad")[::order]}
+        for data, client in chats.items():
+            await client.say("Sum it up", ("a.txt", "text/plain", data))
+        for data, client in chats.items():
+            await client.say("Next")
+            assert len(agent.model.requests[-1].messages) == (3 if data == b"good" else 1)
+
+
+@pytest.mark.parametrize("reply", [None, "", "Error: Not that file."])
+async def test_a_refused_task_stays_out_however_the_client_keeps_its_history(reply):
+    async with (app := App(agent := picky())).lifespan():
+        await (client := OpenAI(app)).say("Hello")
+        await client.say("Sum it up", ("a.txt", "text/plain", b"bad"))
+        del client.messages[:2]
+        client.messages += [] if reply is None else [{"role": "assistant", "content": reply}]
+        await client.say("Next")
+    assert [message.content for message in agent.model.requests[-1].messages] == ["Next"]
+
+
+async def test_a_stored_history_says_itself_that_a_reply_was_filtered():
+    with Server(provider) as server:
+        history = (await agent_for(server, "chat").run("HALTED")).messages
+        stored = [Message.from_dict(message.to_dict()) for message in history]
+        assert (await agent_for(server, "chat").run("Next", history=stored)).output == "Fine"
+
+
+async def test_a_filtered_request_is_not_repeated_in_each_later_turn():
+    with Server(provider) as server:
+        client = Library(agent_for(server, "chat", "vile"))
+        for text in ("fetch", "Next", "Next", "Next"):
+            await client.say(text)
+    assert ["VILE" in str(request.json) for request in server.requests[-3:]] == [False] * 3
+
+
+async def test_the_user_is_not_blamed_for_a_task_that_a_model_wrote():
+    with Server(provider) as server:
+        lead = scripted("lead", ToolCall("a", {"task": "VILE"}), tools=[agent_for(server, "chat")])
+        async with (app := App(lead)).lifespan():
+            await (client := AGUI(app)).say("Innocent")
+    assert "Innocent" in str(client.messages) and "ask otherwise" in client.said
 
 
 @pytest.mark.parametrize("route", [Vercel, AGUI])

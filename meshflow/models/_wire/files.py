@@ -27,6 +27,7 @@ from meshflow._data.marks import files_owner
 from meshflow._data.messages import Message
 from meshflow._util.redaction import redact
 from meshflow.models._profiles import Quirk
+from meshflow.models._whole import WouldOmit, needs_all_files
 
 Part = dict[str, Any]
 
@@ -131,6 +132,8 @@ def with_notes(message: Message, unsent: Sequence[File]) -> Message:
     """`message`, which tells the model of each of the `unsent` files in its place."""
     if not unsent:
         return message
+    if message.role == "user" and needs_all_files.get():
+        raise WouldOmit(f"a model cannot take {mention(unsent[0])}")
     named = (f"{file.media_type} {_quoted(file.name) if file.name else ''}" for file in unsent)
     lines = [message.content, *(f"[{name.strip()}, not shown]" for name in named)]
     files = [file for file in message.files if file not in unsent]

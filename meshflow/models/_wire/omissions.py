@@ -7,7 +7,6 @@ left out in turn until one request is accepted. The files of the task itself alw
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Hashable
 
 import attrs
@@ -15,24 +14,26 @@ import attrs
 from meshflow._data.errors import ModelError
 from meshflow._data.files import PDF, File, has_text
 from meshflow._data.marks import files_owner
+from meshflow._data.prefixes import PrefixMemory
 from meshflow.models._base import Request
 from meshflow.models._wire.files import ONLY_TEXT, refuse_files, with_notes
 from meshflow.models._wire.quirks import CANNOT_SEE
 
-MAX_REMEMBERED = 4096
 SINGLE_TRIES = 3
 
 Place = tuple[int, File]
 """A file, and the position of its message."""
 
 _ABOUT_FILES = re.compile(
-    r"image|\bpdf|document|\bmedia|mime|\bfiles?\b|file_(data|url)|input_file|base64|download",
+    r"image|\bpdf|\bdocuments?\b|\bmedia\b|media.?type|mime|\bfiles?\b|file_(data|url)|input_file"
+    r"|base64|download",
     re.IGNORECASE,
 )
+# A server that is failing may speak of its own files.
+_ABOUT_FILES_IN_A_500 = re.compile(r"image|\bpdf", re.IGNORECASE)
 
-_lock = threading.Lock()
-_refused: dict[int, None] = {}
-"""The hashes of the files that had to be left out, oldest first. Each is of one conversation."""
+_refused = PrefixMemory[frozenset[tuple[int, int]]]()
+"""The position and the hash of each file that had to be left out of a conversation."""
 
 
 class Omissions:
@@ -40,6 +41,7 @@ class Omissions:
 
     def __init__(self, request: Request, model: Hashable) -> None:
         self.request = self._whole = request
+        self._given = request.messages
         self._model = model
         self._own: list[File] = []
         self._spare: list[Place] = []
@@ -49,17 +51,14 @@ class Omissions:
             self._sort_files()
 
     def _sort_files(self) -> None:
-        owner, known = files_owner(messages := self._whole.messages), list[Place]()
-        for place in ((i, f) for i, m in enumerate(messages) for f in m.files if not has_text(f)):
-            if place[0] == owner:
-                self._own.append(place[1])
+        owner, known = files_owner(messages := self._given), list[Place]()
+        refused = frozenset().union(*_refused.recall(self._model, messages))
+        for i, file in ((i, f) for i, m in enumerate(messages) for f in m.files if not has_text(f)):
+            if i == owner:
+                self._own.append(file)
             else:
-                (known if self._key(place) in _refused else self._spare).append(place)
+                (known if (i, hash(file)) in refused else self._spare).append((i, file))
         self.request = self._whole = self._without(known)
-
-    def _key(self, place: Place) -> int:
-        message = self._whole.messages[place[0]]
-        return hash((self._model, message.call_id, place))
 
     def _without(self, places: list[Place]) -> Request:
         messages = list(self._whole.messages)
@@ -93,22 +92,23 @@ class Omissions:
     def _likeliest_first(self, cause: str) -> list[list[Place]]:
         messages = self._whole.messages
 
+        def is_unanswered(place: Place) -> bool:
+            later = (messages[i].role for i in range(place[0] + 1, len(messages)))
+            return next((role for role in later if role != "tool"), "") != "assistant"
+
         def suspicion(place: Place) -> tuple[bool, bool, int]:
-            position, file = place
-            after = next((m.role for m in messages[position + 1 :] if m.role != "tool"), "")
-            return _is_named(file, cause), after != "assistant", len(file.data)
+            return _is_named(place[1], cause), is_unanswered(place), len(place[1].data)
 
         ranked = sorted(self._spare, key=suspicion, reverse=True)
         named = [place for place in self._spare if _is_named(place[1], cause)]
-        return [*([place] for place in ranked[:SINGLE_TRIES]), named]
+        unanswered = list(filter(is_unanswered, self._spare))
+        return [*([place] for place in ranked[:SINGLE_TRIES]), unanswered, named]
 
     def remember(self) -> None:
         """The request was accepted, so later ones of its conversation leave the same out."""
-        for place in self._left_out:
-            with _lock:
-                _refused[self._key(place)] = None
-                if len(_refused) > MAX_REMEMBERED:
-                    del _refused[next(iter(_refused))]
+        if self._left_out:
+            places = frozenset((position, hash(file)) for position, file in self._left_out)
+            _refused.remember(self._model, self._given, places)
 
     def explained(self, cause: str, error: ModelError) -> ModelError:
         """`error`, with advice if the task's own files are to blame."""
@@ -126,7 +126,9 @@ def _is_about_files(cause: str, error: ModelError) -> bool:
         return False
     if error.status_code == 413 or CANNOT_SEE.search(cause):
         return True
-    return error.status_code in (400, 415, 422, 500) and _ABOUT_FILES.search(cause) is not None
+    if error.status_code == 500:  # which is how local servers refuse a broken image
+        return _ABOUT_FILES_IN_A_500.search(cause) is not None
+    return error.status_code in (400, 415, 422) and _ABOUT_FILES.search(cause) is not None
 
 
 def _is_named(file: File, cause: str) -> bool:

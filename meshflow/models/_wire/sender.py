@@ -91,9 +91,9 @@ class Sender:
             if changed != quirks and self.build(request, changed).content != outgoing.content:
                 quirks = changed
                 continue
-            if omissions.leave_out_others(cause, failure):
-                continue
             if not failure.retryable or retries == self.max_retries:
+                if omissions.leave_out_others(cause, failure):
+                    continue
                 break
             hint = exchange.response and retry.hinted_delay(exchange.response.headers)
             hint = hint or transfer.wait

@@ -8,20 +8,21 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import anyio
 import attrs
 
+from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.notes import note_of
 from meshflow.serve._runs.following import calls_in
 from meshflow.serve._runs.found import FoundRun
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._web.bodies import RunRequest
 from meshflow.serve._web.events import log_failure
 
 MAX_ITEMS = 100
+LONGEST_REASON = 2000
 POLL_SECONDS = 0.05
 
 
@@ -41,12 +42,9 @@ class Listing:
         return [] if record is None else list(json.loads(record.summary))
 
     async def add(self, item: str) -> None:
-        await self.change(item, is_listed=True)
-
-    async def change(self, item: str, *, is_listed: bool) -> None:
         try:
             others = [each for each in await self.items() if each != item]
-            items = json.dumps([*others, *[item] * is_listed][-MAX_ITEMS:])
+            items = json.dumps([*others, item][-MAX_ITEMS:])
             await with_retries(self.store.delete, self.log_id)
             await with_retries(self.store.create, self.log_id, "", items)
             await self.store.append_with_retries(self.log_id, 0, ["{}"], items, True)
@@ -60,30 +58,44 @@ def _digest(*parts: object) -> str:
 
 @attrs.frozen
 class RefusedTasks:
-    """Those of one conversation, for a protocol that cannot tell its client to drop one."""
+    """Those of one owner, for a protocol that cannot tell its client to drop one.
 
-    _listing: Listing
-    _task: str
+    The same words may pass in another chat, so a task that has an answer is never left out.
+    """
 
-    @classmethod
-    async def sift(
-        cls, store: RunLogs, owner: str, wanted: RunRequest
-    ) -> tuple[RefusedTasks, RunRequest]:
-        """Also returns `wanted` without them in its history, and without what follows each."""
-        said = [*(m.content for m in wanted.history if m.role == "user"), wanted.task or ""]
-        *earlier, task = itertools.accumulate(said, _digest, initial="")
-        listing = Listing.under(store, owner, f"refused after {_digest(said[0])}")
-        refused, keys = await listing.items(), iter(earlier[1:])
-        if task in refused:  # it is being tried again
-            await listing.change(task, is_listed=False)
-        history, is_refused = list[Message](), False
-        for message in wanted.history:
-            is_refused = next(keys) in refused if message.role == "user" else is_refused
-            history += [] if is_refused else [message]
-        return cls(listing, task), attrs.evolve(wanted, history=history)
+    _store: RunLogs
+    _owner: str
 
-    async def add(self) -> None:
-        await self._listing.add(self._task)
+    async def add(self, task: str, files: Iterable[File], reason: str) -> None:
+        await self._listing(task, files).add("refused")
+        await self._reasons.add(reason)
+
+    async def sift(self, history: Sequence[Message]) -> list[Message]:
+        """`history` without them. A client may have kept the refusal's reason as a reply."""
+        if not (starts := [i for i, message in enumerate(history) if message.role == "user"]):
+            return list(history)
+        reasons = await self._reasons.items()
+
+        def is_answer(message: Message) -> bool:
+            text = message.content.strip()
+            is_reason = len(text) < LONGEST_REASON and any(reason in text for reason in reasons)
+            return message.role == "assistant" and bool(text) and not is_reason
+
+        turns = itertools.starmap(range, itertools.pairwise([*starts, len(history)]))
+        unanswered = [turn for turn in turns if not any(is_answer(history[i]) for i in turn)]
+        refused: set[int] = set()
+        for turn in unanswered[-MAX_ITEMS:]:
+            if await self._listing(history[turn[0]].content, history[turn[0]].files).items():
+                refused.update(turn)
+        return [message for i, message in enumerate(history) if i not in refused]
+
+    @property
+    def _reasons(self) -> Listing:
+        return Listing.under(self._store, self._owner, "reasons for refusals")
+
+    def _listing(self, task: str, files: Iterable[File]) -> Listing:
+        contents = [hashlib.sha256(file.data).hexdigest() for file in files]
+        return Listing.under(self._store, self._owner, f"refused {_digest(task.strip(), contents)}")
 
 
 async def notes_of(runs: Iterable[FoundRun]) -> list[Message]:

@@ -78,7 +78,7 @@ class Runner:
         self._logged, self._delivered = loop.new_reusable_event(), loop.new_reusable_event()
         self.on_first_call: Callable[[str], Awaitable[None]] | None = None
         """It gets the run's id before any client learns of a tool call."""
-        self.on_refused_task: Callable[[], Awaitable[None]] | None = None
+        self.on_refused_task: Callable[[str], Awaitable[None]] | None = None
         """It is awaited before any client learns that the run has ended without its task."""
         self._unlogged: list[Batch] = []
         self._unreported: Unreported | None = None
@@ -113,8 +113,8 @@ class Runner:
                 chunks = [chunk, *read_ready(stream)]  # so that they share a trip to the store
                 if chunks[-1].is_done:
                     log_failures(f"the run {self.id}", stream)
-                    if self.on_refused_task and self.view.is_task_refused:
-                        await self.on_refused_task()
+                    if self.on_refused_task and (refusal := self.view.refusal_of_task):
+                        await self.on_refused_task(refusal)
                 if self.on_first_call and any(each.kind == "tool_call" for each in chunks):
                     await self.on_first_call(self.id)
                     self.on_first_call = None

@@ -129,9 +129,10 @@ class ClientView:
         return Ending(result.status, result.finish_reason, failure)
 
     @property
-    def is_task_refused(self) -> bool:
-        """Once the run has ended. A run that went on to an answer has taken its task."""
-        return self.stream.result is not None and refuses_task(self.stream.result.fatal_error)
+    def refusal_of_task(self) -> str:
+        """What the client is told, if the run has ended because its task was refused."""
+        error = None if self.stream.result is None else self.stream.result.fatal_error
+        return self.failure(error).message if error and refuses_task(error) else ""
 
     def chunk(self, chunk: StreamChunk) -> StreamChunk:
         if chunk.kind in ("token", "reasoning"):
