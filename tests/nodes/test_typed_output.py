@@ -308,6 +308,7 @@ def test_keys_that_the_type_reads_or_that_only_add_to_it_are_accepted(kind, data
         (list[int], '{"value": [1]}\n["x"]'),
         (list[int], '[1, 2]\nFinal: [1, "x"]'),
         (list[int], 'Draft: {"value": [1]} Final: [1, "x"]'),
+        (list[int], 'Draft: {"value": [1]} Final: [1, 2]'),
         (list[str], """Draft: ["a"]. **Final:** ['a', 'b']"""),
         (Invoice, 'Draft: {"due_days": 1}\nFinal: {"term": "three"}'),
         (Invoice, '{"title": null, "invoice": {"title": "a"}}'),

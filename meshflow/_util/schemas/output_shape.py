@@ -21,6 +21,8 @@ from meshflow._util.schemas.stray_keys import folded
 MAX_VALUES = 1000
 """How many of a reply's values are tried, from the last."""
 
+_AMBIGUOUS = "it holds more than one value that could be the answer"
+_FOOTNOTE = re.compile(r"\[\d+]")
 _KEY = re.compile(r"""[{,]\s*+["']?+([^"':,{}]++)["']?+\s*+:""")
 
 
@@ -56,12 +58,14 @@ class OutputShape:
         """
         problem, longest, by_chance = "it holds no complete JSON value", 0, list[Any]()
         misfits = set[str]()  # the brackets that they open with
+        has_rival = False  # a later value fits too, and has a label
         for text, stands_apart, is_labelled in islice(values_in(reply), MAX_VALUES):
             keys = _keys_of(text)
             try:
                 if self._wrapped is not None and "value" in keys:
-                    return self._wrapped.parse(text).value
-                value = self._bare.parse(text)
+                    value = self._wrapped.parse(text).value
+                else:
+                    value = self._bare.parse(text)
             except ValueError as error:
                 if self._is_attempt(text, stands_apart or is_labelled):
                     raise
@@ -71,12 +75,15 @@ class OutputShape:
                     problem, longest = str(error), len(text)
                 continue
             if keys & self._keys:
+                if has_rival:
+                    raise ValueError(_AMBIGUOUS)
                 return value
+            has_rival |= is_labelled and not _FOOTNOTE.fullmatch(text)
             if text[0] in misfits:
                 break  # no key tells which of the two was meant
             if not self._keys or (stands_apart and not keys):
                 if by_chance:
-                    raise ValueError("it holds more than one value that could be the answer")
+                    raise ValueError(_AMBIGUOUS)
                 return value
             by_chance.append(value)
         if by_chance:
