@@ -12,6 +12,7 @@ from meshflow._data.marks import is_users, mark_of, task_position
 from meshflow._data.messages import Message
 from meshflow._data.notes import RESULT_CHARACTERS, is_note
 from meshflow._data.prefixes import PrefixMemory
+from meshflow._nodes.chat.parts import from_opening, joined
 from meshflow.models._base import Reply, Request
 
 LARGE_TOKENS = 500
@@ -40,6 +41,7 @@ class Suspects:
         before, start = self.messages, task_position(self.messages) or 0
         if error.code == "content_filter":
             suspects = {*_unanswered(before[:start]), *self._in_filtered_turns(start)}
+            suspects |= {i for i, message in enumerate(before) if from_opening(message)}
             self._filtered |= suspects
             self._change(suspects, _left_out)
         elif error.code == "context_length" and not error.advice:
@@ -112,6 +114,8 @@ def _largest(messages: Sequence[Message], start: int) -> Iterator[int]:
 
 def _left_out(message: Message) -> Message:
     text = "[This is left out, since the model's provider refused it.]"
+    if rest := from_opening(message):  # a chat's member has not answered what comes before that
+        return joined([Message("user", text), rest])
     if is_note(message):  # the model must still know of the call
         text = "\n".join([*message.content.splitlines()[:2], text])
     opaque = {} if message.role == "assistant" else message.opaque  # which has its text again

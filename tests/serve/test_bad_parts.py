@@ -384,6 +384,14 @@ async def test_a_filtered_request_is_not_repeated_in_each_later_turn():
     assert ["VILE" in str(request.json) for request in server.requests[-3:]] == [False] * 3
 
 
+async def test_a_chat_goes_on_after_one_members_turn_is_refused_by_anothers_provider():
+    with Server(provider) as server:
+        members = [scripted("rude", "VILE", "Next", "Next"), agent_for(server, "chat")]
+        client = Library(GroupChatManager(GroupChat(members, max_turns=2)))
+        assert [await client.say(text) for text in ("Hi", "And?", "So?")] == ["", "Fine", "Fine"]
+    assert "So?" in str(server.requests[-1].json)
+
+
 async def test_the_user_is_not_blamed_for_a_task_that_a_model_wrote():
     with Server(provider) as server:
         lead = scripted("lead", ToolCall("a", {"task": "VILE"}), tools=[agent_for(server, "chat")])

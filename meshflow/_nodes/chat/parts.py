@@ -30,6 +30,19 @@ def joined(messages: Sequence[Message]) -> Message:
     )
 
 
+def from_opening(message: Message) -> Message | None:
+    """`message` from the chat's opening task on, if it joins earlier turns to that."""
+    parts = _parts_of(message)
+    if not (first := next((i for i, part in enumerate(parts) if part["opening"]), 0)):
+        return None
+    return Message(
+        "user",
+        message.content[sum(part["length"] + 2 for part in parts[:first]) :],
+        files=message.files[sum(part["files"] for part in parts[:first]) :],
+        opaque=with_mark({}, "parts", parts[first:]),
+    )
+
+
 def _part(message: Message, *, is_opening: bool = False) -> dict[str, Any]:
     return {"length": len(message.content), "files": len(message.files), "opening": is_opening}
 
