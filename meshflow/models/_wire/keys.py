@@ -6,17 +6,21 @@ Only the provider sees them. Approvers, middleware, chunks and messages have a t
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import attrs
 
-from meshflow._data.messages import Message
+from meshflow._data.messages import Message, ToolSpec
 from meshflow._util.schemas.key_aliases import with_aliases, with_keys_renamed
 from meshflow.models._base import Emit, Reply, Request
 
 M = TypeVar("M")
 Caller = TypeVar("Caller", Message, Reply)
+
+_accepted = weakref.WeakValueDictionary[int, ToolSpec]()
+"""By `id`, the tools that need no aliases, so that no later request reads their schemas."""
 
 
 def with_accepted_keys(
@@ -26,13 +30,17 @@ def with_accepted_keys(
 
     @functools.wraps(generate)
     async def translated(self: M, request: Request, emit: Emit) -> Reply:
-        tools, there, back = [], {}, {}
-        for tool in request.tools:
+        tools, there, back = list(request.tools), {}, {}
+        for position, tool in enumerate(request.tools):
+            if id(tool) in _accepted:
+                continue
             parameters, aliases = with_aliases(tool.parameters)
-            tools.append(attrs.evolve(tool, parameters=parameters))
             if aliases:
+                tools[position] = attrs.evolve(tool, parameters=parameters)
                 there[tool.name] = aliases
                 back[tool.name] = {alias: key for key, alias in aliases.items()}
+            else:
+                _accepted[id(tool)] = tool
         if not there:
             return await generate(self, request, emit)
         messages = tuple(_renamed(message, there) for message in request.messages)
