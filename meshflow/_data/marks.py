@@ -16,7 +16,8 @@ Marks are stored with messages, so they are a format.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -56,6 +57,12 @@ def is_users(message: Message) -> bool:
 def task_position(messages: Sequence[Message]) -> int | None:
     """Where the turn that a request is for begins."""
     return next((i for i in reversed(range(len(messages))) if is_users(messages[i])), None)
+
+
+def turns_in(messages: Sequence[Message]) -> Iterator[range]:
+    """The positions of each task and of what follows it."""
+    starts = [i for i, message in enumerate(messages) if is_users(message)]
+    return itertools.starmap(range, itertools.pairwise([*starts, len(messages)]))
 
 
 def files_owner(messages: Sequence[Message]) -> int | None:

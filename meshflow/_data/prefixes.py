@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from meshflow._data.messages import Message
@@ -20,19 +20,19 @@ class PrefixMemory(Generic[T]):
     """It keeps only hashes of the messages, and forgets the oldest entry first."""
 
     def __init__(self) -> None:
-        self._values: dict[int, T] = {}
+        self._values: dict[int, frozenset[T]] = {}
 
-    def remember(self, scope: Hashable, messages: Sequence[Message], value: T) -> None:
+    def remember(self, scope: Hashable, messages: Sequence[Message], items: Iterable[T]) -> None:
         *_, key = _keys(scope, messages)
         with _lock:
-            self._values[key] = value
+            self._values[key] = frozenset(items)
             if len(self._values) > MAX_REMEMBERED:
                 del self._values[next(iter(self._values))]
 
-    def recall(self, scope: Hashable, messages: Sequence[Message]) -> list[T]:
+    def recall(self, scope: Hashable, messages: Sequence[Message]) -> set[T]:
         """What was remembered in `scope` of `messages`, or of any beginning of them."""
-        found = map(self._values.get, _keys(scope, messages) if self._values else ())
-        return [value for value in found if value is not None]
+        keys = _keys(scope, messages) if self._values else ()
+        return {item for key in keys for item in self._values.get(key, ())}
 
 
 def _keys(scope: Hashable, messages: Sequence[Message]) -> Iterator[int]:

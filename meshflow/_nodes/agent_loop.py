@@ -79,7 +79,7 @@ class AgentLoop:
         self._toolsets = [each for each in agent.tools if isinstance(each, Toolset)]
         """Those whose tools are not in `_tools` yet."""
         self._filter_memory = filter_memory
-        self._opening: tuple[Request, Suspects] | None = None
+        self._suspects: Suspects | None = None
         self._state: dict[Any, Any] = {}
         self._reply_number = self._steps = 1
         self._final_call: PendingCall | None = None
@@ -155,14 +155,12 @@ class AgentLoop:
 
     async def _ask(self, writer: ReplyWriter) -> Reply:
         """Ask again without a part of the history, for as long as that may cure a refusal."""
-        if self._opening is None:
-            opening = await self._make_opening()
-            self._opening = opening, Suspects(opening.messages, self._filter_memory)
-        opening, suspects = self._opening
+        if (suspects := self._suspects) is None:
+            suspects = self._suspects = Suspects(await self._make_opening(), self._filter_memory)
         with closing(writer):
             while True:
                 try:
-                    reply = await self._ask_with(opening, suspects.messages, writer)
+                    reply = await self._ask_with(suspects.opening, writer)
                 except ModelError as error:
                     if writer.text or not suspects.leave_out(error, self._ctx.messages[1:]):
                         if error.code == "content_filter":  # the agent that met it is the judge
@@ -180,13 +178,11 @@ class AgentLoop:
         is_helper = any(key.startswith("reply ") for key in self._ctx.address)
         return self._reply_number == 1 and not is_helper and (not said or is_users(said[-1]))
 
-    async def _ask_with(
-        self, opening: Request, earlier: tuple[Message, ...], writer: ReplyWriter
-    ) -> Reply:
+    async def _ask_with(self, opening: Request, writer: ReplyWriter) -> Reply:
         ctx = self._ctx
         request = attrs.evolve(
             opening,
-            messages=(*earlier, *ctx.messages[1:]),
+            messages=(*opening.messages, *ctx.messages[1:]),
             tool_choice=opening.tool_choice if self._reply_number == 1 else None,
         )
         step = Step(ctx, self._reply_keys, self._node.parts)

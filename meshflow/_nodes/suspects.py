@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import attrs
 
 from meshflow._data.errors import ModelError
-from meshflow._data.marks import is_users, mark_of, task_position
+from meshflow._data.marks import is_users, mark_of, task_position, turns_in
 from meshflow._data.messages import Message
 from meshflow._data.notes import RESULT_CHARACTERS, is_note
 from meshflow._data.prefixes import PrefixMemory
@@ -19,26 +18,28 @@ LARGE_TOKENS = 500
 """A smaller message is never to blame for a request that is too long."""
 
 
-FilterMemory = PrefixMemory[frozenset[int]]
+FilterMemory = PrefixMemory[int]
 """The positions of a conversation's messages that a provider's filter has objected to."""
 
 
 class Suspects:
-    """`messages` are what an agent's requests begin with, less what the provider has refused.
+    """`opening` is what an agent's requests begin with, less what the provider has refused.
 
     Only turns before the task are changed, and the model is told of each change.
     """
 
-    def __init__(self, messages: tuple[Message, ...], memory: FilterMemory) -> None:
-        self.messages = self._given = messages
+    def __init__(self, opening: Request, memory: FilterMemory) -> None:
+        self.opening = opening
+        self._given = opening.messages
         self._memory = memory
         self._filtered: set[int] = set()
-        if known := memory.recall("left out", messages):  # a filtered request may be billed
-            self._change(frozenset().union(*known), _left_out)
+        if known := memory.recall("left out", self._given):  # a filtered request may be billed
+            self._change(known, _left_out)
 
     def leave_out(self, error: ModelError, since: Sequence[Message]) -> bool:
-        """Change `messages`, and say so, if that may cure `error`. The agent has added `since`."""
-        before, start = self.messages, task_position(self.messages) or 0
+        """Change `opening`, and say so, if that may cure `error`. The agent has added `since`."""
+        before = self.opening.messages
+        start = task_position(before) or 0
         if error.code == "content_filter":
             suspects = {*_unanswered(before[:start]), *self._in_filtered_turns(start)}
             suspects |= {i for i, message in enumerate(before) if from_opening(message)}
@@ -46,36 +47,32 @@ class Suspects:
             self._change(suspects, _left_out)
         elif error.code == "context_length" and not error.advice:
             self._change(set(_largest([*before, *since], start)), _shortened)
-        return self.messages != before
+        return self.opening.messages != before
 
     def note(self, reply: Reply) -> None:
         """The request was taken, so later turns begin without what had to be left out."""
         if self._filtered:
-            self._memory.remember("left out", self._given, frozenset(self._filtered))
+            self._memory.remember("left out", self._given, self._filtered)
         if reply.finish_reason == "content_filter":  # a client's history will have no mark of that
             task = task_position(self._given) or 0
-            self._memory.remember("cut", self._given, frozenset([task]))
+            self._memory.remember("cut", self._given, [task])
 
     def _change(self, positions: Set[int], how: Callable[[Message], Message]) -> None:
-        self.messages = tuple(how(m) if i in positions else m for i, m in enumerate(self.messages))
+        changed = (how(m) if i in positions else m for i, m in enumerate(self.opening.messages))
+        self.opening = attrs.evolve(self.opening, messages=tuple(changed))
 
     def _in_filtered_turns(self, end: int) -> Iterator[int]:
         """All of each turn whose reply the filter has cut."""
         history = self._given[:end]
-        cut = frozenset().union(*self._memory.recall("cut", history))
-        for turn in _turns(history):
+        cut = self._memory.recall("cut", history)
+        for turn in turns_in(history):
             if turn[0] in cut or any(mark_of(history[i], "filtered") for i in turn):
                 yield from (i for i in turn if history[i].content or history[i].files)
 
 
-def _turns(history: Sequence[Message]) -> Iterator[range]:
-    starts = [i for i, message in enumerate(history) if is_users(message)]
-    return itertools.starmap(range, itertools.pairwise([*starts, len(history)]))
-
-
 def _unanswered(history: Sequence[Message]) -> Iterator[int]:
     """In each turn without an answer: its results and notes, or else its task."""
-    for turn in _turns(history):
+    for turn in turns_in(history):
         start, end, last = turn.start, turn.stop, history[turn[-1]]
         if (
             last.role != "assistant"

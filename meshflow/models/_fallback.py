@@ -38,7 +38,7 @@ class Fallback(Model):
     async def generate(self, request: Request, emit: Emit) -> Reply:
         errors: list[ModelError] = []
         watched = _Watched(emit)
-        omitting: list[WouldOmit] = []
+        omission: WouldOmit | None = None
         tries = [(model, True) for model in self._models]
         for model, needs_all in tries:
             if watched.started:
@@ -49,15 +49,15 @@ class Fallback(Model):
                 with Setting(needs_all_files, needs_all):
                     return await ask(model, request, watched)
             except WouldOmit as error:
-                omitting.append(error)
+                omission = omission or error
                 if needs_all and not needs_all_files.get():  # or an outer `Fallback` comes back
                     tries.append((model, False))
             except ModelError as error:
                 if error is watched.error:
                     raise  # the caller's own, which another model would not cure
                 errors.append(error)
-        if omitting and needs_all_files.get() and not watched.started:
-            raise omitting[0]
+        if omission and needs_all_files.get() and not watched.started:
+            raise omission
         if len(errors) == 1:
             raise errors[0]
         failure = reworded(errors[-1], "; then ".join(map(str, errors)))

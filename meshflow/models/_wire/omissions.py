@@ -32,7 +32,7 @@ _ABOUT_FILES = re.compile(
 # A server that is failing may speak of its own files.
 _ABOUT_FILES_IN_A_500 = re.compile(r"image|\bpdf", re.IGNORECASE)
 
-_refused = PrefixMemory[frozenset[tuple[int, int]]]()
+_refused = PrefixMemory[tuple[int, int]]()
 """The position and the hash of each file that had to be left out of a conversation."""
 
 
@@ -52,7 +52,7 @@ class Omissions:
 
     def _sort_files(self) -> None:
         owner, known = files_owner(messages := self._given), list[Place]()
-        refused = frozenset().union(*_refused.recall(self._model, messages))
+        refused = _refused.recall(self._model, messages)
         for i, file in ((i, f) for i, m in enumerate(messages) for f in m.files if not has_text(f)):
             if i == owner:
                 self._own.append(file)
@@ -107,7 +107,7 @@ class Omissions:
     def remember(self) -> None:
         """The request was accepted, so later ones of its conversation leave the same out."""
         if self._left_out:
-            places = frozenset((position, hash(file)) for position, file in self._left_out)
+            places = [(position, hash(file)) for position, file in self._left_out]
             _refused.remember(self._model, self._given, places)
 
     def explained(self, cause: str, error: ModelError) -> ModelError:

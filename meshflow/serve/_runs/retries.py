@@ -6,7 +6,6 @@ Each list is kept as a log of its own, under an id that no route takes for a run
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +13,7 @@ import anyio
 import attrs
 
 from meshflow._data.files import File
+from meshflow._data.marks import turns_in
 from meshflow._data.messages import Message
 from meshflow._data.notes import note_of
 from meshflow.serve._runs.following import calls_in
@@ -72,7 +72,7 @@ class RefusedTasks:
 
     async def sift(self, history: Sequence[Message]) -> list[Message]:
         """`history` without them. A client may have kept the refusal's reason as a reply."""
-        if not (starts := [i for i, message in enumerate(history) if message.role == "user"]):
+        if not (turns := list(turns_in(history))):
             return list(history)
         reasons = await self._reasons.items()
 
@@ -81,7 +81,6 @@ class RefusedTasks:
             is_reason = len(text) < LONGEST_REASON and any(reason in text for reason in reasons)
             return message.role == "assistant" and bool(text) and not is_reason
 
-        turns = itertools.starmap(range, itertools.pairwise([*starts, len(history)]))
         unanswered = [turn for turn in turns if not any(is_answer(history[i]) for i in turn)]
         refused: set[int] = set()
         for turn in unanswered[-MAX_ITEMS:]:
