@@ -74,7 +74,7 @@ class AgentLoop:
         self._model = model_of(agent, ctx.settings)
         self._shape = shape_of(assignment.output_type)
         self._middleware: tuple[Any, ...] = (*ctx.settings.middleware, *agent.middleware)
-        self._showing = showing_of(self._middleware, self._check) if self._middleware else None
+        self._showing = showing_of(ctx.settings.middleware, agent.middleware, self._check)
         self._tools = by_name([*own_tools.values(), *assignment.tools])
         self._toolsets = [each for each in agent.tools if isinstance(each, Toolset)]
         """Those whose tools are not in `_tools` yet."""

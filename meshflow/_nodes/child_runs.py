@@ -142,7 +142,7 @@ class ChildRuns:
                 files=given,
                 kind=kind_of(node),
                 record=record,
-                quiet=quiet,
+                quiet=quiet or self._hides(node),
                 check=check,
                 is_in_step=self._is_in_step or _stepping.get() is self,
                 settings=self._settings,
@@ -157,6 +157,9 @@ class ChildRuns:
         identity = partial(self._fingerprint, node, text, seen, given)
         work = call if self._saved is None else call_or_replay
         return await self._call(f"running {node.name}", key, identity, work)
+
+    def _hides(self, node: Node[Any]) -> bool:
+        return False
 
     def _fingerprint(
         self,
@@ -297,6 +300,9 @@ class ToolCallHost(ChildRuns):
         return RepeatedCalls(
             own, self._owner, self._is_beneath, is_step=True, in_thread=tool.needs_thread
         )
+
+    def _hides(self, node: Node[Any]) -> bool:
+        return (showing := self._pending.showing) is not None and showing.hides(node)
 
     @functools.cached_property
     def idempotency_key(self) -> str:

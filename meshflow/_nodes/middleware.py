@@ -72,11 +72,14 @@ class Middleware:
 
 
 def showing_of(
-    middleware: Sequence[Middleware], call_function: Callable[..., Awaitable[object]]
+    of_run: Sequence[Any],
+    of_agent: Sequence[Middleware],
+    call_function: Callable[..., Awaitable[object]],
 ) -> Showing | None:
     """`call_function(fn, text)` calls `fn` with a new `AgentContext` and `text`."""
-    checkers = [each for each in middleware if type(each).may_show is not Middleware.may_show]
-    if not checkers and all(type(each).show is Middleware.show for each in middleware):
+    given = (*of_run, *of_agent)
+    checkers = [each for each in given if _overrides(each, "may_show")]
+    if not (middleware := [each for each in given if each in checkers or _overrides(each, "show")]):
         return None
 
     async def shown(call: ToolCall, text: str) -> str:
@@ -90,7 +93,12 @@ def showing_of(
             )
         return text
 
-    return Showing(shown, takes_time=bool(checkers))
+    own = tuple(each for each in middleware if each not in of_run)
+    return Showing(shown, takes_time=bool(checkers), agents_own=own)
+
+
+def _overrides(layer: Middleware, method: str) -> bool:
+    return getattr(getattr(layer, method), "__func__", None) is not getattr(Middleware, method)
 
 
 def checked_middleware(middleware: Iterable[Middleware]) -> tuple[Middleware, ...]:

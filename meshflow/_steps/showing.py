@@ -17,6 +17,12 @@ class Showing:
     text: Callable[[ToolCall, str], Awaitable[str]]
     """Gives a call's arguments, progress or result as readers get them."""
     takes_time: bool
+    agents_own: tuple[object, ...]
+    """That of the middleware which the run does not give to every agent."""
+
+    def hides(self, node: object) -> bool:
+        """Whether a tool must run `node` quietly, lest it stream the tool's result unchecked."""
+        return any(each not in getattr(node, "middleware", ()) for each in self.agents_own)
 
     async def call(self, call: ToolCall, *, is_known: bool) -> ToolCall:
         """The name of a tool that does not exist is the model's own text, so it is covered too."""

@@ -37,7 +37,8 @@ class OutputGuard(Middleware):
     def __init__(self, check: Check, *, every: int = 200, tools: bool = True) -> None:
         self._check = checked(check)
         self._every = positive("every", every)
-        self._tools = flag("tools", tools)
+        if not flag("tools", tools):
+            self.may_show = super().may_show  # type: ignore[method-assign]
 
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
@@ -54,8 +55,6 @@ class OutputGuard(Middleware):
         return without_reasoning(reply) if gate.has_reasoned else reply
 
     async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
-        if not self._tools:
-            return True
         try:
             await self._require_pass(ctx, text)
         except Blocked:

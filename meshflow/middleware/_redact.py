@@ -42,7 +42,8 @@ class Redact(Middleware):
         tools: bool = True,
     ) -> None:
         self._rule = Rule(pattern, replacement, positive("longest", longest))
-        self._tools = flag("tools", tools)
+        if not flag("tools", tools):
+            self.show = super().show  # type: ignore[method-assign]
 
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
@@ -53,8 +54,6 @@ class Redact(Middleware):
         return without_reasoning(reply) if redacting.has_replaced else reply
 
     def show(self, call: ToolCall, text: str) -> str:
-        if not self._tools:
-            return text
         is_string = _LONE_STRING.fullmatch(text) is not None
         try:
             return _Masking(self._rule, is_json=is_string).feed(text, is_last=True)

@@ -4,19 +4,20 @@ import json
 import random
 
 import anyio
+import attrs
 import pytest
 
-from meshflow import Agent, Blocked, File, Team, ToolCall, ToolContext, ToolError, tool
+from meshflow import Agent, Blocked, File, Flow, Team, ToolCall, ToolContext, ToolError, tool
 from meshflow.durable import Journal
 from meshflow.middleware import Middleware, OutputGuard, Redact
 from meshflow.models import AnthropicMessages, Model, Reply
 from meshflow.serve import App
 from tests.models.wire import block, stop
 from tests.serve.asgi import Call
-from tests.support.durable import Runs
+from tests.support.durable import Outbox, Runs
 from tests.support.fakes import scripted
 from tests.support.grammar import collect
-from tests.support.guards import Gated, refusing
+from tests.support.guards import Gated, Pieces, refusing, said
 from tests.support.server import Response, Server, refusal
 
 pytestmark = pytest.mark.anyio
@@ -119,6 +120,91 @@ async def test_the_names_of_a_final_results_files_are_shown_as_any_others():
     agent = scripted("a", ToolCall("say"), tools=tools, middleware=[Redact("7", "-")])
     (result,) = (c for c in await collect(agent.stream_chunks("go")) if c.kind == "tool_result")
     assert [file["name"] for file in result.metadata["files"]] == ["a.txt", "-.txt"]
+
+
+def as_tool(node, guard):
+    return scripted("a", ToolCall("b", {"task": "x"}), "Ok", tools=[node], middleware=[guard])
+
+
+def in_a_tool(node, guard):
+    async def b(ctx: ToolContext, task: str):
+        return (await ctx.run(node, task)).output
+
+    return as_tool(tool(b, idempotent=True), guard)
+
+
+def as_member(node, guard):
+    return Team([attrs.evolve(as_tool(node, guard), tools=()), node], "hierarchical")
+
+
+def in_a_flow(node, guard):
+    async def b(ctx, task):
+        return (await ctx.run(node, task)).output
+
+    return as_tool(Flow(b), guard)
+
+
+beneath = pytest.mark.parametrize("around", [as_tool, in_a_tool, as_member, in_a_flow])
+
+
+@beneath
+@pytest.mark.parametrize("guard", [Redact("Ω"), OutputGuard(refusing("Ω"))])
+async def test_a_sub_agent_does_not_stream_the_result_that_a_guard_hides(around, guard):
+    def node():
+        return around(Agent("b", model=Pieces("It is Ω")), guard)
+
+    assert (await node().run("go")).transcript[2].content == "It is Ω"
+    for route in BODIES:
+        async with (app := App(node())).lifespan():
+            posted = await Call(app, "POST", route, BODIES[route]).run()
+            summary = await Call(app, "GET", f"/runs/{posted.headers[b'x-run-id'].decode()}").run()
+        seen = events_in(posted) + events_in(summary)
+        assert "Ok" in str(seen) and not has_secret(seen)
+
+
+@pytest.mark.parametrize("where", ["on both", "on the run", "not for tools"])
+async def test_a_sub_agent_streams_if_the_guard_covers_it_or_no_tools(where):
+    guard = Redact("Ω", "-", tools=where != "not for tools")
+    node = as_tool(scripted("b", "It is Ω", middleware=[guard] * (where == "on both")), guard)
+    chunks = await collect(node.stream_chunks("go", middleware=[guard] * (where == "on the run")))
+    assert said(chunks) == ("It is ΩOk" if where == "not for tools" else "It is -Ok")
+
+
+@beneath
+async def test_a_call_beneath_a_guarded_agent_is_approved_and_acts_once(around):
+    outbox = Outbox()
+    clerk = scripted("b", ToolCall("send"), "Sent Ω", tools=[outbox.tool(needs_approval=True)])
+    node = around(clerk, Redact("Ω"))
+    with Journal(":memory:") as journal:
+        runs = Runs(journal)
+        resumed = await runs.approve_and_resume(node, await runs.attempt(node))
+        assert "Ω" not in str(runs.chunks)
+        await runs.attempt(node)
+    assert (resumed.output, outbox.sent, "Ω" in str(runs.chunks)) == ("Ok", ["ann"], False)
+
+
+@pytest.mark.parametrize("how", ["break", "cancel", "timeout"])
+async def test_a_stop_while_a_tools_exception_is_checked_neither_shows_nor_loses_it(how):
+    checking = anyio.Event()
+
+    async def check(ctx, text):
+        if "invalid" in text:
+            checking.set()
+            await anyio.sleep_forever()
+        return True
+
+    tools = [tool(lambda: int("Ω"), name="count")]
+    agent = scripted("a", ToolCall("count"), tools=tools, middleware=[OutputGuard(check)])
+    chunks = []
+    with anyio.CancelScope() as scope:
+        async with agent.stream_chunks("go", on_chunk=chunks.append) as stream:
+            while not any(chunk.kind == "tool_call" for chunk in chunks):
+                await anext(stream)
+            await checking.wait()
+            if how != "break":
+                (stream if how == "cancel" else scope).cancel()
+                await stream.wait()
+    assert isinstance(stream.result.error, ValueError) and "Ω" not in str(chunks)
 
 
 class Refuse(Middleware):
