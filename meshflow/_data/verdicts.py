@@ -9,19 +9,19 @@ _ASSENT = re.compile(
     r"(?:(?:y|ye[sap]h?|yup|ok(?:ay)?|k|sure|fine|true|1|lgtm|al(?:l )?right|of course|absolutely"
     r"|certainly|definitely|(?:sounds |looks )?good|do|go(?: ahead| on| for)?|proceed|continue"
     r"|(?:i )?(?:approved?|agreed?|confirm(?:ed)?|accept(?:ed)?|allow(?:ed)?|granted)"
+    r"|please|thanks|thank you"
     r"|ja|oui|si|sim|tak|да|是的?|好的?|同意|可以|确认|はい|네|예|نعم|हा|👍|✅|✔|👌)"
     r"(?: it| this| that)?(?: |$))+"
 )
-_COURTESY = re.compile(r"\b(?:please|thanks|thank you)\b")
 _LONGEST = 60
 
 
 def is_assent(text: str) -> bool:
     """Whether `text` only says yes, in any letter case and with any punctuation or accents."""
-    if len(text := text.strip().casefold()) > _LONGEST:
+    if len(text := text.strip().casefold()) > _LONGEST or "-1" in text:
         return False
     text = unicodedata.normalize("NFC", "".join(map(_bare, unicodedata.normalize("NFD", text))))
-    return _ASSENT.fullmatch(" ".join(_COURTESY.sub("", text).split())) is not None
+    return _ASSENT.fullmatch(" ".join(text.split())) is not None
 
 
 def _bare(character: str) -> str:

@@ -114,6 +114,12 @@ async def test_quiet_calls_that_need_approval_wait_for_room_and_are_closed_by_a_
         "👍🏻",
         "ok thanks",
         "네",
+        "Please",
+        " ok! ",
+        "APPROVED",
+        "true",
+        "Sí",
+        "👍",
         "हाँ",
     ],
 )
@@ -128,3 +134,11 @@ async def test_a_bare_word_of_assent_neither_denies_nor_allows_a_call(word):
             await runs.answer(call, word)
         assert ((await runs.attempt(clerk)).pending, outbox.sent) == ([call], [])
         assert await runs.answer(call, f"{word} but not today")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("reason", ["-1", "No thanks", "not ok"])
+async def test_a_reason_that_has_a_word_of_assent_in_it_denies(reason):
+    outbox = Outbox()
+    result = await outbox.clerk().run("go", approve=lambda call: reason)
+    assert (result.messages[2].content, outbox.sent) == (f"the call was denied: {reason}", [])
