@@ -125,7 +125,8 @@ class _Redacting:
         if is_whole:
             await self._end_reasoning()
         rest = self._text.feed("", is_last=True) if is_whole and self._has_text else ""
-        self.has_replaced |= self._text.has_replaced
+        self.has_replaced |= self._text.has_replaced or bool(self._text.held)
+        self.has_replaced |= self._reasoning is not None and bool(self._reasoning.held)
         await self._emit(self._waiting + rest)
 
     def count(self, **totals: int | None) -> None:

@@ -99,6 +99,13 @@ async def test_most_of_a_key_is_not_shown_when_the_reply_is_cut(reason):
     assert (result.output, result.finish_reason) == ("It is ", reason)
 
 
+@pytest.mark.parametrize("kind", [str, Thought])
+async def test_most_of_a_key_in_a_cut_reply_is_not_kept_in_opaque_data(kind):
+    model = Pieces("It is ", kind(PEM[1][:-30]), finish_reason="length", opaque={"p": PEM[1][:-30]})
+    result = await Agent("a", model=model, middleware=[Redact(PEM[0])]).run("go")
+    assert result.messages[1].opaque == {}
+
+
 async def test_reasoning_that_text_interrupts_is_searched_as_one():
     model = Pieces(Thought("It is 1234-"), "Hm.", Thought("5678. "), " No.")
     chunks = await collect(Agent("a", model=model, middleware=[CARD]).stream_chunks("go"))
