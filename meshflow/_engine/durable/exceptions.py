@@ -32,7 +32,7 @@ def save_exception(error: Exception) -> dict[str, Any]:
     for cls, names in _OWN_FIELDS.items():
         if isinstance(error, cls):
             fields = {name: getattr(error, name) for name in names}
-            attributes |= {name: v for name, v in fields.items() if v and type(v) in (str, int)}
+            attributes |= {k: v for k, v in fields.items() if type(v) in (str, int) and v != ""}
     classes = [cls for cls in type(error).__mro__ if issubclass(cls, Exception)]
     saved = {
         "message": message,
