@@ -14,7 +14,7 @@ from meshflow.models._names import resolve_model
 from tests.models import strict
 from tests.models.test_profiles import ok, received
 from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, body, named, stop
-from tests.support.server import DONE, Response, Server, answer, delta, refusal
+from tests.support.server import DONE, HANG, Response, Server, answer, delta, refusal
 
 everywhere = pytest.mark.parametrize("protocol", MODELS)
 
@@ -237,6 +237,24 @@ async def test_ollama_is_asked_whether_a_model_can_see(protocol, can_see):
         await agent.run("And?", history=after_a_look(PNG))
     assert getattr(result.error, "code", "") == ("" if can_see else "file")
     assert ("not shown" in str(server.requests[-1].json)) != can_see
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("how", ["break", "cancel", "timeout"])
+@pytest.mark.parametrize(
+    ("task", "files"), [("Go", [PNG]), ("word " * 900, [])], ids=["see", "fit"]
+)
+async def test_leaving_while_ollama_is_asked_closes_that_connection(task, files, how):
+    with Server(Response([HANG])) as server:
+        agent = Agent("a", model=OpenAIChat("m", provider="ollama", base_url=server.url))
+        with anyio.CancelScope() as scope:
+            async with agent.stream_chunks(task, files=files) as stream:
+                await anyio.to_thread.run_sync(server.block_until, lambda: server.requests)
+                if how != "break":
+                    (stream if how == "cancel" else scope).cancel()
+                    await stream.wait()
+        server.join()
+    assert (stream.result.status, len(server.requests)) == ("cancelled", 1)
 
 
 def like_llama_cpp(request):
