@@ -83,14 +83,19 @@ def with_shown(item: T, **fields: str) -> T:
 
 def shown_call(call: ToolCall) -> ToolCall:
     """`call` as readers get it."""
-    return attrs.evolve(call, opaque={}, **mark_of(call, "shown") or {}) if call.opaque else call
+    return attrs.evolve(call, opaque={}, **_shown_fields(call)) if call.opaque else call
+
+
+def _shown_fields(item: Message | ToolCall) -> dict[str, Any]:
+    """A later release may have stored a field that this one lacks."""
+    return {k: v for k, v in (mark_of(item, "shown") or {}).items() if hasattr(item, k)}
 
 
 def shown_message(message: Message) -> tuple[Message, list[dict[str, Any]]]:
     """`message` as readers get it, and the summaries that they get in place of its files."""
     if not (message.opaque or message.files or message.tool_calls):
         return message, []
-    calls, fields = map(shown_call, message.tool_calls), mark_of(message, "shown") or {}
+    calls, fields = map(shown_call, message.tool_calls), _shown_fields(message)
     names = mark_of(message, "shown_files") or [file.name for file in message.files]
     files = [summary(f) | {"name": name} for f, name in zip(message.files, names, strict=False)]
     return attrs.evolve(message, tool_calls=calls, files=(), opaque={}, **fields), files

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import attrs
 
-from meshflow._data.usage import Usage
+from meshflow._data.files import File
+from meshflow._data.messages import Message, ToolCall
+
+T = TypeVar("T")
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -29,5 +33,21 @@ def compact(instance: Any) -> dict[str, Any]:
     )
 
 
-def load_usage(data: bytes) -> Usage:
-    return Usage(**loads(data))
+def load(cls: type[T], saved: Mapping[str, Any], **fields: object) -> T:
+    """An instance of the attrs class `cls`. It ignores the keys that a later release has added."""
+    known = attrs.fields_dict(cls)  # type: ignore[arg-type]
+    return cls(**{name: value for name, value in saved.items() if name in known} | fields)
+
+
+def save_message(
+    message: Message, save_files: Callable[[Iterable[File]], list[str]]
+) -> dict[str, Any]:
+    """`save_files` stores each file as an entry of its own, and returns their keys."""
+    calls = [compact(call) for call in message.tool_calls]
+    return compact(message) | {"tool_calls": calls, "files": save_files(message.files)}
+
+
+def load_message(saved: Mapping[str, Any], entry: Callable[[str], Any]) -> Message:
+    calls = [load(ToolCall, call) for call in saved.get("tool_calls", ())]
+    files = [File.from_dict(entry(key)) for key in saved.get("files", ())]
+    return load(Message, saved, tool_calls=calls, files=files)

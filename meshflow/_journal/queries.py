@@ -15,9 +15,10 @@ import attrs
 from meshflow._data.errors import MeshflowError, RunChanged, RunTaken
 from meshflow._data.files import File
 from meshflow._data.results import FINISHED
+from meshflow._data.usage import Usage
 from meshflow._data.verdicts import check_verdict
 from meshflow._journal.database import Transaction
-from meshflow._journal.encoding import compact, dumps, load_usage, loads
+from meshflow._journal.encoding import compact, dumps, load, loads
 from meshflow._journal.rows import (
     ENDED,
     RUN_NODE,
@@ -125,7 +126,7 @@ def _read(
         attempt=attempt,
         status=status,
         reported=reported,
-        usage=load_usage(usage),
+        usage=load(Usage, loads(usage)),
         entries={(node, key): loads(value) for node, key, value in entries.fetchall()},
         questions=_questions(tx, serial),
         verdicts=_verdicts(tx, [serial], "")[serial],
@@ -133,7 +134,7 @@ def _read(
 
 
 def check_owner(tx: Transaction, run_id: str, owner: str | None) -> None:
-    if owner is not None and run_entry(tx, run_id, "owner") not in (None, {"name": owner}):
+    if owner is not None and (run_entry(tx, run_id, "owner") or {"name": owner})["name"] != owner:
         raise MeshflowError(f"the run {run_id!r} is another owner's; give each their own run_id")
 
 
@@ -254,7 +255,7 @@ def put_entries(tx: Transaction, rows: Sequence[Sequence[object]]) -> None:
 def _questions(tx: Transaction, serial: int) -> dict[Key, tuple[Question, bool]]:
     sql = "SELECT node, key, question, is_open FROM meshflow_questions WHERE run = ?"
     return {
-        (node, key): (Question(**loads(question)), bool(is_open))
+        (node, key): (load(Question, loads(question)), bool(is_open))
         for node, key, question, is_open in tx.execute(sql, serial).fetchall()
     }
 
@@ -285,7 +286,7 @@ def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_
     sql = f"SELECT question, verdict_id FROM meshflow_questions WHERE {which}"
     if (row := tx.execute(sql, *call).fetchone()) is None:
         raise LookupError(f"the run {run_id!r} has not asked about a call {call_id!r}")
-    question = Question(**loads(row[0]))
+    question = load(Question, loads(row[0]))
     if not (question.is_ask or isinstance(verdict, bool | str)):
         raise TypeError(
             f"the verdict on a call of {question.tool} must be True, False or a reason, "
@@ -311,11 +312,11 @@ def list_runs(
     for id, state, usage, updated, question in rows.fetchall():
         if id not in runs:
             info = RunInfo(
-                id=id, status=state, pending=[], usage=load_usage(usage), updated=updated
+                id=id, status=state, pending=[], usage=load(Usage, loads(usage)), updated=updated
             )
             runs[id] = info, []
         if question is not None:
-            runs[id][1].append(Question(**loads(question)))
+            runs[id][1].append(load(Question, loads(question)))
     for info, questions in runs.values():
         questions.sort(key=lambda question: question.number)
         info.pending.extend(question.call for question in questions)

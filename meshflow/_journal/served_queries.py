@@ -25,7 +25,7 @@ from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 from meshflow._journal import queries
 from meshflow._journal.database import Transaction
-from meshflow._journal.encoding import dumps, load_usage, loads
+from meshflow._journal.encoding import dumps, load, loads
 from meshflow._journal.queries import CLOCK_SLACK, KEPT, PENDING, placeholders
 from meshflow._journal.rows import ENDED, RUN_NODE, Question
 
@@ -130,7 +130,7 @@ def questions(tx: Transaction, run: ServedRun) -> list[tuple[Question, bool]]:
     """All that the run has asked, in order, each with whether it is pending."""
     sql = f"SELECT question, {PENDING} FROM meshflow_questions WHERE run = ?"
     rows = tx.execute(sql, run.serial).fetchall()
-    found = [(Question(**loads(question)), bool(is_pending)) for question, is_pending in rows]
+    found = [(load(Question, loads(question)), bool(is_pending)) for question, is_pending in rows]
     return sorted(found, key=lambda pair: pair[0].number)
 
 
@@ -208,7 +208,9 @@ def _select(tx: Transaction, node: str, condition: str, *values: object) -> list
         f" WHERE node_name = ? AND {condition}",
         *(dumps(node), *values),
     ).fetchall()
-    return [ServedRun(loads(owner), load_usage(usage), *rest) for owner, usage, *rest in rows]
+    return [
+        ServedRun(loads(owner), load(Usage, loads(usage)), *rest) for owner, usage, *rest in rows
+    ]
 
 
 # Changing a run. `run` has been found with `lock`.

@@ -4,6 +4,7 @@ They were written by `program`, so its names, tasks and keys must stay as they a
 """
 
 import dataclasses
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -191,3 +192,37 @@ async def test_a_paused_run_of_format_1_goes_on_from_its_approval(opened):
     result = await runs.approve_and_resume(program(log), paused, **START)
     check(result)
     assert log == ["refund", "clerk", "boss"] and result.usage.requests == 2
+
+
+def add_unknown_keys(path):
+    """Give every stored record a key that only a later release knows."""
+    by_name = ("outputs", "usage_by_model", "items", "fields", "attributes", "inputs", "counts")
+    unchanged = ("fingerprint", "value", "opaque", "metadata", "task")
+
+    def grown(value, name=""):
+        if isinstance(value, list):
+            return list(map(grown, value))
+        if not isinstance(value, dict) or name in unchanged:
+            return value
+        inner = {key: grown(each, key) for key, each in value.items()}
+        return inner if name in by_name else inner | {"later": 1}
+
+    def grow(data):
+        return json.dumps(grown(json.loads(data))).encode()
+
+    with closing(sqlite3.connect(path)) as database, database:
+        database.create_function("grow", 1, grow)
+        database.execute("UPDATE meshflow_runs SET usage = grow(usage)")
+        database.execute("UPDATE meshflow_entries SET value = grow(value)")
+        database.execute("UPDATE meshflow_questions SET question = grow(question)")
+
+
+async def test_keys_that_a_later_release_has_added_are_ignored(tmp_path):
+    path, log = shutil.copy(FORMATS / "journal-1-paused.db", tmp_path), []
+    add_unknown_keys(path)
+    with Journal(path) as journal:
+        runs = Runs(journal, "order-42")
+        assert [call.name for call in (await runs.info()).pending] == ["refund"]
+        paused = await runs.attempt(program(log), **START)
+        check(await runs.approve_and_resume(program(log), paused, **START))
+    assert log == ["refund", "clerk", "boss"]

@@ -17,6 +17,7 @@ from meshflow.serve import App, MemoryStore
 from meshflow.serve._durable.job import Job
 from meshflow.serve._runs.runner import new_run_id
 from meshflow.serve.redis import RedisStore
+from tests.durable.test_formats import add_unknown_keys
 from tests.serve.servers import Events, in_thread, until
 from tests.serve.shop import by, on_each_database, refund
 from tests.serve.test_answers import paused
@@ -265,9 +266,12 @@ def test_a_journal_that_cannot_be_used_is_a_503(serve, journal, shop):
     )
 
 
-def test_the_served_runs_of_format_1_open_and_resume(tmp_path, shop, haste):
+@pytest.mark.parametrize("has_later_keys", [False, True])
+def test_the_served_runs_of_format_1_open_and_resume(tmp_path, shop, haste, has_later_keys):
     """The fixture was written by this clerk, and is never edited."""
     path = shutil.copy(Path(__file__).parent.parent / "formats/journal-1-served.db", tmp_path)
+    if has_later_keys:
+        add_unknown_keys(path)
     clerk = shop.clerk()
     with Journal(path) as journal:
         ids = {run.status: run.id for run in anyio.run(journal.runs)}

@@ -8,12 +8,13 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from meshflow._data.files import File
-from meshflow._data.messages import Message, ToolCall
+from meshflow._data.messages import Message
 from meshflow._engine.durable.fingerprints import digest
-from meshflow._journal.encoding import compact
+from meshflow._journal.encoding import load_message, save_message
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Claim
 
@@ -130,14 +131,7 @@ class Contents:
         return keys
 
     def save_message(self, message: Message) -> dict[str, Any]:
-        saved = compact(message)
-        if message.tool_calls:
-            saved["tool_calls"] = [compact(call) for call in message.tool_calls]
-        if message.files:
-            saved["files"] = self.save_files(message.files)
-        return saved
+        return save_message(message, self.save_files)
 
     def load_message(self, saved: dict[str, Any]) -> Message:
-        calls = [ToolCall(**call) for call in saved.get("tool_calls", ())]
-        files = [File.from_dict(self.get(RUN_NODE, key)) for key in saved.get("files", ())]
-        return Message(**{**saved, "tool_calls": calls, "files": files})
+        return load_message(saved, partial(self.get, RUN_NODE))

@@ -17,7 +17,7 @@ from meshflow._engine.durable import playback
 from meshflow._engine.durable.contents import Contents
 from meshflow._engine.durable.exceptions import load_exception, save_exception
 from meshflow._engine.durable.values import as_saved
-from meshflow._journal.encoding import compact
+from meshflow._journal.encoding import compact, load
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
@@ -148,9 +148,9 @@ def _load_result(contents: Contents, saved: dict[str, Any]) -> Result[Any]:
         elif name == "task_outputs":
             fields[name] = [each and _load_result(contents, each) for each in value]
         elif name == "usage_by_model":
-            fields[name] = {model: Usage(**usage) for model, usage in value.items()}
+            fields[name] = {model: load(Usage, usage) for model, usage in value.items()}
         elif name == "usage":
-            fields[name] = Usage(**value)
+            fields[name] = load(Usage, value)
         elif name in ("error", "fatal_error"):
             fields[name] = load_exception(value)
-    return Result(**fields)
+    return load(Result, fields)

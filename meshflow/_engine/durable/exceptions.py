@@ -64,16 +64,16 @@ def load_exception(saved: dict[str, Any]) -> Exception:
 
 def _make(cls: type[Exception], saved: dict[str, Any]) -> Exception:
     is_pydantics = hasattr(cls, "from_exception_data")
-    error = _new_pydantics(cls, **saved["pydantic"]) if is_pydantics else cls.__new__(cls)
+    error = _new_pydantics(cls, saved["pydantic"]) if is_pydantics else cls.__new__(cls)
     for name, value in {"args": tuple(saved["args"]), **saved["attributes"]}.items():
         object.__setattr__(error, name, value)
     return error
 
 
-def _new_pydantics(cls: Any, title: str, problems: list[list[Any]]) -> Exception:
-    custom = sys.modules["pydantic_core"].PydanticCustomError
+def _new_pydantics(cls: Any, saved: dict[str, Any]) -> Exception:
+    custom, problems = sys.modules["pydantic_core"].PydanticCustomError, saved["problems"]
     details = [{"type": custom(kind, text), "loc": tuple(loc)} for kind, text, loc in problems]
-    error: Exception = cls.from_exception_data(title, details)
+    error: Exception = cls.from_exception_data(saved["title"], details)
     return error
 
 

@@ -182,7 +182,7 @@ class Record:
 
     def _save_output(self, text: str) -> None:
         """An agent's is its last reply. Any other node's cannot be told from its children's."""
-        if (saved := self.get("output")) != {"text": text}:
+        if (saved := self.get("output")) is None or saved["text"] != text:
             if saved is not None and self.parent is None and self.attempt.is_finished:
                 raise self.attempt.changed("it has finished, and did so with another output")
             self.put("output", {"text": text})

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.durable.contents import Contents
-from meshflow._journal.encoding import compact
+from meshflow._journal.encoding import compact, load
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import Key
 
@@ -31,7 +31,7 @@ class Spending:
         self._numbers = itertools.count(1)
         for (node, key), entry in lease.claimed.entries.items():
             if key.startswith("usage"):
-                model, usage = entry["model"], Usage(**entry["usage"])
+                model, usage = entry["model"], load(Usage, entry["usage"])
                 self.by_attempt[entry["attempt"]] += usage
                 self.own[node] += NO_USAGE if entry.get("nested") else usage
                 for each in contents.lineage(node):

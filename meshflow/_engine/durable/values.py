@@ -41,7 +41,7 @@ def restored(value: object, saved: dict[str, Any], shape: OutputShape) -> object
         with suppress(ValueError):
             spare = shape.read_result(json.dumps(as_json(saved)), None)
         return _patched(value, saved["state"], spare)
-    if as_saved(value) != saved:
+    if as_saved(value)["state"] != saved["state"]:
         raise ValueError("the value has a cycle")
     return value
 

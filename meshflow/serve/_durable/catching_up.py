@@ -12,6 +12,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk, done_chunk
 from meshflow._data.results import Result
+from meshflow._journal.encoding import load
 from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import SHOWN, STREAM
@@ -60,7 +61,7 @@ async def what_is_lacking(
     _, shown = await served.read(run.id, SHOWN)
     chunks = list(map(StreamChunk.from_dict, saved["chunks"]))
     failure = saved["ending"]["failure"]
-    ending = Ending(**saved["ending"] | {"failure": failure and Failure(**failure)})
+    ending = load(Ending, saved["ending"], failure=failure and load(Failure, failure))
     if failure and sent.must_end_well:
         ending = attrs.evolve(ending, status="cancelled")
     # What was sent may have been lost on the way, so the client's own word counts for more.

@@ -11,6 +11,7 @@ import attrs
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._engine.durable.contents import file_key
+from meshflow._journal.encoding import load_message, save_message
 
 KEY = "job"
 
@@ -33,10 +34,7 @@ class Job:
             entries.update((key, file.to_dict()) for key, file in keyed)
             return [key for key, _ in keyed]
 
-        history = [
-            attrs.evolve(message, files=()).to_dict() | {"files": save(message.files)}
-            for message in self.history
-        ]
+        history = [save_message(message, save) for message in self.history]
         timeout = self.timeout and min(self.timeout, sys.float_info.max)  # JSON has no infinity
         job = {"task": self.task, "history": history, "files": save(self.files), "timeout": timeout}
         return entries | {KEY: job | {"detailed": self.is_detailed}}
@@ -44,10 +42,7 @@ class Job:
     @classmethod
     def from_entries(cls, entries: Mapping[str, Any]) -> Job:
         job = entries[KEY]
-        history = (
-            Message.from_dict(saved | {"files": [entries[key] for key in saved["files"]]})
-            for saved in job["history"]
-        )
+        history = (load_message(saved, entries.__getitem__) for saved in job["history"])
         files = (File.from_dict(entries[key]) for key in job["files"])
         is_detailed = job.get("detailed", False)
         return cls(job["task"], tuple(history), tuple(files), job["timeout"], is_detailed)

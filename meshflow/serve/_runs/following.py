@@ -15,6 +15,7 @@ from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
+from meshflow._journal.encoding import load
 from meshflow.serve._runs.runner import summary
 from meshflow.serve._runs.store import Record, RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
@@ -94,9 +95,7 @@ class LogReader:
 
     async def _close_abandoned(self, run_id: str, record: Record) -> None:
         chunks = await self.chunks(run_id)
-        known = json.loads(record.summary)["usage"]
-        fields = known.keys() & attrs.fields_dict(Usage)  # an earlier release wrote fewer
-        usage = Usage(**{name: known[name] for name in fields}) + _UNKNOWN
+        usage = load(Usage, json.loads(record.summary)["usage"]) + _UNKNOWN
         ending = [chunk_line(chunk) for chunk in _ending(chunks, self.name, usage)]
         notes = [served_message(note_of(call, call.caller)) for call in calls_in(chunks)]
         state = to_line(summary("failed", usage) | {"messages": notes})
