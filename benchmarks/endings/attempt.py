@@ -15,10 +15,10 @@ from benchmarks.endings.points import BREAKS, Points
 from meshflow import StreamChunk
 from meshflow._journal.served import ServedRuns
 from meshflow._util.host import current_loop
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App
-from meshflow.serve._durable import dispatcher, runner, runs
-from meshflow.serve._runs import following
+from meshflow.serve._durable import runs
 from tests.serve.asgi import Call
 from tests.support.grammar import check_grammar
 
@@ -32,8 +32,8 @@ def run(job, role, backend):
     points = Points(job)
     if job.broken:
         BREAKS[job.broken]()
-    dispatcher.SURVEY_SECONDS = following.WAIT_SECONDS = 0.02
-    runner.SUSPEND_SECONDS = 0.3
+    timings.poll = timings.log_read = 0.02
+    timings.suspend = 0.3
     with Journal(job.location, lease=LEASE) as journal:
         attempt = Attempt(job, points, journal)
         main = attempt.retry if role == "retry" else partial(attempt.serve, role == "stop")

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Self
 
 from meshflow._journal.rows import STATUSES, Question, RunInfo, Start
 from meshflow._util import checks
+from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
     from meshflow._journal.database import Database
     from meshflow._journal.lease import Lease, Writer
 
 MAX_RUN_ID = 200
-MIN_TIMEOUT_SECONDS = 5
-"""Seconds for which a locked or absent database is waited for, however short the lease."""
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
 # What may hold a password: a URL even in quotes or through `Path`, or libpq's `host=... user=...`.
@@ -111,7 +110,7 @@ def _open(location: str | os.PathLike[str], lease: float) -> Database:
         raise TypeError(
             f"a journal's location must be a path or a URL, not {type(location).__name__}"
         )
-    text, timeout = trimmed(os.fspath(location)), max(lease, MIN_TIMEOUT_SECONDS)
+    text, timeout = trimmed(os.fspath(location)), max(lease, timings.database_outage)
     url = _URL.match(text)
     if url and url[1].lower() in ("postgresql", "postgres"):
         from meshflow._journal.postgres import Postgres

@@ -28,12 +28,11 @@ from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load, loads
 from meshflow._journal.queries import CLOCK_SLACK, KEPT, PENDING, placeholders
 from meshflow._journal.rows import ENDED, RUN_NODE, Question
+from meshflow._util.timings import timings
 
 NOBODY = ""
 """The `owner` of a run whose next attempt has been put off."""
 ROWS_AT_ONCE = 200
-GRACE_TO_TELL = 2
-"""Seconds for which telling the queue is left to the server that made the change."""
 
 # A lease that someone else has taken, as `meshflow run` might, counts in any state.
 _LEASE_LEFT = (
@@ -151,7 +150,8 @@ def survey(
         unattended = some(f"{lapsed} AND is_attached = 1")
     else:
         unattended = some(f"{lapsed} ORDER BY tries DESC") + some("state = 'due'")
-    untold = f"(untold_since < {{now}} - {GRACE_TO_TELL} OR untold_since > {{now}} + {CLOCK_SLACK})"
+    grace = timings.notify_grace
+    untold = f"(untold_since < {{now}} - {grace} OR untold_since > {{now}} + {CLOCK_SLACK})"
     batches = [followed[at : at + ROWS_AT_ONCE] for at in range(0, len(followed), ROWS_AT_ONCE)]
     return Survey(
         followed=[

@@ -17,8 +17,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from meshflow._data.errors import describe
 from meshflow._util import checks
 from meshflow._util.extras import needing_extra
+from meshflow._util.timings import timings
 from meshflow.serve._runs.store import (
-    LEASE_SECONDS,
     READ_BYTES,
     Record,
     RunLogs,
@@ -112,7 +112,7 @@ class RedisStore(Store):
         self._url = _checked_url(checks.instance("url", url, str))
         checks.amount("ttl", ttl, optional=False)
         self._prefix = checks.instance("prefix", prefix, str)
-        self._ttl = min(max(ttl, LEASE_SECONDS), 2**40)
+        self._ttl = min(max(ttl, timings.log_lease), 2**40)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[RunLogs]:
@@ -196,7 +196,7 @@ class _RedisLogs(RunLogs):
 
     async def _run(self, script: str, run_ids: Sequence[str], *values: str | int) -> Any:
         keys = [self._key(each, part) for each in run_ids for part in ("run", "events", "lease")]
-        times = int(self._ttl * 1000), int(LEASE_SECONDS * 1000)
+        times = int(self._ttl * 1000), int(timings.log_lease * 1000)
         with _as_store_error():
             return await self._client.eval(script, keys, [*times, *values])
 

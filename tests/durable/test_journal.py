@@ -13,8 +13,8 @@ import anyio
 import pytest
 
 from meshflow import Agent, File, Flow, MeshflowError, Message, Team, ToolCall, ToolContext
-from meshflow._journal import journal as journal_module
 from meshflow._journal import queries
+from meshflow._util.timings import timings
 from meshflow.durable import Journal, RunTaken
 from meshflow.models import OpenAIChat
 from tests.support.durable import Runs, asked
@@ -307,7 +307,7 @@ async def test_a_lock_that_is_soon_released_is_waited_for(tmp_path, monkeypatch)
 @pytest.mark.slow
 @both
 async def test_a_lock_that_stays_stops_the_run_with_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal_module, "MIN_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(timings, "database_outage", 0)
     with Journal(path := tmp_path / "runs.db", lease=0.3) as journal:
         runs, (agent, holder) = Runs(journal), locking(path)
         with closing(holder):

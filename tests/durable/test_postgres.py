@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from meshflow import MeshflowError, ToolCall
-from meshflow._journal import journal as journal_module
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from tests.support.durable import Runs, asked
 from tests.support.fakes import echo, scripted
@@ -53,7 +53,7 @@ async def test_a_run_waits_out_a_restart(postgres, outbox):
 
 
 async def test_a_server_that_stays_away_stops_the_run_with_its_cause(postgres, outbox, monkeypatch):
-    monkeypatch.setattr(journal_module, "MIN_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(timings, "database_outage", 0)
     agent = crashing(postgres, outbox)
     with Journal(postgres.new_location(), lease=1) as journal:
         try:
@@ -79,7 +79,7 @@ async def test_so_does_one_that_is_connected_but_does_not_answer(postgres, outbo
         )
         return "stalled"
 
-    monkeypatch.setattr(journal_module, "MIN_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(timings, "database_outage", 0)
     # The server then notices that the client has gone, and frees its rows.
     location = postgres.new_location() + "%20-cclient_connection_check_interval%3D50"
     agent = scripted("a", ToolCall("stall"), ToolCall("send"), tools=[stall, outbox.tool()])

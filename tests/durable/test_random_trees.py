@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from meshflow import Agent, ToolCall, ToolContext, tool
 from meshflow._data.usage import NO_USAGE
-from meshflow._engine.durable import return_order, user_calls
 from meshflow._steps.step import current_step
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.models import Reply
 from tests.support.fakes import Witness, live_tasks
@@ -21,8 +21,8 @@ from tests.support.trees import Builder, Fault, Pushing, delay, trees
 @pytest.fixture(autouse=True, scope="module")
 def _short_waits():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(user_calls, "IDLE_SECONDS", 0.002)
-        patch.setattr(return_order, "STALL_SECONDS", 0.2)
+        patch.setattr(timings, "flow_idle", 0.002)
+        patch.setattr(timings, "replay_stall", 0.2)
         yield
 
 

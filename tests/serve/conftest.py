@@ -1,8 +1,12 @@
+import uuid
 from contextlib import ExitStack
 
 import pytest
 
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
+from meshflow.serve import App
+from meshflow.serve.redis import RedisStore
 from tests.serve.servers import HASTE, Redis, in_thread
 from tests.serve.shop import Shop
 
@@ -40,7 +44,7 @@ def redis(tmp_path):
 @pytest.fixture
 def haste(monkeypatch):
     for name, value in HASTE.items():
-        monkeypatch.setattr(f"meshflow.serve.{name}", value)
+        monkeypatch.setattr(timings, name, value)
 
 
 @pytest.fixture
@@ -60,3 +64,38 @@ def journal(request, database, tmp_path, journal_files, haste):
     if database == "postgres":
         location = request.getfixturevalue("postgres").new_location()
     return journal_files.enter_context(Journal(location, lease=1))
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as redis:
+        yield redis
+
+
+@pytest.fixture(
+    params=[
+        "memory",
+        "sqlite",
+        pytest.param("redis", marks=pytest.mark.slow),
+        pytest.param("postgres", marks=pytest.mark.slow),
+    ]
+)
+def setup(request, tmp_path, journal_files):
+    """The keywords of an App that say where it keeps its runs. PostgreSQL comes with Redis."""
+    keywords = {}
+    if request.param in ("redis", "postgres"):
+        url = request.getfixturevalue("shared_redis").url
+        keywords["store"] = RedisStore(url, prefix=uuid.uuid4().hex)
+    if request.param in ("sqlite", "postgres"):
+        location = tmp_path / "setup.db"
+        if request.param == "postgres":
+            location = request.getfixturevalue("postgres").new_location()
+        keywords["journal"] = journal_files.enter_context(Journal(location))
+        keywords["prepare_resume"] = lambda owner, run_id: {}
+    return keywords
+
+
+@pytest.fixture
+def new_app(setup):
+    """Makes an App, so that a test of the routes runs on every set-up."""
+    return lambda node, **options: App(node, **setup | options)

@@ -22,14 +22,7 @@ from tests.support.grammar import check_grammar
 PATIENCE = 20
 
 # The product's times, shortened but in the same order.
-HASTE = {
-    "_runs.store.RETRY_SECONDS": 1.5,
-    "_runs.memory.LEASE_SECONDS": 2,
-    "redis.LEASE_SECONDS": 2,
-    "_runs.leases.POLL_SECONDS": 0.05,
-    "_runs.following.WAIT_SECONDS": 0.1,
-    "_durable.dispatcher.SURVEY_SECONDS": 0.05,
-}
+HASTE = {"store_outage": 1.5, "log_lease": 2, "poll": 0.05, "log_read": 0.1}
 
 
 def until(condition):
@@ -222,9 +215,12 @@ def command(folder, *arguments, setup="", **environment):
     return Process(folder, "-c", program, *arguments, **defaults | environment)
 
 
-IN_HASTE = "import meshflow.serve.redis\n" + "\n".join(
-    f"meshflow.serve.{name} = {value}" for name, value in HASTE.items()
-)
+def with_timings(**times):
+    """Python that sets them in another process."""
+    return f"from meshflow._util.timings import timings; vars(timings).update({times})"
+
+
+IN_HASTE = with_timings(**HASTE)
 
 
 def model_of(upstream):

@@ -7,6 +7,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from meshflow import Agent, Budget, Crew, Flow, Task, ToolCall
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
 from meshflow.testing import FunctionModel
@@ -22,15 +23,17 @@ def hanging():
     return scripted("a", *[["Hi", FOREVER]] * 3)
 
 
-def test_a_run_streams_with_positions_and_can_be_read_again(serve, server):
-    client = serve(App(scripted("a", "one two")), server)
+def test_a_run_streams_with_positions_and_can_be_read_again(new_app, setup, serve, server):
+    client = serve(new_app(scripted("a", "one two")), server)
     response = client.post("/runs", json=GO)
     run_id, live = response.headers["x-run-id"], Events(response).to_end()
-    assert (live.status, live.positions) == ("completed", [1, 2, 3, 4, 5])
-    for after in range(5):
-        replay = client.log(run_id, after)
+    assert live.status == "completed" and len(set(live.positions)) == 5
+    assert "journal" in setup or live.positions == [1, 2, 3, 4, 5]
+    for after, event_id in enumerate([0, *live.positions[:-1]]):
+        replay = client.log(run_id, event_id)
         assert (replay.chunks, replay.positions) == (live.chunks[after:], live.positions[after:])
-    assert client.get(f"/runs/{run_id}/events", headers={"Last-Event-ID": "5"}).status_code == 204
+    with client.follow(run_id, live.positions[-1]) as response:
+        assert response.status_code == 204
     assert client.delete(f"/runs/{run_id}").status_code == 202
     state = client.get(f"/runs/{run_id}").json()
     assert (state["id"], state["status"], state["output"]) == (run_id, "completed", "one two")
@@ -46,8 +49,8 @@ def test_a_run_with_a_journal_shows_the_usage_of_all_its_attempts(serve):
             assert client.get(f"/runs/{run_id}").json()["usage"]["requests"] == 1
 
 
-def test_a_background_run_outlives_its_readers_until_it_is_stopped(serve, server):
-    client = serve(App(hanging()), server)
+def test_a_background_run_outlives_its_readers_until_it_is_stopped(new_app, serve, server):
+    client = serve(new_app(hanging()), server)
     run_id = client.start()
     with client.follow(run_id) as response:
         Events(response).to_token()
@@ -58,36 +61,39 @@ def test_a_background_run_outlives_its_readers_until_it_is_stopped(serve, server
         assert events.to_end().status == client.status(run_id) == "cancelled"
 
 
-def test_a_background_run_has_a_deadline(serve):
-    client = serve(App(hanging(), background_timeout=0.05))
+def test_a_background_run_has_a_deadline(new_app, serve):
+    client = serve(new_app(hanging(), background_timeout=0.05))
     assert client.log(client.start()).ending == ("RunTimeout", "failed")
 
 
-def test_the_end_of_the_lifespan_stops_background_runs(serve, server, stack):
+def test_the_end_of_the_lifespan_stops_background_runs(
+    new_app, setup, serve, server, stack, monkeypatch
+):
+    monkeypatch.setattr(timings, "suspend", 0.01)
     ends = []
-    serve(App(hanging(), prepare=lambda request: {"on_end": ends.append}), server).start()
+    serve(new_app(hanging(), prepare=lambda request: {"on_end": ends.append}), server).start()
     stack.close()
-    assert [result.status for result in ends] == ["cancelled"]
+    assert [result.status for result in ends] == ["paused" if "journal" in setup else "cancelled"]
 
 
-def test_the_messages_of_one_run_are_the_history_of_the_next(serve):
+def test_the_messages_of_one_run_are_the_history_of_the_next(new_app, serve):
     agent = scripted("a", "one", "two")
-    client = serve(App(agent))
+    client = serve(new_app(agent))
     run_id = client.post("/runs", json=GO).headers["x-run-id"]
     history = client.get(f"/runs/{run_id}").json()["messages"]
     client.post("/runs", json={"task": "more", "history": history})
     assert [m.content for m in agent.model.requests[1].messages] == ["go", "one", "more"]
 
 
-def test_a_crew_takes_inputs(serve):
-    client = serve(App(Crew([Task("About {topic}", agent=echo("a"))])))
+def test_a_crew_takes_inputs(new_app, serve):
+    client = serve(new_app(Crew([Task("About {topic}", agent=echo("a"))])))
     events = Events(client.post("/runs", json={"inputs": {"topic": "bees"}})).to_end()
     assert "About bees" in events.chunks[-1].content
     refused = client.post("/runs", json={"inputs": {}})
     assert refused.status_code == 422 and "topic" in refused.json()["detail"]
 
 
-def test_prepare_gives_a_run_its_settings_or_refuses_it(serve):
+def test_prepare_gives_a_run_its_settings_or_refuses_it(new_app, serve):
     ends = []
 
     async def prepare(request):
@@ -101,7 +107,7 @@ def test_prepare_gives_a_run_its_settings_or_refuses_it(serve):
         await ctx.run(echo("a"), task)
         return await ctx.run(echo("b"), ctx.deps)
 
-    client = serve(App(twice, prepare=prepare))
+    client = serve(new_app(twice, prepare=prepare))
     assert client.post("/runs", json=GO).json() == {"detail": "who?"}
     client.post("/runs", json=GO, headers={"user": "ann", "requests": "2"})
     poor = client.post("/runs", json=GO, headers={"user": "bob", "requests": "1"})
@@ -109,8 +115,8 @@ def test_prepare_gives_a_run_its_settings_or_refuses_it(serve):
     assert [result.output for result in ends] == ["ann", ""]
 
 
-def test_to_another_owner_a_run_does_not_exist(serve):
-    client = serve(App(hanging(), prepare=lambda request: {"owner": request.headers["user"]}))
+def test_to_another_owner_a_run_does_not_exist(new_app, serve):
+    client = serve(new_app(hanging(), prepare=lambda request: {"owner": request.headers["user"]}))
     run_id = client.start(headers={"user": "ann"})
     client.headers["user"] = "bob"
     for name in (run_id, "x" * 24, "short"):
@@ -204,17 +210,17 @@ def test_a_request_as_people_write_it_is_understood(serve):
     assert Events(response).to_end().chunks[-1].content == "é"
 
 
-def test_a_position_that_the_log_lacks_is_refused(serve):
-    client = serve(App(echo("a")))
+def test_a_position_that_the_log_lacks_is_refused(new_app, serve):
+    client = serve(new_app(echo("a")))
     run_id = client.start()
     for position in ("-1", "x", "99", "9" * 5000):
         response = client.get(f"/runs/{run_id}/events", headers={"Last-Event-ID": position})
         assert response.status_code == 400 and "Last-Event-ID" in response.text
 
 
-def test_runs_and_followers_past_the_limit_wait_their_turn(serve, monkeypatch):
+def test_runs_and_followers_past_the_limit_wait_their_turn(new_app, serve, monkeypatch):
     monkeypatch.setattr("meshflow.serve._runs.replica.FOLLOWERS_PER_RUN", 1)
-    client = serve(App(hanging(), max_runs=1))
+    client = serve(new_app(hanging(), max_runs=1))
     run_id = client.start()
     with client.follow(run_id) as response:
         events = Events(response).to_token()
@@ -225,11 +231,11 @@ def test_runs_and_followers_past_the_limit_wait_their_turn(serve, monkeypatch):
     until(lambda: client.post("/runs", json=GO | {"background": True}).status_code == 202)
 
 
-def test_a_tools_exception_reaches_no_route(serve, caplog):
+def test_a_tools_exception_reaches_no_route(new_app, serve, caplog):
     def look():
         raise OSError("db.internal")
 
-    client = serve(App(scripted("a", ToolCall("look", "{}"), tools=[look])))
+    client = serve(new_app(scripted("a", ToolCall("look", "{}"), tools=[look])))
     live = client.post("/runs", json=GO)
     run = f"/runs/{live.headers['x-run-id']}"
     assert Events(live).to_end().ending == ("OSError", "failed")
@@ -249,7 +255,7 @@ def test_a_run_whose_log_outgrows_a_limit_is_stopped(serve, monkeypatch, limit):
         while True:
             yield "x" * 100
 
-    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(timings, "store_outage", 0.1)
     if limit == "of the run":
         monkeypatch.setattr("meshflow.serve._runs.runner.MAX_LOG_BYTES", 50_000)
     store = MemoryStore(max_bytes=50_000) if limit == "of the store" else None
@@ -259,8 +265,8 @@ def test_a_run_whose_log_outgrows_a_limit_is_stopped(serve, monkeypatch, limit):
 
 
 @pytest.mark.anyio
-async def test_a_burst_of_followers_is_held_to_the_limit_and_their_places_come_back():
-    app = App(hanging(), max_runs=1)
+async def test_a_burst_of_followers_is_held_to_the_limit_and_their_places_come_back(new_app):
+    app = new_app(hanging(), max_runs=1)
     async with app.lifespan():
         started = await Call(app, "POST", "/runs", GO | {"background": True}).run()
         path = f"/runs/{json.loads(started.body)['id']}/events"

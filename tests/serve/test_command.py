@@ -10,7 +10,7 @@ import pytest
 from meshflow import Agent
 from meshflow.cli import main
 from tests.serve.fleet import ROOT
-from tests.serve.servers import Events, Process, Redis, command, model_of, not_reading
+from tests.serve.servers import Events, Process, Redis, command, model_of, not_reading, with_timings
 from tests.serve.shop import by
 from tests.serve.test_answers import paused
 from tests.support.server import HANG, Response, Server, token
@@ -136,7 +136,7 @@ def test_a_taken_port_is_one_line(tmp_path):
 
 @pytest.mark.parametrize("fault", ["password", "no server"])
 def test_a_wrong_redis_url_is_one_line_without_its_password(tmp_path, fault):
-    setup = "import meshflow.serve; meshflow.serve._runs.store.RETRY_SECONDS = 0.5"
+    setup = with_timings(store_outage=0.5)
     with Redis(tmp_path, "--requirepass", "right") as redis:
         if fault == "no server":
             redis.kill()

@@ -12,6 +12,7 @@ import pytest
 from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
 from meshflow.serve._durable.job import Job
@@ -65,7 +66,7 @@ def test_a_shutdown_suspends_a_run_and_the_next_server_finishes_it(
 
 
 def test_a_step_that_outlasts_the_shutdown_is_cut_and_the_run_goes_on(journal, shop, monkeypatch):
-    monkeypatch.setattr("meshflow.serve._durable.runner.SUSPEND_SECONDS", 0.01)
+    monkeypatch.setattr(timings, "suspend", 0.01)
     app = App(shop.agent(LOOK_UP, "Sorry."), journal=journal, **shop.settings())
     with in_thread(app, "hypercorn") as http:
         run_id = http.start()

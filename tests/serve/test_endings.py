@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 from meshflow import Flow, Message, ModelError, Team, ToolCall, tool
+from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.middleware import InputGuard
 from meshflow.models import Reply
@@ -119,7 +120,7 @@ def test_a_run_that_is_stopped_in_the_middle_of_its_replay_keeps_its_whole_strea
 
 
 def test_an_attempt_that_a_shutdown_cuts_reports_a_pause(journal, shop, monkeypatch):
-    monkeypatch.setattr("meshflow.serve._durable.runner.SUSPEND_SECONDS", 0.01)
+    monkeypatch.setattr(timings, "suspend", 0.01)
     app = App(shop.agent(LOOK_UP, "Sorry."), journal=journal, **shop.settings())
     with in_thread(app, "hypercorn") as http:
         run_id = http.start()
@@ -269,7 +270,7 @@ def test_vercel_gets_a_call_that_approve_decides_before_it_acts(serve, journal, 
 def test_an_on_end_that_raises_once_loses_neither_the_run_nor_its_usage(
     journal, shop, fails_at, monkeypatch
 ):
-    monkeypatch.setattr("meshflow.serve._durable.runner.SUSPEND_SECONDS", 0.01)
+    monkeypatch.setattr(timings, "suspend", 0.01)
     calls = []
 
     async def bill(result):
@@ -340,7 +341,7 @@ def test_a_late_report_leaves_out_a_refused_task_as_the_first_did(journal, shop,
 
 
 def test_usage_that_a_later_attempt_has_reported_is_not_reported_again(journal, shop, monkeypatch):
-    monkeypatch.setattr("meshflow.serve._runs.reporting.WAITS", [math.inf])
+    monkeypatch.setattr(timings, "on_end_retries", [math.inf])
     failures = [OSError("no ledger")]
 
     async def bill(result):

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request
 from starlette.applications import Starlette
 
 from meshflow import Agent, GroupChat, GroupChatManager, StreamChunk
+from meshflow._util.timings import timings
 from meshflow.models import OpenAIChat
 from meshflow.serve import App, StreamResponse
 from meshflow.testing import FunctionModel
@@ -88,7 +89,7 @@ def test_a_client_that_stops_reading_holds_the_run_back_and_then_loses_it(
         while True:
             yield "x" * 20_000
 
-    monkeypatch.setattr("meshflow.serve._web.response.WRITE_SECONDS", 0.2)
+    monkeypatch.setattr(timings, "write", 0.2)
     ends = Ends()
     client = serve(hosting(Agent("a", model=FunctionModel(flood)), ends), server)
     with not_reading(client, "/own/runs"):

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 from meshflow._journal.queue import QueueError, RunQueue
 from meshflow._journal.served import ServedRuns
+from meshflow._util.timings import timings
 from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import until
@@ -30,8 +31,8 @@ class Flaky(RunQueue):
 def test_runs_are_accepted_and_stopped_and_the_queue_hears_later(
     serve, journal, shop, redis, monkeypatch
 ):
-    monkeypatch.setattr("meshflow._journal.served_queries.GRACE_TO_TELL", 0)
-    monkeypatch.setattr("meshflow.serve._durable.dispatcher.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(timings, "notify_grace", 0)
+    monkeypatch.setattr(timings, "retry", 0.05)
     surveys, survey = [], ServedRuns.survey
     monkeypatch.setattr(ServedRuns, "survey", lambda *a, **k: surveys.append(0) or survey(*a, **k))
     queue, clerk, on_a_dead_worker = Flaky(), shop.agent("Hi"), orphan(journal, owner="")

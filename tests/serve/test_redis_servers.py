@@ -5,6 +5,7 @@ import gc
 import pytest
 import trustme
 
+from meshflow._util.timings import timings
 from meshflow.serve._runs.store import StoreError, open_store
 from meshflow.serve.redis import RedisStore
 from tests.serve.fleet import free_port
@@ -21,7 +22,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def _collected_while_that_is_ignored(monkeypatch):
-    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 0.5)
+    monkeypatch.setattr(timings, "store_outage", 0.5)
     yield
     gc.collect()
 

@@ -10,8 +10,9 @@ import anyio
 import pytest
 
 from meshflow import Agent
+from meshflow._util.timings import timings
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._runs.store import LEASE_SECONDS, Record, StoreError, open_store, with_retries
+from meshflow.serve._runs.store import Record, StoreError, open_store, with_retries
 from meshflow.serve.redis import RedisStore
 from meshflow.testing import FunctionModel, ScriptedModel
 from tests.serve.asgi import Call
@@ -169,7 +170,7 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
 @pytest.mark.trio
 async def test_in_memory_a_lease_lapses_and_a_log_expires(autojump_clock):
     async with with_a_log(MemoryStore(ttl=100)) as store:
-        await anyio.sleep(LEASE_SECONDS + 1)
+        await anyio.sleep(timings.log_lease + 1)
         assert not (await store.record("r")).leased
         await store.renew(["r"])
         assert (await store.record("r")).leased
@@ -217,7 +218,7 @@ def test_a_log_of_format_1_opens_whole(stored, run_id):
 
 
 def test_a_log_of_a_later_format_is_refused_and_left_alone(stored, redis, monkeypatch, caplog):
-    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 0.3)
+    monkeypatch.setattr(timings, "store_outage", 0.3)
     key = "meshflow:{orphaned-run-of-format-1}:run"
     redis.call("HSET", key, "format", 2)
     assert stored.get("/runs/orphaned-run-of-format-1").status_code == 503
@@ -242,7 +243,7 @@ async def test_time_lost_to_a_blocked_loop_is_not_the_stores_fault(autojump_cloc
 async def test_a_store_that_never_answers_is_given_up_within_a_lease(autojump_clock):
     with pytest.raises(StoreError, match="does not answer"):
         await with_retries(anyio.sleep_forever)
-    assert anyio.current_time() == 6 < LEASE_SECONDS
+    assert anyio.current_time() == 6 < timings.log_lease
 
 
 @pytest.mark.anyio
@@ -255,7 +256,7 @@ async def test_a_served_run_on_redis_survives_a_blocked_loop(redis, monkeypatch,
         await anyio.sleep(0.3)
         yield " two"
 
-    monkeypatch.setattr("meshflow.serve._runs.store.RETRY_SECONDS", 1)
+    monkeypatch.setattr(timings, "store_outage", 1)
     app = App(Agent("a", model=FunctionModel(block)), store=RedisStore(redis.url))
     async with app.lifespan():
         call = await Call(app, "POST", "/runs", {"task": "go"}).run()

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from meshflow._util.timings import timings
 from meshflow.serve import App
 from tests.serve.servers import until
 from tests.support.fakes import echo
@@ -28,9 +29,9 @@ def upload(stack):
     return start
 
 
-@pytest.mark.parametrize("limit", ["SILENT_SECONDS", "BODY_SECONDS"])
+@pytest.mark.parametrize("limit", ["body_silence", "body"])
 def test_a_body_that_stalls_is_refused(serve, server, upload, monkeypatch, limit):
-    monkeypatch.setattr(f"meshflow.serve._web.uploads.{limit}", 0.05)
+    monkeypatch.setattr(timings, limit, 0.05)
     assert upload(serve(App(echo("a")), server), 10).recv(100).startswith(b"HTTP/1.1 408")
 
 

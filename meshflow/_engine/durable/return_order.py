@@ -10,8 +10,8 @@ import anyio
 import anyio.lowlevel
 
 from meshflow._engine.durable.record import Record
+from meshflow._util.timings import timings
 
-STALL_SECONDS = 1.0
 TURNS_BETWEEN_RETURNS = 8
 """Turns of the event loop. In `asyncio.wait` and its like, a return takes some to be noticed."""
 
@@ -74,7 +74,7 @@ class ReturnOrder:
     async def wait_for_turn(self, record: Record) -> None:
         number = record.number
         while number in self._line and next(iter(self._line)) != number:
-            with anyio.move_on_after(STALL_SECONDS) as scope:
+            with anyio.move_on_after(timings.replay_stall) as scope:
                 await self._turns[number].wait()
             while scope.cancelled_caught and self._is_lost(first := next(iter(self._line))):
                 if first in self._open:
@@ -94,7 +94,7 @@ class ReturnOrder:
 
     async def _wait_for_calls(self, entry: dict[str, Any]) -> None:
         if self._calls < (count := entry.get("after", 0)) and not self._is_astray:
-            with anyio.move_on_after(entry["gap"] + STALL_SECONDS) as scope:
+            with anyio.move_on_after(entry["gap"] + timings.replay_stall) as scope:
                 while self._calls < count:
                     await self._called.wait()
             self._is_astray = scope.cancelled_caught
@@ -110,7 +110,7 @@ class ReturnOrder:
             return False
         if number in self._open:
             return not self._open[number][0].is_replaying
-        return self.elapsed > self._began_before[number] + STALL_SECONDS / 2
+        return self.elapsed > self._began_before[number] + timings.replay_stall / 2
 
     def leave(self, record: Record) -> None:
         self._open.pop(record.number, None)

@@ -21,12 +21,10 @@ from meshflow._engine.durable.return_order import ReturnOrder
 from meshflow._engine.durable.timeouts import Timeouts
 from meshflow._engine.durable.unreached import Unreached
 from meshflow._engine.durable.user_steps import is_in_step_of
+from meshflow._util.timings import timings
 
 T = TypeVar("T")
 Work = Callable[[Record], Awaitable[T]]
-
-IDLE_SECONDS = 1.0
-"""Code that has made no call for this long no longer keeps the run from pausing."""
 
 
 class CallsInStep:
@@ -149,7 +147,7 @@ class RepeatedCalls:
                 self._mark_idle()
 
     def _mark_active(self) -> None:
-        self._idle_at = anyio.current_time() + IDLE_SECONDS
+        self._idle_at = anyio.current_time() + timings.flow_idle
         self._was_active.set()
         if not self._is_counted:
             self._is_counted = True

@@ -12,6 +12,7 @@ from meshflow._journal.queue import NotNow, OpenQueue, QueueError
 from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, ServedRun, Taken
 from meshflow._util.task_group import TaskGroup
+from meshflow._util.timings import timings
 from meshflow.serve._config import Config
 from meshflow.serve._durable.attempts import MAX_TRIES, Launcher, periods_to_wait
 from meshflow.serve._durable.following import Follower
@@ -21,9 +22,6 @@ from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
 from meshflow.serve._runs.store import with_retries
 from meshflow.serve._web.events import log_failure, logger
-
-SURVEY_SECONDS = 0.5
-RETRY_SECONDS = 2
 
 
 class Dispatcher:
@@ -85,7 +83,7 @@ class Dispatcher:
     async def _take_up(self, run_id: str, *, by_worker: bool) -> DurableRunner | ServedRun:
         """Returns the attempt, or the run if it needs none. Otherwise it raises `NotNow`."""
         if self._replica.has(run_id):
-            raise NotNow("an earlier attempt is still at work", RETRY_SECONDS)
+            raise NotNow("an earlier attempt is still at work", timings.retry)
         try:
             with self._replica.place(run_id, is_limited=False):
                 return await self._take_and_launch(run_id, by_worker)
@@ -97,12 +95,12 @@ class Dispatcher:
             raise NotNow("the worker's journal has no such run of its node", 30) from None
         except Exception as error:  # it would bring down every other run
             log_failure(f"taking up the run {run_id}", error)
-            raise NotNow("the journal cannot be used", RETRY_SECONDS) from None
+            raise NotNow("the journal cannot be used", timings.retry) from None
 
     async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
         run = await self._served.find(run_id)
         if not self._trials.admit(run):
-            raise NotNow("another run is being tried alone, since it may crash", SURVEY_SECONDS)
+            raise NotNow("another run is being tried alone, since it may crash", timings.poll)
         try:
             found = await self._launch(run_id, by_worker)
         except BaseException:
@@ -164,7 +162,7 @@ class Dispatcher:
             await self._served.told(run)
         except (QueueError, StorageError) as error:  # a later survey finds it untold
             log_failure(f"queueing the run {run.id}", error)
-            await anyio.sleep(RETRY_SECONDS)
+            await anyio.sleep(timings.retry)
         finally:
             self._being_told.remove(news)
 
@@ -173,7 +171,7 @@ class Dispatcher:
         assert self._queue is not None
         after = -1
         while True:
-            await anyio.sleep(max(self._served.lease_seconds, RETRY_SECONDS))
+            await anyio.sleep(max(self._served.lease_seconds, timings.retry))
             try:
                 runs = await self._served.waiting_for_worker(after)
                 for run in runs:
@@ -193,7 +191,7 @@ class Dispatcher:
                 await self._served.cleared(run)
         except Exception as error:  # a later survey finds them again
             log_failure("clearing up after a forgotten run", error)
-            await anyio.sleep(RETRY_SECONDS)
+            await anyio.sleep(timings.retry)
         finally:
             self._is_clearing = False
 
@@ -208,7 +206,7 @@ class Dispatcher:
                 if not is_failing:
                     log_failure("looking through the journal", error)
                 is_failing = True
-            with anyio.move_on_after(SURVEY_SECONDS):
+            with anyio.move_on_after(timings.poll):
                 await self._has_news.wait()
 
     async def _survey(self) -> None:

@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
+from meshflow._util.timings import timings
 from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
-from meshflow.serve._runs import following
 from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
 from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
 from meshflow.serve._web.files import without_opaque
@@ -108,7 +108,7 @@ class Follower:
                     if await self._from_log(run, write):
                         return
                     # A store need not wait for a log that it lacks.
-                    with anyio.move_on_after(following.WAIT_SECONDS / 4):
+                    with anyio.move_on_after(timings.log_read / 4):
                         await self._changed.wait()
             elif run.is_settled and await self._to_the_end(run, write):
                 return
@@ -137,7 +137,7 @@ class Follower:
 
     async def _from_log(self, run: ServedRun, write: Write) -> bool:
         """Write events until there are no more for now. Returns whether the last was `done`."""
-        log, wait = log_id(run.id, run.attempt), following.WAIT_SECONDS
+        log, wait = log_id(run.id, run.attempt), timings.log_read
         while True:
             at = self._at if self._at.attempt == run.attempt else Position(run.attempt)
             try:

@@ -19,14 +19,12 @@ from meshflow._journal.lease import Lease
 from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow._util.task_group import TaskGroup
+from meshflow._util.timings import timings
 from meshflow.serve._durable.saved_stream import SavedStream, tally
 from meshflow.serve._runs.runner import Batch, Event, Runner, final_summary
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.view import ClientView
-
-SUSPEND_SECONDS = 15
-"""How long the steps at work are waited for. With `on_end`, it must fit in a deploy's grace."""
 
 # The keys of entries. docs/journal.md says what they hold.
 OUTCOME, STREAM, SHOWN, CHANGE = "outcome", "stream", "shown", "change"
@@ -119,7 +117,7 @@ class DurableRunner(Runner):
 
     async def _cut_if_slow_to_suspend(self) -> None:
         await self._suspended.wait()
-        await anyio.sleep(SUSPEND_SECONDS)
+        await anyio.sleep(timings.suspend)
         pause_now(self._stream)
 
     def _keep_for_later(self, batch: Batch) -> None:

@@ -16,13 +16,13 @@ from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
 from meshflow._journal.encoding import load
+from meshflow._util.timings import timings
 from meshflow.serve._runs.runner import summary
 from meshflow.serve._runs.store import Record, RunLogs, StoreError, with_retries
 from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
 from meshflow.serve._web.files import served_message
 from meshflow.serve._web.response import Write
 
-WAIT_SECONDS = 1
 READER_PATIENCE = 3
 """A follower waits for the store this many times as long as a run does."""
 GONE = "the server that was running this has gone"
@@ -48,7 +48,7 @@ class LogReader:
                 await self._close_abandoned(run_id, record)
             else:  # if it was the store that was away, the run's replica is about to write
                 has_waited = True
-                await anyio.sleep(WAIT_SECONDS)
+                await anyio.sleep(timings.log_read)
 
     async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
         """It outlasts the run's own patience with the store, and so learns how the run ended."""
@@ -59,7 +59,7 @@ class LogReader:
 
     async def follow(self, run_id: str, cursor: Cursor, write: Write) -> None:
         """Write the events past `cursor` as SSE. Whatever happens, the last is `done`."""
-        wait = 0
+        wait = 0.0
         try:
             while True:
                 if events := await self._read(run_id, cursor.position, wait):
@@ -69,9 +69,9 @@ class LogReader:
                     cursor.is_done = json.loads(events[-1])["kind"] == "done"
                     if cursor.is_done:
                         return
-                    wait = WAIT_SECONDS
+                    wait = timings.log_read
                     continue
-                record, wait = await self.look_up(run_id), WAIT_SECONDS
+                record, wait = await self.look_up(run_id), timings.log_read
                 if record is None or record.length < cursor.position + record.finished:
                     raise StoreError("the log has been lost")
         except StoreError as error:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import anyio
 
+from meshflow._util.timings import timings
 from meshflow.serve._runs.runner import Runner
 from meshflow.serve._runs.store import RunLogs, with_retries
 
-POLL_SECONDS = 0.5
 RUNS_PER_TRIP = 1000
 """Redis does nothing else meanwhile, and needs a few milliseconds for this many."""
 
@@ -17,7 +17,7 @@ RUNS_PER_TRIP = 1000
 async def keep_leases(store: RunLogs, runners: Iterable[Runner]) -> None:
     """Never returns. `runners` is a live view of those that there are."""
     while True:
-        await anyio.sleep(POLL_SECONDS)
+        await anyio.sleep(timings.poll)
         for runner in runners:
             runner.check_for_end()
         leased = [runner for runner in runners if runner.has_lease]

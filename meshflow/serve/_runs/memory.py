@@ -10,8 +10,8 @@ import anyio
 import attrs
 
 from meshflow._util import checks
+from meshflow._util.timings import timings
 from meshflow.serve._runs.store import (
-    LEASE_SECONDS,
     Record,
     RunLogs,
     Store,
@@ -37,7 +37,7 @@ class _Log:
 
     @property
     def leased(self) -> bool:
-        return anyio.current_time() < self.touched + LEASE_SECONDS
+        return anyio.current_time() < self.touched + timings.log_lease
 
 
 class MemoryStore(Store):
@@ -51,7 +51,7 @@ class MemoryStore(Store):
     def __init__(self, *, ttl: float = 3600, max_bytes: int = 256 * 2**20) -> None:
         checks.amount("ttl", ttl, optional=False)
         checks.count("max_bytes", max_bytes, minimum=1)
-        self._logs = _MemoryLogs(max(ttl, LEASE_SECONDS), max_bytes)
+        self._logs = _MemoryLogs(max(ttl, timings.log_lease), max_bytes)
 
     def _open(self) -> AbstractAsyncContextManager[RunLogs]:
         return nullcontext(self._logs)

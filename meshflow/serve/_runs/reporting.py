@@ -11,10 +11,8 @@ from meshflow._data.results import Result
 from meshflow._engine.hooks import ON_END_SECONDS, OnEnd, call_on_end
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
+from meshflow._util.timings import timings
 from meshflow.serve._web.events import log_failure
-
-WAITS = (0.25, 1, 4, 16, 64, 256)
-"""Seconds before each further call."""
 
 
 @attrs.frozen
@@ -25,7 +23,7 @@ class Unreported:
 
     async def keep_trying(self, closing: anyio.Event) -> None:
         """Once `closing` is set, it makes one last try."""
-        for seconds in WAITS:
+        for seconds in timings.on_end_retries:
             with anyio.move_on_after(seconds):
                 await closing.wait()
             is_last = closing.is_set()

@@ -11,14 +11,11 @@ import anyio
 import attrs
 
 from meshflow._data.errors import MeshflowError
+from meshflow._util.timings import timings
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-LEASE_SECONDS = 10
-"""A run whose replica has not been heard from for this long is taken to be dead."""
-RETRY_SECONDS = 5
-"""How long a store may be out of reach. With the last chance, it is shorter than a lease."""
 READ_BYTES = 64 * 1024
 """A read ends once it has this much, since a reader whose client has stalled holds on to it."""
 
@@ -108,7 +105,7 @@ async def with_retries(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T
     unread. So the store gets a last short chance after the deadline, while the loop is running.
     """
     failure = StoreError("the run log's store does not answer")
-    seconds: float = RETRY_SECONDS
+    seconds: float = timings.store_outage
     while True:
         with anyio.move_on_after(seconds) as scope:
             while True:
@@ -118,6 +115,6 @@ async def with_retries(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T
                     failure = error
                 await anyio.sleep(0.2)
         was_blocked = anyio.current_time() > scope.deadline + seconds / 2
-        if seconds < RETRY_SECONDS and not was_blocked:
+        if seconds < timings.store_outage and not was_blocked:
             raise failure
-        seconds = RETRY_SECONDS / 5
+        seconds = timings.store_outage / 5

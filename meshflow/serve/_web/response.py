@@ -11,10 +11,10 @@ from starlette.types import Message, Receive, Scope, Send
 
 from meshflow._util.host import fast_clock
 from meshflow._util.task_group import TaskGroup
+from meshflow._util.timings import timings
 from meshflow.serve._web.events import to_line
 
 HEARTBEAT_SECONDS = 15
-WRITE_SECONDS = 60
 
 Write = Callable[[str], Awaitable[None]]
 
@@ -134,8 +134,8 @@ class _Client:
 
     async def give_up_if_stalled(self) -> None:
         while True:
-            await anyio.sleep(WRITE_SECONDS / 4)
-            if self._is_writing and self._now() > self._last_write + WRITE_SECONDS:
+            await anyio.sleep(timings.write / 4)
+            if self._is_writing and self._now() > self._last_write + timings.write:
                 self._scope.cancel()
 
 

@@ -10,12 +10,10 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from meshflow._util.timings import timings
 from meshflow.serve._web.bodies import whole_number
 from meshflow.serve._web.shedding import Shedder
 
-SILENT_SECONDS = 20
-BODY_SECONDS = 120
-"""For each 4 MiB that a body may have."""
 BODIES_AT_ONCE = 16
 """Unfinished bodies may hold as many bytes as this many of the largest, or of 4 MiB."""
 SMALL_BYTES = 64 * 1024
@@ -52,9 +50,9 @@ class Uploads:
             raise _too_large(limit)
         body, largest = bytearray(), max(limit, _USUAL_BYTES)
         shedder, received, held = Shedder(body, limit), 0, 0
-        end = anyio.current_time() + (seconds := BODY_SECONDS * largest / _USUAL_BYTES)
+        end = anyio.current_time() + (seconds := timings.body * largest / _USUAL_BYTES)
         try:
-            with anyio.move_on_after(SILENT_SECONDS) as scope:
+            with anyio.move_on_after(timings.body_silence) as scope:
                 async with aclosing(request.stream()) as parts:
                     async for part in parts:
                         if (received := received + len(part)) > most or not shedder.add(part):
@@ -64,11 +62,11 @@ class Uploads:
                         if len(body) > SMALL_BYTES and self._held > BODIES_AT_ONCE * largest:
                             busy = "the server is receiving too many large bodies; try again"
                             raise HTTPException(429, busy, {"Retry-After": "1"})
-                        scope.deadline = min(anyio.current_time() + SILENT_SECONDS, end)
+                        scope.deadline = min(anyio.current_time() + timings.body_silence, end)
                 if not shedder.end():
                     raise _too_large(limit)
                 return body
-            limits = f"within {seconds:g} s, with no pause of {SILENT_SECONDS:g} s"
+            limits = f"within {seconds:g} s, with no pause of {timings.body_silence:g} s"
             raise HTTPException(408, f"the body must arrive {limits}", {"Connection": "close"})
         except BaseException:
             body.clear()  # the traceback would keep it

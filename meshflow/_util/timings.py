@@ -1,0 +1,44 @@
+"""The waits that a test or a benchmark may shorten. All are in seconds."""
+
+from __future__ import annotations
+
+
+class Timings:
+    # Run logs
+    log_lease: float = 10
+    """A run whose replica has been silent for this long counts as dead."""
+    store_outage: float = 5
+    """A run waits this long for its store. With the last try, that is shorter than a lease."""
+    log_read: float = 1
+    """One read of a log waits this long for an event."""
+
+    # Supervision
+    poll: float = 0.5
+    """A replica renews its leases and reads the run tables this often."""
+    retry: float = 2
+    """The dispatcher waits this long before it tries again what has failed."""
+    notify_grace: float = 2
+    """The server that changed a run has this long to notify the queue, before others do."""
+    suspend: float = 15
+    """A shutdown waits this long for steps at work. With `on_end`, it must fit a deploy's grace."""
+    on_end_retries: tuple[float, ...] = (0.25, 1, 4, 16, 64, 256)
+    """A server waits these times before it calls an `on_end` that has raised again."""
+
+    # Clients
+    body_silence: float = 20
+    """A request's body may pause for this long."""
+    body: float = 120
+    """A body may take this long for each 4 MiB that it is allowed."""
+    write: float = 60
+    """A client that reads nothing for this long counts as gone."""
+
+    # The journal
+    database_outage: float = 5
+    """A run waits at least this long for a locked or absent database, however short its lease."""
+    flow_idle: float = 1
+    """The user's code stops keeping a run from pausing once it has made no call for this long."""
+    replay_stall: float = 1
+    """A resume waits this long for a saved call that is late in its order of returns."""
+
+
+timings = Timings()
