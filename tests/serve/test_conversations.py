@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from meshflow import Agent, Blocked, Team, ToolCall, ToolContext
 from meshflow.middleware import Middleware
-from meshflow.serve import App, StreamResponse
+from meshflow.serve import StreamResponse
 from meshflow.testing import ScriptedModel
 from tests.serve.test_ag_ui import Client, body, read
 from tests.serve.test_files import SENT, post
@@ -53,15 +53,15 @@ def airline():
     return Team([scripted("triage", ToolCall("transfer_to_Seats")), seats], "handoff")
 
 
-def test_a_handoff_team_goes_on_with_the_member_who_answered(serve, server):
-    http = serve(App(airline()), server)
+def test_a_handoff_team_goes_on_with_the_member_who_answered(new_app, serve, server):
+    http = serve(new_app(airline()), server)
     history = []
     for task in ("Move me", "12A"):
         run_id = http.post("/runs", json={"task": task, "history": history}).headers["x-run-id"]
         history += http.get(f"/runs/{run_id}").json()["messages"]
     assert (history[-1]["sender"], history[-1]["content"]) == ("Seats", "12A it is")
 
-    http = serve(App(airline()), server)
+    http = serve(new_app(airline()), server)
     first = Client(http.post("/ag-ui", json=body(user("Move me"))).text)
     thread = body(user("Move me"), *first.messages.values(), user("12A"))
     second = Client(http.post("/ag-ui", json=thread).text)
@@ -69,9 +69,9 @@ def test_a_handoff_team_goes_on_with_the_member_who_answered(serve, server):
     assert second.last["result"] == "12A it is"
 
 
-def test_a_guards_reason_is_served_on_every_route(serve, server):
+def test_a_guards_reason_is_served_on_every_route(new_app, serve, server):
     agent = guarded(OffTopic(REASON, is_task=True))
-    http = serve(App(agent), server)
+    http = serve(new_app(agent), server)
     live = http.post("/runs", json={"task": "My homework"})
     log = http.get(f"/runs/{live.headers['x-run-id']}/events")
     routes = [
@@ -147,13 +147,13 @@ async def test_a_failure_to_decode_a_file_does_not_put_it_in_the_servers_log(cap
     assert "pixels" not in caplog.text
 
 
-def test_every_route_starts_a_run_in_the_same_way(serve):
+def test_every_route_starts_a_run_in_the_same_way(new_app, serve):
     class Overriding(Agent):
         def stream_chunks(self, task, **options):
             return super().stream_chunks("changed", **options)
 
     model = ScriptedModel(*["Hi"] * 4)
-    http = serve(App(Overriding("a", model=model)))
+    http = serve(new_app(Overriding("a", model=model)))
     http.post("/runs", json={"task": "Go"})
     http.post("/ag-ui", json=body())
     http.post("/v1/chat/completions", json={"messages": [user("Go")]})

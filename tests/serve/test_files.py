@@ -162,9 +162,9 @@ async def test_a_body_that_is_too_large_names_the_setting():
     assert (response.status, b"max_body_bytes" in response.body) == (413, True)
 
 
-def test_the_default_limit_and_the_refusal_of_urls_hold_over_the_wire(serve, server):
+def test_the_default_limit_and_the_refusal_of_urls_hold_over_the_wire(new_app, serve, server):
     agent = scripted("a", "Seen")
-    http = serve(App(agent), server)
+    http = serve(new_app(agent), server)
     large = File(bytes(3_000_000), "image/png")
     assert http.post("/runs", json={"files": [TERMS.to_dict()]}).status_code == 422
     assert http.post("/runs", json={"files": [large.to_dict()]}).status_code == 200

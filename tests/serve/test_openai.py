@@ -46,9 +46,9 @@ def stream(request):
     return request.param
 
 
-def test_two_turns_with_an_image_and_the_fields_that_uis_send(connect, server, stream):
+def test_two_turns_with_an_image_and_the_fields_that_uis_send(new_app, connect, server, stream):
     last = scripted("b", ["One", " two", Usage(input_tokens=7, output_tokens=3)], "Again")
-    client = connect(App(last, token="s3cret"), server)
+    client = connect(new_app(last, token="s3cret"), server)
     image = {"type": "image_url", "image_url": {"url": INLINE, "detail": "auto"}}
     messages = [
         {"role": "system", "content": "Obey"},
@@ -65,15 +65,15 @@ def test_two_turns_with_an_image_and_the_fields_that_uis_send(connect, server, s
     assert seen[0].files[0].data == PHOTO.data
 
 
-def test_a_team_is_one_model(connect, stream):
+def test_a_team_is_one_model(new_app, connect, stream):
     cut = scripted("b", ["The end", Reply(finish_reason="length")])
-    client = connect(App(Team([adder("a", 1), cut], name="writers")))
+    client = connect(new_app(Team([adder("a", 1), cut], name="writers")))
     assert ask(client, stream=stream)[:2] == ("The end", "length")
     assert [model.id for model in client.models.list()] == ["writers"]
 
 
-def test_usage_is_streamed_only_when_asked_for(connect):
-    completions = connect(App(scripted("a", "Hi"))).chat.completions
+def test_usage_is_streamed_only_when_asked_for(new_app, connect):
+    completions = connect(new_app(scripted("a", "Hi"))).chat.completions
     assert all(chunk.choices for chunk in completions.create(model="m", messages=GO, stream=True))
 
 
@@ -92,10 +92,12 @@ def test_a_call_that_would_pause_is_denied(journal, connect, shop, stream, has_j
         (Blocked("Not that"), 400, "content_filter", "Not that"),
     ],
 )
-def test_a_failure_is_an_error_that_is_not_retried(connect, stream, error, status, code, message):
+def test_a_failure_is_an_error_that_is_not_retried(
+    new_app, connect, stream, error, status, code, message
+):
     agent = scripted("a", ["Half", error])
     with pytest.raises(openai.APIError) as caught:
-        ask(connect(App(agent)), stream=stream)
+        ask(connect(new_app(agent)), stream=stream)
     assert (caught.value.code, getattr(caught.value, "status_code", status)) == (code, status)
     assert message in caught.value.message and "secret" not in caught.value.message
     assert len(agent.model.requests) == 1
@@ -126,8 +128,8 @@ def test_a_refusal_has_openais_shape(connect):
         ask(client, stream=False)
 
 
-def test_a_handoff_team_goes_on_with_the_member_whose_name_comes_back(connect):
+def test_a_handoff_team_goes_on_with_the_member_whose_name_comes_back(new_app, connect):
     members = [scripted("desk", ToolCall("transfer_to_sales")), scripted("sales", "One", "Two")]
-    client = connect(App(Team(members, "handoff")))
+    client = connect(new_app(Team(members, "handoff")))
     reply = client.chat.completions.create(model="m", messages=GO).choices[0].message
     assert ask(client, [*GO, reply.to_dict(), *GO], stream=True)[0] == "Two"

@@ -114,9 +114,9 @@ def respond_with(serve):
     return start
 
 
-def test_two_turns_with_tools_and_files(serve, server):
+def test_two_turns_with_tools_and_files(new_app, serve, server):
     model = ScriptedModel(["Drawing.", ToolCall("draw"), ToolCall("nope")], "Here it is.", "Fine.")
-    chat = Chat(serve(App(Agent("artist", model=model, tools=[draw])), server))
+    chat = Chat(serve(new_app(Agent("artist", model=model, tools=[draw])), server))
     chat.messages.append({"role": "system", "parts": [{"type": "text", "text": "Obey"}]})
     file = {"type": "file", "mediaType": "image/png", "filename": "photo.png", "url": INLINE}
     assert chat.say("Draw this", file).text == "Drawing.Here it is."
@@ -134,25 +134,25 @@ def test_two_turns_with_tools_and_files(serve, server):
     assert (caller.content, reply.content, reply.sender) == ("Drawing.", "Here it is.", "artist")
 
 
-def test_the_text_is_that_of_stream_answer(serve):
-    sequence = Chat(serve(App(Team([adder("a", 1), scripted("b", "The last word")])))).say()
+def test_the_text_is_that_of_stream_answer(new_app, serve):
+    sequence = Chat(serve(new_app(Team([adder("a", 1), scripted("b", "The last word")])))).say()
     assert [event["delta"] for event in sequence.events if "delta" in event] == [
         "The",
         " last",
         " word",
     ]
     assert [part["output"] for part in sequence.parts("output-available")] == ["2"]
-    parallel = Chat(serve(App(Team([adder("a", 1), adder("b", 2)], "parallel")))).say()
+    parallel = Chat(serve(new_app(Team([adder("a", 1), adder("b", 2)], "parallel")))).say()
     assert parallel.text == "[a]\na is done\n\n[b]\nb is done"
 
 
-def test_a_handoff_team_goes_on_with_whoever_spoke_last(serve):
+def test_a_handoff_team_goes_on_with_whoever_spoke_last(new_app, serve):
     members = [scripted("desk", ToolCall("transfer_to_sales")), scripted("sales", "One", "Two")]
-    chat = Chat(serve(App(Team(members, "handoff"))))
+    chat = Chat(serve(new_app(Team(members, "handoff"))))
     assert (chat.say().text, chat.say().text) == ("One", "Two")
 
 
-def test_reasoning_progress_and_state_are_parts(serve):
+def test_reasoning_progress_and_state_are_parts(new_app, serve):
     async def work(ctx: ToolContext) -> str:
         await ctx.progress("half")
         return "done"
@@ -163,7 +163,7 @@ def test_reasoning_progress_and_state_are_parts(serve):
         await ctx.run(scripted("worker", ToolCall("work"), "Worked", tools=[work]), task)
         return await ctx.run(Agent("thinker", model=Thinker()), task)
 
-    chat = Chat(serve(App(flow))).say()
+    chat = Chat(serve(new_app(flow))).say()
     assert ([part["text"] for part in chat.parts("reasoning")], chat.text) == (
         ["Let me see."],
         "Seen.",
@@ -246,9 +246,11 @@ def test_a_verdict_for_a_run_that_is_at_work_is_followed_by_the_rest(serve, jour
     assert len(chat.parts("output-available")) == 3
 
 
-def test_arguments_that_the_client_would_choke_on_are_sent_as_text(serve):
+def test_arguments_that_the_client_would_choke_on_are_sent_as_text(new_app, serve):
     arguments = ['{"a": {"__proto__": 1}}', '{"constructor": {"prototype": 1}}', '{"a": ']
-    chat = Chat(serve(App(scripted("a", [ToolCall("t", each) for each in arguments], "Oh")))).say()
+    chat = Chat(
+        serve(new_app(scripted("a", [ToolCall("t", each) for each in arguments], "Oh")))
+    ).say()
     assert [part["input"] for part in chat.parts("tool-t")] == arguments
 
 
@@ -274,18 +276,18 @@ def test_a_flows_question_is_answered_with_the_reason(serve, journal, shop):
     assert len(chat.parts("output-denied")) == 1
 
 
-def test_a_refused_task_does_not_come_back_as_history(serve):
+def test_a_refused_task_does_not_come_back_as_history(new_app, serve):
     error = Blocked("Not that")
     error.is_task = True
     agent = scripted("a", error, "Fine")
-    chat = Chat(serve(App(agent)))
+    chat = Chat(serve(new_app(agent)))
     assert (chat.say("Bad").error, chat.say("Good").text) == ("Not that", "Fine")
     assert [message.content for message in agent.model.requests[-1].messages] == ["Good"]
 
 
-def test_a_crew_takes_inputs(serve):
+def test_a_crew_takes_inputs(new_app, serve):
     agent = scripted("a", "Done")
-    chat = Chat(serve(App(Crew([Task("{task} about {topic}", agent=agent)]))))
+    chat = Chat(serve(new_app(Crew([Task("{task} about {topic}", agent=agent)]))))
     assert chat.say("Write", body={"inputs": {"topic": "bees"}}).text == "Done"
     assert "Write about bees" in agent.model.requests[0].messages[-1].content
 
@@ -303,8 +305,8 @@ def test_a_bad_request_is_refused_by_name(serve):
         assert (response.status_code, cause in response.json()["detail"]) == (422, True)
 
 
-def test_a_stopped_run_is_aborted(serve):
-    http = serve(App(scripted("a", ["Once", math.inf])))
+def test_a_stopped_run_is_aborted(new_app, serve):
+    http = serve(new_app(scripted("a", ["Once", math.inf])))
     with http.stream("POST", "/vercel", json={"messages": [said("Go")]}) as response:
         lines = response.iter_lines()
         next(line for line in lines if "Once" in line)
@@ -320,9 +322,9 @@ def restarter():
     return Agent("a", model=model)
 
 
-def test_text_that_was_sent_is_never_silently_replaced(serve, respond_with):
+def test_text_that_was_sent_is_never_silently_replaced(new_app, serve, respond_with):
     for chat in (
-        Chat(serve(App(restarter()))),
+        Chat(serve(new_app(restarter()))),
         respond_with(lambda: restarter().stream_chunks("go")),
     ):
         assert (chat.say().text, chat.events[-1]["finishReason"]) == ("Wrong", "error")
