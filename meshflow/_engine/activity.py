@@ -8,7 +8,7 @@ Without a journal there is no `Activity`, and nothing is counted.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 
@@ -25,6 +25,12 @@ def current_activity() -> Activity | None:
 
 def within(activity: Activity | None) -> Setting[Activity | None]:
     return Setting(_current, activity)
+
+
+async def outside_activity(work: Callable[[], Awaitable[object]]) -> None:
+    """A durable run must not count the tasks of a run that it has started."""
+    with within(None):
+        await work()
 
 
 class Activity:

@@ -21,11 +21,11 @@ from meshflow._engine.failures import (
     scope_is_cancelled,
     stray_cancellation,
 )
+from meshflow._engine.recorder import NO_JOURNAL, Recorder
 from meshflow._util import tracing
 from meshflow._util.host import protected
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
     from meshflow._engine.run import Run
 
 T = TypeVar("T")
@@ -68,8 +68,7 @@ class Call:
     messages: list[Message] = attrs.field(init=False)
     amend: Callable[[Result[Any]], Result[Any]] | None = attrs.field(default=None, init=False)
     """Applied to each result that is made for this call."""
-    record: Record | None = attrs.field(default=None, init=False)
-    """Set in a run with a journal."""
+    recorder: Recorder = attrs.field(default=NO_JOURNAL, init=False)
     outputs: dict[str, str] = attrs.field(factory=dict, init=False)
     own_usage: Usage = attrs.field(default=NO_USAGE, init=False)
     errors: dict[int, Exception] = attrs.field(factory=dict, init=False)
@@ -109,8 +108,7 @@ class Call:
             if self.share == "part":
                 self._hand_up()  # to take its place among the parts
             with tracing.tracer.node(self):
-                work = body(ctx) if self.record is None else self.record.execute(body, ctx)
-                self._accept(await work)
+                self._accept(await self.recorder.execute(body, ctx))
         except BaseException as error:
             self._failure = self.failure_in(error)
             if self._failure is None:
@@ -130,8 +128,7 @@ class Call:
             if check:
                 raise self._failure
             await run.raise_if_stopped()
-            if self.record is not None:
-                self.record.went_on_from(self._failure)
+            self.recorder.went_on_from(self._failure)
             run.send_all(run.ending.went_on())
             await self.pace()
         return self.outcome()
@@ -213,8 +210,7 @@ class Call:
         chunks = run.ending.node_failed(
             error, chunk, stopping=run.is_stopping(), scope_cancelled=scope_is_cancelled()
         )
-        if self.record is not None:
-            self.record.note(chunk if chunks else attrs.evolve(chunk, node_id=0), error)
+        self.recorder.note(chunk if chunks else attrs.evolve(chunk, node_id=0), error)
         run.send_all(chunks)
         return bool(chunks)
 
@@ -284,10 +280,7 @@ class Call:
         if self._answer is None and len(messages) == 1 and (draft := self._childrens_draft()):
             messages = [*messages, Message("assistant", draft, self.name, interrupted=True)]
         messages, transcript = messages[first:], self._transcript(messages)[first:]
-        calls = self._made_calls
-        if self.record is not None:
-            calls = [*self.record.made_calls(self.name), *calls]
-        if calls:
+        if calls := [*self.recorder.made_calls(self.name), *self._made_calls]:
             noted = partial(with_notes, calls=calls, name=self.name, has_answer=bool(self._answer))
             messages, transcript = messages if answer else noted(messages), noted(transcript)
         result = Result(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
@@ -16,16 +16,11 @@ from meshflow._engine import nesting
 from meshflow._engine.call import Call, Share
 from meshflow._engine.group import Group, open_group
 from meshflow._engine.open_node import OpenNode
+from meshflow._engine.recorder import Address, Recorder
 from meshflow._http.pool import Pool
-
-if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
 
 T = TypeVar("T")
 Settings = TypeVar("Settings")
-
-Address: TypeAlias = tuple[str, ...]
-"""The keys from the root down to a node or a step. Each is chosen by the parent, from structure."""
 
 Body: TypeAlias = Callable[["Context[Settings]"], Awaitable[str | Result[Any]]]
 """The work of a node. It returns its output, or a result whose answer becomes its own."""
@@ -96,8 +91,8 @@ class Context(Generic[Settings]):
         history: Iterable[Message] | None = None,
         files: tuple[File, ...] | None = None,
         kind: str = "",
-        inputs: object = None,
-        record: Record | None = None,
+        inputs: Callable[[], object] = lambda: None,
+        recorder: Recorder | None = None,
         quiet: bool = False,
         check: bool = True,
         share: Share | None = None,
@@ -112,9 +107,9 @@ class Context(Generic[Settings]):
             keys: Added to this node's address to make the child's. Take them from structure, such
                 as a member's index, and never from the order in which tasks happen to run.
             history, files, settings, task_index: By default, this node's own.
-            kind, inputs: With `name`, its fingerprint in a journal. `inputs` are what `task` is
+            kind, inputs: With `name`, its fingerprint in a journal. `inputs` gives what `task` is
                 made of beside this node's own task, without any of meshflow's wording.
-            record: Its part of the journal, if the caller has made that itself.
+            recorder: The child's, if the caller has made that itself.
             quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
             check: Raise its failure. Otherwise that is returned, as a `failed` result.
             share: How much of this node's answer will be the child's, unless the child fails.
@@ -140,8 +135,7 @@ class Context(Generic[Settings]):
             task_index=parent.task_index if task_index is None else task_index,
             node_id=parent.node_id,
         )
-        if parent.record is not None:
-            (record or parent.record.child_node(keys, kind, name, inputs)).attach(child)
+        (recorder or parent.recorder.child(keys, kind, name, inputs)).attach(child)
         ctx = Context(child, self.settings if settings is None else settings)
         return child.execute(body, ctx, check=check, on_result=on_result)
 
@@ -169,8 +163,7 @@ class Context(Generic[Settings]):
         call, run = self._call, self._call.run
         run.send_all(run.ending.went_on())
         chunk = StreamChunk(kind, content, call.name, call.task_index, metadata)
-        if call.record is not None:
-            call.record.note(chunk)
+        call.recorder.note(chunk)
         run.send(chunk)
 
     def send_detail(self, kind: str, content: str) -> None:
@@ -223,36 +216,15 @@ class Context(Generic[Settings]):
         """Have `amend` add to this node's result, however the node ends."""
         self._call.amend = amend
 
-    # The journal
-
     @property
-    def record(self) -> Record | None:
-        """This call's part of the journal, if the run has one."""
-        return self._call.record
+    def recorder(self) -> Recorder:
+        return self._call.recorder
+
+    # Stopping
 
     @property
     def is_paused(self) -> bool:
         return self._call.run.ending.is_paused
-
-    def has_saved(self, key: str) -> bool:
-        """Whether the choice `key` is in the journal."""
-        return self._call.record is not None and self._call.record.get(key) is not None
-
-    def decide(self, key: str, choose: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        """`choose()`, unless an earlier attempt made this choice. It must come back from JSON."""
-        return choose() if self._call.record is None else self._call.record.decide(key, choose)
-
-    def require_children(self, names: Callable[[], Mapping[Address, str]]) -> None:
-        """Stop the run if one of its saved children has had effects, and is not among `names`."""
-        if self._call.record is not None:
-            self._call.record.require_children(names)
-
-    def changed(self, how: str) -> Exception:
-        """Stop the run because a saved choice cannot be followed. Raise what this returns."""
-        assert self._call.record is not None
-        return self._call.record.attempt.changed(how)
-
-    # Stopping
 
     def checkpoint(self) -> Awaitable[None]:
         """Let other tasks run, the reader among them, then raise if the run has been stopped."""

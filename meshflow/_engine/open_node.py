@@ -77,8 +77,7 @@ class OpenNode:
             chunk = StreamChunk(
                 kind, content, call.name, call.task_index, metadata, node_id=self._id
             )
-            if call.record is not None:
-                call.record.note(chunk)
+            call.recorder.note(chunk)
             self._run.send(chunk)
 
     def replay(self, text: str) -> None:
@@ -90,8 +89,8 @@ class OpenNode:
     def note_reply(self, text: str) -> None:
         """Tell the journal of the tokens that `write` has sent, which it keeps as one."""
         call = self._call
-        if text and call.record is not None and not call.quiet:
-            call.record.note(token_chunk(text, call.name, call.task_index, self._id))
+        if text and not call.quiet:
+            call.recorder.note(token_chunk(text, call.name, call.task_index, self._id))
 
     def _close(self, error: BaseException | None) -> None:
         call, text = self._call, "".join(self.parts)

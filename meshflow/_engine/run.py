@@ -5,19 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import anyio
-import attrs
 
 from meshflow._data.chunks import StreamChunk, done_chunk
 from meshflow._data.errors import leaves
 from meshflow._data.results import Result
-from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._data.usage import Usage
 from meshflow._engine import nesting
-from meshflow._engine.activity import current_activity, within
 from meshflow._engine.buffer import Buffer
 from meshflow._engine.call import Call
 from meshflow._engine.context import Body, Context, Settings
@@ -31,13 +29,11 @@ from meshflow._engine.failures import (
 )
 from meshflow._engine.hooks import OnEnd, call_on_chunk, call_on_end
 from meshflow._engine.options import Options
+from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.resources import Resources
 from meshflow._util import tracing
 from meshflow._util.host import Event, Loop, current_loop, protected
 from meshflow._util.task_group import TaskGroup
-
-if TYPE_CHECKING:
-    from meshflow._engine.durable.attempt import Attempt
 
 
 class Server(Protocol):
@@ -51,12 +47,6 @@ class Server(Protocol):
 
 def _never() -> int:
     return 0
-
-
-async def _outside_activity(work: Callable[[], Awaitable[object]]) -> None:
-    """For a run that a durable one has started, and whose tasks that one must not count."""
-    with within(None):
-        await work()
 
 
 class Run:
@@ -78,7 +68,7 @@ class Run:
         task: str,
         options: Options,
         settings: Settings,
-        attempt: Attempt | None = None,
+        recorder: RunRecorder,
         *,
         kind: str = "",
         is_detailed: bool = False,
@@ -99,8 +89,7 @@ class Run:
         self.result: Result[Any] | None = None
         self.options = options
         self.settings: object = settings
-        self.attempt = attempt
-        """Set if the run has a journal."""
+        self.recorder = recorder
         self.server: Server | None = None
         self._root = Call(self, name, task, options.history, options.files, kind=kind)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
@@ -121,9 +110,7 @@ class Run:
         """Of the requests that have ended so far."""
         if self.result is not None:
             return self.result.usage
-        if self.attempt is None:
-            return self._root.usage
-        return sum(self.attempt.outcome.usage_by_model.values(), NO_USAGE)
+        return self.recorder.unreported(self._root.usage)
 
     @property
     def total_usage(self) -> Usage:
@@ -191,19 +178,13 @@ class Run:
         if self._scope is not None:
             self._scope.cancel()
         self.buffer.release_senders()
-        if self.attempt is not None:
-            self.attempt.wake_waiters()
+        self.recorder.review()
 
     def pause(self) -> None:
         """Like `stop`, for a run that will be resumed."""
         if not self.is_stopping():
             self.ending.paused()
         self.stop("")
-
-    def suspend(self) -> None:
-        if self.attempt is None:
-            raise RuntimeError("only a run with a journal= can be suspended; use cancel()")
-        self.attempt.suspend(self)
 
     def crash(self, error: BaseException) -> None:
         """Stop because of an exception at the top of one of our tasks, which nobody catches."""
@@ -287,7 +268,9 @@ class Run:
         try:
             with anyio.CancelScope(deadline=self._deadline) as self._scope:
                 try:
-                    await self._execute_root()
+                    await self.recorder.execute(
+                        self._root, partial(self._root.execute, *self._work)
+                    )
                     if not scope_is_cancelled():
                         self.ending.root_answered()
                 finally:
@@ -305,12 +288,6 @@ class Run:
             self.resources.close()
         await self.resources.close_pool()
 
-    def _execute_root(self) -> Awaitable[object]:
-        work = partial(self._root.execute, *self._work)
-        if self.attempt is not None:
-            return self.attempt.execute(self._root, work)
-        return work() if current_activity() is None else _outside_activity(work)
-
     async def _finish(self, caller: nesting.Caller) -> None:
         self._is_working = False
         del self.resources
@@ -322,23 +299,21 @@ class Run:
             for run in [run for run in self._inner if run.ending.cause is not None]:
                 await run.join()
             on_end = self.options.on_end
-            if self.attempt is not None:
-                outcome, is_last = self.attempt.outcome, on_end is None
-                if error := await outcome.save(result, is_last=is_last, is_reported=is_last):
+            if self.recorder.is_durable:
+                if error := await self.recorder.save(result, is_last=on_end is None):
                     self.ending.hook_failed(error)
-                await outcome.look_up_if_not_owner()
                 result = self._conclude()
             if on_end is not None:
                 result = await self._report(on_end, result)
 
-        if self._inner or self.options.on_end is not None or self.attempt is not None:
+        if self._inner or self.options.on_end is not None or self.recorder.is_durable:
             await self.loop.undisturbed(wind_up)
         caller.run = None
         self._close(result)
 
     async def _report(self, on_end: OnEnd, result: Result[Any]) -> Result[Any]:
         """Call `on_end`, and record whether it has the usage. Returns the run's final result."""
-        failure = unsaved = None
+        failure = None
         try:
             await call_on_end(on_end, result)
         except Exception as error:
@@ -347,9 +322,7 @@ class Run:
             raise
         except BaseException as error:
             self.crash(error)
-        if self.attempt is not None:
-            outcome = self.attempt.outcome
-            unsaved = await outcome.save(result, is_last=True, is_reported=failure is None)
+        unsaved = await self.recorder.save_report(result, is_reported=failure is None)
         if failure is None and unsaved is None:
             return result
         for each in (each for each in (failure, unsaved) if each is not None):
@@ -371,14 +344,12 @@ class Run:
         while owed := ending.conclude(self._root.usage):  # `on_chunk` may fail on one of them
             self.send_all(owed)
         result = self._root.result(ending.status, ending.first_error, ending.fatal_error)
-        if self.attempt is not None:
-            return self.attempt.outcome.amend(result)
-        return result if self.server is None else attrs.evolve(result, run_id=self.server.id)
+        return self.recorder.amend(result)
 
     def _done_chunk(self, result: Result[Any]) -> StreamChunk:
         chunk = done_chunk(self.name, result)
-        if self.attempt is not None and result.status == "paused":
-            chunk.metadata["pending"] = [question.to_dict() for question in self.attempt.pending]
+        if result.status == "paused":
+            chunk.metadata["pending"] = self.recorder.pending()
         return chunk
 
     def _close(self, result: Result[Any]) -> None:

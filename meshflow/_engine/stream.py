@@ -16,9 +16,7 @@ from meshflow._engine.reader import NONE_ITEM, Reader
 from meshflow._util import checks
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.attempt import Attempt
     from meshflow._engine.run import Server
-    from meshflow._journal.lease import Lease
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -64,7 +62,7 @@ class Stream(AsyncGenerator[T_co, None]):
 
         It does not wait, so read on. Safe from any thread, at any time, repeatedly.
         """
-        self._reader.run.suspend()
+        self._reader.run.recorder.suspend(self._reader.run)
 
     async def aclose(self) -> None:
         """Stop the run and wait until nothing of it is at work, even if cancelled meanwhile."""
@@ -174,19 +172,20 @@ def total_usage_of(stream: Stream[Any]) -> Usage:
     return stream._reader.run.total_usage
 
 
-def lease_of(stream: Stream[Any]) -> Lease | None:
+def lease_of(stream: Stream[Any]) -> Any:
     """`None` unless the run has a journal."""
-    attempt = attempt_of(stream)
-    return None if attempt is None else attempt.lease
+    return getattr(attempt_of(stream), "lease", None)
 
 
-def attempt_of(stream: Stream[Any]) -> Attempt | None:
-    return stream._reader.run.attempt
+def attempt_of(stream: Stream[Any]) -> Any:
+    recorder = stream._reader.run.recorder
+    return recorder if recorder.is_durable else None
 
 
 def serve(stream: Stream[Any], server: Server) -> None:
     """Before the run starts. A failure of its `on_end` then goes to `server`, and ends no run."""
-    stream._reader.run.server = server
+    run = stream._reader.run
+    run.server, run.recorder.run_id = server, run.recorder.run_id or server.id
 
 
 def pause_now(stream: Stream[Any]) -> None:

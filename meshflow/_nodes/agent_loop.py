@@ -14,8 +14,8 @@ from meshflow._data.marks import files_owner, is_users, marked
 from meshflow._data.messages import Message
 from meshflow._data.pairing import NOT_STARTED
 from meshflow._data.results import Result
-from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
+from meshflow._engine.recorder import Address
 from meshflow._nodes import prompts
 from meshflow._nodes.assignment import Assignment, Transfer
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
@@ -24,12 +24,12 @@ from meshflow._nodes.middleware import showing_of
 from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.final_result import FinalResult
-from meshflow._steps.model_call import call_model, through_journal
+from meshflow._steps.model_call import call_model
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
 from meshflow._steps.step import Step
 from meshflow._steps.tool_call import PendingCall
-from meshflow._steps.tool_round import ToolRound, has_saved_results, refuse_calls
+from meshflow._steps.tool_round import ToolRound, refuse_calls
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Model, Reply, Request
@@ -203,10 +203,11 @@ class AgentLoop:
     async def _next_reply(self, writer: ReplyWriter) -> Reply:
         """Add the reply to the messages, or as much of it as there is."""
         ctx, name = self._ctx, self._agent.name
-        if self._round is not None and ctx.has_saved(*self._reply_keys):
+        if self._round is not None and ctx.recorder.get(*self._reply_keys) is not None:
             self._round.settle_answer()
         try:
-            reply = await through_journal(ctx, self._reply_keys, writer, partial(self._ask, writer))
+            ask = partial(self._ask, writer)
+            reply: Reply = await ctx.recorder.reply(self._reply_keys, writer, ask)
         except BaseException:
             if self._round is not None:
                 self._round.settle_answer()
@@ -226,7 +227,7 @@ class AgentLoop:
     async def _run_calls(self, reply: Reply) -> PendingCall | None:
         """Returns the call that ends the agent's turn, if one does."""
         agent, ctx, is_models = self._agent, self._ctx, self._final_call is None
-        if self._toolsets and not has_saved_results(ctx, self._reply_keys, reply):
+        if self._toolsets and not ctx.recorder.has_results(self._reply_keys, len(reply.tool_calls)):
             await self._list_tools()
         tools = self._tools
         is_last_step = self._steps == agent.max_steps
@@ -261,24 +262,22 @@ class AgentLoop:
         async def judge() -> tuple[str, str] | None:
             nonlocal refusal
             if (refusal := refusal or await self._validate(value)) is None:
-                if shape is not None and ctx.record is not None:
-                    from meshflow._engine.durable.values import as_saved
-
-                    ctx.record.put(value_key, as_saved(value))
+                if shape is not None:
+                    ctx.recorder.save_value(value_key, value)
                 return None
             if is_last_try:
                 raise refusal.error
             return str(refusal.error), refusal.correction
 
         key, value_key = (f"reply {self._reply_number} / {part}" for part in ("verdict", "value"))
-        was_judged = ctx.has_saved(key)
+        was_judged = ctx.recorder.get(key) is not None
         if shape is not None or self._agent.validate is not None or was_judged:
-            if (verdict := await ctx.decide(key, judge)) is not None:
+            if (verdict := await ctx.recorder.decide(key, judge)) is not None:
                 return _Refusal(refusal.error if refusal else OutputError(verdict[0]), verdict[1])
             if refusal is not None:
-                raise ctx.changed(f"{refusal.error}, although it was accepted before")
-        if was_judged and shape is not None and ctx.record is not None:
-            value = await self._as_accepted(shape, text, value, ctx.record.get(value_key))
+                raise ctx.recorder.changed(f"{refusal.error}, although it was accepted before")
+        if was_judged and shape is not None:
+            value = await self._as_accepted(shape, text, value, ctx.recorder.get(value_key))
         value = None if self._assignment.output_type is None else value
         return Result(
             status="completed", output=text, value=value, finish_reason=reply.finish_reason
@@ -299,7 +298,7 @@ class AgentLoop:
             return value if saved is None else restored(value, saved, shape)
         except ValueError:
             lost = f"the value that {self._ctx.name} answered with cannot be made again"
-            raise self._ctx.changed(lost) from None
+            raise self._ctx.recorder.changed(lost) from None
 
     async def _validate(self, value: object) -> _Refusal | None:
         if (validate := self._agent.validate) is None:

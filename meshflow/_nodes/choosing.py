@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from meshflow._data.files import File
-from meshflow._engine.context import Address
+from meshflow._engine.recorder import Address
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, execute_agent
 from meshflow._nodes.assignment import Assignment

@@ -20,7 +20,6 @@ from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
-from meshflow._util.awaitables import settled
 
 
 def _name_of(flow: Flow) -> str:
@@ -62,10 +61,7 @@ class Flow(Node[Any]):
     async def _execute(self, ctx: NodeContext) -> str | Result[Any]:
         children = ChildRuns(ctx, f"the flow {self.name}", fn=self.fn)
         answer = await children.during(partial(self._call, ctx, FlowContext(ctx, children)))
-        if isinstance(answer, Result) or ctx.record is None or ctx.record.was_cut_short:
-            return answer
-        await ctx.raise_if_stopped()
-        return await ctx.decide("answer", partial(settled, answer))
+        return answer if isinstance(answer, Result) else await ctx.recorder.answer(answer)
 
     async def _call(self, ctx: NodeContext, context: FlowContext[Any]) -> str | Result[Any]:
         with Step(ctx):

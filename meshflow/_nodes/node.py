@@ -15,11 +15,12 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result, T_co
 from meshflow._engine.context import Body
 from meshflow._engine.reader import Reader
+from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.run import Run
 from meshflow._engine.stream import Stream, drain, raising
+from meshflow._journal.journal import Journal, checked_run_id, lease_on
 from meshflow._nodes.answer import AnswerText
 from meshflow._nodes.as_tool import node_tool
-from meshflow._nodes.durability import after_earlier_attempts, attempt_for
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._steps.account import require_prices
 from meshflow._steps.settings import NodeContext, Settings, model_of
@@ -124,12 +125,27 @@ class Node(ToolSource, Generic[T_co]):
         in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
         root: Body[Settings] = check_prices_first if in_dollars else body
         kind = self._kind()
-        if (attempt := attempt_for(keywords, kind, inputs, lease)) is not None:
-            root = partial(after_earlier_attempts, attempt, root)
+        attempt = RunRecorder()
+        if (lease := lease or _lease_for(keywords)) is not None:
+            from meshflow._engine.durable.attempt import Attempt
+
+            attempt = Attempt(lease, inputs)
         run = Run(
             self.name, root, task, options, settings, attempt, kind=kind, is_detailed=is_detailed
         )
         return Stream(Reader(run))
+
+
+def _lease_for(keywords: RunOptions) -> Lease | None:
+    journal, run_id = keywords.get("journal"), keywords.get("run_id")
+    if journal is None and run_id is None:
+        return None
+    if journal is None:
+        raise ValueError("run_id= needs a journal=, or nothing would be saved")
+    checks.instance("journal", journal, Journal)
+    if run_id is None:
+        raise ValueError("journal= needs a run_id=, by which the run can be resumed")
+    return lease_on(journal, checked_run_id(run_id))
 
 
 # A public class hides these members from users, so other modules get at them through here.

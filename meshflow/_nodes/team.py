@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import attrs
 
@@ -27,9 +27,6 @@ from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 from meshflow.tools._base import Tool
-
-if TYPE_CHECKING:
-    from meshflow._engine.durable.race import Race
 
 
 def _pattern(value: str) -> str:
@@ -97,7 +94,9 @@ class Team(Node[Any]):
     async def _execute(self, ctx: NodeContext) -> Result[Any]:
         if self.pattern in ("sequential", "parallel", "race"):
             members = enumerate(self.agents)
-            ctx.require_children(lambda: {(f"member {n}",): each.name for n, each in members})
+            ctx.recorder.require_children(
+                lambda: {(f"member {n}",): each.name for n, each in members}
+            )
         return await _PATTERNS[self.pattern](self, ctx)
 
 
@@ -113,7 +112,7 @@ def _call_member(
 ) -> Awaitable[Result[Any]]:
     keys, body, kind = (f"member {index}",), body_of(member), kind_of(member)
     return ctx.call(
-        keys, member.name, body, task, kind=kind, inputs=inputs, check=check, share=share
+        keys, member.name, body, task, kind=kind, inputs=lambda: inputs, check=check, share=share
     )
 
 
@@ -154,8 +153,8 @@ async def _parallel(team: Team, ctx: NodeContext) -> Result[Any]:
 
 
 async def _race(team: Team, ctx: NodeContext) -> Result[Any]:
-    results, race = [], _saved_race(ctx)
-    if race is not None and (won := await race.replay_losers()) is not None:
+    results, race = [], ctx.recorder.race()
+    if (won := await race.replay_losers()) is not None:
         return await _call_member(ctx, won[0], _chosen(team, ctx, *won), ctx.task)
 
     async def compete(index: int) -> None:
@@ -163,29 +162,19 @@ async def _race(team: Team, ctx: NodeContext) -> Result[Any]:
         results.append(result)
         if result.status != "failed":
             group.cancel()
-            if race is not None:
-                race.finished(index, team.agents[index].name)
+            race.finished(index, team.agents[index].name)
 
     async with ctx.open_group() as group:
         group.start_each(compete, range(len(team.agents)), team.max_concurrency)
     answer = answers_among(ctx, results)[0]
-    if race is not None:
-        await race.save_losers()
+    await race.save_losers()
     return answer
-
-
-def _saved_race(ctx: NodeContext) -> Race | None:
-    if ctx.record is None or ctx.record.number is None:
-        return None
-    from meshflow._engine.durable.race import Race
-
-    return Race(ctx.record)
 
 
 def _chosen(team: Team, ctx: NodeContext, index: int, name: str) -> Node[Any]:
     """The member of a choice, which an earlier attempt may have made."""
     if index >= len(team.agents) or team.agents[index].name != name:
-        raise ctx.changed(f"{ctx.name} chose {name}, who is no longer its member {index}")
+        raise ctx.recorder.changed(f"{ctx.name} chose {name}, who is no longer its member {index}")
     return team.agents[index]
 
 
@@ -203,7 +192,7 @@ async def _route(team: Team, ctx: NodeContext) -> Result[Any]:
             )
         return 1 + others.index(chosen), chosen.name
 
-    index, name = await ctx.decide("route", pick)
+    index, name = await ctx.recorder.decide("route", pick)
     return await _call_member(ctx, index, _chosen(team, ctx, index, name), ctx.task, share="whole")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -16,10 +15,6 @@ from meshflow._steps.settings import NodeContext
 from meshflow._util import tracing
 from meshflow.models._base import Model, Reply, Request
 from meshflow.models._billing import Billing, billed_models, billing_of
-
-if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
-    from meshflow._journal.rows import Key
 
 _SAMPLE = Usage(input_tokens=1, output_tokens=1)
 
@@ -68,8 +63,8 @@ class RequestAccount:
         self._in_dollars = any(budget.cost_usd is not None for budget in budgets)
         self._output_rate = 0.0
         self._excess: Exception | None = None
-        self._estimate: Key | None = None
-        """Its entry in the journal, if the run has one."""
+        self._estimate: object = None
+        """The key under which the recorder has its estimate."""
         self._span: AbstractContextManager[object] | None = None
 
     @property
@@ -86,21 +81,18 @@ class RequestAccount:
                 raise refusal  # the caller is shielded from the cancellation
             self.limit = self._extend
         if not self._is_wrapper:
-            if self._ctx.record is not None:
-                await self._save_estimate(self._ctx.record)
+            self._estimate = self._ctx.recorder.estimate(self.billing.name, self._estimated_usage)
+            try:
+                await self._ctx.recorder.before_request()
+            except BaseException:
+                self.release()
+                raise
             self._span = tracing.tracer.request(self)
             self._span.__enter__()
 
-    async def _save_estimate(self, record: Record) -> None:
+    def _estimated_usage(self) -> Usage:
         usage = Usage(input_tokens=self.request.estimate(), requests=1, estimated=True)
-        usage = attrs.evolve(usage, cost_usd=self.billing.cost(usage))
-        self._estimate = record.estimate(self.billing.name, usage)
-        try:
-            await record.attempt.commit()
-            await self._ctx.raise_if_stopped()
-        except BaseException:
-            self.release()
-            raise
+        return attrs.evolve(usage, cost_usd=self.billing.cost(usage))
 
     def _reserve(self, reservation: Reservation) -> Exception | None:
         prompt = Usage(input_tokens=0 if self._is_wrapper else self.request.estimate())
@@ -122,14 +114,12 @@ class RequestAccount:
     def release(self) -> None:
         if self._reservation is not None:
             self._reservation.cancel()
-        if self._ctx.record is not None and self._estimate is not None:
-            self._ctx.record.attempt.lease.delete(self._estimate)
+        self._ctx.recorder.drop_estimate(self._estimate)
 
     def charge(self, usage: Usage) -> None:
         self.usage = usage
         self._ctx.charge(self.billing.name, usage)
-        if self._ctx.record is not None:
-            self._ctx.record.charge(self._estimate, self.billing.name, usage)
+        self._ctx.recorder.charge(self._estimate, self.billing.name, usage)
         if self._reservation is not None and (excess := self._reservation.settle(usage)):
             self._ctx.fail_run(excess)
         if self._in_dollars and usage.tokens and usage.cost_usd is None:

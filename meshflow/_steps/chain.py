@@ -2,7 +2,7 @@
 
 journal → the run's middleware → the agent's middleware → budget and retries → provider or function
 
-The journal's links are in `saved_reply` and `saved_call`. For a saved step they skip all the rest.
+The journal's links are the `Recorder`'s `reply` and a `CallRecorder`. A saved step skips the rest.
 """
 
 from __future__ import annotations

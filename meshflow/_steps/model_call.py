@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import attrs
 
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import as_received
-from meshflow._engine.context import Address
 from meshflow._steps.chain import chain
 from meshflow._steps.final_result import FinalResult
 from meshflow._steps.reply_writer import ReplyWriter
-from meshflow._steps.settings import Layer, NodeContext, ProceedWithModel
+from meshflow._steps.settings import Layer, ProceedWithModel
 from meshflow._steps.step import Step
 from meshflow._util import checks, tracing
 from meshflow._util.variables import Setting
 from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._calling import ask, call
-
-
-def through_journal(
-    ctx: NodeContext, keys: Address, writer: ReplyWriter, proceed: Callable[[], Awaitable[Reply]]
-) -> Awaitable[Reply]:
-    """The reply at `keys`. `proceed` makes the request and calls `call_model`, if need be."""
-    if ctx.record is None:
-        return proceed()
-    from meshflow._steps.saved_reply import saved_or_new_reply
-
-    return saved_or_new_reply(ctx.record, keys, writer, proceed)
 
 
 async def call_model(

@@ -1,4 +1,4 @@
-"""The journal's link in the chain of a tool call."""
+"""The journal's links in the chains of a model call and of a tool call."""
 
 from __future__ import annotations
 
@@ -7,21 +7,53 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from meshflow._data.errors import ToolError
+from meshflow._data.messages import Message
 from meshflow._engine.durable import playback
 from meshflow._engine.durable.fingerprints import digest
 from meshflow._engine.durable.saved_run import INTERRUPTED
+from meshflow._engine.recorder import Address
+from meshflow._steps.reply_writer import ReplyWriter
+from meshflow._steps.tool_call import CallRecorder, PendingCall
+from meshflow.models._base import Reply
 
 if TYPE_CHECKING:
     from meshflow._engine.durable.record import Record
-    from meshflow._steps.tool_call import PendingCall
 
 
-class SavedCall:
+async def saved_or_new_reply(
+    record: Record, keys: Address, writer: ReplyWriter, proceed: Callable[[], Awaitable[Reply]]
+) -> Reply:
+    key, contents = " / ".join(keys), record.attempt.contents
+    if (saved := record.get(key)) is not None:
+        message = contents.load_message(saved["message"])
+        await playback.play_all(record, saved.get("branches", ()))
+        await writer.replay(message.content)
+        return Reply(
+            tool_calls=message.tool_calls,
+            finish_reason=saved["finish_reason"],
+            opaque=message.opaque,
+        )
+    await record.begin_step(keys)
+    try:
+        reply = await proceed()
+    finally:
+        writer.note_text()
+    message = Message("assistant", writer.text, "", reply.tool_calls, opaque=reply.opaque)
+    saved = {"message": contents.save_message(message), "finish_reason": reply.finish_reason}
+    if branches := playback.branches_of(record.children_of_step(keys)):
+        saved["branches"] = branches
+    await record.save(key, saved)
+    return reply
+
+
+class SavedCall(CallRecorder):
     """A tool call's entry in the journal.
 
     Make it after `call.check()`. It changes `call.action` and `call.needs_approval` to agree with
     what earlier attempts saved.
     """
+
+    is_saved = True
 
     def __init__(self, record: Record, call: PendingCall) -> None:
         assert record.number is not None
@@ -56,20 +88,18 @@ class SavedCall:
                     f"tool {call.request.name} is now gone or of another kind"
                 )
 
-    @property
-    def idempotency_key(self) -> str:
+    def new_idempotency_key(self) -> str:
         return digest([self._attempt.lease.claimed.serial, *self._key])
 
     # Approval
 
-    @property
-    def needs_verdict(self) -> bool:
+    def needs_verdict(self, call: PendingCall) -> bool:
         has_verdict = self._attempt.questions.has_verdict(self._key)
-        return self._call.needs_approval and self._may_run and not has_verdict
+        return call.needs_approval and self._may_run and not has_verdict
 
     async def ask(self, node_name: str) -> bool:
         """Returns whether there is a new question to commit."""
-        if not self.needs_verdict:
+        if not self.needs_verdict(self._call):
             return False
         self._record.require_unfinished(self._call.keys)
         if self._attempt.questions.get(self._key) is None:
@@ -78,7 +108,8 @@ class SavedCall:
 
     async def verdict(self, approve: Callable[[], Awaitable[object]] | None) -> object:
         attempt, key, can_pause = self._attempt, self._key, self._record.can_pause
-        if approve is not None and self.needs_verdict and not (can_pause and attempt.is_suspended):
+        needs_verdict = self.needs_verdict(self._call)
+        if approve is not None and needs_verdict and not (can_pause and attempt.is_suspended):
             with attempt.until_suspended() if can_pause else nullcontext():
                 given = await approve()
                 attempt.lease.put_verdict(key, given if isinstance(given, str) else given is True)

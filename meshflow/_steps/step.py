@@ -6,7 +6,7 @@ import threading
 from types import TracebackType
 from typing import Self
 
-from meshflow._engine.context import Address
+from meshflow._engine.recorder import Address
 from meshflow._http.connections import pool_of
 from meshflow._http.pool import Pool
 from meshflow._steps.account import RequestAccount

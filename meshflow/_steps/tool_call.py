@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 import attrs
@@ -18,7 +18,7 @@ from meshflow._data.marks import shown_call
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import NOT_STARTED, tool_message
 from meshflow._data.verdicts import check_verdict
-from meshflow._engine.context import Address
+from meshflow._engine.recorder import Address
 from meshflow._steps.chain import chain
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.showing import Showing, withheld
@@ -29,10 +29,42 @@ from meshflow.tools._base import Action, CallSite, Tool, ToolSource
 from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
 
-if TYPE_CHECKING:
-    from meshflow._steps.saved_call import SavedCall
-
 DENIED = "the call was denied"
+
+
+class CallRecorder:
+    """Records one tool call. Like the base of `Recorder`, this class has no journal."""
+
+    is_saved = has_result = False
+
+    def needs_verdict(self, call: PendingCall) -> bool:
+        return call.needs_approval
+
+    def new_idempotency_key(self) -> str:
+        return os.urandom(16).hex()
+
+    async def verdict(self, approve: Callable[[], Awaitable[object]] | None) -> object:
+        assert approve is not None
+        return await approve()
+
+    async def replay(self) -> None:
+        """Play back what the call sent, if it `has_result`."""
+
+    def around(self, run: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        return run()
+
+    async def skip_if_given_up(self, number: int) -> bool:
+        """If the node's run `number` failed in an earlier attempt, play it back and say so."""
+        return False
+
+    async def save_result(self) -> None:
+        """Save the call's result as it is now."""
+
+    def amend_result(self) -> None:
+        """Middleware has changed the result of a final tool."""
+
+
+_UNSAVED = CallRecorder()
 
 
 class PendingCall:
@@ -56,8 +88,7 @@ class PendingCall:
         self.may_have_acted = False
         self.has_result = False
         """Whether `result` is the call's own, and not what stands in for one."""
-        self.saved: SavedCall | None = None
-        """Set if the call is saved in a journal."""
+        self.recorder = _UNSAVED
         self._tools = tools
         self.fail(NOT_STARTED)
 
@@ -78,14 +109,6 @@ class PendingCall:
         """Whether a resume may run it again. A node repeats none of its own steps."""
         is_idempotent = self.tool is not None and self.tool.idempotent
         return is_idempotent or self.is_node or bool(self.transfers_to)
-
-    @property
-    def needs_verdict(self) -> bool:
-        return self.needs_approval if self.saved is None else self.saved.needs_verdict
-
-    @property
-    def is_replayed(self) -> bool:
-        return self.saved is not None and self.saved.has_result
 
     def check(self) -> None:
         """This comes before approval, so that nobody is asked about a call that cannot run."""
@@ -115,8 +138,8 @@ async def call_tool(
     """Set `call.result`. What the model can put right goes there, and anything else is raised."""
     try:
         with tracing.tracer.tool(call, ctx.name), ctx.tool_call(), Step(ctx, call.keys) as step:
-            if call.saved is not None and call.is_replayed:
-                return await call.saved.replay()
+            if call.recorder.has_result:
+                return await call.recorder.replay()
             if isinstance(call.action, Exception):
                 raise call.action
             assert call.tool is not None
@@ -124,7 +147,7 @@ async def call_tool(
             await _get_approval(ctx, call)
             execution = _Execution(step, call, call.tool, call.action, host)
             run = partial(host.during, partial(execution.through, middleware))
-            await (run() if call.saved is None else call.saved.around(run))
+            await call.recorder.around(run)
     except Exception as error:
         if not all(isinstance(leaf, ToolError) for leaf in leaves(error)):
             # Its text may hold anything, and this goes into the history.
@@ -137,15 +160,14 @@ async def call_tool(
         call.give(tool_message(call.request, describe(error), failed=True))
     call.has_result = True
     showing = call.showing
-    if call.saved is not None and showing is not None and showing.takes_time:
-        await call.saved.save_result()  # or a crash meanwhile would lose it
+    if showing is not None and showing.takes_time:
+        await call.recorder.save_result()  # or a crash meanwhile would lose it
     try:
         if showing is not None:  # readers get a final result as the reply that it becomes
             show = showing.files if call.is_final and not call.result.failed else showing.result
             call.result = await show(call.request, call.result)
     finally:
-        if call.saved is not None:
-            await call.saved.save_result()
+        await call.recorder.save_result()
     return None
 
 
@@ -159,7 +181,7 @@ async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
             check_verdict(given)
             return given
 
-        verdict = await (ask() if call.saved is None else call.saved.verdict(approve and ask))
+        verdict = await call.recorder.verdict(approve and ask)
         if verdict is not True:
             reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
             raise ToolError(DENIED + reason)
@@ -201,7 +223,7 @@ class _Execution:
         ctx, call, tool = self._step.ctx, self._call, self._tool
         self._around_middleware.shield, self._around_middleware.deadline = False, math.inf
         number = next(self._runs)
-        while call.is_node and call.saved and await call.saved.skip_if_given_up(number):
+        while call.is_node and await call.recorder.skip_if_given_up(number):
             number = next(self._runs)
         # An earlier run may have changed the lists and objects among its arguments.
         action = self._action if number == 1 else tool.prepare(call.request)

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.marks import marked, shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
 from meshflow._data.pairing import tool_message
-from meshflow._engine.context import Address
 from meshflow._engine.open_node import OpenNode
+from meshflow._engine.recorder import Address
 from meshflow._steps.settings import Layer, NodeContext
 from meshflow._steps.showing import Showing, as_shown
 from meshflow._steps.tool_call import PendingCall, call_tool
 from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
 from meshflow.tools._context import CallHost
-
-if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
 
 _CANNOT_PAUSE = (
     ", and cannot pause here: beneath a tool that is not idempotent, middleware or a step, "
@@ -74,8 +70,9 @@ class ToolRound:
                     call.action = ToolError(f"not run: the reply that made this call {cause}")
                 else:
                     call.check()
-            if ctx.record is not None:
-                await self._consult_journal(ctx.record, pending)
+            self._is_replayed = ctx.recorder.is_replaying
+            has_approver = ctx.settings.approve is not None
+            await ctx.recorder.tool_calls(pending, ctx.name, has_approver=has_approver)
             for call in pending:
                 await self._announce(call)
             self._require_approver(pending)
@@ -112,8 +109,7 @@ class ToolRound:
             call.result = as_shown(result, call.request, outcome)
         if call.result is not before:
             self._ctx.messages[self._ctx.messages.index(before)] = call.result
-            if call.saved is not None:
-                call.saved.amend_result()
+            call.recorder.amend_result()
         self._close([call])
 
     def _close(self, calls: list[PendingCall]) -> None:
@@ -125,35 +121,20 @@ class ToolRound:
                 [
                     MadeCall(ctx.name, call.request, call.result if call.has_result else None)
                     for call in calls
-                    if call.saved is None and (call.has_result or call.may_have_acted)
+                    if not call.recorder.is_saved and (call.has_result or call.may_have_acted)
                 ]
             )
 
-    async def _consult_journal(self, record: Record, pending: list[PendingCall]) -> None:
-        """Questions are saved before they are announced, so that a reader can answer at once."""
-        from meshflow._steps.saved_call import SavedCall
-
-        self._is_replayed = record.is_replaying
-        if record.number is None:
-            return
-        has_news, can_ask = False, record.can_pause or self._ctx.settings.approve is not None
-        for call in pending:
-            call.saved = SavedCall(record, call)
-        for saved in (call.saved for call in pending if call.saved and can_ask):
-            has_news |= await saved.ask(self._ctx.name)
-        if has_news:
-            await record.attempt.commit()
-
     def _require_approver(self, pending: list[PendingCall]) -> None:
-        record = self._ctx.record
-        if self._ctx.settings.approve is not None or (record is not None and record.can_pause):
+        recorder = self._ctx.recorder
+        if self._ctx.settings.approve is not None or recorder.can_pause:
             return
-        for name in (call.request.name for call in pending if call.needs_verdict):
+        for name in (call.request.name for call in pending if call.recorder.needs_verdict(call)):
             need = f"the tool {name} needs approval"
             message = f"{need}, but the run has no approve="
-            if record is None:
-                raise NobodyToAsk(message, need)
-            raise MeshflowError(message + _CANNOT_PAUSE)
+            if recorder.is_durable:
+                raise MeshflowError(message + _CANNOT_PAUSE)
+            raise NobodyToAsk(message, need)
 
     async def _announce(self, call: PendingCall) -> None:
         if self._ctx.is_quiet and call.needs_approval:
@@ -184,7 +165,12 @@ class ToolRound:
             result, summaries = shown_message(call.result)
             files = {"files": summaries} if summaries else {}
             self._send(
-                call, "tool_result", result.content, call.is_replayed, failed=result.failed, **files
+                call,
+                "tool_result",
+                result.content,
+                call.recorder.has_result,
+                failed=result.failed,
+                **files,
             )
 
     def _send(
@@ -199,11 +185,3 @@ class ToolRound:
 
 def refuse_calls(ctx: NodeContext, calls: Iterable[ToolCall], reason: str) -> None:
     ctx.messages.extend(tool_message(call, reason, failed=True) for call in calls)
-
-
-def has_saved_results(ctx: NodeContext, reply_keys: Address, reply: Reply) -> bool:
-    """Whether the calls of `reply` can all be replayed, and so need no tools."""
-    if (record := ctx.record) is None:
-        return False
-    keys = (" / ".join((*reply_keys, f"call {n}")) for n in range(len(reply.tool_calls)))
-    return all("message" in (record.get(key) or ()) for key in keys)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 import attrs
 
 from meshflow._data.errors import MeshflowError, RunChanged
-from meshflow._data.results import FINISHED
+from meshflow._data.results import FINISHED, Result
+from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._engine.durable.background import beside
 from meshflow._engine.durable.contents import Contents
@@ -21,8 +22,11 @@ from meshflow._engine.durable.questions import Questions
 from meshflow._engine.durable.record import Record
 from meshflow._engine.durable.spending import Spending
 from meshflow._engine.failures import Unwinding
+from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question
+from meshflow._steps.budget import count_earlier
+from meshflow._steps.settings import Settings
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
@@ -36,13 +40,10 @@ class _Waiter:
     woken: anyio.Event = attrs.field(factory=anyio.Event)
 
 
-class Attempt:
-    """Runs the root call under the run's lease.
+class Attempt(RunRecorder):
+    """Runs the root call under the run's lease. `inputs` are those of a Crew's `kickoff`."""
 
-    Args:
-        kind: The root node's, for the run's fingerprint.
-        inputs: Those of a Crew's `kickoff`, which are saved with the task.
-    """
+    is_durable = True
 
     # These exist once the run is claimed.
     run: Run
@@ -52,16 +53,15 @@ class Attempt:
     _activity: Activity
     _idle: anyio.Event
 
-    def __init__(self, lease: Lease, kind: str, inputs: Mapping[str, str] | None) -> None:
+    def __init__(self, lease: Lease, inputs: Mapping[str, str] | None) -> None:
+        super().__init__(lease.run_id)
         self.lease = lease
         self.is_suspended = False
-        self.pending: list[Question] = []
+        self.waits_for: list[Question] = []
         """What the run waits for, once it has paused."""
         self.refusal: Exception | None = None
         """What stops the run at its first new step."""
-        self.has_approver = False
         self.outcome = Outcome(self)
-        self._kind = kind
         self._inputs = inputs
         self._root: Record | None = None
         self._is_at_work = False
@@ -89,7 +89,7 @@ class Attempt:
     async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
         self.run = run = root.run
         inputs = {"task": root.task, "history": root.history, "files": root.files}
-        identity = fingerprint(self._kind, root.name, **inputs)
+        identity = fingerprint(root.kind, root.name, **inputs)
         self.outcome.start = root.messages[0], identity
         try:
             # A server has reserved the run, so the claim is quick, and even a stop needs it.
@@ -105,11 +105,12 @@ class Attempt:
             contents.put(
                 RUN_NODE, "start", {"task": root.task, "inputs": self._inputs, "files": files}
             )
+        self._continue_from_earlier(cast(Settings, run.settings))
         self._root = Record.root(self)
         self._root.attach(root)
         self.set_state(usage=root.usage)
         self._idle, self._activity = anyio.Event(), Activity(lambda: self._idle.set())
-        self.lease.on_news = partial(run.loop.call_soon, self.wake_waiters)
+        self.lease.on_news = partial(run.loop.call_soon, self.review)
         self._is_at_work = True
         if self.is_suspended:
             self._suspend()
@@ -126,6 +127,16 @@ class Attempt:
 
         with within(self._activity):
             await beside(self._pause_when_idle, until_done)
+
+    def _continue_from_earlier(self, settings: Settings) -> None:
+        """Tell the run of the call ids and the usage in its journal."""
+        claim, spent = self.lease.claimed, self.spending.by_attempt
+        self.has_approver = settings.approve is not None
+        self.follows_verdict = claim.status == "paused" and bool(claim.questions)
+        settings.call_ids.update(self.contents.call_ids())
+        if settings.budget is not None:
+            excess = count_earlier(settings.budget, claim.serial, claim.attempt, spent)
+            self.refusal = excess if spent else None
 
     def set_state(self, **fields: Any) -> None:
         self.lease.state = attrs.evolve(self.lease.state, **fields)
@@ -152,6 +163,25 @@ class Attempt:
         self.run.stop(error)
         return error
 
+    # The end
+
+    def unreported(self, total: Usage) -> Usage:
+        return sum(self.outcome.usage_by_model.values(), NO_USAGE)
+
+    def amend(self, result: Result[Any]) -> Result[Any]:
+        return self.outcome.amend(result)
+
+    def pending(self) -> list[dict[str, str]]:
+        return [question.to_dict() for question in self.waits_for]
+
+    async def save(self, result: Result[Any], *, is_last: bool) -> Exception | None:
+        error = await self.outcome.save(result, is_last=is_last, is_reported=is_last)
+        await self.outcome.look_up_if_not_owner()
+        return error
+
+    async def save_report(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
+        return await self.outcome.save(result, is_last=True, is_reported=is_reported)
+
     # Waiting and pausing
 
     async def wait_until(self, is_over: Callable[[], bool]) -> None:
@@ -169,8 +199,7 @@ class Attempt:
         if not is_over():
             raise Unwinding
 
-    def wake_waiters(self) -> None:
-        """After news from the journal, or a stop."""
+    def review(self) -> None:
         if not self._is_at_work:
             return
         if self.lease.lost is not None and self.failure is None:
@@ -220,7 +249,7 @@ class Attempt:
                 status = self.lease.state.status
                 self.set_state(status=status if self.is_finished else "paused")
                 if await self.try_commit() and self._may_pause():
-                    self.pending = self.questions.pending
+                    self.waits_for = self.questions.pending
                     self.run.pause()
                 else:
                     self.set_state(status=status)

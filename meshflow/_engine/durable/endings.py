@@ -1,6 +1,6 @@
-"""Calls that the run went on without: those that failed, and those that it cancelled.
+"""Saves failed and cancelled calls, so that a resume replays them instead of running them again.
 
-What followed may depend on that, so the next attempt must not try such a call again.
+What followed such a call may depend on how it ended.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from meshflow._engine.durable import playback
 from meshflow._engine.durable.contents import Contents
 from meshflow._engine.durable.exceptions import load_exception, save_exception
 from meshflow._engine.durable.values import as_saved
+from meshflow._engine.recorder import RaceRecorder
 from meshflow._journal.encoding import compact, load
 
 if TYPE_CHECKING:
@@ -115,6 +116,38 @@ def save_cancelled(record: Record, seconds: float) -> None:
 def _save(record: Record, ending: dict[str, Any]) -> None:
     record.put("ending", ending)
     record.withdraw_questions()
+
+
+class SavedRace(RaceRecorder):
+    """Saves the winner, and what the other members had sent by the time they stopped."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    async def replay_losers(self) -> tuple[int, str] | None:
+        if (winner := self._record.get("winner")) is None:
+            return None
+        if (losers := self._record.get("losers")) is not None:
+            await playback.play_all(self._record, losers["branches"])
+        return winner["index"], winner["name"]
+
+    def finished(self, index: int, name: str) -> None:
+        """The first to finish is saved at once, since the others may be slow to stop."""
+        record = self._record
+        if record.get("winner") is None:
+            record.put("winner", {"index": index, "name": name})
+            failed = [loser for loser in self._losers() if loser.failure is not None]
+            record.put("losers", {"branches": playback.branches_of(failed)})
+            for loser in self._losers():
+                loser.withdraw_questions()
+
+    async def save_losers(self) -> None:
+        self._record.put("losers", {"branches": playback.branches_of(self._losers())})
+        await self._record.attempt.commit()
+
+    def _losers(self) -> list[Record]:
+        keys = (f"member {self._record.get('winner')['index']}",)
+        return [child for child in self._record.children if child.keys != keys]
 
 
 # Results

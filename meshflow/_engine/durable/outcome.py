@@ -102,7 +102,7 @@ class Outcome:
             no_answer: dict[str, Any] = {"output": "", "value": None, "finish_reason": ""}
             result = attrs.evolve(result, status="paused", fatal_error=None, **no_answer)
         if result.status == "paused":
-            pending = [question.call for question in attempt.pending]
+            pending = [question.call for question in attempt.waits_for]
             return attrs.evolve(result, messages=[], transcript=[], pending=pending)
         if found is not None:
             return self._with_saved_messages(result, Contents(self._lease, found))

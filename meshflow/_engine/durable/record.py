@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import RunChanged
 from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
 from meshflow._data.usage import Usage
@@ -23,9 +25,19 @@ from meshflow._engine.durable.contents import Keys
 from meshflow._engine.durable.fingerprints import Fingerprint, Identity, fingerprint
 from meshflow._engine.durable.playback import STARTS
 from meshflow._engine.durable.saved_run import SavedNode
+from meshflow._engine.durable.user_calls import saved_user_calls
+from meshflow._engine.durable.user_steps import UserCode
+from meshflow._engine.durable.values import as_saved
 from meshflow._engine.failures import Unwinding
+from meshflow._engine.recorder import RaceRecorder, Recorder, UserCalls, Work
 from meshflow._journal.queries import differences
 from meshflow._journal.rows import RUN_NODE, Key
+from meshflow._steps.reply_writer import ReplyWriter
+from meshflow._steps.saved_call import SavedCall, saved_or_new_reply
+from meshflow._steps.settings import NodeContext
+from meshflow._steps.tool_call import PendingCall
+from meshflow._util.awaitables import settled
+from meshflow.models._base import Reply
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
@@ -41,15 +53,17 @@ next_moment = itertools.count(1).__next__
 
 
 @attrs.define(eq=False)
-class Record:
+class Record(Recorder):
+    is_durable = True
+
     attempt: Attempt
     parent: Record | None
     keys: Keys
     fingerprint: Fingerprint
     number: int | None
     """`None` for a call that is a part of some step, so that only its usage is saved."""
-    can_pause: bool
-    is_replaying: bool
+    can_pause: bool = attrs.field()
+    is_replaying: bool = attrs.field()
     """An earlier attempt began this call, and nothing new has happened in it yet."""
 
     details: dict[str, Any] = attrs.field(factory=dict, init=False)
@@ -80,7 +94,7 @@ class Record:
         number = known[0] if known else attempt.contents.new_number()
         return cls(attempt, None, (), {}, number, can_pause=True, is_replaying=bool(known))
 
-    def child(self, keys: Keys, identity: Identity | None, *, can_pause: bool = True) -> Record:
+    def new_child(self, keys: Keys, identity: Identity | None, *, can_pause: bool = True) -> Record:
         """Without `identity`, the child is not saved. Raises `RunChanged` if it is not the same."""
         number, known = None, None
         if identity is not None and self.number is not None:
@@ -94,8 +108,8 @@ class Record:
         self._by_step.setdefault(keys[:-1], []).append(child)
         return child
 
-    def child_node(self, keys: Keys, kind: str, name: str, task: object) -> Record:
-        return self.child(keys, (fingerprint(kind, name, task=task), {}))
+    def child(self, keys: Keys, kind: str, name: str, inputs: Callable[[], object]) -> Record:
+        return self.new_child(keys, (fingerprint(kind, name, task=inputs()), {}))
 
     def _find(self, number: int, keys: Keys, identity: Identity) -> int | None:
         contents, (marks, details) = self.attempt.contents, identity
@@ -146,14 +160,13 @@ class Record:
                     raise attempt.changed(f"{address} was saved with {changed}")
 
     def made_calls(self, name: str) -> Iterator[MadeCall]:
-        """The saved tool calls that began at or beneath it, if any began beneath it."""
         if self.number is not None and self.attempt.contents.children(self.number):
             yield from SavedNode(self.attempt.contents, self.number, name).made_calls()
 
     # Its call
 
     def attach(self, call: Call) -> None:
-        self.call, call.record = call, self
+        self.call, call.recorder = call, self
         self.details["quiet"] = call.quiet
         if call.share is not None:
             self.details["share"] = call.share
@@ -188,7 +201,6 @@ class Record:
             self.put("output", {"text": text})
 
     def went_on_from(self, failure: Exception) -> None:
-        """This call has failed, and its parent tolerates that."""
         if not (self.is_from_user_code or self.attempt.run.is_stopping()):
             self.end(failure)
             endings.save_failed(self)
@@ -255,13 +267,52 @@ class Record:
                 await self.attempt.commit()
         return saved["value"]  # type: ignore[no-any-return]
 
+    async def answer(self, text: str) -> str:
+        if self.was_cut_short:
+            return text
+        await self.attempt.run.raise_if_stopped()
+        return await self.decide("answer", partial(settled, text))
+
+    def save_value(self, key: str, value: object) -> None:
+        self.put(key, as_saved(value))
+
+    def changed(self, how: str) -> RunChanged:
+        return self.attempt.changed(how)
+
+    def race(self) -> RaceRecorder:
+        return RaceRecorder() if self.number is None else endings.SavedRace(self)
+
     def withdraw_questions(self) -> None:
         """Close the open questions at and beneath this call, because it will not go on."""
         if (number := self.number) is not None:
             lineage = self.attempt.contents.lineage
             self.attempt.questions.withdraw(lambda key: number in lineage(key[0]))
 
-    # New steps
+    # Steps
+
+    def reply(self, keys: Keys, writer: ReplyWriter, proceed: Work[Reply]) -> Awaitable[Reply]:
+        return saved_or_new_reply(self, keys, writer, proceed)
+
+    async def tool_calls(
+        self, calls: Sequence[PendingCall], name: str, *, has_approver: bool
+    ) -> None:
+        """Questions are saved before they are announced, so that a reader can answer at once."""
+        if self.number is not None:
+            saved = []
+            for call in calls:
+                call.recorder = each = SavedCall(self, call)
+                saved.append(each)
+            if (self.can_pause or has_approver) and any([await each.ask(name) for each in saved]):
+                await self.attempt.commit()
+
+    def has_results(self, keys: Keys, count: int) -> bool:
+        names = (" / ".join((*keys, f"call {number}")) for number in range(count))
+        return all("message" in (self.get(name) or ()) for name in names)
+
+    def user_calls(
+        self, ctx: NodeContext, caller: str, keys: Keys, fn: object, tool_call: PendingCall | None
+    ) -> UserCalls:
+        return saved_user_calls(self, UserCode(ctx, caller, fn), keys, tool_call)
 
     def require_unfinished(self, keys: Keys) -> None:
         if self.number is not None and self.attempt.is_finished:
@@ -306,12 +357,19 @@ class Record:
 
     # Requests
 
-    def estimate(self, model: str, usage: Usage) -> Key:
-        """Save a request's estimated usage, which counts if the process dies before `charge`."""
-        return self._put_usage(None, model, usage, is_final=False)
+    def estimate(self, model: str, usage: Callable[[], Usage]) -> Key:
+        return self._put_usage(None, model, usage(), is_final=False)
 
-    def charge(self, estimate: Key | None, model: str, usage: Usage) -> None:
-        self._put_usage(estimate, model, usage, is_final=True)
+    async def before_request(self) -> None:
+        await self.attempt.commit()
+        await self.attempt.run.raise_if_stopped()
+
+    def drop_estimate(self, key: Key | None) -> None:
+        if key is not None:
+            self.attempt.lease.delete(key)
+
+    def charge(self, key: Key | None, model: str, usage: Usage) -> None:
+        self._put_usage(key, model, usage, is_final=True)
         self.attempt.set_state(usage=self.attempt.run.total_usage)
 
     def _put_usage(self, key: Key | None, model: str, usage: Usage, *, is_final: bool) -> Key:

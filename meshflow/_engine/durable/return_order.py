@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.lowlevel
 
-from meshflow._engine.durable.record import Record
 from meshflow._util.timings import timings
+
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
 
 TURNS_BETWEEN_RETURNS = 8
 """Turns of the event loop. In `asyncio.wait` and its like, a return takes some to be noticed."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import anyio
 
-from meshflow._engine.durable.record import Record
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
+
 
 SLACK_SECONDS = 1.0
 SHIELDED_SECONDS = 0.25
@@ -26,7 +28,7 @@ class Timeouts:
 
     # Within a call
 
-    async def wait_to_be_cancelled(self, record: Record, seconds: float, owner: str) -> NoReturn:
+    async def wait_to_be_cancelled(self, record: Record, seconds: float, caller: str) -> NoReturn:
         """Wait for the user's code to cancel this call, as it first did after `seconds`.
 
         Raises `RunChanged` if it does not.
@@ -35,7 +37,7 @@ class Timeouts:
         left = 0 if deadline is None else deadline - anyio.current_time()
         await record.sleep(max(left, 2 * seconds) + SLACK_SECONDS)
         raise record.attempt.changed(
-            f"{owner} cancelled its call {record.quoted_address(())} and went on, "
+            f"{caller} cancelled its call {record.quoted_address(())} and went on, "
             "but has not cancelled it this time"
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
@@ -16,38 +16,53 @@ from meshflow._engine.durable import endings, playback
 from meshflow._engine.durable.background import beside
 from meshflow._engine.durable.contents import Keys
 from meshflow._engine.durable.fingerprints import Identity
-from meshflow._engine.durable.record import Record
 from meshflow._engine.durable.return_order import ReturnOrder
 from meshflow._engine.durable.timeouts import Timeouts
 from meshflow._engine.durable.unreached import Unreached
-from meshflow._engine.durable.user_steps import is_in_step_of
+from meshflow._engine.durable.user_steps import SavedUserCalls, UserCode, is_in_step_of
+from meshflow._steps.step import current_step
+from meshflow._steps.tool_call import PendingCall
 from meshflow._util.timings import timings
 
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
+
 T = TypeVar("T")
-Work = Callable[[Record], Awaitable[T]]
+Work = Callable[["Record"], Awaitable[T]]
 
 
-class CallsInStep:
+def saved_user_calls(
+    record: Record, user: UserCode, keys: Keys, call: PendingCall | None
+) -> SavedUserCalls:
+    """`keys` are those of the step in which the code runs, and `call` is its tool call, if any."""
+    if call is not None:
+        if call.tool is None or not (call.tool.idempotent and call.recorder.is_saved):
+            return CallsInStep(record.new_child(keys, None), user, ())
+        own = record.new_child(keys, ({}, {"code": user.code.digest}))
+        return RepeatedCalls(own, user, is_step=True, in_thread=call.tool.needs_thread)
+    if keys or record.number is None:
+        return CallsInStep(record, user, keys)
+    record.details["code"] = user.code.digest
+    return RepeatedCalls(record, user)
+
+
+class CallsInStep(SavedUserCalls):
     """For code that is a part of a step, and so is skipped once that is saved.
 
     Only a call with a key is saved, under `record`, where a later step may find it too.
     """
 
-    def __init__(self, record: Record, owner: str, keys: Keys) -> None:
-        self._record = record
-        self._owner = owner
+    def __init__(self, record: Record, user: UserCode, keys: Keys) -> None:
+        super().__init__(record, user)
         self._keys = keys
-
-    async def during(self, code: Callable[[], Awaitable[T]]) -> T:
-        return await code()
 
     async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
         parent, keys = self._record, (f"key {key}",)
         if key is None or parent.number is None:
-            return await work(parent.child((*self._keys, "run"), None))
+            return await work(parent.new_child((*self._keys, "run"), None))
         if keys in parent.keys_in_use:
-            raise MeshflowError(f"{self._owner} has two calls at once with the key {key!r}")
-        record = parent.child(keys, identity(), can_pause=False)
+            raise MeshflowError(f"{self.caller} has two calls at once with the key {key!r}")
+        record = parent.new_child(keys, identity(), can_pause=False)
         record.is_from_user_code = record.details["in_step"] = True
         parent.keys_in_use.add(keys)
         try:
@@ -56,12 +71,11 @@ class CallsInStep:
             parent.keys_in_use.remove(keys)
 
 
-class RepeatedCalls:
+class RepeatedCalls(SavedUserCalls):
     """For code that runs again in each attempt: a Flow, or an idempotent tool.
 
     Args:
         is_step: The code is a tool's, which is at work whenever it has no call open.
-        is_beneath: Whether the current task is in another node's step, and so counts as working.
         in_thread: It makes each call from a new task, but one at a time.
     """
 
@@ -71,17 +85,9 @@ class RepeatedCalls:
     _timeouts: Timeouts
 
     def __init__(
-        self,
-        record: Record,
-        owner: str,
-        is_beneath: Callable[[], bool],
-        *,
-        is_step: bool = False,
-        in_thread: bool = False,
+        self, record: Record, user: UserCode, *, is_step: bool = False, in_thread: bool = False
     ) -> None:
-        self._record = record
-        self._owner = owner
-        self._is_beneath = is_beneath
+        super().__init__(record, user)
         self._is_step = is_step
         self._in_thread = in_thread
         self._own_task = self._ordinal = self._open_calls = 0
@@ -169,16 +175,24 @@ class RepeatedCalls:
         is_unwinding = not isinstance(sys.exception(), Exception | None)
         return self._was_interrupted or (is_unwinding and self._is_cancelled())
 
+    def _is_beneath(self) -> bool:
+        """Whether the current task is in another node's step, and so counts as working.
+
+        A tool is, if it is defined inside a flow and uses that flow's context.
+        """
+        step, ctx = current_step(), self._user.ctx
+        return step is not None and step.ctx is not ctx and step.address != step.ctx.address
+
     # A call
 
     async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
         if is_in_step_of(self._record) or self._is_cleaning_up():
-            return await work(self._record.child(("run",), None))
+            return await work(self._record.new_child(("run",), None))
         is_own = self._in_thread or anyio.get_current_task().id == self._own_task
         keys = self._keys_for(key, is_own)
         self._save_endings()
         self._timeouts.went_on()
-        record = self._record.child(keys, identity(), can_pause=not self._is_beneath())
+        record = self._record.new_child(keys, identity(), can_pause=not self._is_beneath())
         record.is_from_user_code, record.handling = True, sys.exception()
         record.details.update(own=is_own, began=self._order.elapsed)
         self._order.count_call()
@@ -217,21 +231,21 @@ class RepeatedCalls:
             return (f"run {self._ordinal}",)
         if key is None:
             raise MeshflowError(
-                f"{self._owner} has made a call from a task of its own, so in a run with a journal "
+                f"{self.caller} has made a call from a task of its own, so in a run with a journal "
                 "that call needs a key=, such as the index or the id of what it works on"
             )
         keys: Keys = (f"key {key}",)
         while self._is_step and keys in self._ended:  # middleware may run a tool again
             keys = (*keys, "again")
         if keys in self._record.keys_in_use:
-            raise MeshflowError(f"{self._owner} has made two calls with the key {key!r}")
+            raise MeshflowError(f"{self.caller} has made two calls with the key {key!r}")
         self._record.keys_in_use.add(keys)
         return keys
 
     async def _perform(self, record: Record, work: Work[T]) -> T:
         if (ending := record.get("ending")) is not None and ending["status"] == "cancelled":
             await playback.play_all(self._record, ending["branches"])
-            await self._timeouts.wait_to_be_cancelled(record, ending["seconds"], self._owner)
+            await self._timeouts.wait_to_be_cancelled(record, ending["seconds"], self.caller)
         self._order.begin(record)
         try:
             value = await work(record)

@@ -1,25 +1,114 @@
-"""`ctx.step` and `ctx.ask`, in a run with a journal."""
+"""`ctx.run`, `ctx.step` and `ctx.ask`, in a run with a journal."""
 
 from __future__ import annotations
 
+import abc
 import copy
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
 
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, new_call_id
-from meshflow._engine.context import Context
+from meshflow._data.notes import without_notes
+from meshflow._data.results import Result
 from meshflow._engine.durable import endings
-from meshflow._engine.durable.arguments import Digests
-from meshflow._engine.durable.record import Record
+from meshflow._engine.durable.arguments import Arguments, Digests
+from meshflow._engine.durable.code import Code
+from meshflow._engine.durable.fingerprints import Identity, fingerprint
 from meshflow._engine.durable.retelling import UNANSWERED
+from meshflow._engine.recorder import CallChild, ChildRun, UserCalls, Work
 from meshflow._journal.encoding import dumps
+from meshflow._steps.settings import NodeContext
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import snapshot
 from meshflow._util.variables import Setting
 
+if TYPE_CHECKING:
+    from meshflow._engine.durable.record import Record
+
+T = TypeVar("T")
+
 _stepping: ContextVar[Record | None] = ContextVar("meshflow ctx.step", default=None)
+
+
+@attrs.define
+class UserCode:
+    """A Flow's function, a tool's or middleware, and the node in which it runs."""
+
+    ctx: NodeContext
+    caller: str
+    fn: object
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.fn)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.code, self.ctx.settings.deps)
+
+
+class SavedUserCalls(UserCalls, abc.ABC):
+    """Gives each call its identity. A subclass decides where the call is saved."""
+
+    def __init__(self, record: Record, user: UserCode) -> None:
+        super().__init__(user.caller)
+        self._record = record
+        self._user = user
+
+    @abc.abstractmethod
+    async def call(
+        self,
+        key: str | None,
+        identity: Callable[[], Identity],
+        work: Callable[[Record], Awaitable[T]],
+    ) -> T: ...
+
+    def run(self, key: str | None, asked: ChildRun, call: CallChild) -> Awaitable[Result[Any]]:
+        kind, name, task, history, files, with_values = asked
+        ctx = self._user.ctx
+
+        def identity() -> Identity:
+            # The caller's own task and history are left out, since meshflow may have worded them.
+            known = len(ctx.history)
+            extends = history is not None and history[:known] == ctx.history
+            added = None if history is None else without_notes(history[known * extends :])
+            inputs = {
+                "task": task.split(ctx.task) if ctx.task else [task],
+                "history": None if history is None else [extends, added],
+                "files": None if files == ctx.files else files,
+            }
+            return fingerprint(kind, name, **inputs), {}
+
+        async def call_or_replay(record: Record) -> Result[Any]:
+            ending, result = record.get("ending"), await call(record)
+            if record.is_from_first_release:  # its code was given no notes, and may have used that
+                result = attrs.evolve(result, transcript=without_notes(result.transcript))
+            return result if ending is None else with_values(result, ending.get("values", []))
+
+        return self.call(key, identity, call_or_replay)
+
+    def step(
+        self,
+        key: str | None,
+        name: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        until_closed: Callable[[Work[Any]], Awaitable[Any]],
+    ) -> Awaitable[Any]:
+        digests, unchanged = self._user.arguments.of(fn, args)
+        identity: Identity = fingerprint("step", name), {"arguments": digests}
+        work = partial(_step, name, partial(fn, *args), unchanged)
+        return until_closed(partial(self.call, key, lambda: identity, work))
+
+    def ask(self, key: str | None, question: object) -> Awaitable[Any]:
+        question = snapshot("a question", question)
+        identity: Identity = fingerprint("ask", "ask", question=question), {}
+        return self.call(key, lambda: identity, partial(_ask, self._user.ctx, question))
 
 
 def is_in_step_of(record: Record) -> bool:
@@ -28,7 +117,7 @@ def is_in_step_of(record: Record) -> bool:
     return step is not None and step.parent is record
 
 
-async def step(
+async def _step(
     name: str, fn: Callable[[], object], arguments: Callable[[], Digests], record: Record
 ) -> Any:
     """`arguments` gives the digests of those that `fn` has left as they were."""
@@ -50,7 +139,7 @@ async def step(
     return copy.deepcopy(saved["value"])
 
 
-async def ask(ctx: Context[Any], question: object, record: Record) -> Any:
+async def _ask(ctx: NodeContext, question: object, record: Record) -> Any:
     attempt, questions = record.attempt, record.attempt.questions
     if not record.can_pause:
         raise MeshflowError(

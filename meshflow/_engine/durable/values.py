@@ -9,13 +9,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from meshflow._util.json_values import snapshot
 from meshflow._util.records import fields_of
-from meshflow._util.schemas.output_shape import OutputShape
+
+if TYPE_CHECKING:
+    from meshflow._util.schemas.output_shape import OutputShape
 
 
 def as_saved(value: object) -> dict[str, Any]:

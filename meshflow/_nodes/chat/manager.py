@@ -12,7 +12,7 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
-from meshflow._engine.context import Address
+from meshflow._engine.recorder import Address
 from meshflow._engine.stream import Stream, raising
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent
@@ -110,9 +110,11 @@ class GroupChatManager(Node[Any]):
             position, how = await self._select(ctx, views, turns, last)
             return position, names[position], how
 
-        position, name, how = await ctx.decide(f"speaker {len(turns)}", select)
+        position, name, how = await ctx.recorder.decide(f"speaker {len(turns)}", select)
         if name not in names:
-            raise ctx.changed(f"{name} had turn {len(turns)} of {ctx.name}, and is no member now")
+            raise ctx.recorder.changed(
+                f"{name} had turn {len(turns)} of {ctx.name}, and is no member now"
+            )
         return position if names[position : position + 1] == [name] else names.index(name), how
 
     async def _select(
@@ -179,7 +181,7 @@ class GroupChatManager(Node[Any]):
             history=history,
             files=latest.files,
             kind=kind_of(member),
-            inputs=[turn.content for turn in turns[-1:]],
+            inputs=lambda: [turn.content for turn in turns[-1:]],
             on_result=record,
         )
 
@@ -193,7 +195,7 @@ class GroupChatManager(Node[Any]):
         async def ask_rule() -> bool:
             return rule is not None and bool(await settled(rule(list(turns))))
 
-        return rule is not None and await ctx.decide(f"over {len(turns)}", ask_rule)
+        return rule is not None and await ctx.recorder.decide(f"over {len(turns)}", ask_rule)
 
 
 def _announced(chunk: StreamChunk) -> ChatMessage | None:

@@ -148,7 +148,9 @@ class Crew(Node[Any]):
             given = ", ".join(map(repr, inputs)) or "none"
             raise ValueError(f"the crew {self.name} has no input for {missing}; it got {given}")
         tasks = enumerate(self.tasks)
-        ctx.require_children(lambda: {(f"task {n}",): task.agent.name for n, task in tasks})
+        ctx.recorder.require_children(
+            lambda: {(f"task {n}",): task.agent.name for n, task in tasks}
+        )
         perform = partial(self._perform, ctx, inputs, results)
         if self.process == "parallel":
             await perform_as_ready(ctx, perform, self._needs, self.max_concurrency)
@@ -182,7 +184,7 @@ class Crew(Node[Any]):
             partial(execute_task, task, description),
             prompts.with_earlier_work(prompt, outputs),
             kind=kind_of(task.agent),
-            inputs=None if ctx.record is None else _made_of(task, inputs, ctx.task, outputs),
+            inputs=partial(_made_of, task, inputs, ctx.task, outputs),
             check=self.on_error == "cancel",
             share="whole" if index == len(self.tasks) - 1 else None,
             task_index=index if ctx.is_root else None,

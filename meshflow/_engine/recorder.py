@@ -1,0 +1,212 @@
+"""All that a run tells its journal, and asks of it.
+
+The classes here have no journal: they save nothing, and always proceed. `_replay` subclasses them.
+So no other module asks whether a run has a journal. A parameter of type `Any` is an object of a
+layer above the engine, and only the subclass looks into it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+import attrs
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._data.errors import NobodyToAsk, RunChanged
+from meshflow._data.files import File
+from meshflow._data.messages import Message
+from meshflow._data.notes import MadeCall
+from meshflow._data.results import Result
+from meshflow._data.usage import Usage
+from meshflow._engine.activity import current_activity, outside_activity
+from meshflow._util.awaitables import settled
+
+if TYPE_CHECKING:
+    from meshflow._engine.call import Call
+    from meshflow._engine.run import Run
+
+T = TypeVar("T")
+
+Address: TypeAlias = tuple[str, ...]
+"""The keys from the root down to a node or a step. The parent chooses each from its structure."""
+
+Work: TypeAlias = Callable[[], Awaitable[T]]
+
+
+class RunRecorder:
+    """Records a whole run. The run's result gets `run_id`."""
+
+    is_durable = has_approver = False
+    follows_verdict = False
+    """The attempt resumes a run that had paused for a verdict."""
+
+    def __init__(self, run_id: str | None = None) -> None:
+        self.run_id = run_id
+
+    def execute(self, root: Call, work: Work[object]) -> Awaitable[object]:
+        return work() if current_activity() is None else outside_activity(work)
+
+    def unreported(self, total: Usage) -> Usage:
+        return total
+
+    def review(self) -> None:
+        """Wake the tasks whose wait is over, after a stop or news from the journal."""
+
+    def suspend(self, run: Run) -> None:
+        raise RuntimeError("only a run with a journal= can be suspended; use cancel()")
+
+    def amend(self, result: Result[Any]) -> Result[Any]:
+        return result if self.run_id is None else attrs.evolve(result, run_id=self.run_id)
+
+    def pending(self) -> list[dict[str, str]]:
+        """Returns the calls that a paused run waits for, as its `done` lists them."""
+        return []
+
+    async def save(self, result: Result[Any], *, is_last: bool) -> Exception | None:
+        """Save the outcome, before `on_end` gets it. Returns the error if that fails."""
+
+    async def save_report(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
+        """Save whether `on_end` has the usage. Returns the error if that fails."""
+
+
+class Recorder:
+    """Records one call of a node."""
+
+    __slots__ = ()
+
+    is_durable = is_replaying = can_pause = False
+
+    def child(self, keys: Address, kind: str, name: str, inputs: Callable[[], object]) -> Recorder:
+        return self
+
+    def attach(self, call: Call) -> None:
+        """Become the recorder of `call`."""
+
+    def execute(self, body: Callable[[T], Awaitable[Any]], ctx: T) -> Awaitable[Any]:
+        return body(ctx)
+
+    def note(self, chunk: StreamChunk, error: Exception | None = None) -> None:
+        """The call is about to send `chunk`."""
+
+    def went_on_from(self, failure: Exception) -> None:
+        """The call has failed, and its parent tolerates that."""
+
+    def made_calls(self, name: str) -> Iterable[MadeCall]:
+        """Returns the saved tool calls that began at or beneath it, if any began beneath it."""
+        return ()
+
+    # Choices
+
+    def get(self, key: str) -> Any:
+        """Returns what is saved under `key`, or `None`."""
+
+    def decide(self, key: str, choose: Work[T]) -> Awaitable[T]:
+        """Await `choose`, unless an earlier attempt made this choice. It must survive JSON."""
+        return choose()
+
+    async def answer(self, text: str) -> str:
+        """Returns a Flow's own answer, as the first attempt to get so far gave it."""
+        return text
+
+    def save_value(self, key: str, value: object) -> None:
+        """Save a typed answer as it was accepted."""
+
+    def require_children(self, names: Callable[[], Mapping[Address, str]]) -> None:
+        """Stop the run if one of its saved children has had effects, and is not among `names`."""
+
+    def changed(self, how: str) -> RunChanged:
+        """Stop the run, since it cannot follow a saved choice. The caller raises the result."""
+        return RunChanged(how)
+
+    def race(self) -> RaceRecorder:
+        return RaceRecorder()
+
+    # Steps
+
+    def reply(self, keys: Address, writer: Any, proceed: Work[Any]) -> Awaitable[Any]:
+        """Returns the reply at `keys`, which `proceed` gets from the model if it is not saved."""
+        return proceed()
+
+    async def tool_calls(self, calls: Sequence[Any], name: str, *, has_approver: bool) -> None:
+        """Give each call of one reply its recorder, and save the questions that they raise."""
+
+    def has_results(self, keys: Address, count: int) -> bool:
+        """Returns whether all the calls of the reply at `keys` have saved results."""
+        return False
+
+    def user_calls(
+        self, ctx: Any, caller: str, keys: Address, fn: object, tool_call: Any
+    ) -> UserCalls:
+        """`fn` is the code that makes the calls. It is a Flow's, or that of `tool_call`."""
+        return UserCalls(caller)
+
+    # Requests
+
+    def estimate(self, model: str, usage: Callable[[], Usage]) -> Any:
+        """Queue a request's usage, which counts if the process dies. Returns its key."""
+
+    async def before_request(self) -> None:
+        """Wait until the estimate is safe."""
+
+    def drop_estimate(self, key: Any) -> None:
+        """The request was never made."""
+
+    def charge(self, key: Any, model: str, usage: Usage) -> None:
+        """Replace the estimate under `key`."""
+
+
+class RaceRecorder:
+    async def replay_losers(self) -> tuple[int, str] | None:
+        """If an earlier attempt had a winner, this returns its position and name."""
+
+    def finished(self, index: int, name: str) -> None:
+        """A member has its answer."""
+
+    async def save_losers(self) -> None:
+        """The other members have stopped."""
+
+
+class ChildRun(NamedTuple):
+    """What `ctx.run` was given. `with_values` puts saved typed values back into a failed result."""
+
+    kind: str
+    name: str
+    task: str
+    history: tuple[Message, ...] | None
+    files: tuple[File, ...]
+    with_values: Callable[[Result[Any], list[Any]], Result[Any]]
+
+
+CallChild: TypeAlias = Callable[[Recorder | None], Awaitable[Result[Any]]]
+
+
+class UserCalls:
+    """Records the calls that the user's own code makes. Errors name that code as `caller`."""
+
+    def __init__(self, caller: str) -> None:
+        self.caller = caller
+
+    def during(self, code: Work[T]) -> Awaitable[T]:
+        return code()
+
+    def run(self, key: str | None, asked: ChildRun, call: CallChild) -> Awaitable[Result[Any]]:
+        return call(None)
+
+    def step(
+        self,
+        key: str | None,
+        name: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        until_closed: Callable[[Work[Any]], Awaitable[Any]],
+    ) -> Awaitable[Any]:
+        """A saved step runs in `until_closed`, so that it cannot outlive its caller."""
+        return settled(fn(*args))
+
+    def ask(self, key: str | None, question: object) -> Awaitable[Any]:
+        message = f"{self.caller} cannot ask, since the run has no journal="
+        raise NobodyToAsk(message, f"{self.caller} has a question")
+
+
+NO_JOURNAL = Recorder()
