@@ -6,14 +6,14 @@ from collections import Counter
 from functools import partial
 
 from benchmarks.endings import witness
-from meshflow._engine.durable.attempt import Attempt
-from meshflow._engine.durable.outcome import Outcome
-from meshflow._engine.durable.saved_run import SavedNode
-from meshflow._engine.durable.unreached import Unreached
 from meshflow._journal import queries
 from meshflow._journal.database import Database
 from meshflow._journal.encoding import loads
 from meshflow._journal.lease import Lease
+from meshflow._replay.attempt import Attempt
+from meshflow._replay.outcome import Outcome
+from meshflow._replay.saved_run import SavedNode
+from meshflow._replay.unreached import Unreached
 
 
 def _drop(is_dropped):

@@ -34,7 +34,7 @@ _processes.set_forkserver_preload(
     """
     benchmarks.endings.sweep anyio._backends._asyncio anyio._backends._trio httpcore2 psycopg
     genai_prices mcp.client.stdio meshflow.tools.mcp._connection meshflow.tools._parameters
-    meshflow._engine.durable.attempt meshflow._engine.durable.user_calls
+    meshflow._replay.attempt meshflow._replay.user_calls
     """.split()  # noqa: SIM905
 )
 

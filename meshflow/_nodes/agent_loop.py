@@ -287,7 +287,7 @@ class AgentLoop:
         self, shape: OutputShape, text: str, value: object, saved: dict[str, Any] | None
     ) -> object:
         """`validate` is called again only if the journal cannot say what it made of the value."""
-        from meshflow._engine.durable.values import restored
+        from meshflow._replay.values import restored
 
         if saved is not None:
             with suppress(ValueError):

@@ -127,7 +127,7 @@ class Node(ToolSource, Generic[T_co]):
         kind = self._kind()
         attempt = RunRecorder()
         if (lease := lease or _lease_for(keywords)) is not None:
-            from meshflow._engine.durable.attempt import Attempt
+            from meshflow._replay.attempt import Attempt
 
             attempt = Attempt(lease, inputs)
         run = Run(

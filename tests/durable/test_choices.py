@@ -19,8 +19,8 @@ from meshflow import (
     ToolCall,
     tool,
 )
-from meshflow._engine.durable.exceptions import load_exception, save_exception
 from meshflow._journal.encoding import dumps, loads
+from meshflow._replay.exceptions import load_exception, save_exception
 from meshflow.middleware import InputGuard
 from tests.support.durable import asked
 from tests.support.fakes import FOREVER, echo, prompt_of, scripted

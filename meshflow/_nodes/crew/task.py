@@ -65,7 +65,7 @@ def placeholders_in(task: Task) -> list[str]:
 
 def saved_value(task: Task, output: str, saved: dict[str, Any] | None) -> object:
     """The value of a task that is not run again. If no known type fits, it is JSON data."""
-    from meshflow._engine.durable.values import as_json, restored
+    from meshflow._replay.values import as_json, restored
 
     own = [agent.output_type for agent in agents_of(task.agent).values()]
     for shape in filter(None, map(shape_of, [task.output_type] if task.output_type else own)):

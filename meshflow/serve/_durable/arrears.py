@@ -7,11 +7,11 @@ import anyio
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE
-from meshflow._engine.durable.contents import Contents
-from meshflow._engine.durable.saved_run import SavedNode
-from meshflow._engine.durable.spending import Spending
 from meshflow._journal.rows import RUN_NODE
 from meshflow._journal.served_queries import ROWS_AT_ONCE, ServedRun
+from meshflow._replay.contents import Contents
+from meshflow._replay.saved_run import SavedNode
+from meshflow._replay.spending import Spending
 from meshflow.serve._durable.attempts import Launcher
 from meshflow.serve._durable.job import Job
 from meshflow.serve._durable.runner import OUTCOME, STREAM

@@ -13,7 +13,6 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import ReplicaLost, RunChanged
 from meshflow._data.results import FINISHED
-from meshflow._engine.durable.background import beside
 from meshflow._engine.failures import timed_out
 from meshflow._engine.stream import Stream
 from meshflow._journal.lease import Lease
@@ -21,6 +20,7 @@ from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
 from meshflow._nodes.node import open_run
 from meshflow._nodes.options import RunOptions, read_keywords
+from meshflow._replay.background import beside
 from meshflow._steps.settings import NodeContext
 from meshflow.serve._config import Config
 from meshflow.serve._durable.job import Job

@@ -10,8 +10,8 @@ import attrs
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message
-from meshflow._engine.durable.contents import file_key
 from meshflow._journal.encoding import load_message, save_message
+from meshflow._replay.contents import file_key
 
 KEY = "job"
 

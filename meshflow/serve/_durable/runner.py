@@ -12,12 +12,12 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
-from meshflow._engine.durable.retelling import LastStream
 from meshflow._engine.stream import attempt_of, pause_now
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
 from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
+from meshflow._replay.retelling import LastStream
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
 from meshflow.serve._durable.saved_stream import SavedStream, tally

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 
-from meshflow._engine.durable.fingerprints import digest
+from meshflow._replay.fingerprints import digest
 
 MAX_FUNCTIONS = 100
 

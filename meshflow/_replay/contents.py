@@ -13,10 +13,10 @@ from typing import Any
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message
-from meshflow._engine.durable.fingerprints import digest
 from meshflow._journal.encoding import load_message, save_message
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Claim
+from meshflow._replay.fingerprints import digest
 
 Keys = tuple[str, ...]
 

@@ -6,10 +6,10 @@ import itertools
 from collections import defaultdict
 
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.durable.contents import Contents
 from meshflow._journal.encoding import compact, load
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import Key
+from meshflow._replay.contents import Contents
 
 
 def _add(totals: dict[str, Usage], model: str, usage: Usage) -> None:

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._engine.durable.exceptions import load_exception, save_exception
+from meshflow._replay.exceptions import load_exception, save_exception
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 Branch = dict[str, Any]
 

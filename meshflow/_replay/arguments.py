@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from meshflow._data.results import Result
-from meshflow._engine.durable.code import Code, captured_by
+from meshflow._replay.code import Code, captured_by
 from meshflow._util.records import fields_of
 
 Digests = list[str | None]

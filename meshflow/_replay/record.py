@@ -19,21 +19,21 @@ from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
 from meshflow._data.usage import Usage
 from meshflow._engine.activity import current_activity
-from meshflow._engine.durable import endings
-from meshflow._engine.durable.arguments import differ
-from meshflow._engine.durable.contents import Keys
-from meshflow._engine.durable.fingerprints import Fingerprint, Identity, fingerprint
-from meshflow._engine.durable.playback import STARTS
-from meshflow._engine.durable.saved_run import SavedNode
-from meshflow._engine.durable.user_calls import saved_user_calls
-from meshflow._engine.durable.user_steps import UserCode
-from meshflow._engine.durable.values import as_saved
 from meshflow._engine.failures import Unwinding
 from meshflow._engine.recorder import RaceRecorder, Recorder, UserCalls, Work
 from meshflow._journal.queries import differences
 from meshflow._journal.rows import RUN_NODE, Key
+from meshflow._replay import endings
+from meshflow._replay.arguments import differ
+from meshflow._replay.contents import Keys
+from meshflow._replay.fingerprints import Fingerprint, Identity, fingerprint
+from meshflow._replay.playback import STARTS
+from meshflow._replay.saved_run import SavedNode
+from meshflow._replay.saved_steps import SavedCall, saved_or_new_reply
+from meshflow._replay.user_calls import saved_user_calls
+from meshflow._replay.user_steps import UserCode
+from meshflow._replay.values import as_saved
 from meshflow._steps.reply_writer import ReplyWriter
-from meshflow._steps.saved_call import SavedCall, saved_or_new_reply
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.tool_call import PendingCall
 from meshflow._util.awaitables import settled
@@ -41,8 +41,8 @@ from meshflow.models._base import Reply
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
-    from meshflow._engine.durable.attempt import Attempt
-    from meshflow._engine.durable.unreached import Unreached
+    from meshflow._replay.attempt import Attempt
+    from meshflow._replay.unreached import Unreached
 
 T = TypeVar("T")
 

@@ -11,14 +11,14 @@ from meshflow._data.errors import RunChanged
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._engine.durable.contents import Contents
-from meshflow._engine.durable.fingerprints import Fingerprint
-from meshflow._engine.durable.retelling import LastStream, Retelling
-from meshflow._engine.durable.saved_run import SavedNode
 from meshflow._journal.rows import RUN_NODE, Claim
+from meshflow._replay.contents import Contents
+from meshflow._replay.fingerprints import Fingerprint
+from meshflow._replay.retelling import LastStream, Retelling
+from meshflow._replay.saved_run import SavedNode
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.attempt import Attempt
+    from meshflow._replay.attempt import Attempt
 
 
 class Outcome:

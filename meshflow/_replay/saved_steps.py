@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from meshflow._data.errors import ToolError
 from meshflow._data.messages import Message
-from meshflow._engine.durable import playback
-from meshflow._engine.durable.fingerprints import digest
-from meshflow._engine.durable.saved_run import INTERRUPTED
 from meshflow._engine.recorder import Address
+from meshflow._replay import playback
+from meshflow._replay.fingerprints import digest
+from meshflow._replay.saved_run import INTERRUPTED
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.tool_call import CallRecorder, PendingCall
 from meshflow.models._base import Reply
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 
 async def saved_or_new_reply(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 import anyio
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 
 SLACK_SECONDS = 1.0

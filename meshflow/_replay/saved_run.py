@@ -11,7 +11,7 @@ import attrs
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
-from meshflow._engine.durable.contents import Contents, Keys
+from meshflow._replay.contents import Contents, Keys
 
 INTERRUPTED = (
     "the call was interrupted before it had a result, and was not run again; "

@@ -14,11 +14,11 @@ from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.usage import NO_USAGE
-from meshflow._engine.durable.playback import Branch, renumbered
-from meshflow._engine.durable.questions import Questions
-from meshflow._engine.durable.saved_run import SavedNode, SavedReply
-from meshflow._engine.durable.spending import Spending
 from meshflow._journal.encoding import dumps
+from meshflow._replay.playback import Branch, renumbered
+from meshflow._replay.questions import Questions
+from meshflow._replay.saved_run import SavedNode, SavedReply
+from meshflow._replay.spending import Spending
 
 UNANSWERED = "cancelled before it was answered"
 

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from meshflow._data.messages import ToolCall
-from meshflow._engine.durable.saved_run import SavedNode
+from meshflow._replay.saved_run import SavedNode
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 LATE_SECONDS = 1.0
 """Another task's call is given up this long after the time at which it first began."""

@@ -15,20 +15,20 @@ from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._data.notes import without_notes
 from meshflow._data.results import Result
-from meshflow._engine.durable import endings
-from meshflow._engine.durable.arguments import Arguments, Digests
-from meshflow._engine.durable.code import Code
-from meshflow._engine.durable.fingerprints import Identity, fingerprint
-from meshflow._engine.durable.retelling import UNANSWERED
 from meshflow._engine.recorder import CallChild, ChildRun, UserCalls, Work
 from meshflow._journal.encoding import dumps
+from meshflow._replay import endings
+from meshflow._replay.arguments import Arguments, Digests
+from meshflow._replay.code import Code
+from meshflow._replay.fingerprints import Identity, fingerprint
+from meshflow._replay.retelling import UNANSWERED
 from meshflow._steps.settings import NodeContext
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import snapshot
 from meshflow._util.variables import Setting
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 T = TypeVar("T")
 

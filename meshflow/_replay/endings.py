@@ -13,15 +13,15 @@ import attrs
 from meshflow._data.errors import leaves
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
-from meshflow._engine.durable import playback
-from meshflow._engine.durable.contents import Contents
-from meshflow._engine.durable.exceptions import load_exception, save_exception
-from meshflow._engine.durable.values import as_saved
 from meshflow._engine.recorder import RaceRecorder
 from meshflow._journal.encoding import compact, load
+from meshflow._replay import playback
+from meshflow._replay.contents import Contents
+from meshflow._replay.exceptions import load_exception, save_exception
+from meshflow._replay.values import as_saved
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 
 # Failures

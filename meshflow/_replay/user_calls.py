@@ -12,20 +12,20 @@ import anyio
 from meshflow._data.errors import MeshflowError
 from meshflow._data.results import Result
 from meshflow._engine.activity import Activity, current_activity, within
-from meshflow._engine.durable import endings, playback
-from meshflow._engine.durable.background import beside
-from meshflow._engine.durable.contents import Keys
-from meshflow._engine.durable.fingerprints import Identity
-from meshflow._engine.durable.return_order import ReturnOrder
-from meshflow._engine.durable.timeouts import Timeouts
-from meshflow._engine.durable.unreached import Unreached
-from meshflow._engine.durable.user_steps import SavedUserCalls, UserCode, is_in_step_of
+from meshflow._replay import endings, playback
+from meshflow._replay.background import beside
+from meshflow._replay.contents import Keys
+from meshflow._replay.fingerprints import Identity
+from meshflow._replay.return_order import ReturnOrder
+from meshflow._replay.timeouts import Timeouts
+from meshflow._replay.unreached import Unreached
+from meshflow._replay.user_steps import SavedUserCalls, UserCode, is_in_step_of
 from meshflow._steps.step import current_step
 from meshflow._steps.tool_call import PendingCall
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 T = TypeVar("T")
 Work = Callable[["Record"], Awaitable[T]]

@@ -12,7 +12,7 @@ import anyio.lowlevel
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
-    from meshflow._engine.durable.record import Record
+    from meshflow._replay.record import Record
 
 TURNS_BETWEEN_RETURNS = 8
 """Turns of the event loop. In `asyncio.wait` and its like, a return takes some to be noticed."""

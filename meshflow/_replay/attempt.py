@@ -14,17 +14,17 @@ from meshflow._data.errors import MeshflowError, RunChanged
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.activity import Activity, current_activity, within
-from meshflow._engine.durable.background import beside
-from meshflow._engine.durable.contents import Contents
-from meshflow._engine.durable.fingerprints import fingerprint
-from meshflow._engine.durable.outcome import Outcome
-from meshflow._engine.durable.questions import Questions
-from meshflow._engine.durable.record import Record
-from meshflow._engine.durable.spending import Spending
 from meshflow._engine.failures import Unwinding
 from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question
+from meshflow._replay.background import beside
+from meshflow._replay.contents import Contents
+from meshflow._replay.fingerprints import fingerprint
+from meshflow._replay.outcome import Outcome
+from meshflow._replay.questions import Questions
+from meshflow._replay.record import Record
+from meshflow._replay.spending import Spending
 from meshflow._steps.budget import count_earlier
 from meshflow._steps.settings import Settings
 
