@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import attrs
 
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._util import checks
+
+Cause = Literal["denied", "interrupted", "error"]
+"""Why a tool call has failed."""
 
 
 @attrs.frozen(weakref_slot=False)
@@ -96,7 +99,17 @@ def error_chunk(
     return StreamChunk("error", message, name, task_index, metadata, node_id=node_id)
 
 
-def done_chunk(name: str, result: Result[Any]) -> StreamChunk:
-    usage = result.total_usage.to_dict()
-    metadata = {"status": result.status, "outputs": dict(result.outputs), **usage}
+def result_metadata(cause: Cause | None) -> dict[str, Any]:
+    """Returns what a `tool_result` says of its outcome. It has failed if there is a `cause`."""
+    return {"failed": False} if cause is None else {"failed": True, "cause": cause}
+
+
+def done_chunk(name: str, result: Result[Any], speakers: Iterable[int] = ()) -> StreamChunk:
+    metadata = {
+        "status": result.status,
+        "outputs": dict(result.outputs),
+        **result.total_usage.to_dict(),
+        "finish_reason": result.finish_reason,
+        "answered_by": list(speakers) if result.output else [],
+    }
     return StreamChunk("done", result.output, name, 0, metadata)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -74,6 +75,11 @@ class Call:
     errors: dict[int, Exception] = attrs.field(factory=dict, init=False)
     """The failures reported at or beneath this call, in order and by identity."""
     task_is_blocked: bool = attrs.field(default=False, init=False)
+    speakers: tuple[int, ...] = attrs.field(default=(), init=False)
+    """The `node_id`s of the agents whose last replies make up its answer, if any do."""
+    _last_spoken: tuple[str, tuple[int, ...]] = attrs.field(default=("", ()), init=False)
+    """The output and the speakers of the last child that had any."""
+    _parts_speakers: list[tuple[int, ...]] = attrs.field(factory=list, init=False)
     _usage_by_model: dict[str, Usage] = attrs.field(factory=dict, init=False)
     _answer: Result[Any] | None = attrs.field(default=None, init=False)
     _failure: Exception | None = attrs.field(default=None, init=False)
@@ -139,6 +145,18 @@ class Call:
         self._answer, self._deciders_transcript = answer, answer.transcript
         if len(self.messages) == 1:
             self.messages.append(Message("assistant", answer.output, self.name))
+        self._name_speakers(answer.output.strip())
+
+    def _name_speakers(self, output: str) -> None:
+        """This is the one rule for who gives the answer: an agent, all parts, or the last child."""
+        if self._parts_speakers and all(self._parts_speakers):
+            self.speakers = tuple(sorted(itertools.chain(*self._parts_speakers)))
+        elif not (self.speakers or self._parts_speakers) and output == self._last_spoken[0]:
+            self.speakers = self._last_spoken[1]
+        if self.parent is not None and self.share == "part":
+            self.parent._parts_speakers.append(self.speakers)
+        elif self.parent is not None and self.speakers:
+            self.parent._last_spoken = output, self.speakers
 
     def _hand_up(self) -> None:
         """Give the parent its share of the answer so far, so that a stop loses none of it."""
@@ -235,6 +253,7 @@ class Call:
     # Totals
 
     def record_text(self, text: str) -> None:
+        self.speakers = () if self.quiet else (self.node_id,)
         for call in self._listeners():
             call.outputs[self.name] = text
 

@@ -166,10 +166,10 @@ class Context(Generic[Settings]):
         call.recorder.note(chunk)
         run.send(chunk)
 
-    def send_detail(self, kind: str, content: str) -> None:
-        """In a detailed run, send a chunk for the nearest open node. No journal keeps it."""
+    def send_if_served(self, kind: str, content: str) -> None:
+        """If an App serves the run, send a chunk for the nearest open node. No journal keeps it."""
         call = self._call
-        if call.run.is_detailed and not call.quiet:
+        if call.run.server is not None and not call.quiet:
             chunk = StreamChunk(kind, content, call.name, call.task_index, node_id=call.node_id)
             call.run.send(chunk)
 
@@ -206,7 +206,7 @@ class Context(Generic[Settings]):
         self._call.note_calls(calls)
 
     def record_text(self, text: str) -> None:
-        """Set this node's entry in `Result.outputs`."""
+        """Set this agent's entry in `Result.outputs`."""
         self._call.record_text(text)
 
     def charge(self, model: str, usage: Usage) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any, Self
@@ -11,6 +12,8 @@ import anyio
 from meshflow._data.chunks import StreamChunk, token_chunk
 from meshflow._data.errors import leaves
 from meshflow._engine.call import Call
+
+_NUMBERED = ("member", "task", "call", "run")
 
 
 class OpenNode:
@@ -38,11 +41,8 @@ class OpenNode:
         call, run = self._call, self._run
         self._opened_at = anyio.current_time()
         if not call.quiet:
-            metadata = {"parent_id": call.node_id, **(self._metadata or {})}
-            if run.is_detailed:
-                from meshflow._engine.placement import placement
-
-                metadata |= placement(call)
+            metadata = {"parent_id": call.node_id, **(self._metadata or {}), **_place(call)}
+            metadata["groups"], metadata["time"] = _groups_around(call), time.time()
             self._id = call.node_id = next(run.node_ids)
             run.send_all(run.ending.went_on())
             self.send(f"{self._kind}_start", "", metadata)
@@ -106,3 +106,26 @@ class OpenNode:
             self.send("node_cancelled", text, metadata)
         if failure is not None and failure not in leaves(error):
             raise failure  # `failure_in` made it, and the parent must see the one that was reported
+
+
+def _groups_around(call: Call) -> list[dict[str, Any]]:
+    """Returns the teams, chats and flows between `call` and its parent node, outermost first."""
+    groups, above = [], call.parent
+    while above is not None:
+        if above.kind not in ("", "agent"):
+            groups.append({"name": above.name, "kind": above.kind, **_place(above)})
+        has_opened_parent = above.parent is None or above.node_id != above.parent.node_id
+        above = None if has_opened_parent else above.parent
+    return groups[::-1]
+
+
+def _place(call: Call) -> dict[str, Any]:
+    """`place` is the same in every attempt. As a hash it is short, and quotes no Flow's key."""
+    import hashlib
+
+    place = hashlib.blake2b(ascii(call.address).encode(), digest_size=8).hexdigest()
+    for key in call.address[len(call.parent.address) :] if call.parent else ():
+        word, _, number = key.partition(" ")
+        if word in _NUMBERED:
+            return {"place": place, "position": int(number)}
+    return {"place": place, "position": 0}

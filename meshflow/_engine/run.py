@@ -71,11 +71,8 @@ class Run:
         recorder: RunRecorder,
         *,
         kind: str = "",
-        is_detailed: bool = False,
     ) -> None:
         self.name = name
-        self.is_detailed = is_detailed
-        """Its chunks also tell where each node stands in the tree, and of failed requests."""
         self.buffer = Buffer(options.buffer_size)
         self.ending = Ending(name)
         self.send: Callable[[StreamChunk], None] = (
@@ -347,7 +344,7 @@ class Run:
         return self.recorder.amend(result)
 
     def _done_chunk(self, result: Result[Any]) -> StreamChunk:
-        chunk = done_chunk(self.name, result)
+        chunk = done_chunk(self.name, result, self._root.speakers)
         if result.status == "paused":
             chunk.metadata["pending"] = self.recorder.pending()
         return chunk

@@ -198,10 +198,6 @@ def is_pausing(stream: Stream[Any]) -> bool:
     return stream._reader.run.ending.is_paused
 
 
-def is_detailed(stream: Stream[Any]) -> bool:
-    return stream._reader.run.is_detailed
-
-
 def failures_of(stream: Stream[Any]) -> list[Exception]:
     """The exceptions behind the run's `error` chunks."""
     return stream._reader.run.ending.failures

@@ -110,7 +110,6 @@ class Node(ToolSource, Generic[T_co]):
         answer_is_text: bool = False,
         inputs: Mapping[str, str] | None = None,
         lease: Lease | None = None,
-        is_detailed: bool = False,
     ) -> Stream[StreamChunk]:
         checks.instance("task", task, str)
         options, settings = read_keywords(keywords)
@@ -130,9 +129,7 @@ class Node(ToolSource, Generic[T_co]):
             from meshflow._replay.attempt import Attempt
 
             attempt = Attempt(lease, inputs)
-        run = Run(
-            self.name, root, task, options, settings, attempt, kind=kind, is_detailed=is_detailed
-        )
+        run = Run(self.name, root, task, options, settings, attempt, kind=kind)
         return Stream(Reader(run))
 
 
@@ -172,7 +169,6 @@ def open_run(
     *,
     answer_is_text: bool,
     lease: Lease | None,
-    is_detailed: bool = False,
     instead: Body[Settings] | None = None,
 ) -> Stream[StreamChunk]:
     """`stream_chunks` or `kickoff_stream`, for a server. `instead` replaces the node's work."""
@@ -185,7 +181,6 @@ def open_run(
         answer_is_text=answer_is_text,
         inputs=inputs,
         lease=lease,
-        is_detailed=is_detailed,
     )
 
 

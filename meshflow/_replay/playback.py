@@ -7,6 +7,7 @@ with one that failed or was cancelled, or that a finished tool made. Such a call
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -70,7 +71,7 @@ def renumbered(
     chunk = StreamChunk.from_dict({**saved, "content": texts[saved["content"]]})
     metadata = {**chunk.metadata, "replayed": True}
     if chunk.kind in STARTS:
-        metadata["parent_id"] = ids.get(metadata["parent_id"], parent)
+        metadata |= {"parent_id": ids.get(metadata["parent_id"], parent), "time": time.time()}
         ids[chunk.node_id] = next(unused)
     return attrs.evolve(chunk, metadata=metadata, node_id=ids.get(chunk.node_id, 0))
 

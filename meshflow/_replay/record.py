@@ -214,7 +214,7 @@ class Record(Recorder):
         The root is never played back, so it keeps no chunks.
         """
         if chunk.kind in STARTS and not chunk.metadata.get("replayed"):
-            about = {key: value for key, value in chunk.metadata.items() if key != "parent_id"}
+            about = {k: v for k, v in chunk.metadata.items() if k not in ("parent_id", "time")}
             start = {"kind": chunk.kind, "task_index": chunk.task_index, "metadata": about}
             self.details["start"] = start
         if self.is_replaying and chunk.kind in _FRAMING:

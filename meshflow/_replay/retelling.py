@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, result_metadata
 from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
@@ -21,6 +22,11 @@ from meshflow._replay.saved_run import SavedNode, SavedReply
 from meshflow._replay.spending import Spending
 
 UNANSWERED = "cancelled before it was answered"
+
+
+def answer_metadata(answer: object) -> dict[str, Any]:
+    """For the `tool_result` of a Flow's question. A plain no is a denial, but no failure."""
+    return result_metadata(None) | ({"cause": "denied"} if answer is False else {})
 
 
 class LastStream:
@@ -103,7 +109,8 @@ class Retelling:
         if saved is None and ("quiet" in node.entry or node.get("reply 1") is None):
             return None
         saved = saved or {"kind": "node_start", "task_index": above.task_index, "metadata": {}}
-        metadata = {**saved["metadata"], "parent_id": above.node_id, "replayed": True}
+        ours = {"parent_id": above.node_id, "time": time.time(), "replayed": True}
+        metadata = saved["metadata"] | ours
         number = next(self.node_ids)
         start = StreamChunk(
             saved["kind"], "", node.name, saved["task_index"], metadata, node_id=number
@@ -133,21 +140,24 @@ class Retelling:
                 self.tell(child, voice, is_quiet)
             if tool.key in asked or not is_quiet:
                 result, _ = shown_message(tool.message)
-                self._result(voice, shown_call(tool.request), result.content, result.failed)
+                cause = tool.entry.get("cause", "error" if tool.result else "interrupted")
+                about = result_metadata(cause if result.failed else None)
+                self._result(voice, shown_call(tool.request), result.content, about)
 
     def _ask(self, node: SavedNode, voice: StreamChunk, call: ToolCall) -> None:
         self._call(voice, call, needs_approval=False)
         if self.questions.has_verdict(key := (node.number, "question")):
-            self._result(voice, call, dumps(self.questions.verdict(key)).decode(), False)
+            answer = self.questions.verdict(key)
+            self._result(voice, call, dumps(answer).decode(), answer_metadata(answer))
         else:
-            self._result(voice, call, UNANSWERED, True)
+            self._result(voice, call, UNANSWERED, result_metadata("interrupted"))
 
     def _call(self, voice: StreamChunk, call: ToolCall, *, needs_approval: bool) -> None:
         about = {"tool": call.name, "call_id": call.id, "needs_approval": needs_approval}
         self._send(voice, "tool_call", call.arguments, **about)
 
-    def _result(self, voice: StreamChunk, call: ToolCall, text: str, failed: bool) -> None:
-        self._send(voice, "tool_result", text, tool=call.name, call_id=call.id, failed=failed)
+    def _result(self, voice: StreamChunk, call: ToolCall, text: str, about: dict[str, Any]) -> None:
+        self._send(voice, "tool_result", text, tool=call.name, call_id=call.id, **about)
 
     def _close(self, node: SavedNode, start: StreamChunk, replies: list[SavedReply]) -> None:
         output, usage = node.output(), self.spending.own.get(node.number, NO_USAGE).to_dict()

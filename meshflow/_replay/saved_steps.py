@@ -68,10 +68,11 @@ class SavedCall(CallRecorder):
         was_asked = self._attempt.questions.get(self._key) is not None
         if self._saved is not None and self.has_result:  # the run may stop before it is replayed
             call.result = self._attempt.contents.load_message(self._saved["message"])
+            call.cause = self._saved.get("cause", "error")
         else:
             self._check_what_ran_beneath(record.number)
             if self._saved is not None and (call.is_node or not call.may_repeat):
-                call.action = ToolError(INTERRUPTED)
+                call.action, call.refusal = ToolError(INTERRUPTED), "interrupted"
         self._may_run = not (self.has_result or isinstance(call.action, Exception))
         call.needs_approval = was_asked or (call.needs_approval and self._may_run)
 
@@ -80,7 +81,7 @@ class SavedCall(CallRecorder):
         call, contents = self._call, self._attempt.contents
         beneath = contents.beneath_step(number, call.keys)
         if beneath or self._saved is not None:
-            call.fail(INTERRUPTED)
+            call.fail(INTERRUPTED, "interrupted")
         for node in filter(contents.had_effect, beneath):
             if call.is_node != (contents.get(node, "node")["keys"][-1] != "context"):
                 raise self._attempt.changed(
@@ -178,6 +179,8 @@ class SavedCall(CallRecorder):
         if call.may_repeat and any(child.was_cut_short for child in children):
             return  # the result only reflects the stop, so let a resume run the tool again
         saved: dict[str, Any] = {"message": attempt.contents.save_message(call.result)}
+        if call.result.failed:
+            saved["cause"] = call.cause
         if branches := self._skipped + playback.branches_of(children):
             saved["branches"] = branches
         if call.ends_turn and call.transfers_to:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
+from meshflow._data.chunks import result_metadata
 from meshflow._data.errors import MeshflowError
 from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._data.notes import without_notes
@@ -21,7 +22,7 @@ from meshflow._replay import endings
 from meshflow._replay.arguments import Arguments, Digests
 from meshflow._replay.code import Code
 from meshflow._replay.fingerprints import Identity, fingerprint
-from meshflow._replay.retelling import UNANSWERED
+from meshflow._replay.retelling import UNANSWERED, answer_metadata
 from meshflow._steps.settings import NodeContext
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import snapshot
@@ -165,10 +166,10 @@ async def _ask(ctx: NodeContext, question: object, record: Record) -> Any:
         await attempt.wait_until(lambda: questions.has_verdict(key))
     except BaseException as error:
         if not (ctx.is_paused or isinstance(error, GeneratorExit)):
-            send("tool_result", UNANSWERED, replayed=False, failed=True)
+            send("tool_result", UNANSWERED, replayed=False, **result_metadata("interrupted"))
         raise
     answer, was_shown = questions.verdict(key), record.get("value") is not None
     if not was_shown:
         record.put("value", {})
-    send("tool_result", dumps(answer).decode(), replayed=was_shown, failed=False)
+    send("tool_result", dumps(answer).decode(), replayed=was_shown, **answer_metadata(answer))
     return copy.deepcopy(answer)

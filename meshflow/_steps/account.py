@@ -138,7 +138,7 @@ class RequestAccount:
         if span is not None:
             span.__exit__(exc_type, error, traceback)
         if isinstance(error, ModelError) and self.usage.requests:
-            self._ctx.send_detail("request_failed", describe(error))
+            self._ctx.send_if_served("request_failed", describe(error))
 
     def raise_if_stopped(self) -> Awaitable[None]:
         return self._ctx.raise_if_stopped()

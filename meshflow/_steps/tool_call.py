@@ -12,6 +12,7 @@ from functools import partial
 import anyio
 import attrs
 
+from meshflow._data.chunks import Cause
 from meshflow._data.errors import ToolError, describe, leaves
 from meshflow._data.files import File
 from meshflow._data.marks import shown_call
@@ -90,7 +91,9 @@ class PendingCall:
         """Whether `result` is the call's own, and not what stands in for one."""
         self.recorder = _UNSAVED
         self._tools = tools
-        self.fail(NOT_STARTED)
+        self.refusal: Cause = "error"
+        """The cause of a `ToolError`, if one is raised."""
+        self.fail(NOT_STARTED, "interrupted")
 
     @property
     def transfers_to(self) -> str:
@@ -123,12 +126,13 @@ class PendingCall:
         except Exception as error:
             self.action = error
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, cause: Cause = "error") -> None:
         """`reason` is in meshflow's own words, so readers get it as it is."""
-        self.result = tool_message(self.request, reason, failed=True)
+        self.result, self.cause = tool_message(self.request, reason, failed=True), cause
 
     def give(self, result: Message, *, is_answer: bool = False) -> None:
         """Set a result that readers must not get before middleware has passed it."""
+        self.cause = self.refusal
         self.result = withheld(result, self.request) if self.showing or is_answer else result
 
 
@@ -184,6 +188,7 @@ async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
         verdict = await call.recorder.verdict(approve and ask)
         if verdict is not True:
             reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
+            call.refusal = "denied"
             raise ToolError(DENIED + reason)
 
 
@@ -234,7 +239,7 @@ class _Execution:
         async with WorkerThread(seconds) if tool.needs_thread else nullcontext() as thread:
             await ctx.raise_if_stopped()
             call.stage, call.may_have_acted = "the tool", True
-            call.fail("cancelled before it finished; it may have had some effect")
+            call.fail("cancelled before it finished; it may have had some effect", "interrupted")
             with anyio.move_on_after(seconds, shield=tool.shield) as scope:
                 value = await action(CallSite(self._context, call_child, thread))
         if scope.cancelled_caught:
@@ -243,7 +248,7 @@ class _Execution:
             text = self._as_text(_without_files(value)[0])
             raise ToolError(f"timed out after {seconds:g} s, but ran on and returned: {text}")
         call.stage = "the tool ran, but its middleware"
-        call.fail("the tool ran, but was cancelled before its result was passed on")
+        call.fail("the tool ran, but was cancelled before its result was passed on", "interrupted")
         if tool.shield:  # its result must not be lost on the way out through the middleware
             self._around_middleware.shield, self._around_middleware.deadline = True, scope.deadline
         return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from meshflow._data.chunks import result_metadata
 from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.marks import marked, shown_call, shown_message
 from meshflow._data.messages import ToolCall
@@ -164,14 +165,8 @@ class ToolRound:
             self._announced.remove(call)
             result, summaries = shown_message(call.result)
             files = {"files": summaries} if summaries else {}
-            self._send(
-                call,
-                "tool_result",
-                result.content,
-                call.recorder.has_result,
-                failed=result.failed,
-                **files,
-            )
+            about = result_metadata(call.cause if result.failed else None) | files
+            self._send(call, "tool_result", result.content, call.recorder.has_result, **about)
 
     def _send(
         self, call: PendingCall, kind: str, content: str, replayed: bool, **metadata: object

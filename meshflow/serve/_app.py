@@ -41,13 +41,11 @@ from meshflow.serve._runs.responses import (
     as_sse,
     preceded,
     run_header,
-    undetailed,
 )
 from meshflow.serve._runs.retries import Listing, RefusedTasks, notes_of
 from meshflow.serve._runs.runner import RUN_ID, SHUTTING_DOWN, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
 from meshflow.serve._web.bodies import Answers, RunRequest
-from meshflow.serve._web.details import PAGE_HEADER
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import has_left, json_response
 from meshflow.serve._web.uploads import Uploads
@@ -122,7 +120,7 @@ class App:
             routes=[
                 Route("/", page.index, methods=["GET"]),
                 Route("/_page/files/{name}", page.file, methods=["GET"]),
-                Route("/_page/node", self._get_node, methods=["GET"]),
+                Route("/node", self._get_node, methods=["GET"]),
                 Route("/_page/markdown/{id}", self._get_markdown, methods=["GET"]),
                 Route("/runs", self._post_run, methods=["POST"]),
                 Route("/runs/{id}", self._get_run, methods=["GET"]),
@@ -173,10 +171,9 @@ class App:
 
     async def _post_run(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        is_from_page = PAGE_HEADER in request.headers
-        wanted = attrs.evolve(RunRequest.from_json(data), is_detailed=is_from_page)
-        # A page that has been reloaded meanwhile would never learn the id by which to stop it.
-        if is_from_page and wanted.background and await has_left(request.receive):
+        wanted = RunRequest.from_json(data)
+        # A browser that has been reloaded meanwhile would never learn the id by which to stop it.
+        if wanted.background and "origin" in request.headers and await has_left(request.receive):
             raise HTTPException(400, "the client has left")
         return await self._start(wanted, settings, lambda view: as_sse, {})
 
@@ -223,7 +220,7 @@ class App:
         headers: dict[str, str],
     ) -> Response:
         if isinstance(wanted, Answers):
-            return await self._answer(request, settings, wanted, undetailed(renderer), headers)
+            return await self._answer(request, settings, wanted, renderer, headers)
         return await self._start(wanted, settings, renderer, headers)
 
     async def _start(

@@ -20,7 +20,7 @@ async def test_tasks_run_in_order_and_see_all_earlier_outputs():
 
     assert outline(chunks)[:-1] == [f"task_{e} {n}" for n in "abc" for e in ("start", "end")]
     assert [chunk.task_index for chunk in chunks[:-1]] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
-    assert chunks[0].metadata == {"parent_id": 0, "description": "On bees"}
+    assert chunks[0].metadata.items() >= {"parent_id": 0, "description": "On bees"}.items()
     assert prompt_of(a) == "On bees\n\nExpected output: 3 words"
     assert prompt_of(c).endswith("[task 1: a]\nAAA\n\n[task 2: b]\nBBB")
     assert [output.output for output in stream.result.task_outputs] == ["AAA", "BBB", "CCC"]

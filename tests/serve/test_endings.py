@@ -199,7 +199,7 @@ def test_opaque_data_is_never_served(serve, journal, shop, is_durable):
     shop.gate.set()
     clerk = shop.agent(Reply(tool_calls=[call], opaque=secret), ["Done.", Reply(opaque=secret)])
     http = serve(App(Team([clerk]), **({"journal": journal} if is_durable else {})))
-    live = http.post("/runs", json={"task": "go"}, headers={"x-meshflow-page": "1"})
+    live = http.post("/runs", json={"task": "go"})
     summary = http.get(f"/runs/{live.headers['x-run-id']}")
     assert "example.com" not in live.text + summary.text
     assert contents(summary.json()["transcript"]) == ["go", "", "found", "Done."]

@@ -77,7 +77,7 @@ async def test_stalled_readers_share_one_copy_of_a_saved_stream(monkeypatch, has
                 await anyio.sleep_forever()
 
     encoded = []
-    monkeypatch.setattr(following, "to_line", lambda data: (encoded.append(data), to_line(data))[1])
+    monkeypatch.setattr(following, "chunk_line", lambda one: encoded.append(one) or chunk_line(one))
     with Journal(":memory:") as journal:
         async with (app := App(saying("Hi"), journal=journal)).lifespan():
             call = await Call(app, "POST", "/runs", {"task": "go"}).run()
@@ -90,4 +90,4 @@ async def test_stalled_readers_share_one_copy_of_a_saved_stream(monkeypatch, has
                 for reader in readers:
                     await reader.responded.wait()
                 tasks.cancel_scope.cancel()
-    assert [chunk["kind"] for chunk in encoded] == ["node_start", "token", "node_end", "done"]
+    assert [chunk.kind for chunk in encoded] == ["node_start", "token", "node_end", "done"]

@@ -65,7 +65,6 @@ class Launcher:
             options,
             answer_is_text=answer_is_text,
             lease=lease,
-            is_detailed=job.is_detailed,
         )
 
     def launch(self, stream: Stream[StreamChunk], terms: Terms) -> DurableRunner:
@@ -148,7 +147,6 @@ class Launcher:
             options,
             answer_is_text=False,
             lease=lease,
-            is_detailed=job.is_detailed,
             instead=end,
         )
         return stream

@@ -16,7 +16,7 @@ from meshflow._journal.encoding import load
 from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import SHOWN, STREAM
-from meshflow.serve._durable.saved_stream import Seen, tally
+from meshflow.serve._durable.saved_stream import Seen, saved_chunks, tally
 from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.response import Write
@@ -59,7 +59,7 @@ async def what_is_lacking(
     """If another run is to follow in the same response, the ending is left out."""
     run, saved = await served.read(sent.run_id, STREAM)
     _, shown = await served.read(run.id, SHOWN)
-    chunks = list(map(StreamChunk.from_dict, saved["chunks"]))
+    chunks = saved_chunks(saved)
     failure = saved["ending"]["failure"]
     ending = load(Ending, saved["ending"], failure=failure and load(Failure, failure))
     if failure and sent.must_end_well:

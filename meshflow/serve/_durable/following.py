@@ -17,9 +17,9 @@ from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
 from meshflow._util.timings import timings
 from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
+from meshflow.serve._durable.saved_stream import saved_chunks
 from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
-from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
-from meshflow.serve._web.files import without_opaque
+from meshflow.serve._web.events import chunk_line, log_failure, sse
 from meshflow.serve._web.response import Write
 
 _EVENT_ID = re.compile(r"(\d{1,9})(s?)-(\d{1,18})", re.ASCII)
@@ -65,9 +65,7 @@ class SavedEvents:
             if (lines := self._in_use.get((run.id, run.attempt))) is None:
                 _, saved = await self._served.read(run.id, STREAM)
                 if saved["attempt"] == run.attempt:
-                    *chunks, done = saved["chunks"]
-                    done["metadata"] = without_opaque(done["metadata"])
-                    lines = _Lines(map(to_line, [*chunks, done]))
+                    lines = _Lines(map(chunk_line, saved_chunks(saved)))
                     self._in_use[run.id, run.attempt] = lines
             return lines
 

@@ -23,7 +23,6 @@ class Job:
     history: tuple[Message, ...]
     files: tuple[File, ...]
     timeout: float | None
-    is_detailed: bool = False
 
     def to_entries(self) -> dict[str, object]:
         """Each file is under the key that the run itself would give it, and so is stored once."""
@@ -37,12 +36,11 @@ class Job:
         history = [save_message(message, save) for message in self.history]
         timeout = self.timeout and min(self.timeout, sys.float_info.max)  # JSON has no infinity
         job = {"task": self.task, "history": history, "files": save(self.files), "timeout": timeout}
-        return entries | {KEY: job | {"detailed": self.is_detailed}}
+        return entries | {KEY: job}
 
     @classmethod
     def from_entries(cls, entries: Mapping[str, Any]) -> Job:
         job = entries[KEY]
         history = (load_message(saved, entries.__getitem__) for saved in job["history"])
         files = (File.from_dict(entries[key]) for key in job["files"])
-        is_detailed = job.get("detailed", False)
-        return cls(job["task"], tuple(history), tuple(files), job["timeout"], is_detailed)
+        return cls(job["task"], tuple(history), tuple(files), job["timeout"])

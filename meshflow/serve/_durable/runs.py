@@ -50,7 +50,7 @@ class DurableRuns:
         task, lease = wanted.task_for(self._config.node), self.served.new_lease(new_run_id())
         wanted.add_to(options)
         history, files = tuple(options["history"]), tuple(options["files"])
-        job = Job(task, history, files, options.get("timeout"), wanted.is_detailed)
+        job = Job(task, history, files, options.get("timeout"))
         # Before anything is saved, since this finds fault with the options.
         stream = self._launcher.open(job, options, lease, answer_is_text=wanted.answer_is_text)
         if wanted.background and self._config.queue is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 
@@ -88,3 +89,18 @@ class Seen:
             self._left[key] += last_reply
             return was_seen
         return self._has_any
+
+
+def saved_chunks(saved: Mapping[str, Any]) -> list[StreamChunk]:
+    """Read a `stream` entry.
+
+    In the first release, a `done` named no speakers. That of a run which the page had begun had
+    the run's messages too, with their opaque data.
+    """
+    *chunks, done = map(StreamChunk.from_dict, saved["chunks"])
+    for key in ("messages", "transcript", "value_json"):
+        done.metadata.pop(key, None)
+    ends = [chunk for chunk in chunks if chunk.kind in ("node_end", "task_end")][-1:]
+    speakers = [end.node_id for end in ends if done.content and end.content.endswith(done.content)]
+    done.metadata.setdefault("answered_by", speakers)
+    return [*chunks, done]

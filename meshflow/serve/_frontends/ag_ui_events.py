@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import re
 import secrets
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +12,7 @@ from ag_ui import core
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
-from meshflow.serve._frontends.conversation import approval_id
+from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._runs.runner import Event, Render
 from meshflow.serve._web.events import sse, to_line
 from meshflow.serve._web.view import RunView
@@ -23,7 +22,6 @@ Fields = dict[str, object]
 
 Events = Iterator[core.BaseEvent | Fields]
 
-_ONLY_LABELS = re.compile(r"(?:\[.*]\n(?:\n\n)?)+")
 _VERDICT = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -140,8 +138,6 @@ class Translator:
         self._speakers: dict[NodeState, _Speaker] = {}
         self._replies: list[tuple[_Speaker, _Reply]] = []
         self._quiet_callers: dict[str, _Speaker] = {}
-        self._last_replies: dict[int, list[str]] = {}
-        """Each node's latest reply, whichever attempt sent it. The most recent is last."""
         self._questions: set[str] = set()
         self._is_started = False
         self._allowance = _Allowance()
@@ -150,7 +146,6 @@ class Translator:
 
     def begin(self, view: RunView) -> Render:
         self._view, self._salt = view, view.run_id or self._salt
-        self._last_replies.clear()
         return self.render
 
     def render(self, event: Event) -> str:
@@ -174,7 +169,8 @@ class Translator:
         node = self._open_nodes.add(chunk)
         if node is not None and node.start is chunk:
             self._open(node)
-        self._note(chunk)
+        if chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
+            self._questions.add(chunk.metadata["call_id"])  # if it turns out to wait
         speaker = None if node is None else self._speakers[node]
         if speaker is not None and chunk.kind == "reset":
             speaker.seen_length = min(speaker.seen_length, len(chunk.content))
@@ -186,15 +182,6 @@ class Translator:
         if speaker is not None:
             yield from speaker.announce()
         yield from self._translate(chunk, node, speaker)
-
-    def _note(self, chunk: StreamChunk) -> None:
-        if chunk.is_token:
-            parts = self._last_replies[chunk.node_id] = self._last_replies.pop(chunk.node_id, [])
-            parts.append(chunk.content)
-        elif chunk.kind in ("tool_result", "reset", "node_cancelled", "error"):
-            self._last_replies.pop(chunk.node_id, None)
-        elif chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
-            self._questions.add(chunk.metadata["call_id"])  # if it turns out to wait
 
     def _translate(
         self, chunk: StreamChunk, node: NodeState | None, speaker: _Speaker | None
@@ -350,7 +337,7 @@ class Translator:
             total_tokens=done.metadata["tokens"],
             cached_input_tokens=done.metadata["cached_tokens"],
         )
-        metadata = {key: value for key, value in done.metadata.items() if key != "outputs"}
+        metadata = client_metadata(done)
         if (failure := ending.failure) is not None and ending.status != "failed":
             value = {"message": failure.message, "code": failure.type}
             yield core.CustomEvent(name="meshflow.error", value=value)
@@ -367,7 +354,8 @@ class Translator:
                 metadata=metadata | failure.metadata,
             )
             return
-        if not self._was_said(done.content):
+        # A chat would never show a `result`, so an answer that no agent has said is a message.
+        if done.content.strip() and not done.metadata["answered_by"]:
             speaker = _Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
             yield from speaker.end_message()
@@ -386,16 +374,6 @@ class Translator:
             usage=[usage],
             metadata=metadata,
         )
-
-    def _was_said(self, answer: str) -> bool:
-        """Whether the agents' messages show the answer. A chat would never show a `result`."""
-        replies = ["".join(parts) for parts in self._last_replies.values()]
-        if answer.strip() in ("", "".join(replies[-1:]).strip()):
-            return True
-        rest = answer  # that of a parallel team has each member's under a label
-        for reply in sorted(replies, key=len, reverse=True):
-            rest = rest.replace(f"]\n{reply}", "]\n")
-        return rest != answer and _ONLY_LABELS.fullmatch(rest) is not None
 
     def _interrupt(self, call: dict[str, str]) -> core.Interrupt:
         is_question = call["call_id"] in self._questions
@@ -436,18 +414,18 @@ def _close(speaker: _Speaker, chunk: StreamChunk, is_paused: bool) -> Events:
     assert speaker.id is not None
     if chunk.kind in ("node_end", "task_end"):
         yield core.SubagentFinishedEvent(
-            subagent_run_id=speaker.id, result=chunk.content, metadata=chunk.metadata
+            subagent_run_id=speaker.id, result=chunk.content, metadata=client_metadata(chunk)
         )
     elif is_paused and not chunk.is_error:
         yield core.SubagentFinishedEvent(
             subagent_run_id=speaker.id,
             outcome=core.SubagentFinishedSuspendedOutcome(),
-            metadata=chunk.metadata,
+            metadata=client_metadata(chunk),
         )
     else:
         yield core.SubagentErrorEvent(
             subagent_run_id=speaker.id,
             message=chunk.content if chunk.is_error else "stopped before it finished",
             code=chunk.metadata.get("type", "Cancelled"),
-            metadata=chunk.metadata,
+            metadata=client_metadata(chunk),
         )

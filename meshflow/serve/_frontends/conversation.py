@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 from starlette.exceptions import HTTPException
 
+from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
@@ -102,3 +103,9 @@ def answers_to(given: Sequence[tuple[str, object, object]], *, answer_is_text: b
 def verdict_of(approved: bool, reason: object) -> bool | str:
     """A tool's verdict. The reason for an approval is dropped, since any text would deny."""
     return approved or denial(reason)
+
+
+def client_metadata(chunk: StreamChunk) -> dict[str, Any]:
+    """Returns the metadata of a closing chunk or a `done`, as a chat client keeps it."""
+    left_out = ("time", "outputs", "answered_by", *["finish_reason"] * chunk.is_done)
+    return {key: value for key, value in chunk.metadata.items() if key not in left_out}

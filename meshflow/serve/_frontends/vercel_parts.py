@@ -12,8 +12,7 @@ import msgspec
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
 from meshflow._nodes.answer import AnswerText
-from meshflow._steps.tool_call import DENIED
-from meshflow.serve._frontends.conversation import approval_id
+from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._web.events import sse, to_line
 from meshflow.serve._web.view import Ending, RunView
 
@@ -103,7 +102,7 @@ class Translator:
             case "state":
                 yield {"type": "data-state", "id": "state", "data": chunk.metadata["state"]}
             case "done":
-                yield from self._finish(self._view.ending, chunk.metadata)
+                yield from self._finish(self._view.ending, client_metadata(chunk))
 
     # Steps, text and reasoning
 
@@ -164,8 +163,7 @@ class Translator:
 
     def _is_denial(self, result: StreamChunk) -> bool:
         """Whether the client has denied this call, and nobody else had allowed it."""
-        is_no = result.metadata["tool"] == "ask" and result.content == "false"
-        if not (is_no or (result.metadata["failed"] and result.content.startswith(DENIED))):
+        if result.metadata.get("cause") != "denied":
             return False
         approval = approval_id(self._view.answer_to, result.metadata["call_id"])
         return self._denied is None or approval in self._denied
@@ -188,9 +186,8 @@ class Translator:
 
     # The end
 
-    def _finish(self, ending: Ending, done: dict[str, Any]) -> Parts:
-        failure, metadata = ending.failure, {k: v for k, v in done.items() if k != "outputs"}
-        pending = []
+    def _finish(self, ending: Ending, metadata: dict[str, Any]) -> Parts:
+        failure, pending = ending.failure, []
         if self._view.answer_to:  # the client merges metadata, so an earlier list must be replaced
             pending = metadata.setdefault("pending", [])
             yield from self._ask([call["call_id"] for call in pending])

@@ -9,7 +9,7 @@ from contextlib import suppress
 import anyio
 import attrs
 
-from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk
+from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk, result_metadata
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.open_nodes import NodeState, OpenNodes
@@ -137,7 +137,8 @@ def _closing_chunks(chunks: Iterable[StreamChunk]) -> tuple[list[StreamChunk], d
             latest[chunk.node_name] = node
 
     for (_, call_id), call in left_open.calls.items():
-        data = {"tool": call.metadata["tool"], "call_id": call_id, "failed": True}
+        data = {"tool": call.metadata["tool"], "call_id": call_id}
+        data |= result_metadata("interrupted")
         closing.append(
             attrs.evolve(call, kind="tool_result", content="result unknown", metadata=data)
         )

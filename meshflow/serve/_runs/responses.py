@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 from meshflow._data.chunks import StreamChunk
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._runs.runner import Event, Render, Runner
-from meshflow.serve._web.details import without_details
 from meshflow.serve._web.events import sse
 from meshflow.serve._web.response import LiveResponse, Write, disconnect
 from meshflow.serve._web.view import RunView
@@ -27,16 +26,6 @@ Respond = Callable[[Runner], Response]
 def as_sse(event: Event) -> str:
     event_id, _, line = event
     return sse(line, event_id)
-
-
-def undetailed(renderer: Renderer) -> Renderer:
-    """`renderer`, for a run that the page may have begun."""
-
-    def begin(view: RunView) -> Render:
-        render = renderer(view)
-        return lambda event: render((event[0], without_details(event[1]), event[2]))
-
-    return begin
 
 
 def preceded(text: str, renderer: Renderer) -> Renderer:

@@ -73,8 +73,6 @@ class RunRequest:
     background: bool = attrs.field(default=False, kw_only=True)
     answer_is_text: bool = attrs.field(default=False, kw_only=True)
     """The client cannot take text back, so the run is that of `stream_answer`."""
-    is_detailed: bool = attrs.field(default=False, kw_only=True)
-    """The client is the page. `_web/details.py` says what its chunks have beyond the usual."""
     message_key: str = attrs.field(default="", kw_only=True)
     """Names the message that it answers, if its client can drop the reply to get another."""
     replaces: bool = attrs.field(default=False, kw_only=True)
@@ -96,7 +94,6 @@ class RunRequest:
             options,
             answer_is_text=self.answer_is_text,
             lease=None,
-            is_detailed=self.is_detailed,
         )
 
     def add_to(self, options: RunOptions) -> None:

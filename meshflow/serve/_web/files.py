@@ -150,7 +150,7 @@ def served_message(message: Message) -> dict[str, Any]:
 
 
 def without_opaque(stored: dict[str, Any]) -> dict[str, Any]:
-    """A summary or a `done` that the first release stored, whose `messages` still had it."""
+    """A summary that the first release stored, whose `messages` still had it."""
     for message in stored.get("messages", ()):
         for each in (message, *message.get("tool_calls", ())):
             each["opaque"] = {}

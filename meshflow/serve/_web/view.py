@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -26,12 +27,10 @@ from meshflow._engine.stream import (
     attempt_of,
     failures_of,
     files_of,
-    is_detailed,
     is_pausing,
     lease_of,
 )
 from meshflow._util.json_values import snapshot
-from meshflow.serve._web.details import with_details
 from meshflow.serve._web.events import log_failure, logger
 from meshflow.serve._web.files import served_message
 
@@ -140,11 +139,9 @@ class ClientView:
         chunk = self._made_safe(chunk)
         if chunk.kind == "tool_call":
             self._calls[chunk.metadata["call_id"]] = bool(chunk.node_id)
-        if not is_detailed(self.stream):
+        if not self.run_id or "time" in chunk.metadata:
             return chunk
-        is_end = chunk.is_done and self.stream.result is not None
-        ending = self.messages() | {"finish_reason": self.ending.finish_reason} if is_end else {}
-        return with_details(chunk, ending)
+        return attrs.evolve(chunk, metadata=chunk.metadata | {"time": time.time()})
 
     def messages(self) -> dict[str, Any]:
         """The result's `messages`, and its `transcript` if that has more."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,7 @@ def test_leaving_stops_a_run_and_the_page_says_so_on_return(visit, shop, way):
     if way == "reload":
         console.page.reload()
     elif way == "back":
-        console.page.goto(console.url + "_page/node")
+        console.page.goto(console.url + "node")
         console.until(lambda: shop.ended)
         console.page.evaluate("history.back()")
     else:
@@ -258,3 +259,13 @@ def test_a_tab_that_fell_behind_does_not_undo_a_finished_turn(visit, shop):
     expect(second.answers.first).to_have_text("Whole")
     first.page.reload()
     expect(first.answers).to_have_text(["Whole", "Whole"])
+
+
+def test_an_answer_stays_in_the_history_if_its_summary_cannot_be_had(visit):
+    agent = scripted("a", "First answer", "Second")
+    console = visit(App(agent))
+    console.page.route(re.compile(r"/runs/[^/]+$"), lambda route: route.abort())
+    console.send("One", "Completed")
+    console.send("Two", "Completed")
+    said = [(each.content, each.sender) for each in agent.model.requests[1].messages]
+    assert said == [("One", ""), ("First answer", "a"), ("Two", "")]

@@ -23,13 +23,13 @@ def test_the_files_need_no_token_and_each_page_has_a_nonce_of_its_own(serve, ser
         assert http.get(path).headers["content-type"].startswith("text/")
     for name in ("index.html", "none.js", "..%2Froutes.py", "%00.js"):
         assert http.get(f"/_page/files/{name}").status_code == 404
-    for path in ("/_page/node", "/_page/markdown/" + "x" * 24):
+    for path in ("/node", "/_page/markdown/" + "x" * 24):
         assert http.get(path).status_code == 401
 
 
 def test_a_crews_inputs_are_listed_once_and_in_order(serve):
     tasks = [Task("{b} {a}", agent=echo("a")), Task("{a}", agent=echo("b"), expected_output="{c}")]
-    assert serve(App(Crew(tasks))).get("/_page/node").json()["inputs"] == ["b", "a", "c"]
+    assert serve(App(Crew(tasks))).get("/node").json()["inputs"] == ["b", "a", "c"]
 
 
 def test_only_its_owner_gets_an_answers_markdown(serve, server, shop):

@@ -1,6 +1,7 @@
 // Requests to the App. Every address is relative, so that the page works under a prefix.
 
 import { tabStorage } from "./storage.js";
+import { exactNumbers } from "./words.js";
 
 /** How long a server may take to stop a run, before the page gives up waiting. */
 export const STOP_MS = 5000;
@@ -43,13 +44,13 @@ export class Server {
   }
 
   async describeNode(signal) {
-    const node = await (await this.#request("GET", "_page/node", { signal })).json();
+    const node = await (await this.#request("GET", "node", { signal })).json();
     this.#clockOffset = node.time - Date.now() / 1000;
     return node;
   }
 
   start(body, signal) {
-    return this.#request("POST", "runs", { body, signal }, { "X-Meshflow-Page": "1" });
+    return this.#request("POST", "runs", { body, signal });
   }
 
   events(runId, lastEventId, signal) {
@@ -68,8 +69,12 @@ export class Server {
     return this.#request("POST", `runs/${runId}/answers`, { body, signal });
   }
 
+  async summary(runId, signal) {
+    return (await this.#request("GET", `runs/${runId}`, { signal })).json();
+  }
+
   async pending(runId) {
-    return (await (await this.#request("GET", `runs/${runId}`)).json()).pending;
+    return (await this.summary(runId)).pending;
   }
 
   async markdown(runId) {
@@ -98,6 +103,16 @@ async function detailOf(response) {
   return typeof detail === "string" ? detail : JSON.stringify(detail);
 }
 
+/** The page keeps a state and a typed value as JSON text, since JavaScript would round numbers. */
+function parseChunk(json) {
+  const chunk = JSON.parse(json);
+  const exactly = (key) => JSON.stringify(JSON.parse(json, exactNumbers).metadata[key], null, 2);
+  if (chunk.kind === "state") chunk.content = exactly("state");
+  if (chunk.kind === "done" && "value" in chunk.metadata)
+    chunk.metadata.value_json = exactly("value");
+  return chunk;
+}
+
 /** Yields the `{ id, chunk }` events that came in each read. `signal` closes the connection. */
 export async function* readEvents(response, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream(), { signal }).getReader();
@@ -112,7 +127,7 @@ export async function* readEvents(response, signal) {
       if (line.startsWith("id:")) {
         id = line.slice(3).trim();
       } else if (line.startsWith("data:")) {
-        events.push({ id, chunk: JSON.parse(line.slice(5)) });
+        events.push({ id, chunk: parseChunk(line.slice(5)) });
         id = null;
       }
     }

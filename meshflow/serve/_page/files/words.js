@@ -72,15 +72,21 @@ export function size(bytes) {
 export const unmasked = (text) =>
   text.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
 
+/** A reviver that keeps each number's digits. A browser that cannot marks a long one as rounded. */
+export function exactNumbers(_key, value, context) {
+  if (typeof value !== "number") return value;
+  if (JSON.rawJSON) return JSON.rawJSON(context.source);
+  return Math.abs(value) > Number.MAX_SAFE_INTEGER ? `about ${value}` : value;
+}
+
 /** A call's arguments as names and texts. Each number keeps the digits that the model wrote. */
 export function argumentsOf(json) {
-  const exact = (_key, value, context) =>
-    typeof value === "number" ? JSON.rawJSON(context.source) : value;
   const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+  if (!JSON.rawJSON) return [["arguments", unmasked(json)]]; // an approver must see every digit
   try {
-    const entries = Object.entries(JSON.parse(json, exact) ?? {});
+    const entries = Object.entries(JSON.parse(json, exactNumbers) ?? {});
     return entries.map(([name, value]) => [unmasked(name), unmasked(asText(value))]);
   } catch {
-    return [["arguments", unmasked(json)]]; // as in a browser that has no `rawJSON`
+    return [["arguments", unmasked(json)]];
   }
 }

@@ -1,14 +1,17 @@
 // Folds a run's chunks into a tree of groups, agents and tool calls. It does no I/O.
-// serve/_web/details.py says what these chunks have beyond the documented ones.
 
 const TOGETHER = ["parallel team", "race team"];
 const AS_THEY_RAN = ["flow", "parallel crew", "helpers", ""];
 const FINISHES = { stop: "completed", length: "length", content_filter: "filtered" };
 
-// A call that did not run has a failed result, and only meshflow's own words in it tell why.
-const DENIED = /^the call was denied/;
-const INTERRUPTED =
-  /^(cancelled before it|the run ended before this call|the call was interrupted)/;
+const FAILURES = { denied: "denied", interrupted: "cancelled" };
+
+/** The failed results that the first release stored have no `cause`. */
+function causeInFirstRelease(content, needsApproval) {
+  if (needsApproval && content.startsWith("the call was denied")) return "denied";
+  const interrupted = /^(cancelled before it|the run ended before this|the call was interrupted)/;
+  return interrupted.test(content) ? "interrupted" : "error";
+}
 
 export function statusAfter(finishReason) {
   if (finishReason === "handoff") return "handoff";
@@ -127,9 +130,10 @@ class Call {
 
   finish({ content, metadata }, end) {
     let status = this.needsApproval ? "approved" : "completed";
-    if (metadata.failed) status = "failed";
-    if (metadata.failed && INTERRUPTED.test(content)) status = "cancelled";
-    if (metadata.failed && this.needsApproval && DENIED.test(content)) status = "denied";
+    if (metadata.failed) {
+      const cause = metadata.cause ?? causeInFirstRelease(content, this.needsApproval);
+      status = FAILURES[cause] ?? "failed";
+    }
     Object.assign(this, {
       status,
       end,
@@ -149,8 +153,9 @@ export class Work {
   done = null;
   /** That of the latest chunk. */
   time = 0;
+  /** The last agent whose tokens were marked as the answer. */
+  answerer = null;
   #groups = new Map();
-  #answerer = null;
   #justCancelled = [];
 
   /** `kind` is the served node's. */
@@ -168,7 +173,7 @@ export class Work {
 
   /** The text that is being written as the answer, or that was. */
   get liveAnswer() {
-    const last = this.#answerer?.parts.findLast((part) => part.type !== "reasoning");
+    const last = this.answerer?.parts.findLast((part) => part.type !== "reasoning");
     return last?.type === "text" ? last : null;
   }
 
@@ -239,7 +244,7 @@ export class Work {
       group = this.#groups.get(each.place);
     }
     this.agents.set(chunk.node_id, group.add(agent, this.time));
-    if (agent.answers) this.#answerer = agent;
+    if (agent.answers) this.answerer = agent;
   }
 
   #close(agent, { content, metadata }, status) {

@@ -1,28 +1,28 @@
-"""What the page's runs send beyond the documented chunks, and that no other run does."""
+"""What chunks say of their place, their time, the answer and a failed call."""
 
-import json
 import math
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall
-from meshflow._nodes.node import open_run
+from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall, ToolError
+from meshflow._engine.stream import serve
 from meshflow.models import Fallback, OpenAIChat
 from meshflow.serve import App
 from meshflow.serve._frontends.conversation import approval_id
 from meshflow.testing import ScriptedModel
-from tests.serve.servers import Events
+from tests.serve.servers import Events, until
+from tests.serve.shop import refund
 from tests.serve.test_ag_ui import body
 from tests.support.fakes import Witness, echo, live_tasks, scripted
+from tests.support.grammar import collect
 from tests.support.leaving import WAYS
 from tests.support.server import Server, answer, refusal
 
-AS_PAGE = {"X-Meshflow-Page": "1"}
 
-
-def chunks_of(http, headers=AS_PAGE):
-    with http.stream("POST", "/runs", json={"task": "go"}, headers=headers) as response:
+def chunks_of(http):
+    with http.stream("POST", "/runs", json={"task": "go"}) as response:
         events = Events(response).to_end()
     assert events.status
     return events.chunks
@@ -70,10 +70,8 @@ def test_a_flows_keys_are_not_sent_and_its_state_keeps_every_digit(serve):
 
     began, chunks = time.time(), chunks_of(serve(App(flow)))
     assert "secret" not in repr(chunks)
-    assert json.loads(chunks[0].content) == {"order": 2**53 + 1}
-    times = [chunk.metadata["time"] for chunk in chunks if not chunk.is_token]
-    assert [began, *times] == sorted([began, *times])
-    assert [message["content"] for message in chunks[-1].metadata["messages"]] == ["go", "go"]
+    assert chunks[0].metadata["state"] == {"order": 2**53 + 1}
+    assert all(began <= each.metadata["time"] for each in chunks if not each.is_token)
 
 
 @pytest.mark.parametrize("debug", [False, True])
@@ -89,17 +87,77 @@ def test_each_failed_request_is_told_once_and_its_cause_only_with_debug(serve, s
     assert "0123456789" not in second.content
 
 
-def test_other_clients_get_none_of_it(serve):
+@pytest.mark.anyio
+async def test_a_run_that_is_not_served_has_places_and_start_times_only():
     model = Fallback(ScriptedModel(ModelError("down")), ScriptedModel("Hi"))
-    start, _, end, done = chunks_of(serve(App(Agent("a", model=model))), {})
-    assert start.metadata == {"parent_id": 0, "answers": True}
-    assert not {"time", "messages"} & {*end.metadata, *done.metadata}
+    began, chunks = time.time(), await collect(Team([Agent("a", model=model)]).stream("go"))
+    start, _, end, done = chunks
+    assert shape(start.metadata) == [("sequential team", 0), 0]
+    assert began <= start.metadata["time"] and "time" not in end.metadata | done.metadata
 
 
-def test_a_later_attempt_is_detailed_too_and_has_the_same_places(serve, journal, shop):
+def flow_of(work):
+    return Flow(lambda ctx, task: work(ctx), name="flow")
+
+
+async def last_of_two(ctx):
+    await ctx.run(echo("a"), "same")
+    return (await ctx.run(echo("b"), "same")).output
+
+
+async def first_of_two(ctx):
+    first = await ctx.run(echo("a"), "one")
+    await ctx.run(echo("b"), "two")
+    return first
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("node", "names"),
+    [
+        (echo("a"), ["a"]),
+        (Team([echo("a"), echo("b")]), ["b"]),
+        (Team([echo("a"), Team([echo("b"), echo("c")])], "parallel"), ["a", "c"]),
+        (Team([echo("a"), flow_of(first_of_two)], "sequential", name="t"), []),
+        (Team([echo("c"), flow_of(first_of_two)], "parallel"), []),
+        (Crew([Task("One", agent=echo("a")), Task("Two", agent=Team([echo("b")]))]), ["b"]),
+        (flow_of(last_of_two), ["b"]),
+        (flow_of(lambda ctx: ctx.run(echo("a"), "go", quiet=True)), []),
+        (flow_of(lambda ctx: ctx.run(scripted("a", ModelError("down")), "go")), []),
+    ],
+)
+async def test_done_names_the_agents_whose_replies_are_the_answer(node, names):
+    chunks = await collect(node.stream_chunks("go"))
+    started = {chunk.node_id: chunk.node_name for chunk in chunks if chunk.kind.endswith("_start")}
+    assert sorted(map(started.get, chunks[-1].metadata["answered_by"])) == names
+
+
+def test_a_failed_result_has_the_same_cause_live_replayed_and_retold(serve, journal, shop):
+    def imitate():
+        raise ToolError("the call was denied")
+
+    clerk = shop.agent(refund(1), ToolCall("imitate"), refund(2), refund(3), tools=[imitate])
+    http = serve(App(clerk, journal=journal, **shop.settings()))
+    run_id, seen = http.start(), []
+    for attempts, verdict in enumerate([False, True, None], 1):
+        until(lambda attempts=attempts: len(shop.ended) == attempts)
+        (call,) = http.once(run_id, "paused")["pending"]
+        seen.append(http.log(run_id).chunks)
+        if verdict is not None:
+            http.answer(run_id, call["call_id"], verdict)
+    http.delete(f"/runs/{run_id}")
+    http.once(run_id, "cancelled")
+    causes = [
+        [chunk.metadata.get("cause") for chunk in chunks if chunk.kind == "tool_result"]
+        for chunks in (*seen[1:], http.log(run_id).chunks)
+    ]
+    assert causes == [["denied", "error", None, "interrupted"][:count] for count in (2, 3, 4)]
+
+
+def test_a_later_attempt_has_the_same_places(serve, journal, shop):
     team = Team([echo("first"), shop.clerk()])
     http = serve(App(team, journal=journal, **shop.settings()))
-    run_id = http.start(headers=AS_PAGE)
+    run_id = http.start()
     before = http.log(run_id).chunks
     http.answer(run_id, before[-1].metadata["pending"][0]["call_id"])
     http.once(run_id, "completed")
@@ -112,9 +170,9 @@ def test_a_later_attempt_is_detailed_too_and_has_the_same_places(serve, journal,
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-def test_another_front_end_that_answers_gets_none_of_it(serve, journal, shop, is_late):
+def test_a_chat_client_that_answers_gets_no_times(serve, journal, shop, is_late):
     http = serve(App(Team([echo("first"), shop.clerk()]), journal=journal, **shop.settings()))
-    run_id = http.start(headers=AS_PAGE)
+    run_id = http.start()
     call_id = http.once(run_id, "paused")["pending"][0]["call_id"]
     if is_late:
         http.answer(run_id, call_id)
@@ -128,12 +186,13 @@ def test_another_front_end_that_answers_gets_none_of_it(serve, journal, shop, is
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
-async def test_leaving_a_detailed_run_at_any_chunk_stops_everything(leave):
+async def test_leaving_a_served_run_at_any_chunk_stops_everything(leave):
     def open_stream():
         replies = ModelError("down"), ["Half", ModelError("cut")], ["Again", math.inf]
         model = Fallback(*map(ScriptedModel, replies), midstream=True)
-        team, options = Team([Agent("a", model=model)]), {**witness.hooks, "buffer_size": 1}
-        return open_run(team, "go", options, answer_is_text=False, lease=None, is_detailed=True)
+        stream = Team([Agent("a", model=model)]).stream("go", **witness.hooks, buffer_size=1)
+        serve(stream, SimpleNamespace(id="r"))
+        return stream
 
     kinds = ["node_start", "request_failed", "token", "request_failed", "reset", "token"]
     for count in range(1, len(kinds) + 1):
