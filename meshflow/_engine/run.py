@@ -28,7 +28,7 @@ from meshflow._engine.failures import (
     timed_out,
 )
 from meshflow._engine.hooks import OnEnd, call_on_chunk, call_on_end
-from meshflow._engine.options import Options
+from meshflow._engine.job import Options
 from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.resources import Resources
 from meshflow._util import tracing

@@ -13,8 +13,8 @@ import anyio
 from meshflow._data.files import File, checked_files
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
+from meshflow._engine.job import checked_history
 from meshflow._engine.open_node import OpenNode
-from meshflow._engine.options import checked_history
 from meshflow._engine.recorder import Address, ChildRun, Recorder
 from meshflow._nodes.node import Node, kind_of, with_values, work_of
 from meshflow._steps.settings import NodeContext, Settings

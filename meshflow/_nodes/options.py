@@ -11,7 +11,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
-from meshflow._engine.options import Options
+from meshflow._engine.job import Options
 from meshflow._http.connections import Connections, check_open
 from meshflow._journal.journal import Journal
 from meshflow._nodes.middleware import Middleware, checked_middleware

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File, UnusableFile, checked_files
 from meshflow._data.messages import Message
-from meshflow._engine.options import checked_history
+from meshflow._engine.job import checked_history
 from meshflow._engine.stream import Stream
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import Node, open_run
