@@ -12,6 +12,8 @@ from contextlib import closing
 import anyio
 
 from meshflow import Agent, Flow, GroupChat, GroupChatManager, ModelError
+from meshflow._engine.stream import chunks_of
+from meshflow._nodes.node import start
 from meshflow.durable import Journal
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve._frontends.ag_ui import begin
@@ -41,8 +43,8 @@ async def through_ag_ui(node):
     task = {"id": "m", "role": "user", "content": "go"}
     order, renderer = begin({"threadId": "t", "runId": "r", "messages": [task]})
     sent = 0
-    async with order.open(node, {}) as stream:
-        render = renderer(view := ClientView(stream))
+    async with chunks_of(run := start(node, order, {})) as stream:
+        render = renderer(view := ClientView(run))
         async for chunk in stream:
             sent += len(render((0, view.chunk(chunk), "")))
     return sent

@@ -97,7 +97,9 @@ class Attempt:
 
         def on_signal(*_):
             for each in list(app._replica.runners.values()):  # a request would come too late
-                each.stop("") if job.ending == "stop" else each.view.stream.suspend()
+                each.stop("") if job.ending == "stop" else each.view.run.recorder.suspend(
+                    each.view.run
+                )
             loop.call_soon(is_signalled.set)
 
         async def end_on_signal():

@@ -15,6 +15,7 @@ from meshflow._data.usage import Usage
 from meshflow._engine import nesting
 from meshflow._engine.call import Call, Share
 from meshflow._engine.group import Group, open_group
+from meshflow._engine.job import Job
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address, Recorder
 from meshflow._http.pool import Pool
@@ -68,6 +69,10 @@ class Context(Generic[Settings]):
     def answers(self) -> bool:
         """Whether this node's answer is known to be the run's."""
         return self._call.answers
+
+    @property
+    def job(self) -> Job:
+        return self._call.run.job
 
     @property
     def has_on_chunk(self) -> bool:

@@ -1,9 +1,10 @@
-"""The keywords of a run that the engine itself acts on."""
+"""What a run was asked, and the keywords on which the engine itself acts."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 
@@ -18,18 +19,37 @@ def checked_history(history: Iterable[Message]) -> tuple[Message, ...]:
 
 
 @attrs.frozen(kw_only=True)
-class Options:
-    """See `RunOptions`, which is how callers meet these."""
+class Job:
+    """All that a run was asked. It is plain data, and a server with a journal saves it whole."""
 
+    task: str | None = None
+    inputs: Mapping[str, Any] | None = None
+    """A Crew makes its task from these."""
     history: tuple[Message, ...] = attrs.field(default=(), converter=checked_history)
     files: tuple[File, ...] = attrs.field(default=(), converter=checked_files)
     timeout: float | None = None
+    answer_is_text: bool = False
+    """The reader gets the answer as bare text, so the run cannot take any of it back."""
+    message_key: str = ""
+    """It names the message that the run answers, if the client may drop the reply for another."""
+    replaces: bool = False
+    """The client has dropped the earlier replies to that message."""
+    resends_refused: bool = False
+    """The client cannot be told to drop a refused task, and will send it again as history."""
+
+    def __attrs_post_init__(self) -> None:
+        checks.amount("timeout", self.timeout)
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """See `RunOptions`, which is how callers meet these."""
+
     on_chunk: OnChunk | None = None
     on_end: OnEnd | None = None
     buffer_size: int = 64
 
     def __attrs_post_init__(self) -> None:
-        checks.amount("timeout", self.timeout)
         checks.count("buffer_size", self.buffer_size, minimum=0)
         checks.function("on_chunk", self.on_chunk)
         checks.function("on_end", self.on_end)

@@ -28,7 +28,7 @@ from meshflow._engine.failures import (
     timed_out,
 )
 from meshflow._engine.hooks import OnEnd, call_on_chunk, call_on_end
-from meshflow._engine.job import Options
+from meshflow._engine.job import Job, Options
 from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.resources import Resources
 from meshflow._util import tracing
@@ -38,8 +38,6 @@ from meshflow._util.task_group import TaskGroup
 
 class Server(Protocol):
     """What a served run knows of whoever serves it."""
-
-    id: str
 
     def hook_failed(self, error: Exception, unreported: OnEnd | None, result: Result[Any]) -> None:
         """With `unreported`, that hook has raised `error`. Otherwise recording its success has."""
@@ -66,11 +64,11 @@ class Run:
         name: str,
         body: Body[Settings],
         task: str,
+        job: Job,
         options: Options,
         settings: Settings,
         recorder: RunRecorder,
-        *,
-        kind: str = "",
+        kind: str,
     ) -> None:
         self.name = name
         self.buffer = Buffer(options.buffer_size)
@@ -84,11 +82,12 @@ class Run:
         self.started = False
         self.interrupt: BaseException | None = None
         self.result: Result[Any] | None = None
+        self.job = job
         self.options = options
         self.settings: object = settings
         self.recorder = recorder
         self.server: Server | None = None
-        self._root = Call(self, name, task, options.history, options.files, kind=kind)
+        self._root = Call(self, name, task, job.history, job.files, kind=kind)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
         self._scope: anyio.CancelScope | None = None
         """Around the root node, while that runs."""
@@ -169,7 +168,7 @@ class Run:
     def stop(self, cause: Exception | str) -> None:
         """Cancel everything in the run."""
         if self._timed_out():
-            self.ending.timed_out(timed_out(f"the run of {self.name}", self.options.timeout or 0))
+            self.ending.timed_out(timed_out(f"the run of {self.name}", self.job.timeout or 0))
         self.ending.stopped(cause)
         self._stopped = True
         if self._scope is not None:
@@ -228,8 +227,8 @@ class Run:
         self.buffer.open(self.loop)
         self._ended = self.loop.new_event()
         self.interrupt_settled = self.loop.new_event()
-        if self.options.timeout is not None:
-            self._deadline = anyio.current_time() + self.options.timeout
+        if self.job.timeout is not None:
+            self._deadline = anyio.current_time() + self.job.timeout
         self._thread = threading.get_ident()
         ancestors = self.runs_around()
         self._root.depth = len(ancestors)

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import RunPaused
-from meshflow._data.files import File
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine.reader import NONE_ITEM, Reader
+from meshflow._engine.run import Run
 from meshflow._util import checks
-
-if TYPE_CHECKING:
-    from meshflow._engine.run import Server
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -136,6 +133,10 @@ class _Iteration(Stream[T_co]):
         self._reader.abandon()
 
 
+def chunks_of(run: Run) -> Stream[StreamChunk]:
+    return Stream(Reader(run))
+
+
 async def drain(stream: Stream[Any]) -> Result[Any]:
     """Run to the end, and raise the failure that ended the run if there is one."""
     async with stream:
@@ -145,9 +146,8 @@ async def drain(stream: Stream[Any]) -> Result[Any]:
     return result
 
 
-def raising(stream: Stream[StreamChunk], pick: Callable[[StreamChunk], U | None]) -> Stream[U]:
+def raising(run: Run, pick: Callable[[StreamChunk], U | None]) -> Stream[U]:
     """A stream of what `pick` returns. It has no `done`, so a failed or paused run raises."""
-    run = stream._reader.run
 
     def convert(chunk: StreamChunk) -> U | None:
         if chunk.kind == "done" and (fatal := run.ending.fatal_error) is not None:
@@ -159,7 +159,7 @@ def raising(stream: Stream[StreamChunk], pick: Callable[[StreamChunk], U | None]
             raise RunPaused(run.result)
         return pick(chunk)
 
-    return Stream(stream._reader, convert)
+    return Stream(Reader(run), convert)
 
 
 def read_ready(stream: Stream[U]) -> Iterator[U]:
@@ -167,42 +167,6 @@ def read_ready(stream: Stream[U]) -> Iterator[U]:
     return stream._reader.read_ready(stream._convert)
 
 
-def total_usage_of(stream: Stream[Any]) -> Usage:
-    """So far, with that of a durable run's earlier attempts."""
-    return stream._reader.run.total_usage
-
-
-def lease_of(stream: Stream[Any]) -> Any:
-    """`None` unless the run has a journal."""
-    return getattr(attempt_of(stream), "lease", None)
-
-
-def attempt_of(stream: Stream[Any]) -> Any:
-    recorder = stream._reader.run.recorder
-    return recorder if recorder.is_durable else None
-
-
-def serve(stream: Stream[Any], server: Server) -> None:
-    """Before the run starts. A failure of its `on_end` then goes to `server`, and ends no run."""
-    run = stream._reader.run
-    run.server, run.recorder.run_id = server, run.recorder.run_id or server.id
-
-
-def pause_now(stream: Stream[Any]) -> None:
-    """Cancel the steps at work, for a run that will be resumed."""
-    stream._reader.run.pause()
-
-
-def is_pausing(stream: Stream[Any]) -> bool:
-    """True from before the first of the closing chunks that a pause sends."""
-    return stream._reader.run.ending.is_paused
-
-
-def failures_of(stream: Stream[Any]) -> list[Exception]:
-    """The exceptions behind the run's `error` chunks."""
-    return stream._reader.run.ending.failures
-
-
-def files_of(stream: Stream[Any]) -> tuple[File, ...]:
-    """Those that came with the run's task."""
-    return stream._reader.run.options.files
+def run_of(stream: Stream[Any]) -> Run:
+    """For a stream that a user has made. Whoever starts a run holds it already."""
+    return stream._reader.run

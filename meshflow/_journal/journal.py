@@ -149,11 +149,11 @@ def checked_run_id(run_id: object) -> str:
 # A public class hides these members from users, so other modules get at them through here.
 
 
-def lease_on(journal: Journal, run_id: str) -> Lease:
+def lease_on(journal: Journal, run_id: str, owner: str | None) -> Lease:
     """A lease that touches the database only once it is claimed."""
     from meshflow._journal.lease import Lease
 
-    return Lease(journal._writer, run_id)
+    return Lease(journal._writer, run_id, owner)
 
 
 def writer_of(journal: Journal) -> Writer:

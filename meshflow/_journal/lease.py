@@ -45,13 +45,20 @@ class Lease:
     claimed: Claim
     state: RunState
 
-    def __init__(self, writer: Writer, run_id: str, *, is_reserved: bool = False) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        run_id: str,
+        run_owner: str | None = None,
+        *,
+        is_reserved: bool = False,
+    ) -> None:
         self.run_id = run_id
         self.owner = os.urandom(8).hex()
         self.is_reserved = is_reserved
         self.is_for_ending = False
         """The attempt only ends the run, so its fingerprint need not match the saved one."""
-        self.run_owner: str | None = None
+        self.run_owner = run_owner
         """Whom an App runs it for. A run that is somebody else's is then refused."""
         self.has_failed = False
         """A claim or a commit has failed, because of the database or of another owner."""

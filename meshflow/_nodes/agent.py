@@ -18,8 +18,8 @@ from meshflow._nodes.assignment import AS_DEFINED, Assignment
 from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.members import agents_in, check_identity
 from meshflow._nodes.middleware import Middleware, checked_middleware
-from meshflow._nodes.node import AgentMap, Node
-from meshflow._nodes.options import RunOptions
+from meshflow._nodes.node import AgentMap, Node, start
+from meshflow._nodes.options import RunOptions, job_of
 from meshflow._nodes.suspects import FilterMemory
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
@@ -120,7 +120,7 @@ class Agent(Node[T_co]):
     def stream(self, task: str, **options: Unpack[RunOptions]) -> Stream[str]:
         """This agent's own tokens. If the run fails, the failure that ended it is raised."""
         body = partial(execute_agent, self, Assignment(can_reset=False))
-        return raising(self._open(task, options, body), _own_token)
+        return raising(start(self, job_of(options, task=task), options, body=body), _own_token)
 
     def stream_values(self, task: str, **options: Unpack[RunOptions]) -> Stream[Any]:
         """Growing snapshots of the typed reply as JSON data, and last the validated value.
@@ -133,8 +133,8 @@ class Agent(Node[T_co]):
             raise TypeError(
                 f"stream_values needs {self.name} to have an output_type; for text, use stream"
             )
-        chunks = self.stream_chunks(task, **options)
-        return raising(chunks, Snapshots(shape.is_wrapped, lambda: chunks.result).pick)
+        run = start(self, job_of(options, task=task), options)
+        return raising(run, Snapshots(shape.is_wrapped, lambda: run.result).pick)
 
     def _kind(self) -> str:
         return "agent"
@@ -153,7 +153,7 @@ async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeCont
     metadata: dict[str, Any] = {}
     if ctx.answers and agent.validate is None and shape_of(assignment.output_type) is None:
         metadata["answers"] = True
-        if ctx.settings.answer_is_text:
+        if ctx.job.answer_is_text:
             assignment = attrs.evolve(assignment, can_reset=False)
     if assignment.crew_task is None:
         node = ctx.open_node("node", metadata)

@@ -5,30 +5,25 @@ from __future__ import annotations
 import abc
 from collections.abc import Awaitable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack
+from typing import Any, Generic, TypeAlias, Unpack
 
 import anyio
 import anyio.lowlevel
-import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result, T_co
 from meshflow._engine.context import Body
-from meshflow._engine.reader import Reader
+from meshflow._engine.job import Job
 from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.run import Run
-from meshflow._engine.stream import Stream, drain, raising
-from meshflow._journal.journal import Journal, checked_run_id, lease_on
+from meshflow._engine.stream import Stream, chunks_of, drain, raising
 from meshflow._nodes.answer import AnswerText
 from meshflow._nodes.as_tool import node_tool
-from meshflow._nodes.options import RunOptions, read_keywords
+from meshflow._nodes.options import RunOptions, job_of, read_keywords, recorder_of
 from meshflow._steps.account import require_prices
 from meshflow._steps.settings import NodeContext, Settings, model_of
 from meshflow._util import checks
 from meshflow.tools._base import Tool, ToolSource
-
-if TYPE_CHECKING:
-    from meshflow._journal.lease import Lease
 
 AgentMap: TypeAlias = Mapping[str | int, Any]
 """The agents known to be in a tree, by name; or by identity, for one that is always quiet."""
@@ -69,12 +64,12 @@ class Node(ToolSource, Generic[T_co]):
         The answer's tokens come live if it is known who gives it, and that it will stand.
         Otherwise it comes whole, at the end.
         """
-        chunks = self._open(task, options, self._execute, answer_is_text=True)
-        return raising(chunks, AnswerText().pick)
+        job = job_of(options, task=task, answer_is_text=True)
+        return raising(start(self, job, options), AnswerText().pick)
 
     def stream_chunks(self, task: str, **options: Unpack[RunOptions]) -> Stream[StreamChunk]:
         """Every event of a run. Failures arrive as `error` chunks, and are not raised."""
-        return self._open(task, options, self._execute)
+        return chunks_of(start(self, job_of(options, task=task), options))
 
     @abc.abstractmethod
     def _execute(self, ctx: NodeContext) -> Awaitable[str | Result[Any]]:
@@ -101,48 +96,37 @@ class Node(ToolSource, Generic[T_co]):
     def _as_tool(self) -> Tool:
         return node_tool(self, self._kind(), self._execute)
 
-    def _open(
-        self,
-        task: str,
-        keywords: RunOptions,
-        body: Body[Settings],
-        *,
-        answer_is_text: bool = False,
-        inputs: Mapping[str, str] | None = None,
-        lease: Lease | None = None,
-    ) -> Stream[StreamChunk]:
-        checks.instance("task", task, str)
-        options, settings = read_keywords(keywords)
-        if answer_is_text:
-            settings = attrs.evolve(settings, answer_is_text=True)
 
-        async def check_prices_first(ctx: NodeContext) -> str | Result[Any]:
-            for agent in self._agents().values():
-                require_prices(model_of(agent, settings))
-            return await body(ctx)
+def start(
+    node: Node[Any],
+    job: Job,
+    keywords: RunOptions,
+    recorder: RunRecorder | None = None,
+    *,
+    body: Body[Settings] | None = None,
+) -> Run:
+    """Every run begins here. It does nothing until somebody reads its stream.
 
-        in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
-        root: Body[Settings] = check_prices_first if in_dollars else body
-        kind = self._kind()
-        attempt = RunRecorder()
-        if (lease := lease or _lease_for(keywords)) is not None:
-            from meshflow._replay.attempt import Attempt
+    Args:
+        keywords: Their `history`, `files` and `timeout` are ignored, since `job` has those.
+        recorder: By default, that of the journal in `keywords`, if they have one.
+        body: It replaces the node's usual work.
+    """
+    if job.inputs is None:
+        task, usual = work_of(node, checks.instance("task", job.task, str))
+    else:
+        task, usual = work_of(node, job.inputs)
+    work, (options, settings) = body or usual, read_keywords(keywords, job)
 
-            attempt = Attempt(lease, inputs)
-        run = Run(self.name, root, task, options, settings, attempt, kind=kind)
-        return Stream(Reader(run))
+    async def check_prices_first(ctx: NodeContext) -> str | Result[Any]:
+        for agent in node._agents().values():
+            require_prices(model_of(agent, settings))
+        return await work(ctx)
 
-
-def _lease_for(keywords: RunOptions) -> Lease | None:
-    journal, run_id = keywords.get("journal"), keywords.get("run_id")
-    if journal is None and run_id is None:
-        return None
-    if journal is None:
-        raise ValueError("run_id= needs a journal=, or nothing would be saved")
-    checks.instance("journal", journal, Journal)
-    if run_id is None:
-        raise ValueError("journal= needs a run_id=, by which the run can be resumed")
-    return lease_on(journal, checked_run_id(run_id))
+    in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
+    root: Body[Settings] = check_prices_first if in_dollars else work
+    recorder = recorder or recorder_of(keywords)
+    return Run(node.name, root, task, job, options, settings, recorder, node._kind())
 
 
 # A public class hides these members from users, so other modules get at them through here.
@@ -160,28 +144,6 @@ def work_of(node: Node[Any], task: str | Mapping[str, object]) -> tuple[str, Bod
     if isinstance(task, Mapping):
         return node._with_inputs(task)
     return checks.instance("task", task, str), node._execute
-
-
-def open_run(
-    node: Node[Any],
-    task: str | Mapping[str, str],
-    keywords: RunOptions,
-    *,
-    answer_is_text: bool,
-    lease: Lease | None,
-    instead: Body[Settings] | None = None,
-) -> Stream[StreamChunk]:
-    """`stream_chunks` or `kickoff_stream`, for a server. `instead` replaces the node's work."""
-    text, body = work_of(node, task)
-    inputs = None if isinstance(task, str) else task
-    return node._open(
-        text,
-        keywords,
-        instead or body,
-        answer_is_text=answer_is_text,
-        inputs=inputs,
-        lease=lease,
-    )
 
 
 def with_values(node: Node[Any], failed: Result[Any], saved: list[Any]) -> Result[Any]:

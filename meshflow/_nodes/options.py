@@ -11,12 +11,14 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.results import Result
-from meshflow._engine.job import Options
+from meshflow._engine.job import Job, Options
+from meshflow._engine.recorder import RunRecorder
 from meshflow._http.connections import Connections, check_open
-from meshflow._journal.journal import Journal
+from meshflow._journal.journal import Journal, checked_run_id, lease_on
 from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._steps.budget import Budget
 from meshflow._steps.settings import Approver, Settings
+from meshflow._util import checks
 from meshflow.models._base import Model
 
 
@@ -57,14 +59,40 @@ class RunOptions(TypedDict, total=False):
     connections: Connections | None
 
 
-def read_keywords(keywords: RunOptions) -> tuple[Options, Settings]:
+_OF_THE_JOB = ("history", "files", "timeout")
+_READ_ELSEWHERE = (*_OF_THE_JOB, "journal", "run_id")
+
+
+def job_of(keywords: RunOptions, **fields: Any) -> Job:
+    fields.update((key, keywords.get(key)) for key in _OF_THE_JOB if key in keywords)
+    return Job(**fields)
+
+
+def read_keywords(keywords: RunOptions, job: Job) -> tuple[Options, Settings]:
     """Check `keywords`, and divide them between the engine and the steps."""
     if unknown := keywords.keys() - RunOptions.__annotations__.keys():
         known = ", ".join(RunOptions.__annotations__)
         raise TypeError(f"a run has no keyword {min(unknown)!r}; it takes {known}")
-    rest: dict[str, Any] = {k: v for k, v in keywords.items() if k not in ("journal", "run_id")}
+    rest: dict[str, Any] = {k: v for k, v in keywords.items() if k not in _READ_ELSEWHERE}
     options = Options(**{key: rest.pop(key) for key in attrs.fields_dict(Options) if key in rest})
     rest["middleware"] = checked_middleware(rest.get("middleware", ()))
     if (connections := keywords.get("connections")) is not None:
         check_open(connections)
-    return options, Settings(**rest, call_ids=call_ids(options.history))
+    return options, Settings(**rest, call_ids=call_ids(job.history))
+
+
+def recorder_of(
+    keywords: RunOptions, served_id: str | None = None, owner: str | None = None
+) -> RunRecorder:
+    """Returns the recorder that `journal=` and `run_id=` ask for. A server gives the rest."""
+    journal, run_id = keywords.get("journal"), keywords.get("run_id")
+    if journal is None and run_id is None:
+        return RunRecorder(served_id)
+    if journal is None:
+        raise ValueError("run_id= needs a journal=, or nothing would be saved")
+    checks.instance("journal", journal, Journal)
+    if run_id is None:
+        raise ValueError("journal= needs a run_id=, by which the run can be resumed")
+    from meshflow._replay.attempt import Attempt
+
+    return Attempt(lease_on(journal, checked_run_id(run_id), owner))

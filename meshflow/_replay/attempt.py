@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -41,7 +41,7 @@ class _Waiter:
 
 
 class Attempt(RunRecorder):
-    """Runs the root call under the run's lease. `inputs` are those of a Crew's `kickoff`."""
+    """Runs the root call under the run's lease."""
 
     is_durable = True
 
@@ -53,7 +53,7 @@ class Attempt(RunRecorder):
     _activity: Activity
     _idle: anyio.Event
 
-    def __init__(self, lease: Lease, inputs: Mapping[str, str] | None) -> None:
+    def __init__(self, lease: Lease) -> None:
         super().__init__(lease.run_id)
         self.lease = lease
         self.is_suspended = False
@@ -62,7 +62,6 @@ class Attempt(RunRecorder):
         self.refusal: Exception | None = None
         """What stops the run at its first new step."""
         self.outcome = Outcome(self)
-        self._inputs = inputs
         self._root: Record | None = None
         self._is_at_work = False
         self.failure: Exception | None = None
@@ -103,7 +102,7 @@ class Attempt(RunRecorder):
         if contents.get(RUN_NODE, "start") is None:
             files = contents.save_files(root.files)
             contents.put(
-                RUN_NODE, "start", {"task": root.task, "inputs": self._inputs, "files": files}
+                RUN_NODE, "start", {"task": root.task, "inputs": run.job.inputs, "files": files}
             )
         self._continue_from_earlier(cast(Settings, run.settings))
         self._root = Record.root(self)

@@ -44,8 +44,6 @@ class Settings:
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()
     connections: Connections | None = None
-    answer_is_text: bool = False
-    """The reader gets the answer as bare text, so it cannot be told to take any back."""
     call_ids: set[str] = attrs.field(factory=set)
     """The ids of the tool calls in the run and its histories so far. It grows as the run goes."""
 

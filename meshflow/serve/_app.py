@@ -17,13 +17,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from meshflow._data.messages import Message
-from meshflow._engine.stream import lease_of
+from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._journal.served import Conflict, UnknownRun
 from meshflow._journal.served_queries import ServedRun
-from meshflow._nodes.node import Node
+from meshflow._nodes.node import Node, start
+from meshflow._nodes.options import recorder_of
 from meshflow._util import checks
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, RunSettings
 from meshflow.serve._durable.catching_up import NO_SUCH_RUN, gone
@@ -45,7 +46,7 @@ from meshflow.serve._runs.responses import (
 from meshflow.serve._runs.retries import Listing, RefusedTasks, notes_of
 from meshflow.serve._runs.runner import RUN_ID, SHUTTING_DOWN, Runner, new_run_id
 from meshflow.serve._runs.store import Store, StoreError
-from meshflow.serve._web.bodies import Answers, RunRequest
+from meshflow.serve._web.bodies import Answers, completed, read_job
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import has_left, json_response
 from meshflow.serve._web.uploads import Uploads
@@ -171,11 +172,11 @@ class App:
 
     async def _post_run(self, request: Request) -> Response:
         settings, data = await self._read(request)
-        wanted = RunRequest.from_json(data)
+        wanted, background = read_job(data)
         # A browser that has been reloaded meanwhile would never learn the id by which to stop it.
-        if wanted.background and "origin" in request.headers and await has_left(request.receive):
+        if background and "origin" in request.headers and await has_left(request.receive):
             raise HTTPException(400, "the client has left")
-        return await self._start(wanted, settings, lambda view: as_sse, {})
+        return await self._start(wanted, settings, lambda view: as_sse, {}, background)
 
     async def _post_answer(self, request: Request) -> Response:
         settings, data = await self._read(request)
@@ -198,7 +199,7 @@ class App:
         refused = RefusedTasks(self._replica.store, settings.get("owner", ""))
         wanted = attrs.evolve(wanted, history=await refused.sift(wanted.history))
         # It can be neither paused nor resumed, so a journal would only cost time.
-        runner = await self._start_plain(wanted, settings, could_pause=False)
+        runner = await self._start_plain(wanted, settings, could_pause=False, background=False)
         runner.on_refused_task = partial(refused.add, wanted.task or "", wanted.files)
         return respond(runner)
 
@@ -215,7 +216,7 @@ class App:
         self,
         request: Request,
         settings: RunSettings,
-        wanted: RunRequest | Answers,
+        wanted: Job | Answers,
         renderer: Renderer,
         headers: dict[str, str],
     ) -> Response:
@@ -224,9 +225,14 @@ class App:
         return await self._start(wanted, settings, renderer, headers)
 
     async def _start(
-        self, wanted: RunRequest, settings: RunSettings, renderer: Renderer, headers: dict[str, str]
+        self,
+        wanted: Job,
+        settings: RunSettings,
+        renderer: Renderer,
+        headers: dict[str, str],
+        background: bool = False,
     ) -> Response:
-        if wanted.background and settings.get("timeout") is None:
+        if background and settings.get("timeout") is None:
             settings["timeout"] = self._config.background_timeout
         started: Runner | str
         replies = None
@@ -237,18 +243,22 @@ class App:
             if wanted.replaces:
                 wanted = await self._after_dropped(wanted, replies)
         if self._durable is None:
-            started = await self._start_plain(wanted, settings, could_pause=True)
+            started = await self._start_plain(
+                wanted, settings, could_pause=True, background=background
+            )
         else:
             owner = settings.pop("owner", "")
-            started = await self._durable.start(wanted, settings, owner)
+            started = await self._durable.start(
+                completed(wanted, self._config.node, settings), settings, owner, background
+            )
         if isinstance(started, str):
             return _accepted(started)
-        if wanted.background:
+        if background:
             return _accepted(started.id)
         started.on_first_call = None if replies is None else replies.add
         return Attached(started, renderer(started.view), headers)
 
-    async def _after_dropped(self, wanted: RunRequest, replies: Listing) -> RunRequest:
+    async def _after_dropped(self, wanted: Job, replies: Listing) -> Job:
         """The calls of the replies that the client has dropped must not be made again unawares."""
         runs = [await self._look_up(run_id) for run_id in await replies.items()]
         with self._replica.follower(None) as until_shutdown, until_shutdown:
@@ -258,14 +268,13 @@ class App:
         raise HTTPException(503, SHUTTING_DOWN)
 
     async def _start_plain(
-        self, wanted: RunRequest, settings: RunSettings, *, could_pause: bool
+        self, wanted: Job, settings: RunSettings, *, could_pause: bool, background: bool
     ) -> Runner:
         owner, config, replica = settings.pop("owner", ""), self._config, self._replica
-        stream = wanted.open(config.node, settings)
-        if (lease := lease_of(stream)) is not None:  # `prepare` gave a journal
-            lease.run_owner = owner
-        view = ClientView(stream, new_run_id(), debug=config.debug, could_pause=could_pause)
-        return await replica.start(view, owner, attached=not wanted.background)
+        run_id, job = new_run_id(), completed(wanted, config.node, settings)
+        run = start(config.node, job, settings, recorder_of(settings, run_id, owner))
+        view = ClientView(run, run_id, debug=config.debug, could_pause=could_pause)
+        return await replica.start(view, owner, attached=not background)
 
     async def _answer(
         self,

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._engine.stream import Stream, failures_of, lease_of, read_ready
+from meshflow._engine.stream import Stream, read_ready, run_of
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
 from meshflow.serve._frontends.vercel_parts import HEADERS, Translator
 from meshflow.serve._web.events import (
     chunk_line,
     log_failure,
-    log_failures,
     sse,
     to_line,
 )
@@ -45,7 +44,8 @@ class StreamResponse(LiveResponse):
         checks.amount("heartbeat", heartbeat)
         if not heartbeat:
             raise ValueError("heartbeat must be more than zero; pass math.inf for none")
-        self._view = ClientView(stream, has_seen=self._was_sent_before_a_pause)
+        self._run = run_of(stream)
+        self._view = ClientView(self._run, has_seen=self._was_sent_before_a_pause)
         if self._format == "ndjson":
             self.media_type, self._beat = "application/x-ndjson", "\n"
         elif self._format == "vercel":
@@ -68,10 +68,11 @@ class StreamResponse(LiveResponse):
                         await write(text)
         except Exception as error:  # from a stream that has no `error` chunks, or from its `map`
             failure = error
-            if not any(error is known for known in failures_of(stream)):
+            if not any(error is known for known in self._run.ending.failures):
                 log_failure("a response", error)
         finally:
-            log_failures("a run", stream)
+            for each in self._run.ending.failures:
+                log_failure("a run", each)
         told = None if failure is None else self._view.failure(failure)
         if vercel is not None and not is_done:
             frames.append(vercel.finish(Ending("failed", "", told) if told else self._view.ending))
@@ -94,6 +95,4 @@ class StreamResponse(LiveResponse):
 
     def _was_sent_before_a_pause(self, chunk: StreamChunk) -> bool:
         """After a verdict, `useChat` adds to the message that it has."""
-        if not chunk.metadata.get("replayed") or (lease := lease_of(self._stream)) is None:
-            return False
-        return lease.claimed.status == "paused" and bool(lease.claimed.questions)
+        return self._run.recorder.follows_verdict and bool(chunk.metadata.get("replayed"))

@@ -19,9 +19,12 @@ from meshflow import (
     Usage,
     tool,
 )
+from meshflow._engine.stream import chunks_of
+from meshflow._nodes.node import start
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
 from meshflow.serve._frontends.ag_ui import begin
+from meshflow.serve._web.bodies import completed
 from meshflow.serve._web.view import ClientView
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
@@ -163,8 +166,9 @@ class Client:
 async def read(node, data=None, cancel_at=None, has_seen=lambda _: False, **options):
     order, renderer = begin(data or body())
     frames = []
-    async with order.open(node, {"buffer_size": 1, **options}) as stream:
-        render = renderer(view := ClientView(stream, has_seen=has_seen))
+    run = start(node, completed(order, node, options), {"buffer_size": 1, **options})
+    async with chunks_of(run) as stream:
+        render = renderer(view := ClientView(run, has_seen=has_seen))
         async for chunk in stream:
             frames.append(render((len(frames) + 1, view.chunk(chunk), "")))
             if len(frames) == cancel_at:
@@ -299,7 +303,7 @@ async def test_a_tools_file_is_summarized_and_the_next_turn_is_told_of_it():
 def test_a_stray_result_is_ignored_whatever_it_holds():
     stray = {"role": "tool", "toolCallId": "unknown", "content": [part("audio")]}
     order, _ = begin(body(stray, {"role": "user", "content": "Hi"}))
-    assert order.history == []
+    assert order.history == ()
 
 
 @pytest.mark.parametrize(

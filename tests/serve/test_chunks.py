@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from meshflow import Agent, Crew, Flow, ModelError, Task, Team, ToolCall, ToolError
-from meshflow._engine.stream import serve
+from meshflow._engine.stream import run_of
 from meshflow.models import Fallback, OpenAIChat
 from meshflow.serve import App
 from meshflow.serve._frontends.conversation import approval_id
@@ -191,7 +191,7 @@ async def test_leaving_a_served_run_at_any_chunk_stops_everything(leave):
         replies = ModelError("down"), ["Half", ModelError("cut")], ["Again", math.inf]
         model = Fallback(*map(ScriptedModel, replies), midstream=True)
         stream = Team([Agent("a", model=model)]).stream("go", **witness.hooks, buffer_size=1)
-        serve(stream, SimpleNamespace(id="r"))
+        run_of(stream).server = SimpleNamespace()
         return stream
 
     kinds = ["node_start", "request_failed", "token", "request_failed", "reset", "token"]

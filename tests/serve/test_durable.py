@@ -10,12 +10,13 @@ import anyio
 import pytest
 
 from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
+from meshflow._engine.job import Job
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._durable.job import Job
+from meshflow.serve._durable.job import job_entries
 from meshflow.serve._runs.runner import new_run_id
 from meshflow.serve.redis import RedisStore
 from tests.durable.test_formats import add_unknown_keys
@@ -34,7 +35,7 @@ def orphan(journal, name="clerk", *, is_attached=False, timeout=None, owner="ann
 
     async def create():
         await served.create_tables()
-        entries = Job("go", (), (), timeout).to_entries()
+        entries = job_entries(Job(task="go", timeout=timeout))
         await served.create_and_take(lease, owner, entries, is_attached=is_attached)
 
     anyio.run(create)

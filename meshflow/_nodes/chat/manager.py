@@ -26,8 +26,8 @@ from meshflow._nodes.chat.rules import (
 from meshflow._nodes.chat.view import Views
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node, body_of, kind_of
-from meshflow._nodes.options import RunOptions
+from meshflow._nodes.node import AgentMap, Node, body_of, kind_of, start
+from meshflow._nodes.options import RunOptions, job_of
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
 from meshflow._util import checks
@@ -71,7 +71,8 @@ class GroupChatManager(Node[Any]):
 
     def stream(self, task: str, **options: Unpack[RunOptions]) -> Stream[ChatMessage]:
         """A message as each member finishes. If the run fails, what ended it is raised."""
-        return raising(self._open(task, options, partial(self._execute, announce=True)), _announced)
+        job, body = job_of(options, task=task), partial(self._execute, announce=True)
+        return raising(start(self, job, options, body=body), _announced)
 
     def _kind(self) -> str:
         return "chat"

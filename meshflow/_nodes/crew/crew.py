@@ -11,14 +11,14 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import FINISHED, Result
 from meshflow._engine.context import Body
-from meshflow._engine.stream import Stream, drain
+from meshflow._engine.stream import Stream, chunks_of, drain
 from meshflow._nodes import prompts
 from meshflow._nodes.crew.schedule import perform_as_ready
 from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in, saved_value
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node, kind_of
+from meshflow._nodes.node import AgentMap, Node, kind_of, start
 from meshflow._nodes.on_error import answers_among, error_policy
-from meshflow._nodes.options import RunOptions
+from meshflow._nodes.options import RunOptions, job_of
 from meshflow._steps.settings import NodeContext, Settings
 from meshflow._util import checks
 
@@ -109,8 +109,7 @@ class Crew(Node[Any]):
         if not isinstance(inputs, Mapping | None):
             raise TypeError(f"inputs must be a dict, not {type(inputs).__name__}")
         texts = {key: str(value) for key, value in (inputs or {}).items()}
-        asked, body = self._with_inputs(texts)
-        return self._open(asked, options, body, inputs=texts)
+        return chunks_of(start(self, job_of(options, inputs=texts), options))
 
     def _with_inputs(self, inputs: Mapping[str, object]) -> tuple[str, Body[Settings]]:
         texts = {key: str(value) for key, value in inputs.items()}

@@ -13,7 +13,7 @@ from meshflow._replay.contents import Contents
 from meshflow._replay.saved_run import SavedNode
 from meshflow._replay.spending import Spending
 from meshflow.serve._durable.attempts import Launcher
-from meshflow.serve._durable.job import Job
+from meshflow.serve._durable.job import saved_job
 from meshflow.serve._durable.runner import OUTCOME, STREAM
 from meshflow.serve._runs.reporting import Unreported
 from meshflow.serve._web.events import log_failure
@@ -47,7 +47,7 @@ async def _report(launcher: Launcher, run: ServedRun) -> None:
         return
     lease.claimed, contents = claim, Contents(lease, claim)
     entries = {key: value for (node, key), value in claim.entries.items() if node == RUN_NODE}
-    summary, job = entries[OUTCOME]["summary"], Job.from_entries(entries)
+    summary, job = entries[OUTCOME]["summary"], saved_job(entries)
     messages = [task := Message("user", entries.get("start", {}).get("task", ""), files=job.files)]
     for number in contents.at(RUN_NODE, ()):
         messages = SavedNode(contents, number, launcher.config.node.name).messages(task)

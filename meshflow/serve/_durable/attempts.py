@@ -14,16 +14,18 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import ReplicaLost, RunChanged
 from meshflow._data.results import FINISHED
 from meshflow._engine.failures import timed_out
-from meshflow._engine.stream import Stream
+from meshflow._engine.job import Job
+from meshflow._engine.run import Run
 from meshflow._journal.lease import Lease
 from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
-from meshflow._nodes.node import open_run
+from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
+from meshflow._replay.attempt import Attempt
 from meshflow._replay.background import beside
 from meshflow._steps.settings import NodeContext
 from meshflow.serve._config import Config
-from meshflow.serve._durable.job import Job
+from meshflow.serve._durable.job import saved_job
 from meshflow.serve._durable.runner import CHANGE, SHOWN, STREAM, DurableRunner, Terms, log_id
 from meshflow.serve._durable.saved_stream import Seen
 from meshflow.serve._runs.following import GONE
@@ -54,20 +56,10 @@ class Launcher:
         wait = periods_to_wait(taken)
         return Terms(lease=lease, number=taken.attempt, outlives_process=lasts, wait=wait, **more)
 
-    def open(
-        self, job: Job, options: RunOptions, lease: Lease, *, answer_is_text: bool = False
-    ) -> Stream[StreamChunk]:
-        """The history and files are always the first attempt's, or the run would be another."""
-        options = options | {"history": job.history, "files": job.files}
-        return open_run(
-            self.config.node,
-            job.task,
-            options,
-            answer_is_text=answer_is_text,
-            lease=lease,
-        )
+    def open(self, job: Job, options: RunOptions, lease: Lease) -> Run:
+        return start(self.config.node, job, options, Attempt(lease))
 
-    def launch(self, stream: Stream[StreamChunk], terms: Terms) -> DurableRunner:
+    def launch(self, stream: Run, terms: Terms) -> DurableRunner:
         seen = Seen(terms.shown)
         view = ClientView(stream, terms.lease.run_id, debug=self.config.debug, has_seen=seen)
         runner = DurableRunner(self.replica.store, view, self.served, terms, self.on_end)
@@ -81,16 +73,16 @@ class Launcher:
     def resume_attached(
         self, lease: Lease, taken: Taken, options: RunOptions, *, answer_is_text: bool
     ) -> DurableRunner:
-        job = Job.from_entries(taken.entries)
+        job = saved_job(taken.entries)
         if (limit := _limit(options, job)) is not None:
-            options["timeout"] = max(limit - taken.seconds_spent, 0)
-        stream = self.open(job, options, lease, answer_is_text=answer_is_text)
+            job = attrs.evolve(job, timeout=max(limit - taken.seconds_spent, 0))
+        stream = self.open(attrs.evolve(job, answer_is_text=answer_is_text), options, lease)
         shown = taken.entries.get(SHOWN, {}).get("counts", {})
         return self.launch(stream, self.terms(lease, taken, is_attached=True, shown=shown))
 
     async def resume(self, lease: Lease, taken: Taken, *, by_worker: bool) -> DurableRunner:
         """In the background. If the run must not go on, the attempt only ends it."""
-        job = Job.from_entries(taken.entries)
+        job = saved_job(taken.entries)
         options = await _while_renewing(
             self.served, lease, partial(self._background_settings, taken)
         )
@@ -98,8 +90,9 @@ class Launcher:
         cause, is_finished = _cause_to_end(taken, is_stopped), taken.status in FINISHED
         if (limit := _limit(options, job)) is None:
             limit = self.config.background_timeout
+        job = attrs.evolve(job, timeout=None, answer_is_text=False)
         if cause is None and limit is not None and not is_finished:
-            options["timeout"] = limit - taken.seconds_spent
+            job = attrs.evolve(job, timeout=max(limit - taken.seconds_spent, 0))
             if limit <= taken.seconds_spent:
                 cause = timed_out(f"the run of {self.config.node.name}", limit)
         if cause is None:
@@ -117,7 +110,7 @@ class Launcher:
         try:
             options = await self.settings(taken.run.owner, taken.run.id)
             if not is_needed:
-                read_keywords(options)
+                read_keywords(options, Job())
         except Exception as error:
             if is_needed:
                 raise
@@ -127,7 +120,7 @@ class Launcher:
 
     def _open_ending(
         self, job: Job, options: RunOptions, lease: Lease, cause: Exception | str
-    ) -> Stream[StreamChunk]:
+    ) -> Run:
         """None of the node's code runs. The journal gives its stream, messages and outputs."""
 
         async def end(ctx: NodeContext) -> str:
@@ -137,18 +130,11 @@ class Launcher:
             await ctx.checkpoint()
             return ""
 
-        options = options | {"history": job.history, "files": job.files, "timeout": None}
         lease.is_for_ending = True
-        node, task = self.config.node, job.task
-        text = task if isinstance(task, str) else task.get("task", "")  # it may be no Crew now
-        stream = open_run(
-            node,
-            text,
-            options,
-            answer_is_text=False,
-            lease=lease,
-            instead=end,
+        job = attrs.evolve(
+            job, task=job.task or (job.inputs or {}).get("task", ""), inputs=None, timeout=None
         )
+        stream = start(self.config.node, job, options, Attempt(lease), body=end)
         return stream
 
     async def _last_stream(self, taken: Taken) -> list[StreamChunk]:

@@ -12,11 +12,11 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
-from meshflow._engine.stream import attempt_of, pause_now
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
 from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
+from meshflow._replay.attempt import Attempt
 from meshflow._replay.retelling import LastStream
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
@@ -72,8 +72,8 @@ class DurableRunner(Runner):
         self._on_end = on_end
         self._saved = SavedStream()
         self._suspended = anyio.Event()
-        attempt = attempt_of(view.stream)
-        assert attempt is not None
+        attempt = view.run.recorder
+        assert isinstance(attempt, Attempt)
         self._ending = outcome = attempt.outcome
         outcome.last_stream = LastStream(terms.earlier)
         outcome.is_resumed_after_outage = not terms.is_attached
@@ -118,7 +118,7 @@ class DurableRunner(Runner):
     async def _cut_if_slow_to_suspend(self) -> None:
         await self._suspended.wait()
         await anyio.sleep(timings.suspend)
-        pause_now(self._stream)
+        self.view.run.pause()
 
     def _keep_for_later(self, batch: Batch) -> None:
         """The journal has the stream."""

@@ -9,6 +9,7 @@ from functools import partial
 import anyio
 from starlette.exceptions import HTTPException
 
+from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import open_queue
@@ -21,11 +22,11 @@ from meshflow.serve._durable.arrears import keep_reporting
 from meshflow.serve._durable.catching_up import catch_up, what_is_lacking
 from meshflow.serve._durable.dispatcher import Dispatcher
 from meshflow.serve._durable.following import Follower, Position, SavedEvents
-from meshflow.serve._durable.job import Job
+from meshflow.serve._durable.job import job_entries
 from meshflow.serve._runs.replica import Replica, open_replica
 from meshflow.serve._runs.responses import Following, Renderer, run_header
 from meshflow.serve._runs.runner import SHUTTING_DOWN, Runner, new_run_id
-from meshflow.serve._web.bodies import Answers, RunRequest
+from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import Write
 
@@ -45,21 +46,18 @@ class DurableRuns:
         self._launcher = dispatcher.launcher
         self._saved = SavedEvents(served)
 
-    async def start(self, wanted: RunRequest, options: RunOptions, owner: str) -> Runner | str:
-        """Returns the run's first attempt, or only its id if it has been queued."""
-        task, lease = wanted.task_for(self._config.node), self.served.new_lease(new_run_id())
-        wanted.add_to(options)
-        history, files = tuple(options["history"]), tuple(options["files"])
-        job = Job(task, history, files, options.get("timeout"))
-        # Before anything is saved, since this finds fault with the options.
-        stream = self._launcher.open(job, options, lease, answer_is_text=wanted.answer_is_text)
-        if wanted.background and self._config.queue is not None:
-            self.dispatcher.pass_on(await self.served.create(lease.run_id, owner, job.to_entries()))
+    async def start(
+        self, job: Job, options: RunOptions, owner: str, background: bool
+    ) -> Runner | str:
+        lease = self.served.new_lease(new_run_id())
+        stream = self._launcher.open(job, options, lease)
+        if background and self._config.queue is not None:
+            self.dispatcher.pass_on(await self.served.create(lease.run_id, owner, job_entries(job)))
             return lease.run_id
         with self._replica.place(lease.run_id):
-            is_attached = not wanted.background
+            is_attached = not background
             taken = await self.served.create_and_take(
-                lease, owner, job.to_entries(), is_attached=is_attached
+                lease, owner, job_entries(job), is_attached=is_attached
             )
             terms = self._launcher.terms(lease, taken, is_attached=is_attached)
             return self._launcher.launch(stream, terms)
@@ -75,7 +73,7 @@ class DurableRuns:
         if not verdicts:
             return None
         before = self._replica.runners.get(run.id)
-        if before is not None and before.view.stream.result is not None:
+        if before is not None and before.view.run.result is not None:
             await before.ended.wait()  # a client may answer as soon as it has read of the pause
         options = await self._launcher.settings(run.owner, run.id)
         if self._replica.room and not self._replica.has(run.id):

@@ -14,29 +14,30 @@ from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
+from meshflow._engine.job import Job
 from meshflow.serve._durable.saved_stream import tally
 from meshflow.serve._frontends.ag_ui_events import Translator, client_call_id
 from meshflow.serve._frontends.ag_ui_parts import read_content, upgrade_binary_parts
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     answers_to,
-    run_request,
+    job_from,
     task_position,
     verdict_of,
 )
 from meshflow.serve._runs.responses import Renderer
-from meshflow.serve._web.bodies import Answers, RunRequest
+from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.files import Forgiven, with_notes
 
 
-def begin(data: object, *, can_resume: bool = False) -> tuple[RunRequest | Answers, Renderer]:
+def begin(data: object, *, can_resume: bool = False) -> tuple[Job | Answers, Renderer]:
     """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
     request = _validated(data)
     messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
     position = task_position(messages)
     translator = Translator(request, position)
     if not (can_resume and request.resume):
-        return run_request(messages, inputs(), answer_is_text=False), translator.begin
+        return job_from(messages, inputs(), answer_is_text=False), translator.begin
     sent = answers_to(list(map(_answer, request.resume)), answer_is_text=False)
     asked = {client_call_id(sent.run_id, answer.call_id) for answer in sent.answers}
     asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
@@ -51,10 +52,10 @@ def begin(data: object, *, can_resume: bool = False) -> tuple[RunRequest | Answe
     if asked_at is None or position is None or position < asked_at:
         return sent, translator.begin
 
-    def next_turn() -> RunRequest:
+    def next_turn() -> Job:
         known = _as_sent(translator.messages())
         known.append(known.pop(position))
-        return run_request(known, inputs(), answer_is_text=False)
+        return job_from(known, inputs(), answer_is_text=False)
 
     next_turn()  # so that a bad message is refused before the run is touched
     gives_up = all(entry.status == "cancelled" for entry in request.resume)

@@ -13,7 +13,8 @@ from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
 from meshflow._data.verdicts import denial
-from meshflow.serve._web.bodies import Answer, Answers, RunRequest, reading
+from meshflow._engine.job import Job
+from meshflow.serve._web.bodies import Answer, Answers, reading
 from meshflow.serve._web.files import Forgiven, require_whole
 
 
@@ -31,9 +32,9 @@ def task_position(messages: Sequence[ClientMessage]) -> int | None:
     return max((i for i, message in enumerate(messages) if message.role == "user"), default=None)
 
 
-def run_request(
+def job_from(
     messages: Sequence[ClientMessage], inputs: dict[str, Any] | None, *, answer_is_text: bool
-) -> RunRequest:
+) -> Job:
     """The last user message is the task. Those after it are a reply that is to be written again.
 
     The calls of that reply have been made, so the history gets notes of them.
@@ -48,7 +49,9 @@ def run_request(
     history = _history(messages[:last])
     if task is not None and last is not None and (notes := _notes(messages[last + 1 :])):
         history += [attrs.evolve(task, files=()), *notes]
-    return RunRequest(text, history, inputs, files=files, answer_is_text=answer_is_text)
+    return Job(
+        task=text, inputs=inputs, history=history, files=files, answer_is_text=answer_is_text
+    )
 
 
 def _history(messages: Iterable[ClientMessage]) -> list[Message]:

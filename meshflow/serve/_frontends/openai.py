@@ -12,11 +12,12 @@ from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
+from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
-from meshflow.serve._frontends.conversation import ClientMessage, run_request
+from meshflow.serve._frontends.conversation import ClientMessage, job_from
 from meshflow.serve._runs.responses import Attached, Collected, Respond, run_header
 from meshflow.serve._runs.runner import Event, Runner
-from meshflow.serve._web.bodies import RunRequest, converted, reading
+from meshflow.serve._web.bodies import converted, reading
 from meshflow.serve._web.events import sse, to_line
 from meshflow.serve._web.files import Forgiven, history_message
 from meshflow.serve._web.response import json_response
@@ -41,7 +42,7 @@ class _Body(msgspec.Struct):
     inputs: dict[str, Any] | None = None
 
 
-def begin(data: object, name: str) -> tuple[RunRequest, Respond]:
+def begin(data: object, name: str) -> tuple[Job, Respond]:
     body = converted(data, _Body)
     if body.n not in (None, 1):
         raise HTTPException(422, "`n` must be 1")
@@ -54,7 +55,7 @@ def begin(data: object, name: str) -> tuple[RunRequest, Respond]:
             return Attached(runner, completion.render)
         return Collected(runner, completion.collect)
 
-    return run_request(messages, body.inputs, answer_is_text=True), respond
+    return job_from(messages, body.inputs, answer_is_text=True), respond
 
 
 async def deny(call: ToolCall) -> str:
@@ -147,7 +148,7 @@ class _Completion:
     @property
     def _sender(self) -> dict[str, str]:
         """The last reply's `name`. If it is sent back, a handoff team goes on with that member."""
-        result = self._view.stream.result
+        result = self._view.run.result
         assert result is not None
         replies = [message for message in result.messages if message.role == "assistant"]
         return {"name": replies[-1].sender} if replies else {}

@@ -13,18 +13,19 @@ import msgspec
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
+from meshflow._engine.job import Job
 from meshflow._steps.tool_call import DENIED
 from meshflow.serve._durable.saved_stream import tally
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     answers_to,
-    run_request,
+    job_from,
     verdict_of,
 )
 from meshflow.serve._frontends.vercel_parts import Translator
 from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._runs.runner import Render
-from meshflow.serve._web.bodies import Answers, RunRequest, converted, reading
+from meshflow.serve._web.bodies import Answers, converted, reading
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 from meshflow.serve._web.view import RunView
 
@@ -81,17 +82,17 @@ class _Body(msgspec.Struct, rename="camel"):
     inputs: dict[str, Any] | None = None
 
 
-def begin(data: object) -> tuple[RunRequest | Answers, Renderer]:
+def begin(data: object) -> tuple[Job | Answers, Renderer]:
     body = converted(data, _Body)
     parts = _answered_parts(body)
     responded = (part for part in parts if part.state == "approval-responded")
     approvals = [part.approval for part in responded if part.approval is not None]
-    wanted: RunRequest | Answers
+    wanted: Job | Answers
     if approvals:
         wanted = answers_to(list(map(_answer, approvals)), answer_is_text=True)
         wanted = attrs.evolve(wanted, tally=lambda run_id, chunks: _tally(parts))
     else:
-        wanted = run_request(list(_messages(body.messages)), body.inputs, answer_is_text=True)
+        wanted = job_from(list(_messages(body.messages)), body.inputs, answer_is_text=True)
         task_id = next((each.id for each in reversed(body.messages) if each.role == "user"), "")
         if body.id and task_id:
             replaces = body.trigger == "regenerate-message" or body.message_id == task_id  # an edit

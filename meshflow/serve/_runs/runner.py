@@ -15,11 +15,11 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.hooks import OnEnd
-from meshflow._engine.stream import Stream, lease_of, read_ready, serve, total_usage_of
+from meshflow._engine.stream import chunks_of, read_ready
 from meshflow._util.host import current_loop
 from meshflow.serve._runs.reporting import Unreported
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import chunk_line, log_failure, log_failures, to_line
+from meshflow.serve._web.events import chunk_line, log_failure, to_line
 from meshflow.serve._web.view import ClientView
 
 MAX_LOG_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ def summary(status: str, usage: Usage) -> dict[str, Any]:
 
 
 def final_summary(view: ClientView, done: StreamChunk) -> dict[str, Any]:
-    result = view.stream.result
+    result = view.run.result
     assert result is not None
     said = {"output": result.output, **view.messages()}
     value = {"value": done.metadata["value"]} if "value" in done.metadata else {}
@@ -65,7 +65,7 @@ class Runner:
         self.view = view
         self.ended = anyio.Event()
         self._store = store
-        self._stream: Stream[StreamChunk] = view.stream
+        self._stream = chunks_of(view.run)
         self._length = self._bytes = 0
         self._was_created = False
         self._is_logged = True
@@ -82,7 +82,7 @@ class Runner:
         """It is awaited before any client learns that the run has ended without its task."""
         self._unlogged: list[Batch] = []
         self._unreported: Unreported | None = None
-        serve(self._stream, self)
+        view.run.server = self
 
     async def create_log(self, owner: str) -> None:
         await with_retries(self._store.create, self.log_id, owner, self._running_summary)
@@ -112,7 +112,8 @@ class Runner:
                     await self._delivered.wait()
                 chunks = [chunk, *read_ready(stream)]  # so that they share a trip to the store
                 if chunks[-1].is_done:
-                    log_failures(f"the run {self.id}", stream)
+                    for error in self.view.run.ending.failures:
+                        log_failure(f"the run {self.id}", error)
                     if self.on_refused_task and (refusal := self.view.refusal_of_task):
                         await self.on_refused_task(refusal)
                 if self.on_first_call and any(each.kind == "tool_call" for each in chunks):
@@ -128,7 +129,9 @@ class Runner:
     def hook_failed(self, error: Exception, unreported: OnEnd | None, result: Result[Any]) -> None:
         log_failure(f"{'on_end' if unreported else 'recording on_end'} of the run {self.id}", error)
         if unreported is not None and result.status != "paused":  # or the next attempt reports it
-            self._unreported = Unreported(unreported, result, lease_of(self._stream))
+            self._unreported = Unreported(
+                unreported, result, getattr(self.view.run.recorder, "lease", None)
+            )
 
     async def report_again(self, closing: anyio.Event) -> None:
         if self._unreported is not None:
@@ -207,7 +210,7 @@ class Runner:
     async def _log(self, chunks: list[StreamChunk]) -> list[Event]:
         if chunks[-1].is_done:
             return await self._append(chunks, to_line(final_summary(self.view, chunks[-1])))
-        if (usage := total_usage_of(self._stream)) is not self._usage:
+        if (usage := self.view.run.total_usage) is not self._usage:
             self._usage, self._running_summary = usage, to_line(summary("running", usage))
         return await self._append(chunks, self._running_summary)
 

@@ -13,10 +13,9 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File, UnusableFile, checked_files
 from meshflow._data.messages import Message
-from meshflow._engine.job import checked_history
-from meshflow._engine.stream import Stream
+from meshflow._engine.job import Job
 from meshflow._nodes.crew.crew import Crew, missing_inputs
-from meshflow._nodes.node import Node, open_run
+from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow.serve._web.files import TooLarge, client_file, history_message
 
@@ -62,58 +61,31 @@ class _AnswerBody(msgspec.Struct, forbid_unknown_fields=True):
     answer: Any
 
 
-@attrs.frozen
-class RunRequest:
-    """What a client asks of a node."""
+def read_job(data: object) -> tuple[Job, bool]:
+    """Returns the job, and whether it is for the background."""
+    body = converted(data, _Body)
+    history = [_message(index, item) for index, item in enumerate(body.history or ())]
+    files = [_file(index, item) for index, item in enumerate(body.files or ())]
+    return Job(task=body.task, inputs=body.inputs, history=history, files=files), body.background
 
-    task: str | None
-    history: list[Message]
-    inputs: dict[str, Any] | None = None
-    files: list[File] = attrs.field(factory=list, kw_only=True)
-    background: bool = attrs.field(default=False, kw_only=True)
-    answer_is_text: bool = attrs.field(default=False, kw_only=True)
-    """The client cannot take text back, so the run is that of `stream_answer`."""
-    message_key: str = attrs.field(default="", kw_only=True)
-    """Names the message that it answers, if its client can drop the reply to get another."""
-    replaces: bool = attrs.field(default=False, kw_only=True)
-    """The client has done so."""
 
-    @classmethod
-    def from_json(cls, data: object) -> RunRequest:
-        body = converted(data, _Body)
-        history = [_message(index, item) for index, item in enumerate(body.history or ())]
-        files = [_file(index, item) for index, item in enumerate(body.files or ())]
-        return cls(body.task, history, body.inputs, files=files, background=body.background)
-
-    def open(self, node: Node[Any], options: RunOptions) -> Stream[StreamChunk]:
-        task = self.task_for(node)
-        self.add_to(options)
-        return open_run(
-            node,
-            task,
-            options,
-            answer_is_text=self.answer_is_text,
-            lease=None,
-        )
-
-    def add_to(self, options: RunOptions) -> None:
-        """The server's own history replaces the client's, and its files come first."""
-        options["history"] = checked_history(options.get("history", self.history))
-        options["files"] = (*checked_files(options.get("files", ())), *self.files)
-
-    def task_for(self, node: Node[Any]) -> str | dict[str, str]:
-        """The task, or a Crew's inputs."""
-        if isinstance(node, Crew):
-            inputs = ({} if self.task is None else {"task": self.task}) | (self.inputs or {})
-            if missing := missing_inputs(node, inputs):
-                raise HTTPException(422, f"`inputs` lacks {missing}")
-            return {key: str(value) for key, value in inputs.items()}
-        if self.inputs is not None:
-            raise HTTPException(422, "`inputs` is for a Crew; send `task`")
-        task = self.task or ""
-        if not (task.strip() or self.files):
-            raise HTTPException(422, "without `files`, `task` is required, and must not be blank")
-        return task
+def completed(job: Job, node: Node[Any], options: RunOptions) -> Job:
+    """The server's own history replaces the client's, and its files come first."""
+    task, inputs = job.task, job.inputs
+    if isinstance(node, Crew):
+        inputs = {**({} if task is None else {"task": task}), **(inputs or {})}
+        if missing := missing_inputs(node, inputs):
+            raise HTTPException(422, f"`inputs` lacks {missing}")
+        inputs = {key: str(value) for key, value in inputs.items()}
+    elif inputs is not None:
+        raise HTTPException(422, "`inputs` is for a Crew; send `task`")
+    elif not ((task := task or "").strip() or job.files):
+        raise HTTPException(422, "without `files`, `task` is required, and must not be blank")
+    files = (*checked_files(options.get("files", ())), *job.files)
+    history, timeout = options.get("history", job.history), options.get("timeout")
+    return attrs.evolve(
+        job, task=task, inputs=inputs, history=history, files=files, timeout=timeout
+    )
 
 
 @attrs.frozen
@@ -135,7 +107,7 @@ class Answers:
     tally: Tally = attrs.field(default=lambda run_id, chunks: None, kw_only=True)
     must_end_well: bool = attrs.field(default=False, kw_only=True)
     """After an error or a refusal, the client would wait for its calls for ever."""
-    then: Callable[[], RunRequest] | None = attrs.field(default=None, kw_only=True)
+    then: Callable[[], Job] | None = attrs.field(default=None, kw_only=True)
     """Given if a new message came too. Call it once the rest of the run has been rendered."""
     message_id: str = attrs.field(default="", kw_only=True)
     gives_up: bool = attrs.field(default=False, kw_only=True)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import traceback
-from typing import Any
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import leaves
-from meshflow._engine.stream import Stream, failures_of
 
 logger = logging.getLogger("meshflow.serve")
 
@@ -26,24 +24,18 @@ def log_failure(what: str, error: BaseException) -> None:
     logger.error("%s failed: %s\n%s", what, causes, frames.rstrip())
 
 
-def log_failures(what: str, stream: Stream[Any]) -> None:
-    for error in failures_of(stream):
-        log_failure(what, error)
-
-
 def to_line(data: object) -> str:
     """JSON in ASCII, in which nothing can pass for the end of a line."""
     return _encode(data)
 
 
 def chunk_line(chunk: StreamChunk) -> str:
-    """`to_line(chunk.to_dict())`, at a fifth of the cost for a chunk such as a token."""
-    if chunk.metadata:
-        return to_line(chunk.to_dict())
+    """`to_line(chunk.to_dict())`, at a fraction of the cost."""
+    metadata = _encode(chunk.metadata) if chunk.metadata else "{}"
     return (
         f'{{"kind":{_encode(chunk.kind)},"content":{_encode(chunk.content)},'
         f'"node_name":{_encode(chunk.node_name)},"task_index":{chunk.task_index:d},'
-        f'"metadata":{{}},"node_id":{chunk.node_id:d}}}'
+        f'"metadata":{metadata},"node_id":{chunk.node_id:d}}}'
     )
 
 

@@ -15,6 +15,7 @@ from meshflow._data.errors import (
     ModelError,
     NobodyToAsk,
     ReplicaLost,
+    RunChanged,
     RunTimeout,
     describe,
     refuses_task,
@@ -22,14 +23,7 @@ from meshflow._data.errors import (
 from meshflow._data.files import File, mention
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, note_of, noted_id
-from meshflow._engine.stream import (
-    Stream,
-    attempt_of,
-    failures_of,
-    files_of,
-    is_pausing,
-    lease_of,
-)
+from meshflow._engine.run import Run
 from meshflow._util.json_values import snapshot
 from meshflow.serve._web.events import log_failure, logger
 from meshflow.serve._web.files import served_message
@@ -88,7 +82,7 @@ class RunView(Protocol):
 class ClientView:
     """The `RunView` of a live stream, which also makes its chunks fit to send."""
 
-    stream: Stream[Any]
+    run: Run
     run_id: str = ""
     debug: bool = attrs.field(default=False, kw_only=True)
     could_pause: bool = attrs.field(default=False, kw_only=True)
@@ -100,37 +94,32 @@ class ClientView:
     @property
     def answer_to(self) -> str:
         # An App cannot answer in a journal that only its `prepare` knows of.
-        lease = lease_of(self.stream)
-        return lease.run_id if lease and (lease.is_reserved or not self.run_id) else ""
+        recorder = self.run.recorder
+        is_answerable = recorder.is_durable and self.run_id in ("", recorder.run_id)
+        return recorder.run_id or "" if is_answerable else ""
 
     @property
     def has_approver(self) -> bool:
-        attempt = attempt_of(self.stream)
-        return attempt is not None and attempt.has_approver
+        return self.run.recorder.has_approver
 
     @property
     def is_pausing(self) -> bool:
-        return is_pausing(self.stream)
+        return self.run.ending.is_paused
 
     @property
     def ending(self) -> Ending:
-        result = self.stream.result
+        result, cause = self.run.result, self.run.ending.cause
         assert result is not None
-        attempt = attempt_of(self.stream)
-        if (
-            attempt is not None
-            and attempt.outcome.is_put_off
-            and attempt.outcome.change is not None
-        ):
+        if result.status == "paused" and isinstance(cause, RunChanged):
             # After an error a front end keeps its verdicts, and catches up by sending them again.
-            return Ending("failed", failure=self.failure(attempt.outcome.change))
+            return Ending("failed", failure=self.failure(cause))
         failure = None if result.fatal_error is None else self.failure(result.fatal_error)
         return Ending(result.status, result.finish_reason, failure)
 
     @property
     def refusal_of_task(self) -> str:
         """What the client is told, if the run has ended because its task was refused."""
-        error = None if self.stream.result is None else self.stream.result.fatal_error
+        error = None if self.run.result is None else self.run.result.fatal_error
         return self.failure(error).message if error and refuses_task(error) else ""
 
     def chunk(self, chunk: StreamChunk) -> StreamChunk:
@@ -139,13 +128,14 @@ class ClientView:
         chunk = self._made_safe(chunk)
         if chunk.kind == "tool_call":
             self._calls[chunk.metadata["call_id"]] = bool(chunk.node_id)
-        if not self.run_id or "time" in chunk.metadata:
+        if not self.run_id:
             return chunk
+        # A start's own time is replaced too, so that the times in one log never go backwards.
         return attrs.evolve(chunk, metadata=chunk.metadata | {"time": time.time()})
 
     def messages(self) -> dict[str, Any]:
         """The result's `messages`, and its `transcript` if that has more."""
-        result = self.stream.result
+        result = self.run.result
         assert result is not None
         # An agent's own calls are in its `messages`, even those that it never came to announce.
         shown = self._calls | dict.fromkeys(call_ids(result.messages), True)
@@ -181,7 +171,7 @@ class ClientView:
             return Failure(kind, reason, {"blocked": True, "is_task": bool(error.is_task)})
         if isinstance(error, NobodyToAsk) and self.could_pause:
             return Failure(kind, f"{error.need}, but {NOBODY_MAY_ANSWER}", {})
-        if isinstance(error, ModelError) and (advice := _advice(error, files_of(self.stream))):
+        if isinstance(error, ModelError) and (advice := _advice(error, self.run.job.files)):
             message = f"{advice} ({describe(error)})" if self.debug else advice
             return Failure(kind, message, {"code": error.code, "is_task": error.is_task})
         return Failure(kind, self._hidden(kind, describe(error), type(error) in _PLAIN_ERRORS), {})
@@ -189,7 +179,7 @@ class ClientView:
     def _failure_in(self, chunk: StreamChunk) -> Failure:
         """A chunk has only the name of a type, which any library's exception may have."""
         kind = chunk.metadata.get("type", "")
-        for error in failures_of(self.stream):
+        for error in self.run.ending.failures:
             if type(error).__name__ == kind and describe(error) == chunk.content:
                 return self.failure(error)
         is_cancel = kind == "Cancelled" and not chunk.metadata.get("replayed")
@@ -204,7 +194,7 @@ class ClientView:
         return hidden
 
     def _value(self) -> dict[str, Any]:
-        if (result := self.stream.result) is None or result.value is None:
+        if (result := self.run.result) is None or result.value is None:
             return {}
         try:
             return {"value": snapshot("the run's value", result.value)}
