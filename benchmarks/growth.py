@@ -17,7 +17,7 @@ from meshflow._nodes.node import start
 from meshflow.durable import Journal
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve._frontends.ag_ui import begin
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._runs.view import ClientView
 
 WORDS = ["word "] * 20
 

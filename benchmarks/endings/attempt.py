@@ -13,12 +13,12 @@ import attrs
 from benchmarks.endings import tree
 from benchmarks.endings.points import BREAKS, Points
 from meshflow import StreamChunk
-from meshflow._journal.served import ServedRuns
 from meshflow._util.host import current_loop
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App
 from meshflow.serve._durable import runs
+from meshflow.serve._runs.journal_table import ServedRuns
 from tests.serve.asgi import Call
 from tests.support.grammar import check_grammar
 

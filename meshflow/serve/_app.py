@@ -21,7 +21,6 @@ from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
-from meshflow._journal.served import Conflict, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow._nodes.node import Node, start
 from meshflow._nodes.options import recorder_of
@@ -29,11 +28,12 @@ from meshflow._util import checks
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume, RunSettings
 from meshflow.serve._durable.catching_up import NO_SUCH_RUN, gone
 from meshflow.serve._durable.found import JournaledRun
-from meshflow.serve._durable.runs import DurableRuns, open_durable_replica
 from meshflow.serve._durable.verdicts import authorised_verdicts
-from meshflow.serve._frontends import ag_ui, openai, vercel, vercel_parts
+from meshflow.serve._frontends import ag_ui, openai, vercel
 from meshflow.serve._page import routes as page
 from meshflow.serve._runs.found import FoundRun, LoggedRun
+from meshflow.serve._runs.journal_table import Conflict, UnknownRun
+from meshflow.serve._runs.log import log_failure
 from meshflow.serve._runs.memory import MemoryStore
 from meshflow.serve._runs.replica import Replica, open_replica
 from meshflow.serve._runs.responses import (
@@ -45,12 +45,12 @@ from meshflow.serve._runs.responses import (
 )
 from meshflow.serve._runs.retries import Listing, RefusedTasks, notes_of
 from meshflow.serve._runs.runner import RUN_ID, SHUTTING_DOWN, Runner, new_run_id
+from meshflow.serve._runs.service import DurableRuns, open_durable_replica
 from meshflow.serve._runs.store import Store, StoreError
+from meshflow.serve._runs.view import NOBODY_MAY_ANSWER, ClientView
 from meshflow.serve._web.bodies import Answers, completed, read_job
-from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import has_left, json_response
 from meshflow.serve._web.uploads import Uploads
-from meshflow.serve._web.view import NOBODY_MAY_ANSWER, ClientView
 
 
 class App:
@@ -190,7 +190,7 @@ class App:
 
     async def _post_vercel(self, request: Request) -> Response:
         settings, data = await self._read(request, is_chat=True)
-        return await self._converse(request, settings, *vercel.begin(data), vercel_parts.HEADERS)
+        return await self._converse(request, settings, *vercel.begin(data), vercel.parts.HEADERS)
 
     async def _post_completion(self, request: Request) -> Response:
         settings, data = await self._read(request, is_chat=True)

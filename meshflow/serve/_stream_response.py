@@ -10,15 +10,15 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._engine.stream import Stream, read_ready, run_of
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
-from meshflow.serve._frontends.vercel_parts import HEADERS, Translator
-from meshflow.serve._web.events import (
+from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
+from meshflow.serve._runs.log import (
     chunk_line,
     log_failure,
     sse,
     to_line,
 )
+from meshflow.serve._runs.view import ClientView, Ending
 from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write
-from meshflow.serve._web.view import ClientView, Ending
 
 
 class StreamResponse(LiveResponse):

@@ -24,8 +24,8 @@ from meshflow._nodes.node import start
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
 from meshflow.serve._frontends.ag_ui import begin
+from meshflow.serve._runs.view import ClientView
 from meshflow.serve._web.bodies import completed
-from meshflow.serve._web.view import ClientView
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
 from tests.serve.test_files import INLINE, PHOTO, SENT, URL, draw

@@ -11,12 +11,12 @@ import pytest
 
 from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
 from meshflow._engine.job import Job
-from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
 from meshflow.serve._durable.job import job_entries
+from meshflow.serve._runs.journal_table import ServedRuns
 from meshflow.serve._runs.runner import new_run_id
 from meshflow.serve.redis import RedisStore
 from tests.durable.test_formats import add_unknown_keys

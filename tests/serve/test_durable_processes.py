@@ -7,8 +7,8 @@ import anyio
 import httpx2
 import pytest
 
-from meshflow._journal.served import ServedRuns
 from meshflow.durable import Journal
+from meshflow.serve._runs.journal_table import ServedRuns
 from tests.serve.fleet import Fleet, Reader, free_port, obey, text_of
 from tests.serve.servers import Events, until
 from tests.serve.test_answers import paused

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from meshflow import Agent, StreamChunk
 from meshflow.durable import Journal
 from meshflow.serve import App, StreamResponse
-from meshflow.serve._durable import following
-from meshflow.serve._web.events import chunk_line, to_line
+from meshflow.serve._runs import follower as following
+from meshflow.serve._runs.log import chunk_line, to_line
 from meshflow.testing import ScriptedModel
 from tests.serve.asgi import Call
 

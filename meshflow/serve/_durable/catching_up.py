@@ -13,14 +13,14 @@ import attrs
 from meshflow._data.chunks import StreamChunk, done_chunk
 from meshflow._data.results import Result
 from meshflow._journal.encoding import load
-from meshflow._journal.served import ServedRuns, UnknownRun
-from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import SHOWN, STREAM
-from meshflow.serve._durable.saved_stream import Seen, saved_chunks, tally
+from meshflow.serve._runs.follower import Follower
+from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
 from meshflow.serve._runs.responses import Renderer
+from meshflow.serve._runs.seen import Seen, saved_chunks, tally
+from meshflow.serve._runs.view import Ending, Failure
 from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.response import Write
-from meshflow.serve._web.view import Ending, Failure
 
 NO_SUCH_RUN = "there is no such run"
 

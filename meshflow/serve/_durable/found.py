@@ -7,13 +7,13 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._journal.served import UnknownRun
 from meshflow._journal.served_queries import ServedRun
-from meshflow.serve._durable.following import Position
 from meshflow.serve._durable.runner import OUTCOME, STREAM
-from meshflow.serve._durable.runs import DurableRuns
+from meshflow.serve._runs.follower import Position
+from meshflow.serve._runs.journal_table import UnknownRun
 from meshflow.serve._runs.responses import Following
 from meshflow.serve._runs.runner import RUN_ID, summary
+from meshflow.serve._runs.service import DurableRuns
 from meshflow.serve._web.files import without_opaque
 
 

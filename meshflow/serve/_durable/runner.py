@@ -14,17 +14,17 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
-from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow._replay.attempt import Attempt
 from meshflow._replay.retelling import LastStream
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
-from meshflow.serve._durable.saved_stream import SavedStream, tally
+from meshflow.serve._runs.journal_table import Conflict, ServedRuns, UnknownRun
+from meshflow.serve._runs.log import log_failure
 from meshflow.serve._runs.runner import Batch, Event, Runner, final_summary
+from meshflow.serve._runs.seen import SavedStream, tally
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import log_failure
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._runs.view import ClientView
 
 # The keys of entries. docs/journal.md says what they hold.
 OUTCOME, STREAM, SHOWN, CHANGE = "outcome", "stream", "shown", "change"

@@ -7,9 +7,9 @@ from contextlib import suppress
 import anyio
 
 from meshflow._journal.database import StorageError
-from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow.serve._durable.runner import DurableRunner
+from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
 from meshflow.serve._runs.replica import Replica
 
 SUSPECT_TRIES = 2

@@ -7,11 +7,11 @@ from starlette.requests import Request
 
 from meshflow._data.verdicts import check_verdict
 from meshflow._journal.rows import Question
-from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import require_shallow
 from meshflow.serve._config import Config
+from meshflow.serve._runs.journal_table import ServedRuns
 from meshflow.serve._web.bodies import Answer, reading
 
 _VERDICTS = (

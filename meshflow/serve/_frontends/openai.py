@@ -15,13 +15,13 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
 from meshflow.serve._frontends.conversation import ClientMessage, job_from
+from meshflow.serve._runs.log import sse, to_line
 from meshflow.serve._runs.responses import Attached, Collected, Respond, run_header
 from meshflow.serve._runs.runner import Event, Runner
+from meshflow.serve._runs.view import ClientView
 from meshflow.serve._web.bodies import converted, reading
-from meshflow.serve._web.events import sse, to_line
 from meshflow.serve._web.files import Forgiven, history_message
 from meshflow.serve._web.response import json_response
-from meshflow.serve._web.view import ClientView
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _READ = ("content", "name", "refusal", "tool_calls", "tool_call_id")

@@ -15,13 +15,13 @@ from starlette.exceptions import HTTPException
 
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.following import Cursor, LogReader
 from meshflow.serve._runs.leases import keep_leases
+from meshflow.serve._runs.log import log_failure
+from meshflow.serve._runs.log_table import Cursor, LogReader
 from meshflow.serve._runs.runner import SHUTTING_DOWN, STOPPED, Runner
 from meshflow.serve._runs.store import RunLogs, Store, open_store, with_retries
-from meshflow.serve._web.events import log_failure
+from meshflow.serve._runs.view import ClientView
 from meshflow.serve._web.response import Write
-from meshflow.serve._web.view import ClientView
 
 FOLLOWERS_PER_RUN = 10
 """A replica takes this many followers for each run that it could hold."""

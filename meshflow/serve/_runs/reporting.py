@@ -12,7 +12,7 @@ from meshflow._engine.hooks import ON_END_SECONDS, OnEnd, call_on_end
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
 from meshflow._util.timings import timings
-from meshflow.serve._web.events import log_failure
+from meshflow.serve._runs.log import log_failure
 
 
 @attrs.frozen

@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._util.task_group import TaskGroup
+from meshflow.serve._runs.log import sse
 from meshflow.serve._runs.runner import Event, Render, Runner
-from meshflow.serve._web.events import sse
+from meshflow.serve._runs.view import RunView
 from meshflow.serve._web.response import LiveResponse, Write, disconnect
-from meshflow.serve._web.view import RunView
 
 Renderer = Callable[[RunView], Render]
 """Makes what renders one run in a client's protocol."""

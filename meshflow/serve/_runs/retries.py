@@ -16,10 +16,10 @@ from meshflow._data.files import File
 from meshflow._data.marks import turns_in
 from meshflow._data.messages import Message
 from meshflow._data.notes import note_of
-from meshflow.serve._runs.following import calls_in
 from meshflow.serve._runs.found import FoundRun
+from meshflow.serve._runs.log import log_failure
+from meshflow.serve._runs.log_table import calls_in
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import log_failure
 
 MAX_ITEMS = 100
 LONGEST_REASON = 2000

@@ -17,10 +17,10 @@ from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.hooks import OnEnd
 from meshflow._engine.stream import chunks_of, read_ready
 from meshflow._util.host import current_loop
+from meshflow.serve._runs.log import chunk_line, log_failure, to_line
 from meshflow.serve._runs.reporting import Unreported
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import chunk_line, log_failure, to_line
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._runs.view import ClientView
 
 MAX_LOG_BYTES = 64 * 2**20
 LATE_SECONDS = 300

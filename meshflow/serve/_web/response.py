@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from meshflow._util.host import fast_clock
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
-from meshflow.serve._web.events import to_line
+from meshflow.serve._runs.log import to_line
 
 HEARTBEAT_SECONDS = 15
 

@@ -13,9 +13,9 @@ from ag_ui import core
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
+from meshflow.serve._runs.log import sse, to_line
 from meshflow.serve._runs.runner import Event, Render
-from meshflow.serve._web.events import sse, to_line
-from meshflow.serve._web.view import RunView
+from meshflow.serve._runs.view import RunView
 
 Fields = dict[str, object]
 """An event as it is sent. A message's deltas share theirs, which saves a model for each token."""

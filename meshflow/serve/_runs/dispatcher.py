@@ -9,19 +9,19 @@ import anyio
 
 from meshflow._journal.database import StorageError
 from meshflow._journal.queue import NotNow, OpenQueue, QueueError
-from meshflow._journal.served import ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, ServedRun, Taken
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
 from meshflow.serve._config import Config
-from meshflow.serve._durable.attempts import MAX_TRIES, Launcher, periods_to_wait
-from meshflow.serve._durable.following import Follower
 from meshflow.serve._durable.runner import DurableRunner, log_id
 from meshflow.serve._durable.suspects import Trials, is_suspect
+from meshflow.serve._runs.attempts import MAX_TRIES, Launcher, periods_to_wait
+from meshflow.serve._runs.follower import Follower
+from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
+from meshflow.serve._runs.log import log_failure, logger
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
 from meshflow.serve._runs.store import with_retries
-from meshflow.serve._web.events import log_failure, logger
 
 
 class Dispatcher:

@@ -13,8 +13,8 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
 from meshflow._nodes.answer import AnswerText
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
-from meshflow.serve._web.events import sse, to_line
-from meshflow.serve._web.view import Ending, RunView
+from meshflow.serve._runs.log import sse, to_line
+from meshflow.serve._runs.view import Ending, RunView
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 

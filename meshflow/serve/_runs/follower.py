@@ -13,13 +13,13 @@ import attrs
 from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import ServedRun
 from meshflow._util.timings import timings
 from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
-from meshflow.serve._durable.saved_stream import saved_chunks
+from meshflow.serve._runs.journal_table import ServedRuns
+from meshflow.serve._runs.log import chunk_line, log_failure, sse
+from meshflow.serve._runs.seen import saved_chunks
 from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
-from meshflow.serve._web.events import chunk_line, log_failure, sse
 from meshflow.serve._web.response import Write
 
 _EVENT_ID = re.compile(r"(\d{1,9})(s?)-(\d{1,18})", re.ASCII)

@@ -25,7 +25,7 @@ from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, note_of, noted_id
 from meshflow._engine.run import Run
 from meshflow._util.json_values import snapshot
-from meshflow.serve._web.events import log_failure, logger
+from meshflow.serve._runs.log import log_failure, logger
 from meshflow.serve._web.files import served_message
 
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.

@@ -15,9 +15,8 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
-from meshflow.serve._durable.saved_stream import tally
-from meshflow.serve._frontends.ag_ui_events import Translator, client_call_id
-from meshflow.serve._frontends.ag_ui_parts import read_content, upgrade_binary_parts
+from meshflow.serve._frontends.ag_ui.events import Translator, client_call_id
+from meshflow.serve._frontends.ag_ui.parts import read_content, upgrade_binary_parts
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     answers_to,
@@ -26,6 +25,7 @@ from meshflow.serve._frontends.conversation import (
     verdict_of,
 )
 from meshflow.serve._runs.responses import Renderer
+from meshflow.serve._runs.seen import tally
 from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.files import Forgiven, with_notes
 

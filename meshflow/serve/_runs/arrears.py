@@ -12,11 +12,11 @@ from meshflow._journal.served_queries import ROWS_AT_ONCE, ServedRun
 from meshflow._replay.contents import Contents
 from meshflow._replay.saved_run import SavedNode
 from meshflow._replay.spending import Spending
-from meshflow.serve._durable.attempts import Launcher
 from meshflow.serve._durable.job import saved_job
 from meshflow.serve._durable.runner import OUTCOME, STREAM
+from meshflow.serve._runs.attempts import Launcher
+from meshflow.serve._runs.log import log_failure
 from meshflow.serve._runs.reporting import Unreported
-from meshflow.serve._web.events import log_failure
 
 ROUND_SECONDS = 600
 

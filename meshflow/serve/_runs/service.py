@@ -13,21 +13,21 @@ from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import open_queue
-from meshflow._journal.served import Conflict, ServedRuns, UnknownRun
 from meshflow._journal.served_queries import ServedRun
 from meshflow._nodes.options import RunOptions
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
-from meshflow.serve._durable.arrears import keep_reporting
 from meshflow.serve._durable.catching_up import catch_up, what_is_lacking
-from meshflow.serve._durable.dispatcher import Dispatcher
-from meshflow.serve._durable.following import Follower, Position, SavedEvents
 from meshflow.serve._durable.job import job_entries
+from meshflow.serve._runs.arrears import keep_reporting
+from meshflow.serve._runs.dispatcher import Dispatcher
+from meshflow.serve._runs.follower import Follower, Position, SavedEvents
+from meshflow.serve._runs.journal_table import Conflict, ServedRuns, UnknownRun
+from meshflow.serve._runs.log import log_failure
 from meshflow.serve._runs.replica import Replica, open_replica
 from meshflow.serve._runs.responses import Following, Renderer, run_header
 from meshflow.serve._runs.runner import SHUTTING_DOWN, Runner, new_run_id
 from meshflow.serve._web.bodies import Answers
-from meshflow.serve._web.events import log_failure
 from meshflow.serve._web.response import Write
 
 MEMORY_TTL = 3600

@@ -17,7 +17,6 @@ from meshflow._engine.failures import timed_out
 from meshflow._engine.job import Job
 from meshflow._engine.run import Run
 from meshflow._journal.lease import Lease
-from meshflow._journal.served import ServedRuns
 from meshflow._journal.served_queries import Taken
 from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
@@ -27,13 +26,14 @@ from meshflow._steps.settings import NodeContext
 from meshflow.serve._config import Config
 from meshflow.serve._durable.job import saved_job
 from meshflow.serve._durable.runner import CHANGE, SHOWN, STREAM, DurableRunner, Terms, log_id
-from meshflow.serve._durable.saved_stream import Seen
-from meshflow.serve._runs.following import GONE
+from meshflow.serve._runs.journal_table import ServedRuns
+from meshflow.serve._runs.log import log_failure
+from meshflow.serve._runs.log_table import GONE
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.runner import STOPPED
+from meshflow.serve._runs.seen import Seen
 from meshflow.serve._runs.store import StoreError
-from meshflow.serve._web.events import log_failure
-from meshflow.serve._web.view import ClientView
+from meshflow.serve._runs.view import ClientView
 
 T = TypeVar("T")
 

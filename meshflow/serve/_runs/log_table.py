@@ -17,9 +17,9 @@ from meshflow._data.results import Result, Status
 from meshflow._data.usage import Usage
 from meshflow._journal.encoding import load
 from meshflow._util.timings import timings
+from meshflow.serve._runs.log import chunk_line, log_failure, sse, to_line
 from meshflow.serve._runs.runner import summary
 from meshflow.serve._runs.store import Record, RunLogs, StoreError, with_retries
-from meshflow.serve._web.events import chunk_line, log_failure, sse, to_line
 from meshflow.serve._web.files import served_message
 from meshflow.serve._web.response import Write
 

@@ -15,19 +15,19 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
 from meshflow._steps.tool_call import DENIED
-from meshflow.serve._durable.saved_stream import tally
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     answers_to,
     job_from,
     verdict_of,
 )
-from meshflow.serve._frontends.vercel_parts import Translator
+from meshflow.serve._frontends.vercel.parts import Translator
 from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._runs.runner import Render
+from meshflow.serve._runs.seen import tally
+from meshflow.serve._runs.view import RunView
 from meshflow.serve._web.bodies import Answers, converted, reading
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
-from meshflow.serve._web.view import RunView
 
 
 class _Approval(msgspec.Struct):
