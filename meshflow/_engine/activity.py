@@ -1,6 +1,6 @@
 """Which parts of a run are at work, and the limits on how many may be.
 
-A durable run pauses when none of its tasks is at work, and a member gives up its place under
+A durable run pauses when none of its tasks is at work, and a member gives up its slot under
 `max_concurrency` when none of its own is. So such a run counts its tasks: each is `working`, or
 `waiting` for a verdict or a resume, or neither, as a parent is while it waits for its children.
 Without a journal there is no `Activity`, and nothing is counted.
@@ -39,8 +39,8 @@ class Activity:
     def __init__(self, on_idle: Callable[[], None], parent: Activity | None = None) -> None:
         self.working, self.waiting = 1, 0
         self.parent = parent
-        self.places: set[Place] = set() if parent is None else parent.places
-        """The places of all the run's members. Every `Activity` of the run shares this set."""
+        self.slots: set[Slot] = set() if parent is None else parent.slots
+        """The slots of all the run's members. Every `Activity` of the run shares this set."""
         self._on_idle = on_idle
 
     def add(self, working: int, waiting: int = 0) -> None:
@@ -56,24 +56,24 @@ class Activity:
     def suspend(self) -> None:
         """From now on, whatever is not at work is waiting for a resume."""
         self.add(0, 1)
-        for place in self.places:
-            place.add(0, 1)
+        for slot in self.slots:
+            slot.add(0, 1)
 
-    async def take_places(self) -> None:
-        """Before a step: wait for any place that was given up while this part was waiting."""
-        while (place := self._outermost_given_up()) is not None:
-            await place.take_again()
+    async def take_slots(self) -> None:
+        """Before a step: wait for any slot that was given up while this part was waiting."""
+        while (slot := self._outermost_given_up()) is not None:
+            await slot.take_again()
 
-    def _outermost_given_up(self) -> Place | None:
+    def _outermost_given_up(self) -> Slot | None:
         found = None
         activity: Activity | None = self
-        while isinstance(activity, Place):
+        while isinstance(activity, Slot):
             found = found if activity.is_held else activity
             activity = activity.parent
         return found
 
 
-class Place(Activity):
+class Slot(Activity):
     """The counts for one member under a limit."""
 
     def __init__(self, semaphore: anyio.Semaphore, parent: Activity) -> None:
@@ -98,10 +98,10 @@ class Place(Activity):
                 self.is_held = True
 
 
-class Places:
+class Slots:
     """A `max_concurrency`: first come, first served. `None` sets no limit.
 
-    A task that waits for a place counts as working, since whoever has the place is.
+    A task that waits for a slot counts as working, since whoever has the slot is.
     """
 
     def __init__(self, count: int | None) -> None:
@@ -118,11 +118,11 @@ class Places:
 @asynccontextmanager
 async def _hold(semaphore: anyio.Semaphore, parent: Activity) -> AsyncIterator[None]:
     await semaphore.acquire()
-    place = Place(semaphore, parent)
-    parent.places.add(place)
+    slot = Slot(semaphore, parent)
+    parent.slots.add(slot)
     try:
-        with within(place):
+        with within(slot):
             yield
     finally:
-        parent.places.discard(place)
-        place.give_up()
+        parent.slots.discard(slot)
+        slot.give_up()

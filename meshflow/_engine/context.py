@@ -21,18 +21,18 @@ from meshflow._engine.recorder import Address, Recorder
 from meshflow._http.pool import Pool
 
 T = TypeVar("T")
-Settings = TypeVar("Settings")
+SettingsT = TypeVar("SettingsT")
 
-Body: TypeAlias = Callable[["Context[Settings]"], Awaitable[str | Result[Any]]]
+Body: TypeAlias = Callable[["Context[SettingsT]"], Awaitable[str | Result[Any]]]
 """The work of a node. It returns its output, or a result whose answer becomes its own."""
 
 
-class Context(Generic[Settings]):
+class Context(Generic[SettingsT]):
     """One call of one node."""
 
     __slots__ = ("_call", "settings")
 
-    def __init__(self, call: Call, settings: Settings) -> None:
+    def __init__(self, call: Call, settings: SettingsT) -> None:
         self._call = call
         self.settings = settings
         """Whatever the layers above the engine need. The engine only hands it down."""
@@ -80,9 +80,9 @@ class Context(Generic[Settings]):
         return self._call.run.options.on_chunk is not None
 
     @property
-    def outer_settings(self) -> list[Settings]:
+    def outer_settings(self) -> list[SettingsT]:
         """Those of the runs whose tools, flows or models have started this one, and wait for it."""
-        return [cast(Settings, run.settings) for run in self._call.run.runs_around()]
+        return [cast(SettingsT, run.settings) for run in self._call.run.runs_around()]
 
     # Calling other nodes
 
@@ -90,7 +90,7 @@ class Context(Generic[Settings]):
         self,
         keys: Address,
         name: str,
-        body: Body[Settings],
+        body: Body[SettingsT],
         task: str,
         *,
         history: Iterable[Message] | None = None,
@@ -102,7 +102,7 @@ class Context(Generic[Settings]):
         check: bool = True,
         share: Share | None = None,
         is_in_step: bool = False,
-        settings: Settings | None = None,
+        settings: SettingsT | None = None,
         task_index: int | None = None,
         on_result: Callable[[Result[Any]], object] | None = None,
     ) -> Awaitable[Result[Any]]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
-from meshflow._engine.activity import Places, current_activity, within
+from meshflow._engine.activity import Slots, current_activity, within
 from meshflow._engine.call import Call
 from meshflow._engine.failures import find_interrupt, scope_is_cancelled, stray_cancellation
 from meshflow._util.host import protected
@@ -40,14 +40,14 @@ class Group:
                 self.start(fn, item)
             return
 
-        async def take_next(places: Places) -> None:
-            async with places.hold():
+        async def take_next(slots: Slots) -> None:
+            async with slots.hold():
                 item = queue.popleft()
                 if queue:
-                    self.start(take_next, places)
+                    self.start(take_next, slots)
                 await fn(item)
 
-        self.start(take_next, Places(limit))
+        self.start(take_next, Slots(limit))
 
     def finish_part(self) -> None:
         """The last part to finish stays counted as working, for the parent that it wakes."""

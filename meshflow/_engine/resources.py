@@ -22,7 +22,7 @@ _CLOSED = "the run has already closed its connections"
 
 
 @attrs.define
-class _Slot:
+class _Resource:
     scope: anyio.CancelScope = attrs.field(factory=anyio.CancelScope)
     settled: anyio.Event = attrs.field(factory=anyio.Event)
     is_open: bool = False
@@ -40,7 +40,7 @@ class Resources:
     def __init__(self, tasks: TaskGroup, on_error: Callable[[BaseException], None]) -> None:
         self._tasks = tasks
         self._on_error = on_error
-        self._slots: dict[Hashable, _Slot] = {}
+        self._resources: dict[Hashable, _Resource] = {}
         self._pool: Pool | None = None
         self._closing = anyio.Event()
 
@@ -52,22 +52,24 @@ class Resources:
         return self._pool
 
     async def get(self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]) -> T:
-        if key not in self._slots:
-            self._slots[key] = _Slot()
+        if key not in self._resources:
+            self._resources[key] = _Resource()
             self._tasks.start_soon(self._keep, key, open, name="meshflow resource")
-        slot = self._slots[key]
-        if not slot.settled.is_set():
-            await slot.settled.wait()
-        if not slot.is_open:
+        resource = self._resources[key]
+        if not resource.settled.is_set():
+            await resource.settled.wait()
+        if not resource.is_open:
             await anyio.lowlevel.checkpoint()
-            raise slot.error or MeshflowError(_CLOSED)
-        return cast(T, slot.value)
+            raise resource.error or MeshflowError(_CLOSED)
+        return cast(T, resource.value)
 
     def close(self) -> None:
         """Tell the resources' tasks to end. The run's task group waits for them."""
         self._closing.set()
-        for slot in self._slots.values():
-            slot.scope.deadline = anyio.current_time() + (CLOSE_SECONDS if slot.is_open else 0)
+        for resource in self._resources.values():
+            resource.scope.deadline = anyio.current_time() + (
+                CLOSE_SECONDS if resource.is_open else 0
+            )
 
     async def close_pool(self) -> None:
         if self._pool is not None:
@@ -82,23 +84,23 @@ class Resources:
     async def _keep(
         self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[object]]
     ) -> None:
-        slot = self._slots[key]
+        resource = self._resources[key]
         try:
-            with slot.scope:
-                async with open() as slot.value:
+            with resource.scope:
+                async with open() as resource.value:
                     # Shielded, because the cleanup of a cancelled user may still need it.
-                    slot.scope.shield = slot.is_open = True
-                    slot.settled.set()
+                    resource.scope.shield = resource.is_open = True
+                    resource.settled.set()
                     await self._closing.wait()
         except Exception as error:
-            if slot.is_open:
+            if resource.is_open:
                 self._on_error(error)
-            slot.error = next(leaves(error))
+            resource.error = next(leaves(error))
         except BaseException as error:
             self._on_error(error)
             if isinstance(error, GeneratorExit):
                 raise
         finally:
-            slot.is_open = False
-            slot.settled.set()
-            del self._slots[key]  # whoever asks next tries again
+            resource.is_open = False
+            resource.settled.set()
+            del self._resources[key]  # whoever asks next tries again

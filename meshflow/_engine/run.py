@@ -18,7 +18,7 @@ from meshflow._data.usage import Usage
 from meshflow._engine import nesting
 from meshflow._engine.buffer import Buffer
 from meshflow._engine.call import Call
-from meshflow._engine.context import Body, Context, Settings
+from meshflow._engine.context import Body, Context, SettingsT
 from meshflow._engine.ending import Ending
 from meshflow._engine.failures import (
     find_interrupt,
@@ -62,11 +62,11 @@ class Run:
     def __init__(
         self,
         name: str,
-        body: Body[Settings],
+        body: Body[SettingsT],
         task: str,
         job: Job,
         options: Options,
-        settings: Settings,
+        settings: SettingsT,
         recorder: RunRecorder,
         kind: str,
     ) -> None:

@@ -37,7 +37,7 @@ Waiter: TypeAlias = tuple[float, Future[None]]
 class Lease:
     """Its methods are for the run's event loop. The `Writer` reads it from other threads.
 
-    With `is_reserved`, a server takes the run for `owner` before the attempt, and gives it back
+    With `is_reserved`, a server takes the run for `holder` before the attempt, and gives it back
     afterwards. So nobody can come between the attempt and what the server records about it.
     """
 
@@ -49,24 +49,24 @@ class Lease:
         self,
         writer: Writer,
         run_id: str,
-        run_owner: str | None = None,
+        owner: str | None = None,
         *,
         is_reserved: bool = False,
     ) -> None:
         self.run_id = run_id
-        self.owner = os.urandom(8).hex()
+        self.holder = os.urandom(8).hex()
         self.is_reserved = is_reserved
         self.is_for_ending = False
         """The attempt only ends the run, so its fingerprint need not match the saved one."""
-        self.run_owner = run_owner
+        self.owner = owner
         """Whom an App runs it for. A run that is somebody else's is then refused."""
         self.has_failed = False
-        """A claim or a commit has failed, because of the database or of another owner."""
+        """A claim or a commit has failed, because of the database or of another holder."""
         self.verdicts: dict[Key, Any] = {}
         """As last read from the database."""
         self.reads_verdicts = False
         self.lost: Exception | None = None
-        """Set once the run has another owner, or none."""
+        """Set once the run has another holder, or none."""
         self.on_news: Callable[[], object] = lambda: None
         """Called, from any thread, when `verdicts` or `lost` has changed."""
         self.written_at = time.monotonic()
@@ -91,12 +91,12 @@ class Lease:
 
         def attempt(tx: Transaction) -> Claim | Holder:
             if self.is_reserved:
-                queries.confirm_reservation(tx, self.run_id, self.owner, fingerprint)
-            queries.check_owner(tx, self.run_id, self.run_owner)
+                queries.confirm_reservation(tx, self.run_id, self.holder, fingerprint)
+            queries.check_owner(tx, self.run_id, self.owner)
             expected = None if self.is_for_ending else fingerprint
-            found = queries.claim(tx, self.run_id, self.owner, expected, writer.lease)
-            if isinstance(found, Claim) and self.run_owner is not None:
-                queries.adopt(tx, self.run_id, found, self.run_owner)
+            found = queries.claim(tx, self.run_id, self.holder, expected, writer.lease)
+            if isinstance(found, Claim) and self.owner is not None:
+                queries.adopt(tx, self.run_id, found, self.owner)
             return found
 
         give_up = time.monotonic() + writer.lease
@@ -113,7 +113,7 @@ class Lease:
         """The run as it stands, unless it is another run or cannot be read at the first try."""
 
         def read(tx: Transaction) -> Claim | None:
-            queries.check_owner(tx, self.run_id, self.run_owner)
+            queries.check_owner(tx, self.run_id, self.owner)
             return queries.look_up(tx, self.run_id, None if self.is_reserved else fingerprint)
 
         try:

@@ -40,7 +40,7 @@ KEPT = "(expires IS NULL OR expires >= {now})"
 PENDING = "is_open = 1 AND verdict IS NULL"
 
 
-# For a run's owner
+# For the holder of a run's lease
 
 
 def create(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int | None:
@@ -59,19 +59,19 @@ def create(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int 
 
 
 def confirm_reservation(
-    tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str]
+    tx: Transaction, run_id: str, holder: str, fingerprint: Mapping[str, str]
 ) -> None:
     """A server creates a run with an empty fingerprint, which its first attempt fills in."""
     if not tx.execute(
         "UPDATE meshflow_runs SET fingerprint = CASE WHEN fingerprint = ? THEN ?"
         " ELSE fingerprint END WHERE id = ? AND owner = ?",
-        *(dumps({}), dumps(fingerprint), run_id, owner),
+        *(dumps({}), dumps(fingerprint), run_id, holder),
     ).rowcount:
         raise RunTaken(f"the run {run_id!r} has been taken over, or else it has been forgotten")
 
 
 def claim(
-    tx: Transaction, run_id: str, owner: str, fingerprint: Mapping[str, str] | None, lease: float
+    tx: Transaction, run_id: str, holder: str, fingerprint: Mapping[str, str] | None, lease: float
 ) -> Claim | Holder:
     """Begin the run's next attempt, unless another has its lease. Any `fingerprint` must fit."""
     delete(tx, f"id = ? AND {_EXPIRED}", run_id)
@@ -82,21 +82,21 @@ def claim(
         run_id,
     ).fetchone()
     if row is None:  # it has been forgotten just now
-        return claim(tx, run_id, owner, fingerprint, lease)
-    serial, saved, status, attempt, last_owner, leased_until, reported, usage, now = row
+        return claim(tx, run_id, holder, fingerprint, lease)
+    serial, saved, status, attempt, last_holder, leased_until, reported, usage, now = row
     if fingerprint is not None and (changed := differences(loads(saved), fingerprint)):
         raise RunChanged(
             f"the run {run_id!r} was started with {changed}; "
             "resume it as it was started, or give this one a run_id of its own"
         )
-    if last_owner != owner:
+    if last_holder != holder:
         if leased_until > now:
             leased_until = cap_lease(tx, serial, leased_until - now, lease)
             return Holder(attempt=attempt, status=status, leased_until=leased_until)
         attempt += 1
     tx.execute(
         "UPDATE meshflow_runs SET attempt = ?, owner = ?, leased_until = ? WHERE serial = ?",
-        *(attempt, owner, now + lease, serial),
+        *(attempt, holder, now + lease, serial),
     )
     put_lease_length(tx, serial, lease)
     if status not in FINISHED:
@@ -193,14 +193,14 @@ def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str
 def write(
     tx: Transaction, writes: Sequence[Write], lease: float, ttl: float | None
 ) -> list[dict[Key, Any] | None]:
-    """Returns each write's unread verdicts, or `None` if its attempt no longer owns the run."""
+    """Returns each write's unread verdicts, or `None` if its attempt no longer holds the run."""
     serials = [each.serial for each in writes]
-    owners = tx.execute(
+    holders = tx.execute(
         f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({placeholders(serials)})"
         " ORDER BY serial {for_update}",
         *serials,
     )
-    attempts = dict(owners.fetchall())
+    attempts = dict(holders.fetchall())
     owned = [each for each in writes if attempts.get(each.serial) == each.attempt]
     tx.execute_many(
         "UPDATE meshflow_runs SET status = ?, usage = ?, reported = ?, leased_until = {now} + ?,"
@@ -278,7 +278,7 @@ def placeholders(values: Sequence[object]) -> str:
 
 
 def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_id: str) -> bool:
-    # The lock puts this before or after the write with which an owner pauses, never within it.
+    # The lock puts this before or after the write with which an attempt pauses, never within it.
     sql = f"SELECT serial FROM meshflow_runs WHERE id = ? AND {KEPT} {{for_update}}"
     if (run := tx.execute(sql, run_id).fetchone()) is None:
         raise LookupError(f"the journal has no run {run_id!r}")

@@ -61,7 +61,7 @@ class Changes:
     entries: dict[Key, bytes | None] = attrs.field(factory=dict)
     """`None` deletes one."""
     questions: dict[Key, tuple[Question, bool]] = attrs.field(factory=dict)
-    """Each with whether it is open: not withdrawn, and with no verdict that the owner has read."""
+    """Each with whether it is open: not withdrawn, and with no verdict that the holder has read."""
     verdicts: dict[Key, bytes] = attrs.field(factory=dict)
 
     def __bool__(self) -> bool:
@@ -86,7 +86,7 @@ class Write:
 
 @attrs.frozen(kw_only=True)
 class Claim:
-    """A run as its new owner finds it."""
+    """A run as its new holder finds it."""
 
     serial: int
     """Random, and so different for a run that reuses the id of a forgotten one."""

@@ -10,8 +10,8 @@ A served run is in one of these states:
 | `paused`                    | It waits for a verdict                   | A verdict or stop: due  |
 | The status of an ended run  | It is final                              |                         |
 
-`untold_since` is an outbox: it is set together with any change that a queue must hear of, and is
-cleared only once the queue has heard. So a server may die between the two.
+The column `untold_since` is an outbox. A change that a queue must hear of sets it, and a server
+clears it only once it has notified the queue. So that server may die in between.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from meshflow._journal.rows import ENDED, RUN_NODE, Question
 from meshflow._util.timings import timings
 
 NOBODY = ""
-"""The `owner` of a run whose next attempt has been put off."""
+"""The holder of a run whose next attempt has been postponed."""
 ROWS_AT_ONCE = 200
 
 # A lease that someone else has taken, as `meshflow run` might, counts in any state.
@@ -42,7 +42,7 @@ _UNREAD_VERDICTS = "SELECT run FROM meshflow_questions WHERE is_open = 1 AND ver
 
 
 @attrs.frozen
-class ServedRun:
+class RunRow:
     owner: str
     usage: Usage
     id: str
@@ -53,15 +53,15 @@ class ServedRun:
     is_attached: bool
     """That attempt ends with its client's connection."""
     is_stopped: bool
-    untold_since: float | None
+    notify_pending_since: float | None
     lease_left: float
     tries: int
-    is_put_off: bool
+    is_postponed: bool
 
     @property
     def has_crashed(self) -> bool:
         """Whether its last attempt has vanished, as it does when its process dies."""
-        return self.state == "running" and self.lease_left <= 0 and not self.is_put_off
+        return self.state == "running" and self.lease_left <= 0 and not self.is_postponed
 
     @property
     def has_ended(self) -> bool:
@@ -81,7 +81,7 @@ class ServedRun:
 class Taken:
     """A run whose next attempt is reserved."""
 
-    run: ServedRun
+    run: RunRow
     """As it was before."""
     attempt: int
     status: str
@@ -103,16 +103,16 @@ class Forgotten:
 
 
 @attrs.frozen(kw_only=True)
-class Survey:
+class Poll:
     """What needs a server's attention."""
 
-    followed: list[ServedRun]
-    stopped: list[ServedRun]
-    unattended: list[ServedRun]
-    overlong: list[ServedRun]
+    followed: list[RunRow]
+    stopped: list[RunRow]
+    unattended: list[RunRow]
+    overlong: list[RunRow]
     """Those whose leases would last too long, since the clock has been set back."""
-    untold: list[ServedRun]
-    answered: list[ServedRun]
+    to_notify: list[RunRow]
+    answered: list[RunRow]
     """Paused runs that were given a verdict through the journal itself."""
     forgotten: list[Forgotten]
 
@@ -120,12 +120,12 @@ class Survey:
 # Reading
 
 
-def find(tx: Transaction, node: str, run_id: str, *, lock: bool = False) -> ServedRun | None:
+def find(tx: Transaction, node: str, run_id: str, *, lock: bool = False) -> RunRow | None:
     condition = f"id = ? AND {KEPT} {'{for_update}' * lock}"
     return next(iter(_select(tx, node, condition, run_id)), None)
 
 
-def questions(tx: Transaction, run: ServedRun) -> list[tuple[Question, bool]]:
+def questions(tx: Transaction, run: RunRow) -> list[tuple[Question, bool]]:
     """All that the run has asked, in order, each with whether it is pending."""
     sql = f"SELECT question, {PENDING} FROM meshflow_questions WHERE run = ?"
     rows = tx.execute(sql, run.serial).fetchall()
@@ -133,16 +133,16 @@ def questions(tx: Transaction, run: ServedRun) -> list[tuple[Question, bool]]:
     return sorted(found, key=lambda pair: pair[0].number)
 
 
-def holder(tx: Transaction, run: ServedRun) -> str:
+def last_holder(tx: Transaction, run: RunRow) -> str:
     """Who last had the lease."""
     sql = "SELECT owner FROM meshflow_runs WHERE serial = ?"
     return str(tx.execute(sql, run.serial).fetchone()[0])
 
 
-def survey(
+def poll(
     tx: Transaction, node: str, followed: Sequence[str], has_queue: bool, lease: float
-) -> Survey:
-    def some(condition: str) -> list[ServedRun]:
+) -> Poll:
+    def some(condition: str) -> list[RunRow]:
         return _select(tx, node, f"{condition} LIMIT {ROWS_AT_ONCE}")
 
     lapsed = f"state = 'running' AND {_LEASE_LEFT} <= 0"
@@ -153,7 +153,7 @@ def survey(
     grace = timings.notify_grace
     untold = f"(untold_since < {{now}} - {grace} OR untold_since > {{now}} + {CLOCK_SLACK})"
     batches = [followed[at : at + ROWS_AT_ONCE] for at in range(0, len(followed), ROWS_AT_ONCE)]
-    return Survey(
+    return Poll(
         followed=[
             run
             for ids in batches
@@ -166,7 +166,7 @@ def survey(
             for run in some(f"state = 'running' AND {_LEASE_LEFT} > {lease + CLOCK_SLACK}")
             if queries.overlong_lease(tx, run.serial, run.lease_left, lease) is not None
         ],
-        untold=some(untold) if has_queue else [],
+        to_notify=some(untold) if has_queue else [],
         # The `||` keeps the planner off the index of states: paused runs may be very many.
         answered=some(f"run IN ({_UNREAD_VERDICTS}) AND state || '' = 'paused'"),
         forgotten=_forgotten(tx, node, has_queue),
@@ -182,7 +182,7 @@ def _forgotten(tx: Transaction, node: str, has_queue: bool) -> list[Forgotten]:
     return [Forgotten(*row) for row in rows.fetchall()]
 
 
-def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[ServedRun]:
+def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[RunRow]:
     """Some of the runs that a queue has heard of and no worker has, from the serial `after` on."""
     condition = (
         f"state IN ('due', 'running') AND {_LEASE_LEFT} <= 0 AND is_attached = 0"
@@ -191,7 +191,7 @@ def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[ServedRun
     return _select(tx, node, condition, after)
 
 
-def unreported(tx: Transaction, node: str, after: int) -> list[ServedRun]:
+def unreported(tx: Transaction, node: str, after: int) -> list[RunRow]:
     """Some of the ended runs whose last `on_end` has not returned, from the serial `after` on."""
     condition = (
         f"state IN ({placeholders(ENDED)}) AND reported < attempt AND attempt = last_attempt"
@@ -200,7 +200,7 @@ def unreported(tx: Transaction, node: str, after: int) -> list[ServedRun]:
     return _select(tx, node, condition, *ENDED, after)
 
 
-def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[ServedRun]:
+def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[RunRow]:
     rows = tx.execute(
         "SELECT run_owner, usage, id, serial, state, last_attempt, is_attached = 1, is_stopped = 1,"
         f" untold_since, {_LEASE_LEFT}, tries, owner = '{NOBODY}'"
@@ -208,9 +208,7 @@ def _select(tx: Transaction, node: str, condition: str, *values: object) -> list
         f" WHERE node_name = ? AND {condition}",
         *(dumps(node), *values),
     ).fetchall()
-    return [
-        ServedRun(loads(owner), load(Usage, loads(usage)), *rest) for owner, usage, *rest in rows
-    ]
+    return [RunRow(loads(owner), load(Usage, loads(usage)), *rest) for owner, usage, *rest in rows]
 
 
 # Changing a run. `run` has been found with `lock`.
@@ -228,7 +226,7 @@ def create(
         put(tx, serial, {**entries, "owner": {"name": owner}})
 
 
-def wake(tx: Transaction, run: ServedRun) -> None:
+def wake(tx: Transaction, run: RunRow) -> None:
     """Make a paused run due if it has an unread verdict.
 
     A running one is left alone: its attempt reads the verdict, or else `settle` makes it due.
@@ -240,9 +238,9 @@ def wake(tx: Transaction, run: ServedRun) -> None:
     )
 
 
-def stop(tx: Transaction, run: ServedRun) -> None:
+def stop(tx: Transaction, run: RunRow) -> None:
     if not (run.has_ended or run.is_stopped):
-        extend(tx, run.id, NOBODY, -1, next_owner=NOBODY)
+        extend(tx, run.id, NOBODY, -1, next_holder=NOBODY)
         tx.execute(
             "UPDATE meshflow_served SET is_stopped = 1, state = ?,"
             " untold_since = CASE WHEN is_queued = 1 OR untold_since IS NOT NULL THEN {now} END"
@@ -252,21 +250,21 @@ def stop(tx: Transaction, run: ServedRun) -> None:
 
 
 def take(
-    tx: Transaction, run: ServedRun, owner: str, lease: float, *, is_attached: bool
+    tx: Transaction, run: RunRow, holder: str, lease: float, *, is_attached: bool
 ) -> Taken | None:
-    """Reserve the next attempt for `owner`, unless the run is settled or another has the lease."""
+    """Reserve the next attempt for `holder`, unless the run is settled or another has the lease."""
     sql = "SELECT attempt, status FROM meshflow_runs WHERE serial = ?"
     attempt, status = tx.execute(sql, run.serial).fetchone()
     # A run that has died with its client stays marked, so that whoever takes it ends it.
     is_orphan = run.is_attached and status != "paused"
-    if holder(tx, run) != owner:  # otherwise this is a repeat
+    if last_holder(tx, run) != holder:  # otherwise this is a repeat
         if not run.can_be_taken:
             return None
         attempt += 1
         tx.execute(
             "UPDATE meshflow_runs SET attempt = ?, owner = ?, leased_until = {now} + ?"
             " WHERE serial = ?",
-            *(attempt, owner, lease, run.serial),
+            *(attempt, holder, lease, run.serial),
         )
         queries.put_lease_length(tx, run.serial, lease)
         progress = _progress(tx, run)
@@ -290,15 +288,15 @@ def take(
     )
 
 
-def extend(tx: Transaction, run_id: str, owner: str, seconds: float, *, next_owner: str) -> None:
-    """Keep others from taking the run for `seconds`, if `owner` still has it."""
+def extend(tx: Transaction, run_id: str, holder: str, seconds: float, *, next_holder: str) -> None:
+    """Keep others from taking the run for `seconds`, if `holder` still has it."""
     sql = "UPDATE meshflow_runs SET leased_until = {now} + ?, owner = ? WHERE id = ? AND owner = ?"
-    if tx.execute(sql, seconds, next_owner, run_id, owner).rowcount:
+    if tx.execute(sql, seconds, next_holder, run_id, holder).rowcount:
         (serial,) = tx.execute("SELECT serial FROM meshflow_runs WHERE id = ?", run_id).fetchone()
         queries.put_lease_length(tx, serial, seconds)
 
 
-def give_try_back(tx: Transaction, run: ServedRun) -> None:
+def give_try_back(tx: Transaction, run: RunRow) -> None:
     sql = "UPDATE meshflow_served SET tries = tries - 1 WHERE run = ? AND tries > 0"
     tx.execute(sql, run.serial)
 
@@ -313,7 +311,7 @@ def acquit_others(tx: Transaction, node: str, run_id: str) -> None:
     )
 
 
-def _progress(tx: Transaction, run: ServedRun) -> int:
+def _progress(tx: Transaction, run: RunRow) -> int:
     """How many steps, choices and verdicts are saved. A request's estimate is no progress."""
     (count,) = tx.execute(
         "SELECT (SELECT count(*) FROM meshflow_entries"
@@ -326,7 +324,7 @@ def _progress(tx: Transaction, run: ServedRun) -> int:
 
 def settle(
     tx: Transaction,
-    run: ServedRun,
+    run: RunRow,
     state: str,
     *,
     pending: Collection[str],
@@ -337,7 +335,7 @@ def settle(
     """End the attempt, and give its lease back.
 
     Args:
-        state: With `running`, the caller then puts the next attempt off.
+        state: With `running`, the caller then postpones the next attempt.
         pending: The ids of the calls that a paused attempt was waiting for.
         by_worker: The queue gets the new state as the result of its task.
     """
@@ -372,12 +370,12 @@ def settle(
     put(tx, run.serial, entries)
 
 
-def told(tx: Transaction, run: ServedRun) -> None:
+def notified(tx: Transaction, run: RunRow) -> None:
     """The queue has heard of `run` as it was. It needs no lock."""
     tx.execute(
         "UPDATE meshflow_served SET is_queued = 1, untold_since = nullif(untold_since, ?)"
         " WHERE run = ?",
-        *(run.untold_since, run.serial),
+        *(run.notify_pending_since, run.serial),
     )
 
 

@@ -17,7 +17,7 @@ from meshflow._data.results import Result
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address
 from meshflow._nodes import prompts
-from meshflow._nodes.assignment import Assignment, Transfer
+from meshflow._nodes.assignment import Assignment, Handoff
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.middleware import showing_of
@@ -95,7 +95,7 @@ class AgentLoop:
                 last = await self._run_calls(reply)
                 if last is not None and last.transfers_to:
                     self._node.finish_reason = "handoff"
-                    return Result(status="completed", value=Transfer(last.transfers_to))
+                    return Result(status="completed", value=Handoff(last.transfers_to))
                 self._final_call = last
             else:
                 outcome = await self._as_answer(

@@ -30,7 +30,7 @@ AS_DEFINED = Assignment()
 
 
 @attrs.frozen
-class Transfer:
+class Handoff:
     """The `value` of an agent that has handed the conversation to another."""
 
     to: str

@@ -13,7 +13,7 @@ from meshflow._data.notes import without_notes
 from meshflow._data.results import Result
 from meshflow._nodes import prompts
 from meshflow._nodes.agent import Agent, check_room_for, execute_agent
-from meshflow._nodes.assignment import Assignment, Transfer
+from meshflow._nodes.assignment import Assignment, Handoff
 from meshflow._nodes.node import Node
 from meshflow._steps.settings import NodeContext
 from meshflow.tools._base import CallSite, Tool, wire_name
@@ -46,7 +46,7 @@ async def converse(members: Sequence[Node[Any]], ctx: NodeContext) -> Result[Any
         result = await ctx.call(
             (f"turn {turn}",), agent.name, body, ctx.task, share="whole", on_result=record
         )
-        if not isinstance(result.value, Transfer):
+        if not isinstance(result.value, Handoff):
             return result
         speakers.append(result.value.to)
     raise MeshflowError(

@@ -12,7 +12,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import OutputError, ToolError
 from meshflow._data.notes import labelled
 from meshflow._data.results import Result
-from meshflow._engine.activity import Places
+from meshflow._engine.activity import Slots
 from meshflow._engine.call import Share
 from meshflow._engine.stream import Stream
 from meshflow._nodes import handoff, prompts
@@ -205,10 +205,10 @@ async def _hierarchical(team: Team, ctx: NodeContext) -> Result[Any]:
 
 def _members_as_tools(team: Team) -> tuple[Tool, ...]:
     """All but the first. The tools share one limit, so each task needs a set of its own."""
-    places = Places(team.max_concurrency)
+    slots = Slots(team.max_concurrency)
 
     async def delegate(member: Node[Any], call: CallNode) -> str:
-        async with places.hold():
+        async with slots.hold():
             result = await call(check=team.on_error == "cancel")
         if result.status == "failed":
             raise ToolError(f"{member.name} failed with {type(result.fatal_error).__name__}")

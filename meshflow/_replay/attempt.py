@@ -18,7 +18,7 @@ from meshflow._engine.failures import Unwinding
 from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question
-from meshflow._replay.background import beside
+from meshflow._replay.background import with_background_task
 from meshflow._replay.contents import Contents
 from meshflow._replay.fingerprints import fingerprint
 from meshflow._replay.outcome import Outcome
@@ -125,7 +125,7 @@ class Attempt(RunRecorder):
                 self._is_at_work = False
 
         with within(self._activity):
-            await beside(self._pause_when_idle, until_done)
+            await with_background_task(self._pause_when_idle, until_done)
 
     def _continue_from_earlier(self, settings: Settings) -> None:
         """Tell the run of the call ids and the usage in its journal."""
@@ -175,7 +175,7 @@ class Attempt(RunRecorder):
 
     async def save(self, result: Result[Any], *, is_last: bool) -> Exception | None:
         error = await self.outcome.save(result, is_last=is_last, is_reported=is_last)
-        await self.outcome.look_up_if_not_owner()
+        await self.outcome.look_up_if_not_holder()
         return error
 
     async def save_report(self, result: Result[Any], *, is_reported: bool) -> Exception | None:

@@ -14,7 +14,9 @@ T = TypeVar("T")
 
 
 @protected
-async def beside(helper: Callable[[], Awaitable[None]], work: Callable[[], Awaitable[T]]) -> T:
+async def with_background_task(
+    helper: Callable[[], Awaitable[None]], work: Callable[[], Awaitable[T]]
+) -> T:
     """Await `work` in this task, while `helper` runs in another. `helper` must not fail."""
     scope, error = anyio.CancelScope(), None
     async with TaskGroup() as tasks:

@@ -41,7 +41,7 @@ class Outcome:
         return cause if isinstance(cause, RunChanged) else None
 
     @property
-    def is_put_off(self) -> bool:
+    def is_postponed(self) -> bool:
         """Whether the attempt ends through no fault of the run, which its server will resume."""
         if self.is_resumed_after_change and self.change is not None:
             return True
@@ -57,7 +57,7 @@ class Outcome:
             or run.ending.is_paused
         ):
             return
-        if (run.is_stopping() or run.ending.is_holding) and not self.is_put_off:
+        if (run.is_stopping() or run.ending.is_holding) and not self.is_postponed:
             if not self._lease.is_for_ending:
                 run.send(StreamChunk("restart", node_name=run.name))
             run.send_all([*self._retold().chunks, *self.last_stream.state])
@@ -83,7 +83,7 @@ class Outcome:
             return {}
         return dict(self._attempt.spending.unreported)
 
-    async def look_up_if_not_owner(self) -> None:
+    async def look_up_if_not_holder(self) -> None:
         """A result replaces the run's earlier ones, so it must not know less than the journal."""
         lease = self._lease
         if self.start and self._found is None and (lease.lost or not self._attempt.has_begun):
@@ -98,7 +98,7 @@ class Outcome:
             total_usage=result.total_usage if found is None else found.usage,
             run_id=self._lease.run_id if attempt.has_begun or found else None,
         )
-        if self.is_put_off:
+        if self.is_postponed:
             no_answer: dict[str, Any] = {"output": "", "value": None, "finish_reason": ""}
             result = attrs.evolve(result, status="paused", fatal_error=None, **no_answer)
         if result.status == "paused":

@@ -331,7 +331,7 @@ class Record(Recorder):
             record.is_replaying = False
         await self._wait_if_suspended()
         if self.can_pause and (activity := current_activity()) is not None:
-            await activity.take_places()
+            await activity.take_slots()
             await self._wait_if_suspended()
 
     async def before_effect(self, call: ToolCall | None) -> None:

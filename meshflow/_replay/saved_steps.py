@@ -137,7 +137,7 @@ class SavedCall(CallRecorder):
         await record.before_effect(call.request)
         await record.begin_step(call.keys)
         if self._saved is not None:
-            await self._attempt.commit()  # an owner that has been replaced learns of it here
+            await self._attempt.commit()  # a holder that has been replaced learns of it here
             return await run()
         try:
             record.put(self._name, {"began": True})

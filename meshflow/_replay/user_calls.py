@@ -13,7 +13,7 @@ from meshflow._data.errors import MeshflowError
 from meshflow._data.results import Result
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._replay import endings, playback
-from meshflow._replay.background import beside
+from meshflow._replay.background import with_background_task
 from meshflow._replay.contents import Keys
 from meshflow._replay.fingerprints import Identity
 from meshflow._replay.return_order import ReturnOrder
@@ -113,7 +113,9 @@ class RepeatedCalls(SavedUserCalls):
             self._record.unreached = Unreached(self._record, is_tool=self._is_step)
         self._mark_active()
         try:
-            value = await beside(self._watch, partial(beside, self._mark_idle_after_a_while, code))
+            value = await with_background_task(
+                self._watch, partial(with_background_task, self._mark_idle_after_a_while, code)
+            )
         except Exception as error:
             if self._is_step and not self._record.attempt.run.is_stopping():
                 endings.retract(self._record, error)

@@ -128,7 +128,7 @@ async def _step(
         await record.before_effect(None)
         await record.begin_step()
         if record.number is not None:
-            await record.attempt.commit()  # an owner that has been replaced learns of it here
+            await record.attempt.commit()  # a holder that has been replaced learns of it here
             await record.attempt.run.raise_if_stopped()
         try:
             with Setting(_stepping, record if record.number else _stepping.get()):

@@ -21,7 +21,7 @@ from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow._nodes.node import Node, start
 from meshflow._nodes.options import recorder_of
 from meshflow._util import checks
@@ -315,7 +315,7 @@ class App:
         self,
         request: Request,
         durable: DurableRuns,
-        run: ServedRun,
+        run: RunRow,
         sent: Answers,
         renderer: Renderer,
         headers: dict[str, str],

@@ -17,7 +17,7 @@ from meshflow.serve._runs.log import (
     sse,
     to_line,
 )
-from meshflow.serve._runs.view import ClientView, Ending
+from meshflow.serve._runs.view import ClientView, EndState
 from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write
 
 
@@ -75,7 +75,9 @@ class StreamResponse(LiveResponse):
                 log_failure("a run", each)
         told = None if failure is None else self._view.failure(failure)
         if vercel is not None and not is_done:
-            frames.append(vercel.finish(Ending("failed", "", told) if told else self._view.ending))
+            frames.append(
+                vercel.finish(EndState("failed", "", told) if told else self._view.ending)
+            )
         elif vercel is None and told is not None:
             chunk = StreamChunk(
                 "error", told.message, metadata={"type": told.type, **told.metadata}

@@ -20,7 +20,7 @@ from meshflow._util.extras import needing_extra
 from meshflow._util.timings import timings
 from meshflow.serve._runs.store import (
     READ_BYTES,
-    Record,
+    LogHeader,
     RunLogs,
     Store,
     StoreError,
@@ -126,7 +126,7 @@ class RedisStore(Store):
         async with client:
             logs = _RedisLogs(client, self._prefix, self._ttl)
             try:
-                await with_retries(logs.record, "none")  # a wrong URL should fail the start
+                await with_retries(logs.header, "none")  # a wrong URL should fail the start
                 await logs.refuse_cluster()
             except StoreError as error:  # the client's task group would wrap it
                 failure = error
@@ -168,13 +168,13 @@ class _RedisLogs(RunLogs):
             events += await self._run(_READ, [run_id], after + len(events))
         return events
 
-    async def record(self, run_id: str) -> Record | None:
+    async def header(self, run_id: str) -> LogHeader | None:
         if (found := await self._run(_RECORD, [run_id])) is None:
             return None
         (version, owner, length, summary, finished), leased = found
         if version != FORMAT:
             raise StoreError(f"a run log has format {version!r}, which needs a later meshflow")
-        return Record(
+        return LogHeader(
             owner=owner,
             length=int(length),
             summary=summary,

@@ -367,11 +367,11 @@ def test_a_run_can_be_stopped_after_a_deploy_has_changed_its_node(journal, shop)
         assert http.once(run_id, "cancelled")["usage"]["requests"] == 1
 
 
-def test_a_run_that_is_put_off_can_still_be_stopped(serve, journal, shop):
+def test_a_run_that_is_postponed_can_still_be_stopped(serve, journal, shop):
     served = ServedRuns(journal, "clerk")
     lease = served.new_lease(orphan(journal, owner=""))
     until(lambda: isinstance(anyio.run(served.take, lease), Taken))
-    anyio.run(served.put_off, lease, 1000)
+    anyio.run(served.postpone, lease, 1000)
     http = serve(App(shop.agent("Hi"), journal=journal))
     http.delete(f"/runs/{lease.run_id}")
     assert http.log(lease.run_id).status == "cancelled"

@@ -88,13 +88,13 @@ def test_a_client_that_left_after_its_verdict_can_fetch_what_it_missed(serve, jo
 def test_leaving_while_waiting_for_a_run_frees_the_reader_and_spares_the_run(
     serve, server, journal, shop, monkeypatch
 ):
-    followed, survey = [[]], ServedRuns.survey
+    followed, poll = [[]], ServedRuns.poll
 
     def spy(served, run_ids, **options):
         followed.append(run_ids)
-        return survey(served, run_ids, **options)
+        return poll(served, run_ids, **options)
 
-    monkeypatch.setattr(ServedRuns, "survey", spy)
+    monkeypatch.setattr(ServedRuns, "poll", spy)
     clerk = shop.agent(refund(900), ToolCall("look_up"), "Done.")
     chat = Chat(http := serve(App(clerk, journal=journal, **shop.settings()), server)).say()
     run_id, (part,) = chat.response.headers["x-run-id"], chat.parts("approval-requested")

@@ -33,13 +33,13 @@ def test_runs_are_accepted_and_stopped_and_the_queue_hears_later(
 ):
     monkeypatch.setattr(timings, "notify_grace", 0)
     monkeypatch.setattr(timings, "retry", 0.05)
-    surveys, survey = [], ServedRuns.survey
-    monkeypatch.setattr(ServedRuns, "survey", lambda *a, **k: surveys.append(0) or survey(*a, **k))
+    polls, poll = [], ServedRuns.poll
+    monkeypatch.setattr(ServedRuns, "poll", lambda *a, **k: polls.append(0) or poll(*a, **k))
     queue, clerk, on_a_dead_worker = Flaky(), shop.agent("Hi"), orphan(journal, owner="")
     http = serve(App(clerk, journal=journal, store=RedisStore(redis.url), queue=queue, max_runs=1))
     http.delete(f"/runs/{on_a_dead_worker}")
     http.once(on_a_dead_worker, "cancelled")
-    assert len(surveys) < 10 * queue.refused  # it does not spin while it waits for the lease
+    assert len(polls) < 10 * queue.refused  # it does not spin while it waits for the lease
 
     run_ids = [http.start() for _ in range(3)]
     queue.is_away = False

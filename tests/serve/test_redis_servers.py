@@ -45,7 +45,7 @@ def with_tls(stack, tmp_path):
 async def test_a_server_with_its_own_certificate_is_used(with_tls):
     _, url = with_tls("127.0.0.1")
     async with with_a_log(RedisStore(url)) as store:
-        assert (await store.record("r")).owner == "ann"
+        assert (await store.header("r")).owner == "ann"
 
 
 async def test_a_certificate_for_another_host_is_refused_before_the_password_is_sent(with_tls):

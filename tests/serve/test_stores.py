@@ -12,7 +12,7 @@ import pytest
 from meshflow import Agent
 from meshflow._util.timings import timings
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._runs.store import Record, StoreError, open_store, with_retries
+from meshflow.serve._runs.store import LogHeader, StoreError, open_store, with_retries
 from meshflow.serve.redis import RedisStore
 from meshflow.testing import FunctionModel, ScriptedModel
 from tests.serve.asgi import Call
@@ -46,7 +46,7 @@ async def test_a_log_grows_only_at_its_end_and_only_until_it_is_finished(store):
         assert await store.append("r", 2, ["c"], "over", True)
         assert not await store.append("r", 3, ["x"], "late", False)
         assert [await store.read("r", n, 0) for n in (0, 2, 3)] == [["a", "é", "c"], ["c"], []]
-        assert await store.record("r") == Record(
+        assert await store.header("r") == LogHeader(
             owner="ann", length=3, summary="over", finished=True, leased=True
         )
         assert await store.renew(["r"]) == [None]
@@ -61,7 +61,7 @@ async def test_a_stop_is_kept_and_an_unknown_run_stays_unknown(store):
         for _ in range(2):
             assert await store.renew(["s", "other", "r"]) == [False, None, True]
         assert not await store.append("other", 0, ["a"], "", False)
-        assert await store.record("other") is None
+        assert await store.header("other") is None
         assert await store.read("other", 0, 0) == []
 
 
@@ -145,7 +145,7 @@ async def test_a_password_is_percent_decoded(tmp_path):
     with Redis(tmp_path, "--requirepass", "p@ss/word") as redis:
         store = RedisStore(f" VALKEY://:p%40ss%2Fword@127.0.0.1:{redis.port}/1/ ")
         async with with_a_log(store) as store:
-            assert (await store.record("r")).owner == "ann"
+            assert (await store.header("r")).owner == "ann"
 
 
 @pytest.mark.parametrize(
@@ -171,13 +171,13 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
 async def test_in_memory_a_lease_lapses_and_a_log_expires(autojump_clock):
     async with with_a_log(MemoryStore(ttl=100)) as store:
         await anyio.sleep(timings.log_lease + 1)
-        assert not (await store.record("r")).leased
+        assert not (await store.header("r")).leased
         await store.renew(["r"])
-        assert (await store.record("r")).leased
+        assert (await store.header("r")).leased
         await anyio.sleep(99)
-        assert await store.record("r")
+        assert await store.header("r")
         await anyio.sleep(2)
-        assert (await store.record("r"), store._size) == (None, 0)
+        assert (await store.header("r"), store._size) == (None, 0)
 
 
 @pytest.mark.anyio
@@ -187,10 +187,10 @@ async def test_in_memory_the_oldest_finished_logs_make_room_and_running_ones_sta
             await store.create(name, "", "")
             await store.append(name, 0, ["x" * 10_000], "", False)
             await store.append(name, 1, ["done"], "", True)
-        assert [name for name in "rabc" if await store.record(name)] == ["r", "b", "c"]
+        assert [name for name in "rabc" if await store.header(name)] == ["r", "b", "c"]
         with pytest.raises(StoreError, match="26,000"):
             await store.append("r", 0, ["x" * 26_000], "", False)
-        assert (await store.record("r")).length == 0
+        assert (await store.header("r")).length == 0
 
 
 @pytest.fixture

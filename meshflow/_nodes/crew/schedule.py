@@ -6,7 +6,7 @@ import graphlib
 import heapq
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from meshflow._engine.activity import Places
+from meshflow._engine.activity import Slots
 from meshflow._steps.settings import NodeContext
 
 
@@ -20,14 +20,14 @@ async def perform_as_ready(
     graph = graphlib.TopologicalSorter(dict(enumerate(needs)))
     graph.prepare()
     ready: list[int] = []
-    places = Places(None if limit is None or limit >= len(needs) else limit)
+    places = Slots(None if limit is None or limit >= len(needs) else limit)
 
     def start_ready() -> None:
         for index in graph.get_ready():
             heapq.heappush(ready, index)
             group.start(perform_lowest, places)
 
-    async def perform_lowest(places: Places) -> None:
+    async def perform_lowest(places: Slots) -> None:
         async with places.hold():
             index = heapq.heappop(ready)
             await perform(index)

@@ -18,7 +18,7 @@ from meshflow.serve._runs.follower import Follower
 from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
 from meshflow.serve._runs.responses import Renderer
 from meshflow.serve._runs.seen import Seen, saved_chunks, tally
-from meshflow.serve._runs.view import Ending, Failure
+from meshflow.serve._runs.view import EndState, Failure
 from meshflow.serve._web.bodies import Answers
 from meshflow.serve._web.response import Write
 
@@ -29,7 +29,7 @@ NO_SUCH_RUN = "there is no such run"
 class _SavedView:
     run_id: str
     has_seen: Callable[[StreamChunk], bool]
-    ending: Ending
+    ending: EndState
     has_approver = False
 
     @property
@@ -61,7 +61,7 @@ async def what_is_lacking(
     _, shown = await served.read(run.id, SHOWN)
     chunks = saved_chunks(saved)
     failure = saved["ending"]["failure"]
-    ending = load(Ending, saved["ending"], failure=failure and load(Failure, failure))
+    ending = load(EndState, saved["ending"], failure=failure and load(Failure, failure))
     if failure and sent.must_end_well:
         ending = attrs.evolve(ending, status="cancelled")
     # What was sent may have been lost on the way, so the client's own word counts for more.
@@ -75,6 +75,6 @@ async def what_is_lacking(
 
 def gone(renderer: Renderer, run_id: str) -> str:
     """The ending for a client that waits for a run which has expired or been forgotten."""
-    ending = Ending("cancelled", failure=Failure("UnknownRun", NO_SUCH_RUN, {}))
+    ending = EndState("cancelled", failure=Failure("UnknownRun", NO_SUCH_RUN, {}))
     render = renderer(_SavedView(run_id, lambda chunk: False, ending))
     return render((None, done_chunk("", Result(status="cancelled")), ""))

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow.serve._durable.runner import OUTCOME, STREAM
 from meshflow.serve._runs.follower import Position
 from meshflow.serve._runs.journal_table import UnknownRun
@@ -21,7 +21,7 @@ from meshflow.serve._web.files import without_opaque
 class JournaledRun:
     """A `FoundRun`. `outcome` is that of its last attempt to pause or end, if any has."""
 
-    run: ServedRun
+    run: RunRow
     outcome: Any
     runs: DurableRuns
 

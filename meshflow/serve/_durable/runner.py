@@ -14,7 +14,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._journal.database import StorageError
 from meshflow._journal.lease import Lease
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow._replay.attempt import Attempt
 from meshflow._replay.retelling import LastStream
 from meshflow._util.task_group import TaskGroup
@@ -63,7 +63,7 @@ class DurableRunner(Runner):
         on_end: Callable[[DurableRunner], None],
     ) -> None:
         super().__init__(store, view, attached=terms.is_attached)
-        self.outcome: ServedRun | None = None
+        self.outcome: RunRow | None = None
         """The run as this attempt has left it, if that could be recorded."""
         self.is_forgotten = False
         self.log_id = log_id(self.id, terms.number)
@@ -130,7 +130,7 @@ class DurableRunner(Runner):
         terms, result = self._terms, self._stream.result if chunks[-1].is_done else None
         for chunk in chunks:
             self._saved.add(chunk)
-        if self._ending.is_put_off:
+        if self._ending.is_postponed:
             self._is_logged = False  # the errors that follow are this attempt's, not the run's
         if result is not None:
             await self._settle(result, chunks[-1], self._length + len(chunks))
@@ -173,4 +173,4 @@ class DurableRunner(Runner):
 
     def _was_interrupted(self, result: Result[Any]) -> bool:
         """Whether the attempt has ended through no fault of the run, which must go on."""
-        return result.status == "paused" and (self._suspended.is_set() or self._ending.is_put_off)
+        return result.status == "paused" and (self._suspended.is_set() or self._ending.is_postponed)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import anyio
 
 from meshflow._journal.database import StorageError
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow.serve._durable.runner import DurableRunner
 from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
 from meshflow.serve._runs.replica import Replica
@@ -17,7 +17,7 @@ SUSPECT_TRIES = 2
 SHORTEST_SECONDS, LONGEST_SECONDS = 1, 60
 
 
-def is_suspect(run: ServedRun) -> bool:
+def is_suspect(run: RunRow) -> bool:
     return run.has_crashed and run.tries >= SUSPECT_TRIES and not run.is_stopped
 
 
@@ -30,7 +30,7 @@ class Trials:
         self._on_trial: str | None = None
         self._others_wait = False
 
-    def in_turn(self, runs: list[ServedRun]) -> list[ServedRun]:
+    def in_turn(self, runs: list[RunRow]) -> list[RunRow]:
         """Those of `runs` that need not wait. They come with the most tried first."""
         suspects = [run for run in runs if is_suspect(run)]
         if not (suspects or self._on_trial):
@@ -39,7 +39,7 @@ class Trials:
         first = suspects[:1] if self._on_trial is None else []
         return first + [run for run in runs if not run.has_crashed]
 
-    def admit(self, run: ServedRun) -> bool:
+    def admit(self, run: RunRow) -> bool:
         """Whether `run` may be taken up now. For a suspect, `watch` or `dismiss` must follow."""
         if not run.has_crashed or run.is_stopped:
             return True
@@ -50,11 +50,11 @@ class Trials:
             self._on_trial, self._others_wait = run.id, False
         return True
 
-    def dismiss(self, run: ServedRun) -> None:
+    def dismiss(self, run: RunRow) -> None:
         if self._on_trial == run.id:
             self._on_trial = None
 
-    async def watch(self, run: ServedRun, runner: DurableRunner) -> None:
+    async def watch(self, run: RunRow, runner: DurableRunner) -> None:
         """A suspect that lasts gets its try back, if another run could cause the next crash.
 
         Each trial is longer than the last, so that a run which is slow to crash is found too.

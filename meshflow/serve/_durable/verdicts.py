@@ -7,7 +7,7 @@ from starlette.requests import Request
 
 from meshflow._data.verdicts import check_verdict
 from meshflow._journal.rows import Question
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import require_shallow
 from meshflow.serve._config import Config
@@ -25,7 +25,7 @@ async def authorised_verdicts(
     served: ServedRuns,
     request: Request,
     caller: str,
-    run: ServedRun,
+    run: RunRow,
     answers: list[Answer],
     *,
     only_pending: bool,
@@ -57,7 +57,7 @@ async def authorised_verdicts(
 
 
 async def _may_answer(
-    config: Config, request: Request, caller: str, run: ServedRun, question: Question
+    config: Config, request: Request, caller: str, run: RunRow, question: Question
 ) -> bool:
     if config.may_answer is None:
         return config.owners_may_answer and caller == run.owner

@@ -8,7 +8,7 @@ from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE
 from meshflow._journal.rows import RUN_NODE
-from meshflow._journal.served_queries import ROWS_AT_ONCE, ServedRun
+from meshflow._journal.served_queries import ROWS_AT_ONCE, RunRow
 from meshflow._replay.contents import Contents
 from meshflow._replay.saved_run import SavedNode
 from meshflow._replay.spending import Spending
@@ -39,7 +39,7 @@ async def keep_reporting(launcher: Launcher) -> None:
         await anyio.sleep(ROUND_SECONDS)
 
 
-async def _report(launcher: Launcher, run: ServedRun) -> None:
+async def _report(launcher: Launcher, run: RunRow) -> None:
     """The result is made from the journal, which has no exception and no typed value."""
     on_end = (await launcher.settings(run.owner, run.id)).get("on_end")
     lease = launcher.served.new_lease(run.id)

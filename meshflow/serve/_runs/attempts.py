@@ -21,7 +21,7 @@ from meshflow._journal.served_queries import Taken
 from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._replay.attempt import Attempt
-from meshflow._replay.background import beside
+from meshflow._replay.background import with_background_task
 from meshflow._steps.settings import NodeContext
 from meshflow.serve._config import Config
 from meshflow.serve._durable.job import saved_job
@@ -147,7 +147,7 @@ class Launcher:
 
 
 async def _while_renewing(served: ServedRuns, lease: Lease, work: Callable[[], Awaitable[T]]) -> T:
-    return await beside(partial(served.keep_renewing, lease), work)
+    return await with_background_task(partial(served.keep_renewing, lease), work)
 
 
 def periods_to_wait(taken: Taken) -> float:

@@ -9,7 +9,7 @@ import anyio
 
 from meshflow._journal.database import StorageError
 from meshflow._journal.queue import NotNow, OpenQueue, QueueError
-from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, ServedRun, Taken
+from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, RunRow, Taken
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
 from meshflow.serve._config import Config
@@ -35,7 +35,7 @@ class Dispatcher:
     ) -> None:
         self.launcher = Launcher(config, replica, served, self._after_attempt)
         self.followers: set[Follower] = set()
-        """Each survey brings them up to date."""
+        """Each poll brings them up to date."""
         self._config = config
         self._replica = replica
         self._served = served
@@ -66,8 +66,8 @@ class Dispatcher:
     async def attempt(self, run_id: str) -> str:
         if not self._replica.room:
             raise NotNow("the worker is full, or is shutting down", 0.1)
-        run: ServedRun | None
-        if isinstance(found := await self._take_up(run_id, by_worker=True), ServedRun):
+        run: RunRow | None
+        if isinstance(found := await self._take_up(run_id, by_worker=True), RunRow):
             run = found
         else:
             await found.ended.wait()
@@ -80,7 +80,7 @@ class Dispatcher:
 
     # Taking runs up
 
-    async def _take_up(self, run_id: str, *, by_worker: bool) -> DurableRunner | ServedRun:
+    async def _take_up(self, run_id: str, *, by_worker: bool) -> DurableRunner | RunRow:
         """Returns the attempt, or the run if it needs none. Otherwise it raises `NotNow`."""
         if self._replica.has(run_id):
             raise NotNow("an earlier attempt is still at work", timings.retry)
@@ -97,7 +97,7 @@ class Dispatcher:
             log_failure(f"taking up the run {run_id}", error)
             raise NotNow("the journal cannot be used", timings.retry) from None
 
-    async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
+    async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | RunRow:
         run = await self._served.find(run_id)
         if not self._trials.admit(run):
             raise NotNow("another run is being tried alone, since it may crash", timings.poll)
@@ -106,13 +106,13 @@ class Dispatcher:
         except BaseException:
             self._trials.dismiss(run)
             raise
-        if isinstance(found, ServedRun):
+        if isinstance(found, RunRow):
             self._trials.dismiss(run)
         elif is_suspect(run):
             self._tasks.start_soon(self._trials.watch, run, found, name="meshflow trial")
         return found
 
-    async def _launch(self, run_id: str, by_worker: bool) -> DurableRunner | ServedRun:
+    async def _launch(self, run_id: str, by_worker: bool) -> DurableRunner | RunRow:
         lease = self._served.new_lease(run_id)
         if not isinstance(found := await self._served.take(lease), Taken):
             if found.is_settled:
@@ -126,7 +126,7 @@ class Dispatcher:
             return await self.launcher.resume(lease, found, by_worker=by_worker)
         except Exception as error:
             log_failure(f"taking up the run {run_id}", error)
-        seconds = await self._served.put_off(lease, periods_to_wait(found))
+        seconds = await self._served.postpone(lease, periods_to_wait(found))
         raise NotNow("the attempt could not begin; the worker's log has the cause", seconds)
 
     async def _take_up_if_free(self, run_id: str, is_limited: bool) -> None:
@@ -143,24 +143,24 @@ class Dispatcher:
         if any(follower.run_id == run_id for follower in self.followers):
             self._has_news.set()
 
-    def pass_on(self, run: ServedRun) -> None:
+    def pass_on(self, run: RunRow) -> None:
         """After a change that may call for an attempt."""
         if self._queue is None or run.is_stopped:
             self._has_news.set()
         self._tell_soon(run)
 
-    def _tell_soon(self, run: ServedRun) -> None:
-        if self._queue is not None and run.untold_since is not None:
+    def _tell_soon(self, run: RunRow) -> None:
+        if self._queue is not None and run.notify_pending_since is not None:
             self._tasks.start_soon(self._tell, self._queue, run, name="meshflow queueing")
 
-    async def _tell(self, queue: OpenQueue, run: ServedRun) -> None:
-        if (news := (run.id, run.untold_since or 0)) in self._being_told:
+    async def _tell(self, queue: OpenQueue, run: RunRow) -> None:
+        if (news := (run.id, run.notify_pending_since or 0)) in self._being_told:
             return
         self._being_told.add(news)
         try:
             await queue.tell(run.id, is_stopped=run.is_stopped and not run.has_ended)
-            await self._served.told(run)
-        except (QueueError, StorageError) as error:  # a later survey finds it untold
+            await self._served.notified(run)
+        except (QueueError, StorageError) as error:  # a later poll finds it untold
             log_failure(f"queueing the run {run.id}", error)
             await anyio.sleep(timings.retry)
         finally:
@@ -189,18 +189,18 @@ class Dispatcher:
                 if self._queue is not None:
                     await self._queue.drop(run.id)
                 await self._served.cleared(run)
-        except Exception as error:  # a later survey finds them again
+        except Exception as error:  # a later poll finds them again
             log_failure("clearing up after a forgotten run", error)
             await anyio.sleep(timings.retry)
         finally:
             self._is_clearing = False
 
-    async def keep_surveying(self) -> None:
+    async def keep_polling(self) -> None:
         is_failing = False
         while True:
             self._has_news = anyio.Event()
             try:
-                await self._survey()
+                await self._poll()
                 is_failing = False
             except Exception as error:  # it would bring down every run
                 if not is_failing:
@@ -209,27 +209,27 @@ class Dispatcher:
             with anyio.move_on_after(timings.poll):
                 await self._has_news.wait()
 
-    async def _survey(self) -> None:
+    async def _poll(self) -> None:
         replica, followers = self._replica, list(self.followers)
         followed = list({follower.run_id for follower in followers})
-        survey = await self._served.survey(followed, has_queue=self._queue is not None)
-        runs = {run.id: run for run in survey.followed}
+        poll = await self._served.poll(followed, has_queue=self._queue is not None)
+        runs = {run.id: run for run in poll.followed}
         for follower in followers:
             follower.update(runs.get(follower.run_id))
-        for run in survey.stopped:
+        for run in poll.stopped:
             if (runner := replica.runners.get(run.id)) is not None:
                 runner.stop(STOPPED)
             elif run.can_be_taken:  # to end it, for which it need not wait its turn
                 self._tasks.start_soon(self._take_up_if_free, run.id, False, name="meshflow ending")
-        unattended = [run for run in survey.unattended if not replica.has(run.id)]
+        unattended = [run for run in poll.unattended if not replica.has(run.id)]
         for run in self._trials.in_turn(unattended)[: replica.room]:
             self._tasks.start_soon(self._take_up_if_free, run.id, True, name="meshflow taking up")
-        for run in survey.overlong:
+        for run in poll.overlong:
             await self._served.cap_lease(run.id)
-        if survey.forgotten and not self._is_clearing:
+        if poll.forgotten and not self._is_clearing:
             self._is_clearing = True
-            self._tasks.start_soon(self._clear, survey.forgotten, name="meshflow clearing")
-        for run in survey.untold:
+            self._tasks.start_soon(self._clear, poll.forgotten, name="meshflow clearing")
+        for run in poll.to_notify:
             self._tell_soon(run)
-        for run in survey.answered:
+        for run in poll.answered:
             self.pass_on(await self._served.wake(run.id))

@@ -13,7 +13,7 @@ import attrs
 from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow._util.timings import timings
 from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
 from meshflow.serve._runs.journal_table import ServedRuns
@@ -34,14 +34,14 @@ class Position:
     count: int = 0
 
     @classmethod
-    def parse(cls, event_id: str, run: ServedRun) -> Position:
+    def parse(cls, event_id: str, run: RunRow) -> Position:
         if event_id in ("", "0"):
             return cls()
         if not (match := _EVENT_ID.fullmatch(event_id)) or int(match[1]) > run.attempt:
             raise HTTPException(400, "Last-Event-ID must be the id of one of this run's events")
         return cls(int(match[1]), bool(match[2]), int(match[3]))
 
-    def is_end_of(self, run: ServedRun, outcome: Mapping[str, Any]) -> bool:
+    def is_end_of(self, run: RunRow, outcome: Mapping[str, Any]) -> bool:
         """For a run that is settled."""
         length = outcome["saved" if self.is_saved else "logged"]
         return (self.attempt, self.count) == (run.attempt, length)
@@ -59,7 +59,7 @@ class SavedEvents:
         self._in_use = weakref.WeakValueDictionary[tuple[str, int], _Lines]()
         self._lock = anyio.Lock()
 
-    async def read(self, run: ServedRun) -> list[str] | None:
+    async def read(self, run: RunRow) -> list[str] | None:
         """`None` if the journal has another attempt's."""
         async with self._lock:
             if (lines := self._in_use.get((run.id, run.attempt))) is None:
@@ -79,7 +79,7 @@ class Follower:
         saved: SavedEvents,
         logs: RunLogs,
         name: str,
-        run: ServedRun,
+        run: RunRow,
         at: Position,
     ) -> None:
         self.run_id = run.id
@@ -87,11 +87,11 @@ class Follower:
         self._saved = saved
         self._logs = logs
         self._name = name
-        self._run: ServedRun | None = run
+        self._run: RunRow | None = run
         self._at = at
         self._changed = anyio.Event()
 
-    def update(self, run: ServedRun | None) -> None:
+    def update(self, run: RunRow | None) -> None:
         """`None` if the run has been forgotten."""
         old, self._run = self._run, run
         if run is None or old is None or (run.attempt, run.state) != (old.attempt, old.state):
@@ -117,7 +117,7 @@ class Follower:
             self._changed = anyio.Event()
             await self._changed.wait()
 
-    async def _to_the_end(self, run: ServedRun, write: Write) -> bool:
+    async def _to_the_end(self, run: RunRow, write: Write) -> bool:
         """Returns whether it wrote the `done` of the attempt that `run` has settled with."""
         now, outcome = await self._served.read(run.id, OUTCOME)
         if now.attempt != run.attempt or self._at.is_end_of(run, outcome):
@@ -133,7 +133,7 @@ class Follower:
             at += len(events)
         return True
 
-    async def _from_log(self, run: ServedRun, write: Write) -> bool:
+    async def _from_log(self, run: RunRow, write: Write) -> bool:
         """Write events until there are no more for now. Returns whether the last was `done`."""
         log, wait = log_id(run.id, run.attempt), timings.log_read
         while True:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow.serve._runs.replica import Replica
 from meshflow.serve._runs.responses import Following
-from meshflow.serve._runs.store import Record
+from meshflow.serve._runs.store import LogHeader
 from meshflow.serve._web.bodies import whole_number
 from meshflow.serve._web.files import without_opaque
 
@@ -38,7 +38,7 @@ class LoggedRun:
     """A run without a journal, of which there is only its log."""
 
     id: str
-    record: Record
+    record: LogHeader
     replica: Replica
 
     @property

@@ -19,7 +19,7 @@ from meshflow._journal.encoding import load
 from meshflow._util.timings import timings
 from meshflow.serve._runs.log import chunk_line, log_failure, sse, to_line
 from meshflow.serve._runs.runner import summary
-from meshflow.serve._runs.store import Record, RunLogs, StoreError, with_retries
+from meshflow.serve._runs.store import LogHeader, RunLogs, StoreError, with_retries
 from meshflow.serve._web.files import served_message
 from meshflow.serve._web.response import Write
 
@@ -38,10 +38,10 @@ class LogReader:
     local: Container[str]
     """Runs that are known to be alive, even if a busy event loop has let their leases lapse."""
 
-    async def look_up(self, run_id: str) -> Record | None:
+    async def look_up(self, run_id: str) -> LogHeader | None:
         has_waited = False
         while True:
-            record = await with_retries(self.store.record, run_id)
+            record = await with_retries(self.store.header, run_id)
             if record is None or record.finished or record.leased or run_id in self.local:
                 return record
             if has_waited:
@@ -93,7 +93,7 @@ class LogReader:
             events += more
         return [StreamChunk.from_dict(json.loads(event)) for event in events]
 
-    async def _close_abandoned(self, run_id: str, record: Record) -> None:
+    async def _close_abandoned(self, run_id: str, record: LogHeader) -> None:
         chunks = await self.chunks(run_id)
         usage = load(Usage, json.loads(record.summary)["usage"]) + _UNKNOWN
         ending = [chunk_line(chunk) for chunk in _ending(chunks, self.name, usage)]

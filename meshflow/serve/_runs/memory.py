@@ -12,7 +12,7 @@ import attrs
 from meshflow._util import checks
 from meshflow._util.timings import timings
 from meshflow.serve._runs.store import (
-    Record,
+    LogHeader,
     RunLogs,
     Store,
     StoreError,
@@ -107,10 +107,10 @@ class _MemoryLogs(RunLogs):
                 await log.grown.wait()
         return one_read(log.events, after)
 
-    async def record(self, run_id: str) -> Record | None:
+    async def header(self, run_id: str) -> LogHeader | None:
         if (log := self._find(run_id)) is None:
             return None
-        return Record(
+        return LogHeader(
             owner=log.owner,
             length=len(log.events),
             summary=log.summary,

@@ -38,7 +38,7 @@ class Listing:
         return cls(store, _digest(owner, key))
 
     async def items(self) -> list[str]:
-        record = await with_retries(self.store.record, self.log_id)
+        record = await with_retries(self.store.header, self.log_id)
         return [] if record is None else list(json.loads(record.summary))
 
     async def add(self, item: str) -> None:

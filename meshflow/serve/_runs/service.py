@@ -13,7 +13,7 @@ from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import open_queue
-from meshflow._journal.served_queries import ServedRun
+from meshflow._journal.served_queries import RunRow
 from meshflow._nodes.options import RunOptions
 from meshflow._util.task_group import TaskGroup
 from meshflow.serve._config import Config
@@ -67,7 +67,7 @@ class DurableRuns:
         self.dispatcher.pass_on(await self.served.answer(run_id, verdicts))
 
     async def answer_attached(
-        self, run: ServedRun, verdicts: Mapping[str, object], sent: Answers
+        self, run: RunRow, verdicts: Mapping[str, object], sent: Answers
     ) -> Runner | None:
         """Returns the next attempt, unless the run is going on without this client, or has."""
         if not verdicts:
@@ -89,7 +89,7 @@ class DurableRuns:
         return None
 
     async def conclude(
-        self, run: ServedRun, verdicts: Mapping[str, object], sent: Answers, renderer: Renderer
+        self, run: RunRow, verdicts: Mapping[str, object], sent: Answers, renderer: Renderer
     ) -> str:
         """Bring a run to its end, since its client has moved on. Returns what the client lacks."""
         texts: list[str] = []
@@ -108,7 +108,7 @@ class DurableRuns:
             await what_is_lacking(self.served, renderer, sent, keep)
         return "".join(texts)
 
-    async def next_run(self, sent: Answers) -> ServedRun | None:
+    async def next_run(self, sent: Answers) -> RunRow | None:
         """The run that the message beside these verdicts has started, if this is a repeat."""
         with suppress(UnknownRun):
             _, saved = await self.served.read(sent.run_id, NEXT)
@@ -130,7 +130,7 @@ class DurableRuns:
         raise HTTPException(503, SHUTTING_DOWN)
 
     @contextmanager
-    def _follower(self, run: ServedRun, at: Position) -> Iterator[Follower]:
+    def _follower(self, run: RunRow, at: Position) -> Iterator[Follower]:
         logs, name = self._replica.store, self._config.node.name
         self.dispatcher.followers.add(
             follower := Follower(self.served, self._saved, logs, name, run, at)
@@ -140,18 +140,18 @@ class DurableRuns:
         finally:
             self.dispatcher.followers.remove(follower)
 
-    def events(self, run: ServedRun, at: Position) -> Following:
+    def events(self, run: RunRow, at: Position) -> Following:
         return self._following(run, at, Follower.follow, {})
 
     def catching_up(
-        self, run: ServedRun, sent: Answers, renderer: Renderer, headers: Mapping[str, str]
+        self, run: RunRow, sent: Answers, renderer: Renderer, headers: Mapping[str, str]
     ) -> Following:
         follow = partial(catch_up, self.served, renderer, sent)
         return self._following(run, Position(), follow, {**headers, **run_header(run.id)})
 
     def _following(
         self,
-        run: ServedRun,
+        run: RunRow,
         at: Position,
         follow: Callable[[Follower, Write], Awaitable[None]],
         headers: Mapping[str, str],
@@ -183,7 +183,7 @@ async def open_durable_replica(config: Config) -> AsyncIterator[tuple[Replica, D
         opening = open_replica(config.node.name, config.store, config.max_runs)
         async with opening as replica, TaskGroup() as tasks:
             dispatcher = Dispatcher(config, replica, served, queue, tasks)
-            tasks.start_soon(dispatcher.keep_surveying, name="meshflow survey")
+            tasks.start_soon(dispatcher.keep_polling, name="meshflow poll")
             if config.journal is not None and config.prepare_resume is not None:
                 tasks.start_soon(keep_reporting, dispatcher.launcher, name="meshflow reports")
             if queue is not None:
@@ -192,6 +192,6 @@ async def open_durable_replica(config: Config) -> AsyncIterator[tuple[Replica, D
                 yield replica, DurableRuns(config, replica, served, dispatcher)
             finally:
                 replica.shut_down()
-                while replica.runners:  # the survey goes on, so that a stop still reaches them
+                while replica.runners:  # the poll goes on, so that a stop still reaches them
                     await next(iter(replica.runners.values())).ended.wait()
                 tasks.cancel_scope.cancel()

@@ -25,7 +25,7 @@ class StoreError(MeshflowError):
 
 
 @attrs.frozen(kw_only=True)
-class Record:
+class LogHeader:
     owner: str
     length: int
     summary: str
@@ -73,7 +73,7 @@ class RunLogs(abc.ABC):
         """Some of the events past position `after`, waiting up to `wait` seconds for one."""
 
     @abc.abstractmethod
-    async def record(self, run_id: str) -> Record | None:
+    async def header(self, run_id: str) -> LogHeader | None:
         """`None` if there is no such run, or no longer."""
 
     @abc.abstractmethod

@@ -44,7 +44,7 @@ class Failure:
 
 
 @attrs.frozen
-class Ending:
+class EndState:
     status: str
     finish_reason: str = ""
     failure: Failure | None = None
@@ -74,7 +74,7 @@ class RunView(Protocol):
         """Whether the nodes that are now being cancelled will go on."""
 
     @property
-    def ending(self) -> Ending:
+    def ending(self) -> EndState:
         """Once the run has ended."""
 
 
@@ -107,14 +107,14 @@ class ClientView:
         return self.run.ending.is_paused
 
     @property
-    def ending(self) -> Ending:
+    def ending(self) -> EndState:
         result, cause = self.run.result, self.run.ending.cause
         assert result is not None
         if result.status == "paused" and isinstance(cause, RunChanged):
             # After an error a front end keeps its verdicts, and catches up by sending them again.
-            return Ending("failed", failure=self.failure(cause))
+            return EndState("failed", failure=self.failure(cause))
         failure = None if result.fatal_error is None else self.failure(result.fatal_error)
-        return Ending(result.status, result.finish_reason, failure)
+        return EndState(result.status, result.finish_reason, failure)
 
     @property
     def refusal_of_task(self) -> str:

@@ -14,7 +14,7 @@ from meshflow._data.errors import MeshflowError
 from meshflow._nodes.answer import AnswerText
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._runs.log import sse, to_line
-from meshflow.serve._runs.view import Ending, RunView
+from meshflow.serve._runs.view import EndState, RunView
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 
@@ -57,7 +57,7 @@ class Translator:
             return self._frames(self._write("text", item))
         return self._frames([{"type": "data-value", "id": "value", "data": item}])
 
-    def finish(self, ending: Ending) -> str:
+    def finish(self, ending: EndState) -> str:
         """For a stream that has had no `done`."""
         return self._frames(self._finish(ending, {})) + _END
 
@@ -186,7 +186,7 @@ class Translator:
 
     # The end
 
-    def _finish(self, ending: Ending, metadata: dict[str, Any]) -> Parts:
+    def _finish(self, ending: EndState, metadata: dict[str, Any]) -> Parts:
         failure, pending = ending.failure, []
         if self._view.answer_to:  # the client merges metadata, so an earlier list must be replaced
             pending = metadata.setdefault("pending", [])
