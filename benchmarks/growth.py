@@ -16,7 +16,7 @@ from meshflow._engine.stream import chunks_of
 from meshflow._nodes.node import start
 from meshflow.durable import Journal
 from meshflow.models import Fallback, Model, Reply
-from meshflow.serve._frontends.ag_ui import begin
+from meshflow.serve._frontends.ag_ui import AgUi
 from meshflow.serve._runs.view import ClientView
 
 WORDS = ["word "] * 20
@@ -41,10 +41,11 @@ class Talker(Model):
 async def through_ag_ui(node):
     """Returns the number of bytes sent."""
     task = {"id": "m", "role": "user", "content": "go"}
-    order, renderer = begin({"threadId": "t", "runId": "r", "messages": [task]})
+    front_end = AgUi(node.name, can_pause=False)
+    order = front_end.read({"threadId": "t", "runId": "r", "messages": [task]})
     sent = 0
     async with chunks_of(run := start(node, order, {})) as stream:
-        render = renderer(view := ClientView(run))
+        render = front_end.renderer(view := ClientView(run))
         async for chunk in stream:
             sent += len(render((0, view.chunk(chunk), "")))
     return sent

@@ -17,8 +17,9 @@ from meshflow._util.host import current_loop
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App
-from meshflow.serve._durable import runs
-from meshflow.serve._runs.journal_table import ServedRuns
+from meshflow.serve._runs import service
+from meshflow.serve._runs.inputs import Stop
+from meshflow.serve._runs.journal_table import JournalTable
 from tests.serve.asgi import Call
 from tests.support.grammar import check_grammar
 
@@ -85,7 +86,7 @@ class Attempt:
 
     async def serve(self, stops_first):
         job, loop, is_signalled = self._job, current_loop(), anyio.Event()
-        runs.new_run_id = lambda: job.run_id
+        service.new_run_id = lambda: job.run_id
         path = f"/runs/{job.run_id}"
         app = App(
             self._node,
@@ -96,10 +97,8 @@ class Attempt:
         )
 
         def on_signal(*_):
-            for each in list(app._replica.runners.values()):  # a request would come too late
-                each.stop("") if job.ending == "stop" else each.view.run.recorder.suspend(
-                    each.view.run
-                )
+            for each in list(app._runs.replica.runners.values()):  # a request would come too late
+                each.stop("") if job.ending == "stop" else each.run.recorder.suspend(each.run)
             loop.call_soon(is_signalled.set)
 
         async def end_on_signal():
@@ -110,7 +109,8 @@ class Attempt:
                 tasks.cancel_scope.cancel()
 
         if stops_first:  # as a replica does that is not the one to take it up
-            await ServedRuns(self._journal, self._node.name).stop(job.run_id)
+            table = JournalTable(self._journal, None, self._node.name, is_lasting=True)
+            await table.post(job.run_id, Stop())
         async with app.lifespan():
             signal.signal(signal.SIGUSR1, on_signal)
             async with anyio.create_task_group() as tasks:

@@ -44,6 +44,11 @@ class RunRecorder:
     def __init__(self, run_id: str | None = None) -> None:
         self.run_id = run_id
 
+    @property
+    def is_postponed(self) -> bool:
+        """Whether the attempt ends through no fault of the run, which its server will resume."""
+        return False
+
     def execute(self, root: Call, work: Work[object]) -> Awaitable[object]:
         return work() if current_activity() is None else outside_activity(work)
 
@@ -68,6 +73,13 @@ class RunRecorder:
 
     async def save_report(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
         """Save whether `on_end` has the usage. Returns the error if that fails."""
+
+    async def begin_report(self, seconds: float) -> bool:
+        """Reserve another call of `on_end` for `seconds`. Returns whether it is still owed."""
+        return True
+
+    async def end_report(self, *, is_reported: bool) -> None:
+        """Save whether that call has returned."""
 
 
 class Recorder:

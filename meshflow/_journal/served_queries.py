@@ -22,7 +22,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.results import FINISHED
-from meshflow._data.usage import Usage
+from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._journal import queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load, loads
@@ -43,20 +43,22 @@ _UNREAD_VERDICTS = "SELECT run FROM meshflow_questions WHERE is_open = 1 AND ver
 
 @attrs.frozen
 class RunRow:
-    owner: str
-    usage: Usage
+    """A served run. The table in a run log knows only the first three fields and `is_stopped`."""
+
     id: str
-    serial: int
     state: str
-    attempt: int
+    owner: str = ""
+    usage: Usage = NO_USAGE
+    serial: int = 0
+    attempt: int = 0
     """The latest, or 0 before the first."""
-    is_attached: bool
+    is_attached: bool = False
     """That attempt ends with its client's connection."""
-    is_stopped: bool
-    notify_pending_since: float | None
-    lease_left: float
-    tries: int
-    is_postponed: bool
+    is_stopped: bool = False
+    notify_pending_since: float | None = None
+    lease_left: float = 0
+    tries: int = 0
+    is_postponed: bool = False
 
     @property
     def has_crashed(self) -> bool:
@@ -65,7 +67,7 @@ class RunRow:
 
     @property
     def has_ended(self) -> bool:
-        return self.state in ENDED
+        return self.state not in ("due", "running", "paused")
 
     @property
     def is_settled(self) -> bool:
@@ -106,15 +108,15 @@ class Forgotten:
 class Poll:
     """What needs a server's attention."""
 
-    followed: list[RunRow]
-    stopped: list[RunRow]
-    unattended: list[RunRow]
-    overlong: list[RunRow]
+    followed: Sequence[RunRow] = ()
+    stopped: Sequence[RunRow] = ()
+    unattended: Sequence[RunRow] = ()
+    overlong: Sequence[RunRow] = ()
     """Those whose leases would last too long, since the clock has been set back."""
-    to_notify: list[RunRow]
-    answered: list[RunRow]
+    to_notify: Sequence[RunRow] = ()
+    answered: Sequence[RunRow] = ()
     """Paused runs that were given a verdict through the journal itself."""
-    forgotten: list[Forgotten]
+    forgotten: Sequence[Forgotten] = ()
 
 
 # Reading
@@ -202,13 +204,16 @@ def unreported(tx: Transaction, node: str, after: int) -> list[RunRow]:
 
 def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[RunRow]:
     rows = tx.execute(
-        "SELECT run_owner, usage, id, serial, state, last_attempt, is_attached = 1, is_stopped = 1,"
+        "SELECT id, state, run_owner, usage, serial, last_attempt, is_attached = 1, is_stopped = 1,"
         f" untold_since, {_LEASE_LEFT}, tries, owner = '{NOBODY}'"
         " FROM meshflow_runs JOIN meshflow_served ON run = serial"
         f" WHERE node_name = ? AND {condition}",
         *(dumps(node), *values),
     ).fetchall()
-    return [RunRow(loads(owner), load(Usage, loads(usage)), *rest) for owner, usage, *rest in rows]
+    return [
+        RunRow(run_id, state, loads(owner), load(Usage, loads(usage)), *rest)
+        for run_id, state, owner, usage, *rest in rows
+    ]
 
 
 # Changing a run. `run` has been found with `lock`.
@@ -296,6 +301,10 @@ def extend(tx: Transaction, run_id: str, holder: str, seconds: float, *, next_ho
         queries.put_lease_length(tx, serial, seconds)
 
 
+def cap_lease(tx: Transaction, run: RunRow, usual: float) -> None:
+    queries.cap_lease(tx, run.serial, run.lease_left, usual)
+
+
 def give_try_back(tx: Transaction, run: RunRow) -> None:
     sql = "UPDATE meshflow_served SET tries = tries - 1 WHERE run = ? AND tries > 0"
     tx.execute(sql, run.serial)
@@ -326,7 +335,6 @@ def settle(
     tx: Transaction,
     run: RunRow,
     state: str,
-    *,
     pending: Collection[str],
     entries: Mapping[str, object],
     ttl: float | None,

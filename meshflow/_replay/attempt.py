@@ -83,6 +83,12 @@ class Attempt(RunRecorder):
     def has_only_replayed(self) -> bool:
         return self._root is None or self._root.is_replaying
 
+    @property
+    def is_postponed(self) -> bool:
+        if self.outcome.is_resumed_after_change and self.outcome.change is not None:
+            return True
+        return self.outcome.is_resumed_after_outage and self.lease.has_failed
+
     # Running
 
     async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
@@ -180,6 +186,12 @@ class Attempt(RunRecorder):
 
     async def save_report(self, result: Result[Any], *, is_reported: bool) -> Exception | None:
         return await self.outcome.save(result, is_last=True, is_reported=is_reported)
+
+    async def begin_report(self, seconds: float) -> bool:
+        return await self.lease.begin_report(seconds)
+
+    async def end_report(self, *, is_reported: bool) -> None:
+        await self.lease.end_report(is_reported=is_reported)
 
     # Waiting and pausing
 

@@ -40,13 +40,6 @@ class Outcome:
         cause = None if self.start is None else self._attempt.run.ending.cause
         return cause if isinstance(cause, RunChanged) else None
 
-    @property
-    def is_postponed(self) -> bool:
-        """Whether the attempt ends through no fault of the run, which its server will resume."""
-        if self.is_resumed_after_change and self.change is not None:
-            return True
-        return self.is_resumed_after_outage and self._lease.has_failed
-
     # The stream
 
     def retell_if_behind(self) -> None:
@@ -57,7 +50,7 @@ class Outcome:
             or run.ending.is_paused
         ):
             return
-        if (run.is_stopping() or run.ending.is_holding) and not self.is_postponed:
+        if (run.is_stopping() or run.ending.is_holding) and not self._attempt.is_postponed:
             if not self._lease.is_for_ending:
                 run.send(StreamChunk("restart", node_name=run.name))
             run.send_all([*self._retold().chunks, *self.last_stream.state])
@@ -98,7 +91,7 @@ class Outcome:
             total_usage=result.total_usage if found is None else found.usage,
             run_id=self._lease.run_id if attempt.has_begun or found else None,
         )
-        if self.is_postponed:
+        if self._attempt.is_postponed:
             no_answer: dict[str, Any] = {"output": "", "value": None, "finish_reason": ""}
             result = attrs.evolve(result, status="paused", fatal_error=None, **no_answer)
         if result.status == "paused":

@@ -18,6 +18,7 @@ from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._names import check_default_model
 from meshflow.serve._runs.memory import MemoryStore
+from meshflow.serve._runs.replica import ServiceConfig
 from meshflow.serve._runs.store import Store
 from meshflow.serve._web.access import AccessPolicy
 
@@ -80,7 +81,7 @@ class Config:
             checks.instance("journal", self.journal, Journal)
         if self.queue is not None:
             checks.instance("queue", self.queue, RunQueue)  # type: ignore[type-abstract]
-        if self.is_durable or self.queue is not None:
+        if self.can_pause or self.queue is not None:
             self._check_durability()
 
     @property
@@ -88,7 +89,7 @@ class Config:
         return self.may_answer is not None or self.owners_may_answer
 
     @property
-    def is_durable(self) -> bool:
+    def can_pause(self) -> bool:
         """Whether runs have a journal, if only one in memory."""
         return self.journal is not None or self.takes_answers
 
@@ -119,22 +120,38 @@ class Config:
                 if agent.model is None:
                     check_default_model(agent.name)
 
-    async def settings_for(self, request: Request) -> RunSettings:
+    @property
+    def service(self) -> ServiceConfig:
+        same = ("node", "store", "max_runs", "background_timeout", "journal", "queue", "debug")
+        return ServiceConfig(
+            **{name: getattr(self, name) for name in same},
+            can_pause=self.can_pause,
+            resume_settings=self._settings_to_resume,
+            may_have_on_end=self.prepare_resume is not None,
+        )
+
+    async def settings_for(self, request: Request) -> tuple[str, RunOptions]:
+        """Returns the caller as an owner, and the keywords of any run that they start."""
         self.access.check(request)
         given: RunSettings = {} if self.prepare is None else await settled(self.prepare(request))
         return self._with_defaults("prepare", given)
 
-    async def settings_to_resume(self, owner: str, run_id: str) -> RunOptions:
+    async def _settings_to_resume(self, owner: str, run_id: str) -> RunOptions:
         given: RunSettings = {}
         if self.prepare_resume is not None:
             given = await settled(self.prepare_resume(owner, run_id))
-        settings = self._with_defaults("prepare_resume", given)
-        settings.pop("owner", None)
-        return settings
+        return self._with_defaults("prepare_resume", given)[1]
 
-    def _with_defaults(self, source: str, settings: RunSettings) -> RunSettings:
-        checks.instance(f"what {source} returns", settings, dict)
-        checks.instance("owner", settings.get("owner", ""), str)
-        if self.is_durable and (settings.get("journal") or settings.get("run_id")):
+    def _with_defaults(self, source: str, given: RunSettings) -> tuple[str, RunOptions]:
+        checks.instance(f"what {source} returns", given, dict)
+        if self.can_pause and (given.get("journal") or given.get("run_id")):
             raise ValueError(f"this App journals its runs itself, so {source} must give no other")
-        return settings | {"connections": settings.get("connections") or self.connections}
+        settings = given | {"connections": given.get("connections") or self.connections}
+        return checks.instance("owner", settings.pop("owner", ""), str), settings
+
+    async def allows(self, request: Request, caller: str, owner: str, call: ToolCall) -> bool:
+        """Returns whether `caller` may give the verdict on a call of `owner`'s run."""
+        if self.may_answer is None:
+            return self.owners_may_answer and caller == owner
+        # Anything but `True` refuses, since the reason for a refusal would be truthy too.
+        return await settled(self.may_answer(request, owner, call)) is True

@@ -11,14 +11,10 @@ from meshflow._engine.stream import Stream, read_ready, run_of
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
 from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
-from meshflow.serve._runs.log import (
-    chunk_line,
-    log_failure,
-    sse,
-    to_line,
-)
+from meshflow.serve._runs.errors import log_failure
+from meshflow.serve._runs.log import chunk_line, to_line
 from meshflow.serve._runs.view import ClientView, EndState
-from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write
+from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write, sse
 
 
 class StreamResponse(LiveResponse):
@@ -45,7 +41,7 @@ class StreamResponse(LiveResponse):
         if not heartbeat:
             raise ValueError("heartbeat must be more than zero; pass math.inf for none")
         self._run = run_of(stream)
-        self._view = ClientView(self._run, has_seen=self._was_sent_before_a_pause)
+        self._view = ClientView(self._run, seen=self._was_sent_before_a_pause)
         if self._format == "ndjson":
             self.media_type, self._beat = "application/x-ndjson", "\n"
         elif self._format == "vercel":

@@ -23,9 +23,8 @@ from meshflow._engine.stream import chunks_of
 from meshflow._nodes.node import start
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
-from meshflow.serve._frontends.ag_ui import begin
+from meshflow.serve._frontends.ag_ui import AgUi
 from meshflow.serve._runs.view import ClientView
-from meshflow.serve._web.bodies import completed
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
 from tests.serve.test_files import INLINE, PHOTO, SENT, URL, draw
@@ -163,12 +162,17 @@ class Client:
         return [event for event in self.events if event["type"] == kind]
 
 
+def begin(data):
+    front_end = AgUi("node", can_pause=False)
+    return front_end.read(data), front_end.renderer
+
+
 async def read(node, data=None, cancel_at=None, has_seen=lambda _: False, **options):
     order, renderer = begin(data or body())
     frames = []
-    run = start(node, completed(order, node, options), {"buffer_size": 1, **options})
+    run = start(node, order, {"buffer_size": 1, **options})
     async with chunks_of(run) as stream:
-        render = renderer(view := ClientView(run, has_seen=has_seen))
+        render = renderer(view := ClientView(run, seen=has_seen))
         async for chunk in stream:
             frames.append(render((len(frames) + 1, view.chunk(chunk), "")))
             if len(frames) == cancel_at:

@@ -11,13 +11,14 @@ import pytest
 
 from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
 from meshflow._engine.job import Job
-from meshflow._journal.served_queries import Taken
+from meshflow._journal.schema import create_served_tables
+from meshflow._journal.served_queries import RunRow
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._durable.job import job_entries
-from meshflow.serve._runs.journal_table import ServedRuns
-from meshflow.serve._runs.runner import new_run_id
+from meshflow.serve._runs.inputs import Stop
+from meshflow.serve._runs.journal_table import JournalTable
+from meshflow.serve._runs.service import new_run_id
 from meshflow.serve.redis import RedisStore
 from tests.durable.test_formats import add_unknown_keys
 from tests.serve.servers import Events, in_thread, until
@@ -28,18 +29,17 @@ from tests.serve.test_files import SENT
 LOOK_UP = ToolCall("look_up")
 
 
+def table_of(journal, name="clerk"):
+    return JournalTable(journal, None, name, is_lasting=True)
+
+
 def orphan(journal, name="clerk", *, is_attached=False, timeout=None, owner="ann"):
     """The id of a run whose server took it and died."""
-    served = ServedRuns(journal, name)
-    lease = served.new_lease(new_run_id())
-
-    async def create():
-        await served.create_tables()
-        entries = job_entries(Job(task="go", timeout=timeout))
-        await served.create_and_take(lease, owner, entries, is_attached=is_attached)
-
-    anyio.run(create)
-    return lease.run_id
+    table = table_of(journal, name)
+    attempt = table.new_attempt(new_run_id(), owner, {}, is_attached=is_attached)
+    anyio.run(table.write, create_served_tables)
+    anyio.run(table.create, attempt, owner, Job(task="go", timeout=timeout))
+    return attempt.run_id
 
 
 def test_a_shutdown_suspends_a_run_and_the_next_server_finishes_it(
@@ -190,8 +190,7 @@ def test_a_run_that_has_ended_is_final(serve, journal, shop, ending):
 
 def test_a_run_that_is_stopped_while_its_server_is_dead_never_comes_back(serve, journal, shop):
     clerk = shop.agent("Hello.")
-    run_id, served = orphan(journal, owner=""), ServedRuns(journal, "clerk")
-    anyio.run(served.stop, run_id)
+    anyio.run(table_of(journal).post, run_id := orphan(journal, owner=""), Stop())
     http = serve(App(clerk, journal=journal))
     assert (http.log(run_id).status, clerk.model.requests) == ("cancelled", [])
 
@@ -341,7 +340,7 @@ def test_a_run_that_died_with_its_client_ends_even_if_the_first_try_is_cut(journ
 def test_a_fault_in_taking_up_one_run_leaves_the_others_alone(
     serve, server, journal, shop, monkeypatch, caplog
 ):
-    async def take(served, lease):
+    async def take(table, run_id):
         raise ValueError("a damaged row")
 
     clerk = shop.agent(LOOK_UP, "Found it.")
@@ -349,7 +348,7 @@ def test_a_fault_in_taking_up_one_run_leaves_the_others_alone(
     at_work = http.start()
     until(lambda: shop.lookups)
     with monkeypatch.context() as patch:
-        patch.setattr(ServedRuns, "take", take)
+        patch.setattr(JournalTable, "take", take)
         damaged = orphan(journal)
         until(lambda: f"taking up the run {damaged}" in caplog.text)
     shop.gate.set()
@@ -368,13 +367,14 @@ def test_a_run_can_be_stopped_after_a_deploy_has_changed_its_node(journal, shop)
 
 
 def test_a_run_that_is_postponed_can_still_be_stopped(serve, journal, shop):
-    served = ServedRuns(journal, "clerk")
-    lease = served.new_lease(orphan(journal, owner=""))
-    until(lambda: isinstance(anyio.run(served.take, lease), Taken))
-    anyio.run(served.postpone, lease, 1000)
+    table, run_id = table_of(journal), orphan(journal, owner="")
+    while isinstance(attempt := anyio.run(table.take, run_id), RunRow):
+        until(lambda: anyio.run(table.row, run_id).can_be_taken)
+    table.lease_seconds = 1000
+    anyio.run(table.postpone, attempt)
     http = serve(App(shop.agent("Hi"), journal=journal))
-    http.delete(f"/runs/{lease.run_id}")
-    assert http.log(lease.run_id).status == "cancelled"
+    http.delete(f"/runs/{run_id}")
+    assert http.log(run_id).status == "cancelled"
 
 
 def test_a_dead_servers_run_is_resumed_even_if_the_clock_was_set_back(

@@ -8,10 +8,11 @@ import httpx2
 import pytest
 
 from meshflow.durable import Journal
-from meshflow.serve._runs.journal_table import ServedRuns
+from meshflow.serve._runs.inputs import Stop
 from tests.serve.fleet import Fleet, Reader, free_port, obey, text_of
 from tests.serve.servers import Events, until
 from tests.serve.test_answers import paused
+from tests.serve.test_durable import table_of
 from tests.serve.worker_team import agent
 from tests.support.grammar import check_grammar
 from tests.support.server import Server
@@ -134,7 +135,7 @@ def test_a_run_that_is_stopped_on_a_dead_server_ends_with_all_that_it_did(fleet)
     fleet.upstream.block_until(lambda: len(fleet.upstream.requests) == 2)
     server.kill()
     with Journal(fleet.folder / "runs.db") as journal:
-        anyio.run(ServedRuns(journal, agent.name).stop, run_id)
+        anyio.run(table_of(journal, agent.name).post, run_id, Stop())
     http = fleet.replica().client()
     messages, events = http.once(run_id, "cancelled")["messages"], http.log(run_id)
     (result,) = (chunk for chunk in events.chunks if chunk.kind == "tool_result")

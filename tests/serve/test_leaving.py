@@ -11,7 +11,7 @@ from starlette.routing import Route
 from meshflow import Agent, ToolCall, tool
 from meshflow.models import OpenAIChat
 from meshflow.serve import App, StreamResponse
-from meshflow.serve._runs.journal_table import ServedRuns
+from meshflow.serve._runs.journal_table import JournalTable
 from tests.serve.servers import until
 from tests.serve.shop import Play, by, refund
 from tests.serve.test_ag_ui import body
@@ -88,13 +88,13 @@ def test_a_client_that_left_after_its_verdict_can_fetch_what_it_missed(serve, jo
 def test_leaving_while_waiting_for_a_run_frees_the_reader_and_spares_the_run(
     serve, server, journal, shop, monkeypatch
 ):
-    followed, poll = [[]], ServedRuns.poll
+    followed, poll = [[]], JournalTable.poll
 
-    def spy(served, run_ids, **options):
+    def spy(table, held, run_ids, **options):
         followed.append(run_ids)
-        return poll(served, run_ids, **options)
+        return poll(table, held, run_ids, **options)
 
-    monkeypatch.setattr(ServedRuns, "poll", spy)
+    monkeypatch.setattr(JournalTable, "poll", spy)
     clerk = shop.agent(refund(900), ToolCall("look_up"), "Done.")
     chat = Chat(http := serve(App(clerk, journal=journal, **shop.settings()), server)).say()
     run_id, (part,) = chat.response.headers["x-run-id"], chat.parts("approval-requested")

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from meshflow._journal.queue import QueueError, RunQueue
 from meshflow._util.timings import timings
 from meshflow.serve import App
-from meshflow.serve._runs.journal_table import ServedRuns
+from meshflow.serve._runs.journal_table import JournalTable
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import until
 from tests.serve.test_durable import orphan
@@ -33,8 +33,8 @@ def test_runs_are_accepted_and_stopped_and_the_queue_hears_later(
 ):
     monkeypatch.setattr(timings, "notify_grace", 0)
     monkeypatch.setattr(timings, "retry", 0.05)
-    polls, poll = [], ServedRuns.poll
-    monkeypatch.setattr(ServedRuns, "poll", lambda *a, **k: polls.append(0) or poll(*a, **k))
+    polls, poll = [], JournalTable.poll
+    monkeypatch.setattr(JournalTable, "poll", lambda *a, **k: polls.append(0) or poll(*a, **k))
     queue, clerk, on_a_dead_worker = Flaky(), shop.agent("Hi"), orphan(journal, owner="")
     http = serve(App(clerk, journal=journal, store=RedisStore(redis.url), queue=queue, max_runs=1))
     http.delete(f"/runs/{on_a_dead_worker}")

@@ -89,15 +89,15 @@ async def test_one_trip_renews_every_lease_and_a_lost_log_stops_only_its_run(red
         for _ in range(30):
             call = await Call(app, "POST", "/runs", {"task": "go", "background": True}).run()
             runs.append(json.loads(call.body)["id"])
-        logs, trips = app._replica.store, []
+        logs, trips = app._runs.replica.logs, []
         renew = logs.renew
         logs.renew = lambda run_ids: (trips.append(len(run_ids)), renew(run_ids))[1]
-        lost, stopped = (app._replica.runners[run_id] for run_id in runs[:2])
+        lost, stopped = (app._runs.replica.runners[run_id] for run_id in runs[:2])
         redis.call("SET", f"meshflow:{{{lost.id}}}:run", "not a hash")
         await logs.request_stop(stopped.id)
         await lost.ended.wait()
         await stopped.ended.wait()
-        assert (trips[0], list(app._replica.runners)) == (30, runs[2:])
+        assert (trips[0], list(app._runs.replica.runners)) == (30, runs[2:])
 
 
 @pytest.mark.anyio

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from meshflow import Agent, StreamChunk
 from meshflow.durable import Journal
 from meshflow.serve import App, StreamResponse
-from meshflow.serve._runs import follower as following
+from meshflow.serve._runs import journal_table
 from meshflow.serve._runs.log import chunk_line, to_line
 from meshflow.testing import ScriptedModel
 from tests.serve.asgi import Call
@@ -77,7 +77,9 @@ async def test_stalled_readers_share_one_copy_of_a_saved_stream(monkeypatch, has
                 await anyio.sleep_forever()
 
     encoded = []
-    monkeypatch.setattr(following, "chunk_line", lambda one: encoded.append(one) or chunk_line(one))
+    monkeypatch.setattr(
+        journal_table, "chunk_line", lambda one: encoded.append(one) or chunk_line(one)
+    )
     with Journal(":memory:") as journal:
         async with (app := App(saying("Hi"), journal=journal)).lifespan():
             call = await Call(app, "POST", "/runs", {"task": "go"}).run()

@@ -12,9 +12,9 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
-from meshflow._data.verdicts import denial
 from meshflow._engine.job import Job
-from meshflow.serve._web.bodies import Answer, Answers, reading
+from meshflow.serve._frontends.front_end import reading
+from meshflow.serve._runs.inputs import Inputs, Verdict
 from meshflow.serve._web.files import Forgiven, require_whole
 
 
@@ -91,21 +91,16 @@ def approval_id(run_id: str, call_id: str) -> str:
     return f"{run_id}:{call_id}"
 
 
-def answers_to(given: Sequence[tuple[str, object, object]], *, answer_is_text: bool) -> Answers:
-    """Each of `given` is an `approval_id`, and what it means for a tool and for a question."""
-    run_ids, answers = set(), []
-    for approval, for_tool, for_question in given:
-        run_id, _, call_id = approval.strip().partition(":")
+def inputs_from(verdicts: Iterable[Verdict]) -> Inputs:
+    """Each of `verdicts` has an `approval_id` where its call's id belongs."""
+    run_ids, inputs = set(), []
+    for verdict in verdicts:
+        run_id, _, call_id = verdict.call_id.strip().partition(":")
         run_ids.add(run_id)
-        answers.append(Answer(call_id, for_tool, for_question))
+        inputs.append(attrs.evolve(verdict, call_id=call_id))
     if len(run_ids) != 1:
         raise HTTPException(422, "the answers in one request must all be to one run")
-    return Answers(run_ids.pop(), answers, answer_is_text=answer_is_text)
-
-
-def verdict_of(approved: bool, reason: object) -> bool | str:
-    """A tool's verdict. The reason for an approval is dropped, since any text would deny."""
-    return approved or denial(reason)
+    return Inputs(run_ids.pop(), inputs)
 
 
 def client_metadata(chunk: StreamChunk) -> dict[str, Any]:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import attrs
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.messages import Message, ToolCall
+from meshflow._data.messages import Message
 from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
 from meshflow.serve._frontends.conversation import ClientMessage, job_from
-from meshflow.serve._runs.log import sse, to_line
-from meshflow.serve._runs.responses import Attached, Collected, Respond, run_header
-from meshflow.serve._runs.runner import Event, Runner
-from meshflow.serve._runs.view import ClientView
-from meshflow.serve._web.bodies import converted, reading
+from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
+from meshflow.serve._runs.log import to_line
+from meshflow.serve._runs.view import ClientView, Render, RunEvent, RunView
 from meshflow.serve._web.files import Forgiven, history_message
-from meshflow.serve._web.response import json_response
+from meshflow.serve._web.response import json_response, sse
+from meshflow.serve._web.run_responses import run_header
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _READ = ("content", "name", "refusal", "tool_calls", "tool_call_id")
@@ -42,34 +43,37 @@ class _Body(msgspec.Struct):
     inputs: dict[str, Any] | None = None
 
 
-def begin(data: object, name: str) -> tuple[Job, Respond]:
-    body = converted(data, _Body)
-    if body.n not in (None, 1):
-        raise HTTPException(422, "`n` must be 1")
-    messages = [_message(index, message) for index, message in enumerate(body.messages)]
+class ChatCompletions(FrontEnd):
+    path, can_answer = "/v1/chat/completions", False
 
-    def respond(runner: Runner) -> Response:
-        has_usage = bool(body.stream_options and body.stream_options.include_usage)
-        completion = _Completion(runner.view, body.model or name, has_usage)
-        if body.stream:
-            return Attached(runner, completion.render)
-        return Collected(runner, completion.collect)
+    def read(self, body: object) -> Job:
+        self._body = asked = converted(body, _Body)
+        if asked.n not in (None, 1):
+            raise HTTPException(422, "`n` must be 1")
+        messages = [_message(index, message) for index, message in enumerate(asked.messages)]
+        job = job_from(messages, asked.inputs, answer_is_text=True)
+        return attrs.evolve(job, resends_refused=True)
 
-    return job_from(messages, body.inputs, answer_is_text=True), respond
+    def renderer(self, run: RunView) -> Render:
+        return self._completion(run).render
 
+    def collector(self, run: ClientView) -> Callable[[StreamChunk], Response | None] | None:
+        return None if self._body.stream else self._completion(run).collect
 
-async def deny(call: ToolCall) -> str:
-    return "it needs a person's approval, which cannot be asked for in this chat"
+    def _completion(self, run: RunView) -> _Completion:
+        assert isinstance(run, ClientView)  # its client never has to catch up
+        has_usage = bool(self._body.stream_options and self._body.stream_options.include_usage)
+        return _Completion(run, self._body.model or self.node_name, has_usage)
+
+    @classmethod
+    def refusal(cls, error: HTTPException) -> Response:
+        status = 400 if error.status_code == 422 else error.status_code
+        return json_response(_error(status, str(error.detail)), status, error.headers)
 
 
 def models(name: str, created: int) -> dict[str, Any]:
     model = {"id": name, "object": "model", "created": created, "owned_by": "meshflow"}
     return {"object": "list", "data": [model]}
-
-
-def refusal(error: HTTPException) -> Response:
-    status = 400 if error.status_code == 422 else error.status_code
-    return json_response(_error(status, str(error.detail)), status, error.headers)
 
 
 def _error(status: int, message: str, code: str | None = None) -> dict[str, Any]:
@@ -100,7 +104,7 @@ class _Completion:
         self._why_cancelled = "cancelled"
         self._is_started = False
 
-    def render(self, event: Event) -> str:
+    def render(self, event: RunEvent) -> str:
         chunk, items = event[1], []
         if not self._is_started:
             self._is_started = True

@@ -71,7 +71,7 @@ def describe_node(config: Config, owner: str) -> dict[str, Any]:
         "name": node.name,
         "kind": kind_of(node),
         "inputs": inputs,
-        "is_durable": config.is_durable,
+        "can_pause": config.can_pause,
         "takes_answers": config.takes_answers,
         "max_body_bytes": config.max_body_bytes,
         "time": time.time(),

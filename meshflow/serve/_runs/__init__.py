@@ -1,1 +1,1 @@
-"""Served runs: running them, keeping their logs, and reading those logs."""
+"""The run service. It starts, supervises and follows served runs, and knows nothing of HTTP."""

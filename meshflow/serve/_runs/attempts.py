@@ -1,11 +1,9 @@
-"""Starting an attempt of a served run, once it is reserved in the journal."""
+"""Resuming a run that a journal has reserved, or ending it if it must not go on."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
 
 import anyio
 import attrs
@@ -15,92 +13,96 @@ from meshflow._data.errors import ReplicaLost, RunChanged
 from meshflow._data.results import FINISHED
 from meshflow._engine.failures import timed_out
 from meshflow._engine.job import Job
-from meshflow._engine.run import Run
-from meshflow._journal.lease import Lease
-from meshflow._journal.served_queries import Taken
+from meshflow._journal.served_queries import RunRow, Taken
 from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
-from meshflow._replay.attempt import Attempt
 from meshflow._replay.background import with_background_task
+from meshflow._replay.retelling import LastStream
 from meshflow._steps.settings import NodeContext
-from meshflow.serve._config import Config
-from meshflow.serve._durable.job import saved_job
-from meshflow.serve._durable.runner import CHANGE, SHOWN, STREAM, DurableRunner, Terms, log_id
-from meshflow.serve._runs.journal_table import ServedRuns
-from meshflow.serve._runs.log import log_failure
+from meshflow.serve._runs.errors import log_failure
+from meshflow.serve._runs.journal_table import (
+    MAX_TRIES,
+    JournalAttempt,
+    JournalTable,
+    saved_job,
+)
+from meshflow.serve._runs.log import log_id, read_log
 from meshflow.serve._runs.log_table import GONE
 from meshflow.serve._runs.replica import Replica
-from meshflow.serve._runs.runner import STOPPED
-from meshflow.serve._runs.seen import Seen
+from meshflow.serve._runs.runner import STOPPED, Runner
+from meshflow.serve._runs.seen import saved_chunks
 from meshflow.serve._runs.store import StoreError
-from meshflow.serve._runs.view import ClientView
+from meshflow.serve._runs.table import CHANGE, SHOWN, STREAM
 
-T = TypeVar("T")
-
-MAX_TRIES = 5
-"""How often running a run is taken up without progress."""
 PREPARE_SECONDS = 30
 
 
 @attrs.frozen
-class Launcher:
-    """The caller holds the run's place on the replica."""
+class Resumer:
+    """Its caller holds the run's slot on the replica."""
 
-    config: Config
     replica: Replica
-    served: ServedRuns
-    on_end: Callable[[DurableRunner], None]
+    table: JournalTable
 
-    def terms(self, lease: Lease, taken: Taken, **more: Any) -> Terms:
-        lasts = self.config.journal is not None
-        wait = periods_to_wait(taken)
-        return Terms(lease=lease, number=taken.attempt, outlives_process=lasts, wait=wait, **more)
-
-    def open(self, job: Job, options: RunOptions, lease: Lease) -> Run:
-        return start(self.config.node, job, options, Attempt(lease))
-
-    def launch(self, stream: Run, terms: Terms) -> DurableRunner:
-        seen = Seen(terms.shown)
-        view = ClientView(stream, terms.lease.run_id, debug=self.config.debug, has_seen=seen)
-        runner = DurableRunner(self.replica.store, view, self.served, terms, self.on_end)
-        self.replica.launch(runner)
-        return runner
-
-    async def settings(self, owner: str, run_id: str) -> RunOptions:
+    async def settings(self, row: RunRow) -> RunOptions:
         with anyio.fail_after(PREPARE_SECONDS):
-            return await self.config.settings_to_resume(owner, run_id)
+            return await self.replica.config.resume_settings(row.owner, row.id)
 
     def resume_attached(
-        self, lease: Lease, taken: Taken, options: RunOptions, *, answer_is_text: bool
-    ) -> DurableRunner:
+        self, attempt: JournalAttempt, options: RunOptions, answer_is_text: bool
+    ) -> Runner:
+        taken = attempt.taken
+        assert taken is not None
         job = saved_job(taken.entries)
-        if (limit := _limit(options, job)) is not None:
-            job = attrs.evolve(job, timeout=max(limit - taken.seconds_spent, 0))
-        stream = self.open(attrs.evolve(job, answer_is_text=answer_is_text), options, lease)
-        shown = taken.entries.get(SHOWN, {}).get("counts", {})
-        return self.launch(stream, self.terms(lease, taken, is_attached=True, shown=shown))
+        attempt.shown = taken.entries.get(SHOWN, {}).get("counts", {})
+        left = _time_left(_limit(options, job), taken)
+        job = attrs.evolve(job, timeout=left, answer_is_text=answer_is_text)
+        return self._launch(attempt, job, options)
 
-    async def resume(self, lease: Lease, taken: Taken, *, by_worker: bool) -> DurableRunner:
-        """In the background. If the run must not go on, the attempt only ends it."""
-        job = saved_job(taken.entries)
-        options = await _while_renewing(
-            self.served, lease, partial(self._background_settings, taken)
-        )
-        is_stopped = taken.run.is_stopped or (await self.served.find(lease.run_id)).is_stopped
+    async def resume(self, attempt: JournalAttempt) -> Runner:
+        """Resume the run in the background. If it must not go on, the attempt only ends it."""
+        taken = attempt.taken
+        assert taken is not None
+        config, job = self.replica.config, saved_job(taken.entries)
+        renew = partial(self.table.keep_renewing, attempt)
+        options = await with_background_task(renew, partial(self._background_settings, taken))
+        is_stopped = taken.run.is_stopped or (await self.table.row(attempt.run_id)).is_stopped
         cause, is_finished = _cause_to_end(taken, is_stopped), taken.status in FINISHED
         if (limit := _limit(options, job)) is None:
-            limit = self.config.background_timeout
-        job = attrs.evolve(job, timeout=None, answer_is_text=False)
-        if cause is None and limit is not None and not is_finished:
-            job = attrs.evolve(job, timeout=max(limit - taken.seconds_spent, 0))
-            if limit <= taken.seconds_spent:
-                cause = timed_out(f"the run of {self.config.node.name}", limit)
+            limit = config.background_timeout
+        left = None if is_finished else _time_left(limit, taken)
+        if cause is None and limit is not None and left == 0:
+            cause = timed_out(f"the run of {config.node.name}", limit)
+        attempt.is_last = is_finished or cause is not None
         if cause is None:
-            terms = self.terms(lease, taken, by_worker=by_worker, is_last=is_finished)
-            return self.launch(self.open(job, options, lease), terms)
-        earlier = await _while_renewing(self.served, lease, partial(self._last_stream, taken))
-        terms = self.terms(lease, taken, by_worker=by_worker, is_last=True, earlier=earlier)
-        return self.launch(self._open_ending(job, options, lease, cause), terms)
+            job = attrs.evolve(job, timeout=left, answer_is_text=False)
+            return self._launch(attempt, job, options)
+        earlier = await with_background_task(renew, partial(self._last_stream, taken))
+        attempt.recorder.outcome.last_stream = LastStream(earlier)
+        return self._launch_ending(attempt, job, options, cause)
+
+    def _launch(self, attempt: JournalAttempt, job: Job, options: RunOptions) -> Runner:
+        run = start(self.replica.config.node, job, options, attempt.recorder)
+        return self.replica.launch(attempt, run)
+
+    def _launch_ending(
+        self, attempt: JournalAttempt, job: Job, options: RunOptions, cause: Exception | str
+    ) -> Runner:
+        """None of the node's code runs. The journal gives its stream, messages and outputs."""
+
+        async def end(ctx: NodeContext) -> str:
+            if isinstance(cause, Exception):
+                raise cause
+            run.cancel(cause)
+            await ctx.checkpoint()
+            return ""
+
+        attempt.recorder.lease.is_for_ending = True
+        attempt.recorder.outcome.is_resumed_after_change = False
+        task = job.task or (job.inputs or {}).get("task", "")  # the node may be no Crew now
+        job = attrs.evolve(job, task=task, inputs=None, timeout=None)
+        run = start(self.replica.config.node, job, options, attempt.recorder, body=end)
+        return self.replica.launch(attempt, run)
 
     async def _background_settings(self, taken: Taken) -> RunOptions:
         """A run that is to end does so without them if need be, since they may be what fails."""
@@ -108,9 +110,9 @@ class Launcher:
             return {}
         is_needed = _cause_to_end(taken, taken.run.is_stopped) is None
         try:
-            options = await self.settings(taken.run.owner, taken.run.id)
+            options = await self.settings(taken.run)
             if not is_needed:
-                read_keywords(options, Job())
+                read_keywords(options, Job(timeout=options.get("timeout")))
         except Exception as error:
             if is_needed:
                 raise
@@ -118,46 +120,22 @@ class Launcher:
             return {}
         return options
 
-    def _open_ending(
-        self, job: Job, options: RunOptions, lease: Lease, cause: Exception | str
-    ) -> Run:
-        """None of the node's code runs. The journal gives its stream, messages and outputs."""
-
-        async def end(ctx: NodeContext) -> str:
-            if isinstance(cause, Exception):
-                raise cause
-            stream.cancel(cause)
-            await ctx.checkpoint()
-            return ""
-
-        lease.is_for_ending = True
-        job = attrs.evolve(
-            job, task=job.task or (job.inputs or {}).get("task", ""), inputs=None, timeout=None
-        )
-        stream = start(self.config.node, job, options, Attempt(lease), body=end)
-        return stream
-
     async def _last_stream(self, taken: Taken) -> list[StreamChunk]:
-        """What readers got of the attempt before, so that they lose no text that was in flight."""
-        run, chunks = taken.run, []
-        if (saved := taken.entries.get(STREAM, {})).get("attempt") != run.attempt:
+        """Returns what readers got of the attempt before, so that they lose no text in flight."""
+        row, chunks = taken.run, []
+        if (saved := taken.entries.get(STREAM, {})).get("attempt") != row.attempt:
             with suppress(StoreError):
-                chunks = await self.replica.reader.chunks(log_id(run.id, run.attempt))
-        return chunks or list(map(StreamChunk.from_dict, saved.get("chunks", ())))
-
-
-async def _while_renewing(served: ServedRuns, lease: Lease, work: Callable[[], Awaitable[T]]) -> T:
-    return await with_background_task(partial(served.keep_renewing, lease), work)
-
-
-def periods_to_wait(taken: Taken) -> float:
-    """The lease periods before the next try. They grow, so as to outlast an outage or a deploy."""
-    return float(2 ** min(max(taken.tries - 1, 0), MAX_TRIES))
+                chunks = await read_log(self.replica.logs, log_id(row.id, row.attempt))
+        return chunks or (saved_chunks(saved) if saved else [])
 
 
 def _limit(options: RunOptions, job: Job) -> float | None:
     given = options.get("timeout")
     return job.timeout if given is None else given
+
+
+def _time_left(limit: float | None, taken: Taken) -> float | None:
+    return None if limit is None else max(limit - taken.seconds_spent, 0)
 
 
 def _cause_to_end(taken: Taken, is_stopped: bool) -> Exception | str | None:

@@ -1,57 +1,96 @@
-"""What a process does for durable runs unasked: it takes them up, stops them and queues them."""
+"""The background loop of a journal: it resumes runs, applies stops, and notifies the queue."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 
+from meshflow._journal import served_queries
 from meshflow._journal.database import StorageError
+from meshflow._journal.journal import Journal
 from meshflow._journal.queue import NotNow, OpenQueue, QueueError
-from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, RunRow, Taken
+from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, RunRow
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
-from meshflow.serve._config import Config
-from meshflow.serve._durable.runner import DurableRunner, log_id
-from meshflow.serve._durable.suspects import Trials, is_suspect
-from meshflow.serve._runs.attempts import MAX_TRIES, Launcher, periods_to_wait
-from meshflow.serve._runs.follower import Follower
-from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
-from meshflow.serve._runs.log import log_failure, logger
+from meshflow.serve._runs.arrears import keep_reporting
+from meshflow.serve._runs.attempts import Resumer
+from meshflow.serve._runs.errors import Conflict, UnknownRun, log_failure, logger
+from meshflow.serve._runs.inputs import Stop, Verdict
+from meshflow.serve._runs.journal_table import MAX_TRIES, JournalAttempt, JournalTable
+from meshflow.serve._runs.log import log_id
 from meshflow.serve._runs.replica import Replica
-from meshflow.serve._runs.runner import STOPPED
+from meshflow.serve._runs.runner import Runner
 from meshflow.serve._runs.store import with_retries
+from meshflow.serve._runs.suspects import Trials, is_suspect
+
+
+@asynccontextmanager
+async def open_dispatcher(
+    replica: Replica, journal: Journal, queue: OpenQueue | None
+) -> AsyncIterator[Dispatcher]:
+    config, is_lasting = replica.config, replica.config.journal is not None
+    table = JournalTable(journal, replica.logs, config.node.name, is_lasting=is_lasting)
+    async with TaskGroup() as tasks:
+        dispatcher = Dispatcher(replica, table, queue, tasks)
+        tasks.start_soon(dispatcher.keep_polling, name="meshflow poll")
+        if is_lasting and config.may_have_on_end:
+            tasks.start_soon(keep_reporting, Resumer(replica, table), name="meshflow reports")
+        if queue is not None:
+            tasks.start_soon(dispatcher.keep_queued, name="meshflow queue check")
+        try:
+            yield dispatcher
+        finally:
+            replica.shut_down()
+            while replica.runners:  # the poll goes on, so that a stop still reaches them
+                await next(iter(replica.runners.values())).ended.wait()
+            tasks.cancel_scope.cancel()
 
 
 class Dispatcher:
     def __init__(
-        self,
-        config: Config,
-        replica: Replica,
-        served: ServedRuns,
-        queue: OpenQueue | None,
-        tasks: TaskGroup,
+        self, replica: Replica, table: JournalTable, queue: OpenQueue | None, tasks: TaskGroup
     ) -> None:
-        self.launcher = Launcher(config, replica, served, self._after_attempt)
-        self.followers: set[Follower] = set()
-        """Each poll brings them up to date."""
-        self._config = config
+        self.table = table
+        self._resumer = Resumer(replica, table)
         self._replica = replica
-        self._served = served
         self._queue = queue
         self._tasks = tasks
-        self._trials = Trials(served, replica)
-        self._being_told: set[tuple[str, float]] = set()
+        self._trials = Trials(table, replica)
+        self._notifying: set[tuple[str, float]] = set()
         self._is_clearing = False
         self._has_news = anyio.Event()
+        replica.on_attempt_end = self._after_attempt
 
     async def stop(self, run_id: str) -> None:
         with suppress(UnknownRun):
-            run = await self._served.stop(run_id)
-            if (runner := self._replica.runners.get(run_id)) is not None:
-                runner.stop(STOPPED)
+            self._replica.obey(run := await self.table.post(run_id, Stop()))
             self.pass_on(run)
+
+    async def send_attached(
+        self, run: RunRow, verdicts: Sequence[Verdict], answer_is_text: bool
+    ) -> Runner | None:
+        """Returns the next attempt, unless the run is going on without this client, or has."""
+        if not verdicts:
+            return None
+        replica, before = self._replica, self._replica.runners.get(run.id)
+        if before is not None and before.run.result is not None:
+            await before.ended.wait()  # a client may answer as soon as it has read of the pause
+        options = await self._resumer.settings(run)
+        with suppress(Conflict):  # a repeat has overtaken this one
+            if replica.room and not replica.has(run.id):
+                with replica.slot(run.id):
+                    if isinstance(
+                        found := await self.table.take(run.id, *verdicts), JournalAttempt
+                    ):
+                        self._look_again_for(run.id)
+                        return self._resumer.resume_attached(found, options, answer_is_text)
+            else:
+                found = await self.table.post(run.id, *verdicts)
+            self.pass_on(found)
+        return None
 
     # For a worker
 
@@ -61,7 +100,7 @@ class Dispatcher:
             self._replica.shut_down()
 
         assert self._queue is not None
-        await self._queue.work(self, self._config.max_runs, until_suspended)
+        await self._queue.work(self, self._replica.config.max_runs, until_suspended)
 
     async def attempt(self, run_id: str) -> str:
         if not self._replica.room:
@@ -71,34 +110,35 @@ class Dispatcher:
             run = found
         else:
             await found.ended.wait()
-            if found.is_forgotten:
+            if isinstance(found.attempt, JournalAttempt) and found.attempt.is_forgotten:
                 return "ended"
-            run = found.outcome
+            run = found.row
         if run is None or not run.is_settled:
             return "due"
         return "ended" if run.has_ended else "paused"
 
     # Taking runs up
 
-    async def _take_up(self, run_id: str, *, by_worker: bool) -> DurableRunner | RunRow:
+    async def _take_up(self, run_id: str, *, by_worker: bool) -> Runner | RunRow:
         """Returns the attempt, or the run if it needs none. Otherwise it raises `NotNow`."""
         if self._replica.has(run_id):
             raise NotNow("an earlier attempt is still at work", timings.retry)
         try:
-            with self._replica.place(run_id, is_limited=False):
+            with self._replica.slot(run_id, is_limited=False):
                 return await self._take_and_launch(run_id, by_worker)
         except NotNow:
             raise
-        except UnknownRun as error:
+        except UnknownRun:
             # It may be that this worker has the wrong journal or node, so the run is not given up.
-            logger.error("%s", error)
+            name = self._replica.config.node.name
+            logger.error("the journal has no served run %r of %s", run_id, name)
             raise NotNow("the worker's journal has no such run of its node", 30) from None
         except Exception as error:  # it would bring down every other run
             log_failure(f"taking up the run {run_id}", error)
             raise NotNow("the journal cannot be used", timings.retry) from None
 
-    async def _take_and_launch(self, run_id: str, by_worker: bool) -> DurableRunner | RunRow:
-        run = await self._served.find(run_id)
+    async def _take_and_launch(self, run_id: str, by_worker: bool) -> Runner | RunRow:
+        run = await self.table.row(run_id)
         if not self._trials.admit(run):
             raise NotNow("another run is being tried alone, since it may crash", timings.poll)
         try:
@@ -112,21 +152,22 @@ class Dispatcher:
             self._tasks.start_soon(self._trials.watch, run, found, name="meshflow trial")
         return found
 
-    async def _launch(self, run_id: str, by_worker: bool) -> DurableRunner | RunRow:
-        lease = self._served.new_lease(run_id)
-        if not isinstance(found := await self._served.take(lease), Taken):
+    async def _launch(self, run_id: str, by_worker: bool) -> Runner | RunRow:
+        if isinstance(found := await self.table.take(run_id), RunRow):
             if found.is_settled:
                 return found
-            seconds = min(found.lease_left, self._served.lease_seconds)  # the clock may be wrong
+            seconds = min(found.lease_left, self.table.lease_seconds)  # the clock may be wrong
             raise NotNow("another attempt has the run's lease", seconds)
-        self.look_again_for(run_id)
+        self._look_again_for(run_id)
+        found.by_worker, taken = by_worker, found.taken
         try:
-            if found.tries == MAX_TRIES + 1 and found.run.has_crashed:
-                await self._served.acquit_others(run_id)
-            return await self.launcher.resume(lease, found, by_worker=by_worker)
+            if taken and taken.tries == MAX_TRIES + 1 and taken.run.has_crashed:
+                name = self._replica.config.node.name
+                await self.table.write(served_queries.acquit_others, name, run_id)
+            return await self._resumer.resume(found)
         except Exception as error:
             log_failure(f"taking up the run {run_id}", error)
-        seconds = await self._served.postpone(lease, periods_to_wait(found))
+        seconds = await self.table.postpone(found)
         raise NotNow("the attempt could not begin; the worker's log has the cause", seconds)
 
     async def _take_up_if_free(self, run_id: str, is_limited: bool) -> None:
@@ -134,61 +175,61 @@ class Dispatcher:
             with suppress(NotNow):
                 await self._take_up(run_id, by_worker=False)
 
-    def _after_attempt(self, runner: DurableRunner) -> None:
-        if (run := runner.outcome) is not None and not run.is_settled:
+    def _after_attempt(self, runner: Runner) -> None:
+        if (run := runner.row) is not None and not run.is_settled:
             self._has_news.set()
-        self.look_again_for(runner.id)
+        self._look_again_for(runner.id)
 
-    def look_again_for(self, run_id: str) -> None:
-        if any(follower.run_id == run_id for follower in self.followers):
+    def _look_again_for(self, run_id: str) -> None:
+        if any(follower.run_id == run_id for follower in self._replica.followers):
             self._has_news.set()
 
     def pass_on(self, run: RunRow) -> None:
         """After a change that may call for an attempt."""
         if self._queue is None or run.is_stopped:
             self._has_news.set()
-        self._tell_soon(run)
+        self._notify_soon(run)
 
-    def _tell_soon(self, run: RunRow) -> None:
+    def _notify_soon(self, run: RunRow) -> None:
         if self._queue is not None and run.notify_pending_since is not None:
-            self._tasks.start_soon(self._tell, self._queue, run, name="meshflow queueing")
+            self._tasks.start_soon(self._notify, self._queue, run, name="meshflow queueing")
 
-    async def _tell(self, queue: OpenQueue, run: RunRow) -> None:
-        if (news := (run.id, run.notify_pending_since or 0)) in self._being_told:
+    async def _notify(self, queue: OpenQueue, run: RunRow) -> None:
+        if (news := (run.id, run.notify_pending_since or 0)) in self._notifying:
             return
-        self._being_told.add(news)
+        self._notifying.add(news)
         try:
             await queue.tell(run.id, is_stopped=run.is_stopped and not run.has_ended)
-            await self._served.notified(run)
-        except (QueueError, StorageError) as error:  # a later poll finds it untold
+            await self.table.write(served_queries.notified, run)
+        except (QueueError, StorageError) as error:  # a later poll finds it again
             log_failure(f"queueing the run {run.id}", error)
             await anyio.sleep(timings.retry)
         finally:
-            self._being_told.remove(news)
+            self._notifying.remove(news)
 
     async def keep_queued(self) -> None:
         """Queue again the waiting runs that the queue has lost, some in each lease period."""
         assert self._queue is not None
         after = -1
         while True:
-            await anyio.sleep(max(self._served.lease_seconds, timings.retry))
+            await anyio.sleep(max(self.table.lease_seconds, timings.retry))
             try:
-                runs = await self._served.waiting_for_worker(after)
+                runs = await self.table.select(served_queries.waiting_for_worker, after)
                 for run in runs:
                     await self._queue.ensure(run.id)
                 after = runs[-1].serial if len(runs) == ROWS_AT_ONCE else -1
             except Exception as error:  # it would bring down every run
                 log_failure("checking the queue", error)
 
-    async def _clear(self, runs: list[Forgotten]) -> None:
+    async def _clear(self, runs: Sequence[Forgotten]) -> None:
         """Delete what is left of forgotten runs outside the journal."""
         try:
             for run in runs:
                 for attempt in range(1, run.attempts + 1):
-                    await with_retries(self._replica.store.delete, log_id(run.id, attempt))
+                    await with_retries(self._replica.logs.delete, log_id(run.id, attempt))
                 if self._queue is not None:
                     await self._queue.drop(run.id)
-                await self._served.cleared(run)
+                await self.table.write(served_queries.cleared, run)
         except Exception as error:  # a later poll finds them again
             log_failure("clearing up after a forgotten run", error)
             await anyio.sleep(timings.retry)
@@ -210,26 +251,26 @@ class Dispatcher:
                 await self._has_news.wait()
 
     async def _poll(self) -> None:
-        replica, followers = self._replica, list(self.followers)
+        replica, table = self._replica, self.table
+        followers = [follower for follower in replica.followers if follower.table is table]
         followed = list({follower.run_id for follower in followers})
-        poll = await self._served.poll(followed, has_queue=self._queue is not None)
+        poll = await table.poll((), followed, has_queue=self._queue is not None)
         runs = {run.id: run for run in poll.followed}
         for follower in followers:
             follower.update(runs.get(follower.run_id))
         for run in poll.stopped:
-            if (runner := replica.runners.get(run.id)) is not None:
-                runner.stop(STOPPED)
-            elif run.can_be_taken:  # to end it, for which it need not wait its turn
+            replica.obey(run)
+            if run.can_be_taken and run.id not in replica.runners:  # to end it, out of turn
                 self._tasks.start_soon(self._take_up_if_free, run.id, False, name="meshflow ending")
         unattended = [run for run in poll.unattended if not replica.has(run.id)]
         for run in self._trials.in_turn(unattended)[: replica.room]:
             self._tasks.start_soon(self._take_up_if_free, run.id, True, name="meshflow taking up")
         for run in poll.overlong:
-            await self._served.cap_lease(run.id)
+            await table.change(run.id, partial(served_queries.cap_lease, usual=table.lease_seconds))
         if poll.forgotten and not self._is_clearing:
             self._is_clearing = True
             self._tasks.start_soon(self._clear, poll.forgotten, name="meshflow clearing")
         for run in poll.to_notify:
-            self._tell_soon(run)
+            self._notify_soon(run)
         for run in poll.answered:
-            self.pass_on(await self._served.wake(run.id))
+            self.pass_on(await table.change(run.id, served_queries.wake))

@@ -1,28 +1,33 @@
-"""Reading a run's events from one attempt to the next."""
+"""The follower reads a run's events on any replica, from one attempt to the next."""
 
 from __future__ import annotations
 
 import json
+import math
 import re
-import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import anyio
 import attrs
-from starlette.exceptions import HTTPException
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk
+from meshflow._data.results import Result, Status
+from meshflow._journal.database import StorageError
 from meshflow._journal.served_queries import RunRow
 from meshflow._util.timings import timings
-from meshflow.serve._durable.runner import OUTCOME, STREAM, log_id
-from meshflow.serve._runs.journal_table import ServedRuns
-from meshflow.serve._runs.log import chunk_line, log_failure, sse
-from meshflow.serve._runs.seen import saved_chunks
+from meshflow.serve._runs.errors import SHUTTING_DOWN, InvalidPosition, UnknownRun, log_failure
+from meshflow.serve._runs.log import chunk_line, event_id, log_id
+from meshflow.serve._runs.log_table import UNKNOWN_USAGE
 from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
-from meshflow.serve._web.response import Write
+from meshflow.serve._runs.table import StoredRun
 
-_EVENT_ID = re.compile(r"(\d{1,9})(s?)-(\d{1,18})", re.ASCII)
+PATIENCE = 3
+"""A follower waits for the only copy this many times as long as its run, to learn how that ends."""
+
+Deliver = Callable[[list[tuple[str | None, str]]], Awaitable[None]]
+"""Takes events as JSON, each with its id if it has one."""
+
+_EVENT_ID = re.compile(r"(?:([1-9]\d{0,8})(s?)-)?(\d{1,18})", re.ASCII)
 
 
 @attrs.frozen
@@ -34,125 +39,143 @@ class Position:
     count: int = 0
 
     @classmethod
-    def parse(cls, event_id: str, run: RunRow) -> Position:
-        if event_id in ("", "0"):
-            return cls()
-        if not (match := _EVENT_ID.fullmatch(event_id)) or int(match[1]) > run.attempt:
-            raise HTTPException(400, "Last-Event-ID must be the id of one of this run's events")
-        return cls(int(match[1]), bool(match[2]), int(match[3]))
+    def parse(cls, event_id: str, run: StoredRun) -> Position:
+        if match := _EVENT_ID.fullmatch(event_id or "0"):
+            at = cls(int(match[1] or 0), bool(match[2]), int(match[3]))
+            length = 0 if run.row.attempt else run.logged or 0
+            if at.attempt <= run.row.attempt and (at.attempt or at.count <= length):
+                return at
+        raise InvalidPosition("Last-Event-ID must be the id of one of this run's events")
 
-    def is_end_of(self, run: RunRow, outcome: Mapping[str, Any]) -> bool:
-        """For a run that is settled."""
-        length = outcome["saved" if self.is_saved else "logged"]
-        return (self.attempt, self.count) == (run.attempt, length)
-
-
-class _Lines(list[str]):
-    """Unlike a list, it can be weakly referred to."""
+    def is_end_of(self, run: StoredRun) -> bool:
+        """The run must be settled."""
+        length = run.saved if self.is_saved else run.logged
+        return (self.attempt, self.count) == (run.row.attempt, length)
 
 
-class SavedEvents:
-    """Streams from the journal, of which all the readers of one attempt hold a single copy."""
-
-    def __init__(self, served: ServedRuns) -> None:
-        self._served = served
-        self._in_use = weakref.WeakValueDictionary[tuple[str, int], _Lines]()
-        self._lock = anyio.Lock()
-
-    async def read(self, run: RunRow) -> list[str] | None:
-        """`None` if the journal has another attempt's."""
-        async with self._lock:
-            if (lines := self._in_use.get((run.id, run.attempt))) is None:
-                _, saved = await self._served.read(run.id, STREAM)
-                if saved["attempt"] == run.attempt:
-                    lines = _Lines(map(chunk_line, saved_chunks(saved)))
-                    self._in_use[run.id, run.attempt] = lines
-            return lines
+START = Position()
 
 
 class Follower:
-    """One reader. Its `run` is kept up to date from outside, by one query for all followers."""
+    """One reader. A journal's rows come to it through `update`, from one query for all readers."""
 
-    def __init__(
-        self,
-        served: ServedRuns,
-        saved: SavedEvents,
-        logs: RunLogs,
-        name: str,
-        run: RunRow,
-        at: Position,
-    ) -> None:
-        self.run_id = run.id
-        self._served = served
-        self._saved = saved
+    def __init__(self, logs: RunLogs, name: str, run: StoredRun, at: Position) -> None:
+        self.run_id = run.row.id
+        self.table = run.table
+        self.row: RunRow | None = run.row
+        self.scope = anyio.CancelScope()
+        """A shutdown cancels it."""
         self._logs = logs
         self._name = name
-        self._run: RunRow | None = run
         self._at = at
         self._changed = anyio.Event()
 
-    def update(self, run: RunRow | None) -> None:
-        """`None` if the run has been forgotten."""
-        old, self._run = self._run, run
-        if run is None or old is None or (run.attempt, run.state) != (old.attempt, old.state):
+    def update(self, row: RunRow | None) -> None:
+        """`row` is `None` if the run has been forgotten."""
+        old, self.row = self.row, row
+        if row is None or old is None or (row.attempt, row.state) != (old.attempt, old.state):
             self._changed.set()
 
-    async def follow(self, write: Write) -> None:
-        """Write events until one is `done`."""
-        while (run := self._run) is not None:
+    async def until_settled(self) -> bool:
+        """Wait until the run has paused or ended. Returns `False` if a shutdown comes first."""
+        with self.scope:
+            while self.row is not None and not self.row.is_settled:
+                self._changed = anyio.Event()
+                with anyio.move_on_after(
+                    timings.log_read / 20 if self.table.needs_log else math.inf
+                ):
+                    await self._changed.wait()
+                if self.table.needs_log:
+                    run = await self.table.read(self.run_id)
+                    self.update(None if run is None else run.row)
+        return not self.scope.cancelled_caught
+
+    async def follow(self, deliver: Deliver) -> None:
+        """Deliver events until one is `done`. A journal's reader may instead have to reconnect."""
+        try:
+            with self.scope:
+                await self._follow(deliver)
+                return
+            message = f"{SHUTTING_DOWN}; the run may be going on elsewhere"
+            ending: tuple[Status, str, str] = "cancelled", "ServerShutdown", message
+        except (StoreError, StorageError, UnknownRun) as error:
+            if not isinstance(error, UnknownRun):
+                log_failure(f"following the run {self.run_id}", error)
+            ending = "failed", "LogUnavailable", "the run's log is unavailable"
+        if self.table.needs_log:  # this ending is one reader's, and so has no ids
+            status, kind, message = ending
+            done = done_chunk(self._name, Result(status=status, usage=UNKNOWN_USAGE))
+            chunks = error_chunk(message, kind, self._name, UNKNOWN_USAGE), done
+            await deliver([(None, chunk_line(chunk)) for chunk in chunks])
+
+    async def _follow(self, deliver: Deliver) -> None:
+        while (row := self.row) is not None:
             self._changed = anyio.Event()
-            if run.state == "running":
+            if row.state == "running":
                 while not self._changed.is_set():
-                    if await self._from_log(run, write):
+                    if await self._from_log(row, deliver):
                         return
-                    # A store need not wait for a log that it lacks.
-                    with anyio.move_on_after(timings.log_read / 4):
-                        await self._changed.wait()
-            elif run.is_settled and await self._to_the_end(run, write):
+                    await self._after_silence()
+            elif row.is_settled and await self._to_the_end(row, deliver):
                 return
             await self._changed.wait()
 
-    async def until_settled(self) -> None:
-        while self._run is not None and not self._run.is_settled:
-            self._changed = anyio.Event()
-            await self._changed.wait()
+    async def _after_silence(self) -> None:
+        if self.table.needs_log:
+            run = await self.table.read(self.run_id)
+            if run is None or (run.logged or 0) < self._at.count + run.row.has_ended:
+                raise StoreError("the log has been lost")
+            self.update(run.row)
+        else:  # a store need not wait for a log that it lacks
+            with anyio.move_on_after(timings.log_read / 4):
+                await self._changed.wait()
 
-    async def _to_the_end(self, run: RunRow, write: Write) -> bool:
-        """Returns whether it wrote the `done` of the attempt that `run` has settled with."""
-        now, outcome = await self._served.read(run.id, OUTCOME)
-        if now.attempt != run.attempt or self._at.is_end_of(run, outcome):
-            return run.has_ended
-        is_in_saved = (self._at.attempt, self._at.is_saved) == (run.attempt, True)
-        if outcome["logged"] and not is_in_saved and await self._from_log(run, write):
+    async def _to_the_end(self, row: RunRow, deliver: Deliver) -> bool:
+        """Returns whether the reader has the `done` of the attempt that `row` has settled with."""
+        if (run := await self.table.read(row.id)) is None:
+            raise UnknownRun
+        if run.row.attempt != row.attempt or self._at.is_end_of(run):
+            return row.has_ended
+        is_logged = bool(run.logged)
+        del run  # or each stalled reader would hold on to a summary
+        is_in_saved = (self._at.attempt, self._at.is_saved) == (row.attempt, True)
+        if is_logged and not is_in_saved and await self._from_log(row, deliver):
             return True
-        if (lines := await self._saved.read(run)) is None:
+        if (lines := await self.table.read_saved_stream(row)) is None:
             return False
         at = self._at.count if is_in_saved and self._at.count < len(lines) else 0
         while events := one_read(lines, at):
-            await self._write(write, Position(run.attempt, True, at), events)
+            await self._deliver(deliver, Position(row.attempt, True, at), events)
             at += len(events)
         return True
 
-    async def _from_log(self, run: RunRow, write: Write) -> bool:
-        """Write events until there are no more for now. Returns whether the last was `done`."""
-        log, wait = log_id(run.id, run.attempt), timings.log_read
+    async def _from_log(self, row: RunRow, deliver: Deliver) -> bool:
+        """Deliver events until there are no more for now. Returns whether the last was `done`."""
+        log, failures = log_id(row.id, row.attempt), 0
         while True:
-            at = self._at if self._at.attempt == run.attempt else Position(run.attempt)
+            at = self._at if self._at.attempt == row.attempt else Position(row.attempt)
             try:
-                events = await with_retries(self._logs.read, log, at.count, wait)
+                events = await with_retries(self._logs.read, log, at.count, timings.log_read)
             except StoreError as error:
-                log_failure(f"following the run {run.id}", error)
-                return False
+                if not self.table.needs_log:
+                    log_failure(f"following the run {row.id}", error)
+                    return False
+                if (failures := failures + 1) == PATIENCE:
+                    raise
+                continue
             if not events:
                 return False
-            await self._write(write, at, events)
+            failures = 0
+            await self._deliver(deliver, at, events)
             if json.loads(events[-1])["kind"] == "done":
                 return True
 
-    async def _write(self, write: Write, after: Position, events: list[str]) -> None:
-        restart = StreamChunk("restart", node_name=self._name)
-        frames = [sse(chunk_line(restart))] if self._at.count and after != self._at else []
-        prefix = f"{after.attempt}{'s' * after.is_saved}"
-        frames += (sse(event, f"{prefix}-{n}") for n, event in enumerate(events, after.count + 1))
-        await write("".join(frames))
-        self._at = attrs.evolve(after, count=after.count + len(events))
+    async def _deliver(self, deliver: Deliver, after: Position, lines: list[str]) -> None:
+        events: list[tuple[str | None, str]] = [
+            (event_id(after.attempt, position, is_saved=after.is_saved), line)
+            for position, line in enumerate(lines, after.count + 1)
+        ]
+        if self._at.count and after != self._at:
+            events.insert(0, (None, chunk_line(StreamChunk("restart", node_name=self._name))))
+        await deliver(events)
+        self._at = Position(after.attempt, after.is_saved, after.count + len(lines))

@@ -1,234 +1,325 @@
-"""One node's served runs in a journal. Each method is one transaction."""
+"""The run table in a journal. `_journal/served_queries.py` has its states and its SQL."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import anyio
+import attrs
 
+from meshflow._data.files import File
+from meshflow._engine.job import Job
 from meshflow._journal import queries, served_queries
 from meshflow._journal.database import StorageError, Transaction
+from meshflow._journal.encoding import load, load_message, save_message
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
-from meshflow._journal.rows import Question
-from meshflow._journal.schema import create_served_tables
-from meshflow._journal.served_queries import NOBODY, Forgotten, Poll, RunRow, Taken
+from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
+from meshflow._nodes.options import RunOptions
+from meshflow._replay.attempt import Attempt
+from meshflow._replay.contents import file_key
+from meshflow.serve._runs.errors import Conflict, UnknownRun, log_failure
+from meshflow.serve._runs.inputs import Input, Stop, values_of
+from meshflow.serve._runs.log import LogWriter, chunk_line, log_id
+from meshflow.serve._runs.seen import SavedStream, saved_chunks, tally
+from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
+from meshflow.serve._runs.table import (
+    CHANGE,
+    JOB,
+    OUTCOME,
+    SHOWN,
+    STREAM,
+    AttemptEnd,
+    ServedAttempt,
+    StoredRun,
+)
+from meshflow.serve._runs.view import summary_of, without_opaque
+
+T = TypeVar("T")
+
+MAX_TRIES = 5
+"""Servers take a run up this often without progress, before they end it."""
 
 
-class Conflict(Exception):
-    """The run is not in a state for this. The message is fit for a client."""
+@attrs.define(kw_only=True)
+class JournalAttempt(ServedAttempt):
+    recorder: Attempt
+    stream: SavedStream = attrs.field(factory=SavedStream)
+    taken: Taken | None = None
+    """How the table found the run, unless this is the attempt that has created it."""
+    is_forgotten: bool = False
 
 
-class UnknownRun(Exception):
-    """The journal has no such run of this node, or no longer."""
+class _Lines(list[str]):
+    """Unlike a list, it can be weakly referred to."""
 
 
-class ServedRuns:
-    """A method that is given a run's id may raise `UnknownRun`."""
+class JournalTable:
+    """Has the runs of the node called `name`. Each change is one transaction."""
 
-    def __init__(self, journal: Journal, node: str) -> None:
+    needs_log = False
+
+    def __init__(self, journal: Journal, logs: RunLogs, name: str, *, is_lasting: bool) -> None:
+        self.outlives_process = is_lasting
         self._writer = writer_of(journal)
-        self._database = self._writer.database
-        self._node = node
+        self._logs = logs
+        self._name = name
         self.lease_seconds = self._writer.lease
+        # All the readers of one saved stream hold a single copy.
+        self._streams = weakref.WeakValueDictionary[tuple[str, int], _Lines]()
+        self._reading = anyio.Lock()
 
-    async def create_tables(self) -> None:
-        await self._database.run(create_served_tables)
+    # Starting an attempt
+
+    def new_attempt(
+        self, run_id: str, owner: str, options: RunOptions, *, is_attached: bool
+    ) -> JournalAttempt:
+        return self._attempt(self.new_lease(run_id), None, is_attached)
+
+    async def create(self, attempt: ServedAttempt, owner: str, job: Job) -> None:
+        assert isinstance(attempt, JournalAttempt)
+        entries = _job_entries(job)
+
+        def work(tx: Transaction) -> None:
+            served_queries.create(tx, self._name, attempt.run_id, owner, entries)
+            self._take(tx, attempt.recorder.lease, attempt.is_attached)
+
+        await self._writer.database.run(work)
+
+    async def create_due(self, run_id: str, owner: str, job: Job) -> RunRow:
+        """Add a row that waits for a worker."""
+        entries = _job_entries(job)
+
+        def work(tx: Transaction) -> RunRow:
+            served_queries.create(tx, self._name, run_id, owner, entries)
+            return self._find(tx, run_id)
+
+        return await self._writer.database.run(work)
+
+    async def take(self, run_id: str, *verdicts: Input) -> JournalAttempt | RunRow:
+        """With `verdicts`, this posts those first, and attaches the attempt to their sender."""
+        lease = self.new_lease(run_id)
+
+        def work(tx: Transaction) -> Taken | RunRow:
+            if verdicts:
+                self._post(verdicts, lease.holder, tx, self._find(tx, run_id))
+            return self._take(tx, lease, bool(verdicts))
+
+        found = await self._writer.database.run(work)
+        return found if isinstance(found, RunRow) else self._attempt(lease, found, bool(verdicts))
 
     def new_lease(self, run_id: str) -> Lease:
         return Lease(self._writer, run_id, is_reserved=True)
 
-    # Reading
-
-    async def find(self, run_id: str) -> RunRow:
-        return await self._database.run(lambda tx: self._find(tx, run_id, lock=False), writes=False)
-
-    async def read(self, run_id: str, key: str) -> tuple[RunRow, Any]:
-        """The run, and the entry about it under `key` if there is one."""
-
-        def work(tx: Transaction) -> tuple[RunRow, Any]:
-            return self._find(tx, run_id, lock=False), queries.run_entry(tx, run_id, key)
-
-        return await self._database.run(work, writes=False)
-
-    async def questions(self, run: RunRow) -> list[tuple[Question, bool]]:
-        return await self._database.run(lambda tx: served_queries.questions(tx, run), writes=False)
-
-    async def poll(self, followed: Sequence[str], *, has_queue: bool) -> Poll:
-        def work(tx: Transaction) -> Poll:
-            return served_queries.poll(tx, self._node, followed, has_queue, self.lease_seconds)
-
-        return await self._database.run(work, writes=False)
-
-    async def waiting_for_worker(self, after: int) -> list[RunRow]:
-        return await self._database.run(
-            lambda tx: served_queries.waiting_for_worker(tx, self._node, after), writes=False
+    def _attempt(self, lease: Lease, taken: Taken | None, is_attached: bool) -> JournalAttempt:
+        recorder, number = Attempt(lease), 1 if taken is None else taken.attempt
+        recorder.outcome.is_resumed_after_outage = not is_attached
+        recorder.outcome.is_resumed_after_change = self.outlives_process
+        return JournalAttempt(
+            table=self,
+            run_id=lease.run_id,
+            recorder=recorder,
+            log=LogWriter(self._logs, log_id(lease.run_id, number), writes_late=False),
+            is_attached=is_attached,
+            number=number,
+            taken=taken,
         )
 
-    async def unreported(self, after: int) -> list[RunRow]:
-        return await self._database.run(
-            lambda tx: served_queries.unreported(tx, self._node, after), writes=False
-        )
-
-    # Starting an attempt
-
-    async def create(self, run_id: str, owner: str, entries: Mapping[str, object]) -> RunRow:
-        def work(tx: Transaction) -> RunRow:
-            served_queries.create(tx, self._node, run_id, owner, entries)
-            return self._find(tx, run_id)
-
-        return await self._database.run(work)
-
-    async def create_and_take(
-        self, lease: Lease, owner: str, entries: Mapping[str, object], *, is_attached: bool
-    ) -> Taken:
-        def work(tx: Transaction) -> Taken:
-            served_queries.create(tx, self._node, lease.run_id, owner, entries)
-            return self._take_or_refuse(tx, lease, is_attached)
-
-        return await self._database.run(work)
-
-    async def take(self, lease: Lease) -> Taken | RunRow:
-        """Returns the run as it is, if it cannot be taken."""
-
-        def work(tx: Transaction) -> Taken | RunRow:
-            run, seconds = self._find(tx, lease.run_id), self._writer.lease
-            return served_queries.take(tx, run, lease.holder, seconds, is_attached=False) or run
-
-        return await self._database.run(work)
-
-    async def answer_and_take(self, lease: Lease, verdicts: Mapping[str, object]) -> Taken:
-        """For an attempt that is attached to whoever gave `verdicts`."""
-
-        def work(tx: Transaction) -> Taken:
-            self._answer(tx, lease.run_id, verdicts, lease.holder)
-            return self._take_or_refuse(tx, lease, True)
-
-        return await self._database.run(work)
-
-    async def keep_renewing(self, lease: Lease) -> NoReturn:
-        """Renew a reserved `lease`. Once it is claimed, the journal's own thread does that."""
+    async def keep_renewing(self, attempt: JournalAttempt) -> NoReturn:
+        """Renew a reserved lease. Once the engine claims it, the journal's thread does that."""
         while True:
-            await anyio.sleep(self._writer.lease / RENEWALS_PER_LEASE)
+            await anyio.sleep(self.lease_seconds / RENEWALS_PER_LEASE)
             with suppress(StorageError):
-                await self._extend(lease, self._writer.lease, lease.holder)
+                holder = attempt.recorder.lease.holder
+                await self._writer.database.run(
+                    partial(_extend, attempt, self.lease_seconds, holder)
+                )
 
-    async def postpone(self, lease: Lease, leases: float) -> float:
-        """Give up an attempt that has not begun, and delay the next by `leases` lease periods.
-
-        Returns that delay in seconds.
-        """
-        await self._extend(lease, seconds := self._writer.lease * leases, NOBODY)
+    async def postpone(self, attempt: JournalAttempt) -> float:
+        """Give up an attempt that has not begun. Returns the seconds until the next may."""
+        seconds = self._delay_after(attempt)
+        await self._writer.database.run(partial(_extend, attempt, seconds, NOBODY))
         return seconds
 
-    async def _extend(self, lease: Lease, seconds: float, next_holder: str) -> None:
-        await self._database.run(
-            lambda tx: served_queries.extend(
-                tx, lease.run_id, lease.holder, seconds, next_holder=next_holder
-            )
-        )
+    def _delay_after(self, attempt: JournalAttempt) -> float:
+        """The delays grow, so that the tries outlast an outage or a deploy."""
+        tries = 0 if attempt.taken is None else attempt.taken.tries
+        return self.lease_seconds * float(2 ** min(max(tries - 1, 0), MAX_TRIES))
 
-    # Other changes. Each returns the run as it then is.
+    # Changing a run
 
-    async def answer(self, run_id: str, verdicts: Mapping[str, object]) -> RunRow:
-        """Raises `Conflict` if none of `verdicts` is the first for its call."""
-        verdict_id = os.urandom(8).hex()
-        run = await self._change(
-            run_id, lambda tx, _: self._answer(tx, run_id, verdicts, verdict_id)
-        )
+    async def post(self, run_id: str, *inputs: Input) -> RunRow:
+        row = await self.change(run_id, partial(self._post, inputs, os.urandom(8).hex()))
         self._writer.poll(run_id)
-        return run
+        return row
 
-    async def wake(self, run_id: str) -> RunRow:
-        return await self._change(run_id, served_queries.wake)
+    async def finish(self, attempt: ServedAttempt, end: AttemptEnd) -> RunRow | None:
+        assert isinstance(attempt, JournalAttempt)
+        row, entries = None, _entries_after(attempt, end)
 
-    async def cap_lease(self, run_id: str) -> RunRow:
-        return await self._change(
-            run_id,
-            lambda tx, run: queries.cap_lease(tx, run.serial, run.lease_left, self.lease_seconds),
-        )
-
-    async def give_try_back(self, run_id: str) -> RunRow:
-        return await self._change(run_id, served_queries.give_try_back)
-
-    async def acquit_others(self, run_id: str) -> None:
-        await self._database.run(lambda tx: served_queries.acquit_others(tx, self._node, run_id))
-
-    async def stop(self, run_id: str) -> RunRow:
-        return await self._change(run_id, served_queries.stop)
-
-    async def settle(
-        self,
-        lease: Lease,
-        state: str,
-        *,
-        pending: Collection[str],
-        entries: Mapping[str, object],
-        by_worker: bool,
-        wait: float = 0,
-    ) -> RunRow:
-        """Raises `Conflict` if `lease` has been lost.
-
-        With `wait`, the next attempt of a run that is due is put off by that many lease periods.
-        """
-
-        def change(tx: Transaction, run: RunRow) -> None:
-            if served_queries.last_holder(tx, run) != lease.holder:
+        def settle(tx: Transaction, row: RunRow) -> None:
+            if served_queries.last_holder(tx, row) != attempt.recorder.lease.holder:
                 raise Conflict("another attempt has taken the run over")
-            if run.state == "running":
-                ttl, seconds = self._writer.ttl, 0 if run.is_stopped else wait * self.lease_seconds
-                new = "running" if seconds else state
-                served_queries.settle(
-                    tx, run, new, pending=pending, entries=entries, ttl=ttl, by_worker=by_worker
-                )
-                if seconds:
-                    served_queries.extend(tx, run.id, lease.holder, seconds, next_holder=NOBODY)
+            if row.state == "running":
+                is_delayed = CHANGE in entries and not row.is_stopped
+                state, ttl = "running" if is_delayed else end.state, self._writer.ttl
+                served_queries.settle(tx, row, state, end.pending, entries, ttl, attempt.by_worker)
+                if is_delayed:
+                    _extend(attempt, self._delay_after(attempt), NOBODY, tx)
 
-        return await self._change(lease.run_id, change)
+        try:
+            row = await self.change(attempt.run_id, settle)
+        except UnknownRun:
+            attempt.is_forgotten = True
+        except (StorageError, Conflict) as error:
+            log_failure(f"recording the end of the run {attempt.run_id}", error)
+        if not (attempt.is_attached or (row and row.is_settled)):
+            attempt.log.is_kept = False  # another attempt follows, so readers get no `done`
+        await attempt.log.append(end.lines, "{}", is_last=True)
+        if attempt.is_forgotten:  # its log may have been created after the others were deleted
+            with suppress(StoreError):
+                await with_retries(self._logs.delete, attempt.log.id)
+        return row
 
-    async def put(self, run_id: str, entries: Mapping[str, object]) -> RunRow:
-        return await self._change(
-            run_id, lambda tx, run: served_queries.put(tx, run.serial, entries)
+    async def put(self, run_id: str, key: str, value: object) -> None:
+        await self.change(run_id, lambda tx, row: served_queries.put(tx, row.serial, {key: value}))
+
+    async def change(self, run_id: str, change: Callable[[Transaction, RunRow], object]) -> RunRow:
+        """Apply `change` to the locked row, and return the row as it then is."""
+
+        def work(tx: Transaction) -> RunRow:
+            change(tx, row := self._find(tx, run_id))
+            return served_queries.find(tx, self._name, run_id) or row  # expired, if `ttl` is 0
+
+        return await self._writer.database.run(work)
+
+    async def write(self, query: Callable[..., object], *args: object) -> None:
+        await self._writer.database.run(lambda tx: query(tx, *args))
+
+    # Reading
+
+    async def read(self, run_id: str) -> StoredRun | None:
+        def work(tx: Transaction) -> StoredRun | None:
+            if (row := served_queries.find(tx, self._name, run_id)) is None:
+                return None
+            outcome = queries.run_entry(tx, run_id, OUTCOME) or {}
+            summary, asked = summary_of("running", row.usage), served_queries.questions(tx, row)
+            if row.is_settled:
+                summary = without_opaque(outcome["summary"]) | {"usage": summary["usage"]}
+            can_wait = not (row.has_ended or row.is_stopped)
+            summary["pending"] = [each.to_dict() for each, waits in asked if waits and can_wait]
+            lengths = {key: outcome.get(key) for key in ("logged", "saved")}
+            return StoredRun(table=self, row=row, summary=summary, questions=asked, **lengths)
+
+        return await self._writer.database.run(work, writes=False)
+
+    async def row(self, run_id: str) -> RunRow:
+        return await self._writer.database.run(
+            lambda tx: self._find(tx, run_id, lock=False), writes=False
         )
 
-    async def notified(self, run: RunRow) -> None:
-        await self._database.run(lambda tx: served_queries.notified(tx, run))
+    async def entry(self, run_id: str, key: str) -> Any:
+        return await self._writer.database.run(
+            lambda tx: queries.run_entry(tx, run_id, key), writes=False
+        )
 
-    async def cleared(self, run: Forgotten) -> None:
-        await self._database.run(lambda tx: served_queries.cleared(tx, run))
+    async def select(self, query: Callable[..., T], *args: object) -> T:
+        """Call a query of `served_queries` about this node's runs."""
+        return await self._writer.database.run(
+            lambda tx: query(tx, self._name, *args), writes=False
+        )
+
+    async def read_saved_stream(self, row: RunRow) -> list[str] | None:
+        async with self._reading:
+            if (lines := self._streams.get((row.id, row.attempt))) is None:
+                if (saved := await self.entry(row.id, STREAM)) is None:
+                    raise UnknownRun
+                if saved["attempt"] == row.attempt:
+                    lines = _Lines(map(chunk_line, saved_chunks(saved)))
+                    self._streams[row.id, row.attempt] = lines
+            return lines
+
+    async def poll(
+        self, held: Sequence[ServedAttempt], followed: Sequence[str], *, has_queue: bool = False
+    ) -> Poll:
+        """The journal's own thread renews the leases of `held`."""
+        return await self.select(served_queries.poll, followed, has_queue, self.lease_seconds)
 
     # Within a transaction
 
-    async def _change(self, run_id: str, change: Callable[[Transaction, RunRow], object]) -> RunRow:
-        def work(tx: Transaction) -> RunRow:
-            run = self._find(tx, run_id)
-            change(tx, run)
-            return served_queries.find(tx, self._node, run_id) or run  # expired, if `ttl` is 0
-
-        return await self._database.run(work)
-
     def _find(self, tx: Transaction, run_id: str, *, lock: bool = True) -> RunRow:
-        if (run := served_queries.find(tx, self._node, run_id, lock=lock)) is None:
-            raise UnknownRun(f"the journal has no served run {run_id!r} of {self._node}")
-        return run
+        if (row := served_queries.find(tx, self._name, run_id, lock=lock)) is None:
+            raise UnknownRun
+        return row
 
-    def _take_or_refuse(self, tx: Transaction, lease: Lease, is_attached: bool) -> Taken:
-        run, seconds = self._find(tx, lease.run_id), self._writer.lease
-        taken = served_queries.take(tx, run, lease.holder, seconds, is_attached=is_attached)
-        if taken is None:
-            raise Conflict("the run is at work")
-        return taken
+    def _take(self, tx: Transaction, lease: Lease, is_attached: bool) -> Taken | RunRow:
+        row, seconds = self._find(tx, lease.run_id), self.lease_seconds
+        return served_queries.take(tx, row, lease.holder, seconds, is_attached=is_attached) or row
 
-    def _answer(
-        self, tx: Transaction, run_id: str, verdicts: Mapping[str, object], verdict_id: str
-    ) -> None:
-        run = self._find(tx, run_id)
-        if run.has_ended or run.is_stopped:
-            raise Conflict("the run has ended, or has been stopped")
-        firsts = [queries.answer(tx, run_id, *each, verdict_id) for each in verdicts.items()]
-        if not any(firsts):
-            raise Conflict("the call has its verdict already, or has been withdrawn")
-        served_queries.wake(tx, run)
+    def _post(self, inputs: Sequence[Input], post_id: str, tx: Transaction, row: RunRow) -> None:
+        """`post_id` lets the transaction be repeated."""
+        questions = {each.call_id for each, _ in served_queries.questions(tx, row) if each.is_ask}
+        if values := values_of(inputs, questions):
+            if row.has_ended or row.is_stopped:
+                raise Conflict("the run has ended, or has been stopped")
+            firsts = [queries.answer(tx, row.id, *each, post_id) for each in values.items()]
+            if not any(firsts):
+                raise Conflict("the call has its verdict already, or has been withdrawn")
+            served_queries.wake(tx, row)
+        if Stop() in inputs:
+            served_queries.stop(tx, row)
+
+
+def _extend(attempt: JournalAttempt, seconds: float, next_holder: str, tx: Transaction) -> None:
+    holder = attempt.recorder.lease.holder
+    served_queries.extend(tx, attempt.run_id, holder, seconds, next_holder=next_holder)
+
+
+def _entries_after(attempt: JournalAttempt, end: AttemptEnd) -> dict[str, object]:
+    mark = {"attempt": attempt.number}
+    if end.state == "due":
+        change = attempt.recorder.outcome.change
+        return {} if change is None else {CHANGE: mark | {"reason": str(change)}}
+    chunks, log = attempt.stream.chunks(), attempt.log
+    logged = log.length + len(end.lines) if log.is_kept else None
+    stream = {"chunks": [each.to_dict() for each in chunks], "ending": attrs.asdict(end.end_state)}
+    entries: dict[str, object] = {
+        OUTCOME: {"summary": end.summary, "logged": logged, "saved": len(chunks)},
+        STREAM: mark | stream,
+    }
+    if attempt.is_attached:
+        sent = chunks if attempt.stream.sent is None else attempt.stream.sent
+        entries[SHOWN] = mark | {"counts": tally(sent) | Counter(attempt.shown)}
+    return entries
+
+
+def _job_entries(job: Job) -> dict[str, object]:
+    """Each file is under the key that the run itself would give it, and so is stored once."""
+    entries: dict[str, object] = {}
+
+    def save(files: Iterable[File]) -> list[str]:
+        keyed = [(file_key(file), file) for file in files]
+        entries.update((key, file.to_dict()) for key, file in keyed)
+        return [key for key, _ in keyed]
+
+    saved = attrs.asdict(job, recurse=False)
+    saved["task"] = job.task if (inputs := saved.pop("inputs")) is None else inputs
+    saved["history"] = [save_message(message, save) for message in job.history]
+    saved["files"] = save(job.files)
+    saved["timeout"] = job.timeout and min(job.timeout, sys.float_info.max)  # JSON has no infinity
+    return entries | {JOB: saved}
+
+
+def saved_job(entries: Mapping[str, Any]) -> Job:
+    saved = entries[JOB]
+    asked = {} if isinstance(saved["task"], str) else {"task": None, "inputs": saved["task"]}
+    history = [load_message(message, entries.__getitem__) for message in saved["history"]]
+    files = [File.from_dict(entries[key]) for key in saved["files"]]
+    return load(Job, saved, history=history, files=files, **asked)

@@ -1,43 +1,119 @@
-"""Writing events, and what is kept for the server's log."""
+"""A run's log: its events as lines of JSON, writing them, and reading them whole."""
 
 from __future__ import annotations
 
 import json
-import logging
-import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+
+import anyio
+import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import leaves
+from meshflow._data.messages import Message, ToolCall
+from meshflow._data.notes import MadeCall, note_of
+from meshflow.serve._runs.errors import log_failure
+from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 
-logger = logging.getLogger("meshflow.serve")
+LATE_SECONDS = 300
+"""A replica keeps an ended run's last events this long for a store that is away."""
+LATE_TRY_SECONDS = 1
+LOG_LOST = "its log has been lost, or closed by another replica"
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would build one for each token
-
-
-def log_failure(what: str, error: BaseException) -> None:
-    """With the message as a repr, since it may hold a model's newlines and escape sequences.
-
-    Not the exception's own repr: that of a `UnicodeDecodeError` holds all the bytes of a file.
-    """
-    causes = ", ".join(f"{type(leaf).__name__}({str(leaf)!r})" for leaf in leaves(error))
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("%s failed: %s\n%s", what, causes, frames.rstrip())
-
-
-def to_line(data: object) -> str:
-    """JSON in ASCII, in which nothing can pass for the end of a line."""
-    return _encode(data)
+to_line = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would build one for each token
+"""Writes JSON in ASCII, in which nothing can pass for the end of a line."""
 
 
 def chunk_line(chunk: StreamChunk) -> str:
-    """`to_line(chunk.to_dict())`, at a fraction of the cost."""
-    metadata = _encode(chunk.metadata) if chunk.metadata else "{}"
+    """Returns `to_line(chunk.to_dict())`, at a fraction of the cost."""
+    metadata = to_line(chunk.metadata) if chunk.metadata else "{}"
     return (
-        f'{{"kind":{_encode(chunk.kind)},"content":{_encode(chunk.content)},'
-        f'"node_name":{_encode(chunk.node_name)},"task_index":{chunk.task_index:d},'
+        f'{{"kind":{to_line(chunk.kind)},"content":{to_line(chunk.content)},'
+        f'"node_name":{to_line(chunk.node_name)},"task_index":{chunk.task_index:d},'
         f'"metadata":{metadata},"node_id":{chunk.node_id:d}}}'
     )
 
 
-def sse(data: str, event_id: int | str | None = None) -> str:
-    return f"data: {data}\n\n" if event_id is None else f"id: {event_id}\ndata: {data}\n\n"
+def log_id(run_id: str, attempt: int) -> str:
+    return f"{run_id}.{attempt}" if attempt else run_id
+
+
+def event_id(attempt: int, position: int, *, is_saved: bool = False) -> str:
+    """`Position.parse` reads this."""
+    return f"{attempt}{'s' * is_saved}-{position}" if attempt else str(position)
+
+
+class LogWriter:
+    """Appends one attempt's events. With `writes_late`, it keeps those that the store refuses."""
+
+    def __init__(self, logs: RunLogs, log_id: str, *, writes_late: bool) -> None:
+        self.id = log_id
+        self.length = self.size = 0
+        self.is_created = self.is_ending = False
+        self.is_kept = True
+        """Once this is false, no more events reach the store while the run lasts."""
+        self.unwritten: list[tuple[int, list[str], str, bool]] = []
+        self._logs = logs
+        self._writes_late = writes_late
+
+    async def create(self, owner: str, summary: str) -> None:
+        await with_retries(self._logs.create, self.id, owner, summary)
+        self.is_created = True
+
+    async def append(self, lines: list[str], summary: str, *, is_last: bool = False) -> None:
+        after, self.is_ending = self.length, is_last
+        self.length += len(lines)
+        self.size += sum(map(len, lines))
+        if self.is_kept:
+            try:
+                if not await self._logs.append_with_retries(
+                    self.id, after, lines, summary, is_last
+                ):
+                    raise StoreError(LOG_LOST)
+            except StoreError as error:
+                self.lose(error)
+        if self._writes_late and not self.is_kept:
+            self.unwritten.append((after, lines, summary, is_last))
+
+    def lose(self, error: Exception) -> None:
+        if self.is_kept:
+            self.is_kept = False
+            log_failure(f"logging the run {self.id}", error)
+
+    async def write_late(self, closing: anyio.Event) -> None:
+        """Once the store is back, give its readers the ending that `on_end` got."""
+        end = anyio.current_time() + LATE_SECONDS
+        while self.unwritten:
+            is_last = closing.is_set() or anyio.current_time() > end
+            with anyio.move_on_after(LATE_TRY_SECONDS), suppress(StoreError):
+                while self.unwritten:
+                    if not await self._logs.append(self.id, *self.unwritten[0]):
+                        return
+                    del self.unwritten[0]
+            if is_last or not self.unwritten:
+                return
+            await anyio.sleep(0.2)
+
+
+async def read_log(logs: RunLogs, log_id: str) -> list[StreamChunk]:
+    lines: list[str] = []
+    while more := await with_retries(logs.read, log_id, len(lines), 0):
+        lines += more
+    return parse_lines(lines)
+
+
+def parse_lines(lines: Iterable[str]) -> list[StreamChunk]:
+    return [StreamChunk.from_dict(json.loads(line)) for line in lines]
+
+
+def notes_in(chunks: Iterable[StreamChunk]) -> list[Message]:
+    """Returns a note of each tool call that `chunks` show."""
+    calls: dict[str, MadeCall] = {}
+    for chunk in chunks:
+        if chunk.kind == "tool_call":
+            request = ToolCall(chunk.metadata["tool"], chunk.content, id=chunk.metadata["call_id"])
+            calls[request.id] = MadeCall(chunk.node_name, request, None)
+        elif chunk.kind == "tool_result" and (call := calls.get(chunk.metadata["call_id"])):
+            result = Message("tool", chunk.content, failed=chunk.metadata["failed"])
+            calls[call.request.id] = attrs.evolve(call, result=result)
+    return [note_of(call, call.caller) for call in calls.values()]

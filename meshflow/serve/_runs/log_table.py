@@ -1,148 +1,144 @@
-"""Reading a run's log from any replica, and ending the log of a run whose replica has died."""
+"""The run table of an App without a journal. A run's row is the header of its log."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk, result_metadata
-from meshflow._data.messages import Message, ToolCall
-from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.open_nodes import NodeState, OpenNodes
-from meshflow._data.results import Result, Status
-from meshflow._data.usage import Usage
+from meshflow._data.results import Result
+from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._engine.job import Job
 from meshflow._journal.encoding import load
+from meshflow._journal.served_queries import Poll, RunRow
+from meshflow._nodes.options import RunOptions, recorder_of
 from meshflow._util.timings import timings
-from meshflow.serve._runs.log import chunk_line, log_failure, sse, to_line
-from meshflow.serve._runs.runner import summary
+from meshflow.serve._runs.errors import Conflict, UnknownRun
+from meshflow.serve._runs.inputs import Input, Stop
+from meshflow.serve._runs.log import LOG_LOST, LogWriter, chunk_line, notes_in, read_log, to_line
 from meshflow.serve._runs.store import LogHeader, RunLogs, StoreError, with_retries
-from meshflow.serve._web.files import served_message
-from meshflow.serve._web.response import Write
+from meshflow.serve._runs.table import AttemptEnd, ServedAttempt, StoredRun
+from meshflow.serve._runs.view import served_message, summary_of, without_opaque
 
-READER_PATIENCE = 3
-"""A follower waits for the store this many times as long as a run does."""
 GONE = "the server that was running this has gone"
+RUNS_PER_TRIP = 1000
+"""Redis does nothing else while it renews leases, and needs a few milliseconds for this many."""
+UNKNOWN_USAGE = Usage(estimated=True)
+NEW_SUMMARY = to_line(summary_of("running", NO_USAGE))
 
-_UNKNOWN = Usage(estimated=True)
 
+class LogTable:
+    """The runs in `alive` are this replica's, even if a busy loop has let their leases lapse."""
 
-@attrs.frozen
-class LogReader:
-    store: RunLogs
-    name: str
-    """The served node's."""
-    local: Container[str]
-    """Runs that are known to be alive, even if a busy event loop has let their leases lapse."""
+    needs_log, outlives_process = True, False
 
-    async def look_up(self, run_id: str) -> LogHeader | None:
+    def __init__(self, logs: RunLogs, name: str, alive: Container[str]) -> None:
+        self._logs = logs
+        self._name = name
+        self._alive = alive
+
+    def new_attempt(
+        self, run_id: str, owner: str, options: RunOptions, *, is_attached: bool
+    ) -> ServedAttempt:
+        return ServedAttempt(
+            table=self,
+            run_id=run_id,
+            recorder=recorder_of(options, run_id, owner),  # `prepare` may give a journal of its own
+            log=LogWriter(self._logs, run_id, writes_late=True),
+            is_attached=is_attached,
+        )
+
+    async def create(self, attempt: ServedAttempt, owner: str, job: Job) -> None:
+        await attempt.log.create(owner, NEW_SUMMARY)
+
+    async def take(self, run_id: str) -> RunRow:
+        """Nothing is saved from which to resume a run, so this ends one whose replica has died."""
+        if (header := await self._header(run_id)) is None:
+            raise UnknownRun
+        return _row(run_id, header)
+
+    async def post(self, run_id: str, *inputs: Input) -> RunRow:
+        row = await self.take(run_id)
+        if not all(isinstance(each, Stop) for each in inputs):
+            raise Conflict("the run cannot wait for a verdict")
+        if row.has_ended:
+            return row
+        await with_retries(self._logs.request_stop, run_id)
+        return attrs.evolve(row, is_stopped=True)
+
+    async def finish(self, attempt: ServedAttempt, end: AttemptEnd) -> RunRow | None:
+        await attempt.log.append(end.lines, to_line(end.summary), is_last=True)
+        return RunRow(id=attempt.run_id, state="ended") if attempt.log.is_kept else None
+
+    async def read(self, run_id: str) -> StoredRun | None:
+        if (header := await self._header(run_id)) is None:
+            return None
+        row, summary = _row(run_id, header), without_opaque(json.loads(header.summary))
+        return StoredRun(table=self, row=row, summary=summary, logged=header.length)
+
+    async def read_saved_stream(self, row: RunRow) -> list[str]:
+        raise StoreError("the log has been lost, and it was the only copy")
+
+    async def poll(self, held: Sequence[ServedAttempt], followed: Sequence[str]) -> Poll:
+        """Renew the leases of the logs. A follower reads its own row, when its log falls silent."""
+        leased, stopped = [each for each in held if each.log.is_created and each.log.is_kept], []
+        for first in range(0, len(leased), RUNS_PER_TRIP):
+            batch, error = leased[first : first + RUNS_PER_TRIP], StoreError(LOG_LOST)
+            try:
+                stops = await with_retries(self._logs.renew, [each.log.id for each in batch])
+            except Exception as raised:  # anything but a StoreError would bring down the App
+                stops, error = [None] * len(batch), raised  # type: ignore[assignment]
+            for attempt, stop in zip(batch, stops, strict=True):
+                if stop:
+                    stopped.append(RunRow(id=attempt.run_id, state="running", is_stopped=True))
+                elif stop is None and not attempt.log.is_ending:
+                    attempt.log.lose(error)
+        return Poll(stopped=stopped)
+
+    async def _header(self, run_id: str) -> LogHeader | None:
         has_waited = False
         while True:
-            record = await with_retries(self.store.header, run_id)
-            if record is None or record.finished or record.leased or run_id in self.local:
-                return record
+            header = await with_retries(self._logs.header, run_id)
+            if header is None or header.finished or header.leased or run_id in self._alive:
+                return header
             if has_waited:
-                await self._close_abandoned(run_id, record)
+                await self._end_abandoned(run_id, header)
             else:  # if it was the store that was away, the run's replica is about to write
                 has_waited = True
                 await anyio.sleep(timings.log_read)
 
-    async def _read(self, run_id: str, after: int, wait: float) -> list[str]:
-        """It outlasts the run's own patience with the store, and so learns how the run ended."""
-        for _ in range(READER_PATIENCE - 1):
-            with suppress(StoreError):
-                return await with_retries(self.store.read, run_id, after, wait)
-        return await with_retries(self.store.read, run_id, after, wait)
-
-    async def follow(self, run_id: str, cursor: Cursor, write: Write) -> None:
-        """Write the events past `cursor` as SSE. Whatever happens, the last is `done`."""
-        wait = 0.0
-        try:
-            while True:
-                if events := await self._read(run_id, cursor.position, wait):
-                    numbered = enumerate(events, cursor.position + 1)
-                    await write("".join(sse(event, position) for position, event in numbered))
-                    cursor.position += len(events)
-                    cursor.is_done = json.loads(events[-1])["kind"] == "done"
-                    if cursor.is_done:
-                        return
-                    wait = timings.log_read
-                    continue
-                record, wait = await self.look_up(run_id), timings.log_read
-                if record is None or record.length < cursor.position + record.finished:
-                    raise StoreError("the log has been lost")
-        except StoreError as error:
-            log_failure(f"following the run {run_id}", error)
-        await write(
-            self.unlogged_ending("failed", "LogUnavailable", "the run's log is unavailable")
-        )
-
-    def unlogged_ending(self, status: Status, kind: str, message: str) -> str:
-        """An ending for one reader. It is not in the log, and so has no positions."""
-        error = error_chunk(message, kind, self.name, _UNKNOWN)
-        done = done_chunk(self.name, Result(status=status, usage=_UNKNOWN))
-        return "".join(sse(chunk_line(chunk)) for chunk in (error, done))
-
-    async def chunks(self, run_id: str) -> list[StreamChunk]:
-        """The whole log so far."""
-        events: list[str] = []
-        while more := await with_retries(self.store.read, run_id, len(events), 0):
-            events += more
-        return [StreamChunk.from_dict(json.loads(event)) for event in events]
-
-    async def _close_abandoned(self, run_id: str, record: LogHeader) -> None:
-        chunks = await self.chunks(run_id)
-        usage = load(Usage, json.loads(record.summary)["usage"]) + _UNKNOWN
-        ending = [chunk_line(chunk) for chunk in _ending(chunks, self.name, usage)]
-        notes = [served_message(note_of(call, call.caller)) for call in calls_in(chunks)]
-        state = to_line(summary("failed", usage) | {"messages": notes})
-        # If this is refused, another reader was quicker, or the replica is alive after all.
-        await with_retries(self.store.append, run_id, record.length, ending, state, True)
+    async def _end_abandoned(self, run_id: str, header: LogHeader) -> None:
+        chunks = await read_log(self._logs, run_id)
+        usage = load(Usage, json.loads(header.summary)["usage"]) + UNKNOWN_USAGE
+        lines = list(map(chunk_line, _closing_chunks(chunks, self._name, usage)))
+        notes = list(map(served_message, notes_in(chunks)))
+        summary = to_line(summary_of("failed", usage) | {"messages": notes})
+        # If the store refuses this, another reader was quicker, or the replica is alive after all.
+        await with_retries(self._logs.append, run_id, header.length, lines, summary, True)
 
 
-@attrs.define
-class Cursor:
-    position: int
-    is_done: bool = False
+def _row(run_id: str, header: LogHeader) -> RunRow:
+    return RunRow(id=run_id, owner=header.owner, state="ended" if header.finished else "running")
 
 
-def calls_in(chunks: Iterable[StreamChunk]) -> Iterable[MadeCall]:
-    calls: dict[str, MadeCall] = {}
-    for chunk in chunks:
-        if chunk.kind == "tool_call":
-            request = ToolCall(chunk.metadata["tool"], chunk.content, id=chunk.metadata["call_id"])
-            calls[request.id] = MadeCall(chunk.node_name, request, None)
-        elif chunk.kind == "tool_result" and (call := calls.get(chunk.metadata["call_id"])):
-            result = Message("tool", chunk.content, failed=chunk.metadata["failed"])
-            calls[call.request.id] = attrs.evolve(call, result=result)
-    return calls.values()
-
-
-def _ending(chunks: Iterable[StreamChunk], name: str, usage: Usage) -> Iterator[StreamChunk]:
-    closing, outputs = _closing_chunks(chunks)
-    yield from closing
-    yield error_chunk(GONE, "ReplicaLost", name, usage)
-    yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))
-
-
-def _closing_chunks(chunks: Iterable[StreamChunk]) -> tuple[list[StreamChunk], dict[str, str]]:
-    """What closes everything that `chunks` leave open, and each agent's latest text."""
-    left_open, closing = OpenNodes(), []
-    latest: dict[str, NodeState] = {}
+def _closing_chunks(
+    chunks: Iterable[StreamChunk], name: str, usage: Usage
+) -> Iterator[StreamChunk]:
+    """Close everything that `chunks` leave open, and then the run."""
+    left_open, latest = OpenNodes(), dict[str, NodeState]()
     for chunk in chunks:
         if (node := left_open.add(chunk)) is not None and chunk.is_token:
             latest[chunk.node_name] = node
-
     for (_, call_id), call in left_open.calls.items():
-        data = {"tool": call.metadata["tool"], "call_id": call_id}
-        data |= result_metadata("interrupted")
-        closing.append(
-            attrs.evolve(call, kind="tool_result", content="result unknown", metadata=data)
-        )
+        data = {"tool": call.metadata["tool"], "call_id": call_id, **result_metadata("interrupted")}
+        yield attrs.evolve(call, kind="tool_result", content="result unknown", metadata=data)
     for node in reversed(left_open.nodes.values()):
-        text, data = "".join(node.parts), _UNKNOWN.to_dict()
-        closing.append(attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=data))
-    return closing, {agent: "".join(node.parts) for agent, node in latest.items()}
+        text, data = "".join(node.parts), UNKNOWN_USAGE.to_dict()
+        yield attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=data)
+    yield error_chunk(GONE, "ReplicaLost", name, usage)
+    outputs = {agent: "".join(node.parts) for agent, node in latest.items()}
+    yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))

@@ -1,156 +1,200 @@
-"""What an App holds while it is up: its runs, its followers, and the way to end them all."""
+"""What one process holds while it serves: its runners, its followers, and the way to end them."""
 
 from __future__ import annotations
 
 import signal
 import threading
 from collections import ChainMap
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from types import FrameType
+from typing import Any
 
 import anyio
-from starlette.exceptions import HTTPException
+import attrs
 
+from meshflow._engine.run import Run
+from meshflow._journal.journal import Journal
+from meshflow._journal.queue import RunQueue
+from meshflow._journal.served_queries import RunRow
+from meshflow._nodes.node import Node
+from meshflow._nodes.options import RunOptions
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.leases import keep_leases
-from meshflow.serve._runs.log import log_failure
-from meshflow.serve._runs.log_table import Cursor, LogReader
-from meshflow.serve._runs.runner import SHUTTING_DOWN, STOPPED, Runner
-from meshflow.serve._runs.store import RunLogs, Store, open_store, with_retries
+from meshflow._util.timings import timings
+from meshflow.serve._runs.errors import Busy, Refusal, ShuttingDown, log_failure
+from meshflow.serve._runs.follower import START, Follower, Position
+from meshflow.serve._runs.log_table import LogTable
+from meshflow.serve._runs.runner import STOPPED, Runner
+from meshflow.serve._runs.seen import Seen
+from meshflow.serve._runs.store import RunLogs, Store, open_store
+from meshflow.serve._runs.table import ServedAttempt, StoredRun
 from meshflow.serve._runs.view import ClientView
-from meshflow.serve._web.response import Write
 
 FOLLOWERS_PER_RUN = 10
 """A replica takes this many followers for each run that it could hold."""
 
 
+@attrs.frozen(kw_only=True, repr=False)
+class ServiceConfig:
+    """See `App`, which checks these."""
+
+    node: Node[Any]
+    store: Store
+    max_runs: int
+    background_timeout: float | None
+    journal: Journal | None
+    can_pause: bool
+    """Runs have a journal. Without `journal`, the service keeps one in memory."""
+    queue: RunQueue | None
+    debug: bool
+    resume_settings: Callable[[str, str], Awaitable[RunOptions]]
+    """Given an owner and a run's id, it returns the keywords of an attempt without a request."""
+    may_have_on_end: bool
+
+
 class Replica:
-    def __init__(self, name: str, store: RunLogs, tasks: TaskGroup, max_runs: int) -> None:
-        self.store = store
+    def __init__(self, config: ServiceConfig, logs: RunLogs, tasks: TaskGroup) -> None:
+        self.config = config
+        self.logs = logs
         self.runners: dict[str, Runner] = {}
+        self.followers: set[Follower] = set()
+        self.on_attempt_end: Callable[[Runner], None] = lambda runner: None
         self._owing: dict[str, Runner] = {}
-        """Those that have ended, and whose last events the store has yet to take."""
-        self.reader = LogReader(store, name, ChainMap(self.runners, self._owing))
-        self._closing = anyio.Event()
+        """The runners that have ended, and whose last events the store has yet to take."""
+        self.log_table = LogTable(logs, config.node.name, ChainMap(self.runners, self._owing))
         self._tasks = tasks
-        self._max_runs = max_runs
+        self._closing = anyio.Event()
         self._starting: set[str] = set()
-        self._followers: dict[anyio.CancelScope, str | None] = {}
-        self._renewing = anyio.CancelScope()
-        """Around the task that keeps the leases, which lasts as long as there are runners."""
+        self._is_renewing = False
+        self._idle = anyio.CancelScope()
+        """It is around the wait between two renewals, which a shutdown need not sit out."""
+
+    # Runners
 
     @property
     def room(self) -> int:
         """How many more runs it would take."""
         taken = len(self._starting) + len(self.runners)
-        return 0 if self._closing.is_set() else max(self._max_runs - taken, 0)
+        return 0 if self._closing.is_set() else max(self.config.max_runs - taken, 0)
 
     def has(self, run_id: str) -> bool:
         return run_id in self.runners or run_id in self._starting
 
     @contextmanager
-    def place(self, run_id: str, *, is_limited: bool = True) -> Iterator[None]:
-        """Keep a run's place while it is got ready for `launch`, or refuse."""
+    def slot(self, run_id: str, *, is_limited: bool = True) -> Iterator[None]:
+        """Keep a slot for a run until its `launch`, or refuse."""
         if is_limited and not self.room:
-            raise self._refusal("runs", self._max_runs)
+            raise self._refusal("runs", self.config.max_runs)
         self._starting.add(run_id)
         try:
             yield
         finally:
             self._starting.remove(run_id)
 
-    def launch(self, runner: Runner) -> None:
+    def launch(self, attempt: ServedAttempt, run: Run, *, could_pause: bool = False) -> Runner:
+        debug, seen = self.config.debug, Seen(attempt.shown) if attempt.number else None
+        view = ClientView(run, attempt.run_id, debug=debug, could_pause=could_pause, seen=seen)
+        runner = self.runners[attempt.run_id] = Runner(attempt, view)
         self._tasks.start_soon(self._keep, runner, name="meshflow served run")
-        if not self.runners:
-            self._renewing = anyio.CancelScope()
-            self._tasks.start_soon(self._keep_leases, self._renewing, name="meshflow leases")
-        self.runners[runner.id] = runner
+        if not self._is_renewing:
+            self._is_renewing = True
+            self._tasks.start_soon(self._keep_leases, name="meshflow leases")
         if self._closing.is_set():
-            runner.shut_down()
-
-    async def start(self, view: ClientView, owner: str, *, attached: bool) -> Runner:
-        with self.place(view.run_id):
-            runner = Runner(self.store, view, attached=attached)
-            await runner.create_log(owner)
-            self.launch(runner)
+            self._shut_down(runner)
         return runner
 
-    async def stop(self, run_id: str) -> None:
-        if run_id in self.runners:
-            self.runners[run_id].stop(STOPPED)
-        else:
-            await with_retries(self.store.request_stop, run_id)
-
-    @contextmanager
-    def follower(self, ends_with: str | None) -> Iterator[anyio.CancelScope]:
-        """Take a follower's place, or refuse. Yields a scope that a shutdown cancels.
-
-        Args:
-            ends_with: A run that a shutdown ends. If it is this replica's, the follower is left
-                to read that end.
-        """
-        limit = self._max_runs * FOLLOWERS_PER_RUN
-        if self._closing.is_set() or len(self._followers) >= limit:
-            raise self._refusal("followers", limit)
-        self._followers[scope := anyio.CancelScope()] = ends_with
-        try:
-            yield scope
-        finally:
-            del self._followers[scope]
-
-    async def follow(self, run_id: str, after: int, scope: anyio.CancelScope, write: Write) -> None:
-        cursor = Cursor(after)
-        with scope:
-            await self.reader.follow(run_id, cursor, write)
-        if scope.cancelled_caught and not cursor.is_done:
-            message = f"{SHUTTING_DOWN}; the run may be going on elsewhere"
-            await write(self.reader.unlogged_ending("cancelled", "ServerShutdown", message))
-
-    def shut_down(self) -> None:
-        self._closing.set()
-        for runner in self.runners.values():
-            runner.shut_down()
-        for scope, run_id in self._followers.items():
-            if run_id not in self.runners:
-                scope.cancel()
+    def obey(self, row: RunRow) -> None:
+        """Stop the run if `row` says so and it is at work here."""
+        if row.is_stopped and (runner := self.runners.get(row.id)) is not None:
+            runner.stop(STOPPED)
 
     async def _keep(self, runner: Runner) -> None:
         try:
             await runner.main()
         finally:
             del self.runners[runner.id]
-            if not self.runners:
-                self._renewing.cancel()
-        if runner.owes_events:
+            self.on_attempt_end(runner)
+            if self._closing.is_set() and not self.runners:
+                self._idle.cancel()
+        if runner.attempt.log.unwritten:
             self._owing[runner.id] = runner
             self._tasks.start_soon(self._log_late, runner, name="meshflow late log")
-        await runner.report_again(self._closing)
+        if runner.unreported is not None:
+            await runner.unreported.keep_trying(self._closing)
 
     async def _log_late(self, runner: Runner) -> None:
         try:
-            await runner.log_late(self._closing)
+            await runner.attempt.log.write_late(self._closing)
         except Exception as error:  # it would bring down every other run
             log_failure(f"logging the run {runner.id}", error)
         finally:
             del self._owing[runner.id]
 
-    async def _keep_leases(self, scope: anyio.CancelScope) -> None:
-        with scope:
-            await keep_leases(self.store, self.runners.values())
+    async def _keep_leases(self) -> None:
+        """Renew the leases of all the logs together, for as long as there are any."""
+        while self.runners:
+            with anyio.CancelScope() as self._idle:
+                await anyio.sleep(timings.poll)
+                held = [runner.attempt for runner in self.runners.values()]
+                for row in (await self.log_table.poll(held, ())).stopped:
+                    self.obey(row)
+            for runner in self.runners.values():
+                runner.check()
+        self._is_renewing = False
 
-    def _refusal(self, what: str, limit: int) -> HTTPException:
+    # Followers
+
+    @contextmanager
+    def follower(self, run: StoredRun, at: Position = START) -> Iterator[Follower]:
+        """Take a follower's slot, or refuse."""
+        limit = self.config.max_runs * FOLLOWERS_PER_RUN
+        if self._closing.is_set() or len(self.followers) >= limit:
+            raise self._refusal("followers", limit)
+        self.followers.add(follower := Follower(self.logs, self.config.node.name, run, at))
+        del run  # or each follower would hold on to a summary
+        try:
+            yield follower
+        finally:
+            self.followers.remove(follower)
+
+    # The end
+
+    def shut_down(self) -> None:
         if self._closing.is_set():
-            return HTTPException(503, SHUTTING_DOWN)
-        return HTTPException(429, f"the server is at its {limit} {what}", {"Retry-After": "1"})
+            return
+        self._closing.set()
+        ending = {runner.id for runner in self.runners.values() if self._shut_down(runner)}
+        for follower in self.followers:
+            if follower.run_id not in ending:  # the others are left to read that end
+                follower.scope.cancel()
+        if not self.runners:
+            self._idle.cancel()
+
+    def _shut_down(self, runner: Runner) -> bool:
+        """Returns whether the run ends, rather than being suspended."""
+        if is_suspended := runner.shut_down():
+            self._tasks.start_soon(_cut_if_slow, runner, name="meshflow suspending")
+        return not is_suspended
+
+    def _refusal(self, what: str, limit: int) -> Refusal:
+        if self._closing.is_set():
+            return ShuttingDown()
+        return Busy(f"the server is at its {limit} {what}")
+
+
+async def _cut_if_slow(runner: Runner) -> None:
+    with anyio.move_on_after(timings.suspend):
+        await runner.ended.wait()
+    if runner.run.result is None:
+        runner.run.pause()
 
 
 @asynccontextmanager
-async def open_replica(name: str, store: Store, max_runs: int) -> AsyncIterator[Replica]:
-    async with open_store(store) as logs, TaskGroup() as tasks:
-        replica = Replica(name, logs, tasks, max_runs)
+async def open_replica(config: ServiceConfig) -> AsyncIterator[Replica]:
+    async with open_store(config.store) as logs, TaskGroup() as tasks:
+        replica = Replica(config, logs, tasks)
         try:
             with _before_exit_signals(partial(current_loop().call_soon, replica.shut_down)):
                 yield replica

@@ -9,17 +9,17 @@ import attrs
 
 from meshflow._data.results import Result
 from meshflow._engine.hooks import ON_END_SECONDS, OnEnd, call_on_end
+from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.database import StorageError
-from meshflow._journal.lease import Lease
 from meshflow._util.timings import timings
-from meshflow.serve._runs.log import log_failure
+from meshflow.serve._runs.errors import log_failure
 
 
 @attrs.frozen
 class Unreported:
     on_end: OnEnd
     result: Result[Any]
-    lease: Lease | None
+    recorder: RunRecorder
 
     async def keep_trying(self, closing: anyio.Event) -> None:
         """Once `closing` is set, it makes one last try."""
@@ -32,17 +32,16 @@ class Unreported:
 
     async def report(self) -> bool:
         """Returns whether it is off this process's hands. A journal keeps two from doing it."""
-        lease, is_reported = self.lease, False
+        is_reported = False
         try:
-            if lease is not None and not await lease.begin_report(2 * ON_END_SECONDS):
+            if not await self.recorder.begin_report(2 * ON_END_SECONDS):
                 return True
             try:
                 await call_on_end(self.on_end, self.result)
                 is_reported = True
             except Exception as error:
                 log_failure(f"on_end of the run {self.result.run_id}", error)
-            if lease is not None:
-                await lease.end_report(is_reported=is_reported)
+            await self.recorder.end_report(is_reported=is_reported)
         except StorageError as error:
             log_failure(f"recording on_end of the run {self.result.run_id}", error)
         return is_reported

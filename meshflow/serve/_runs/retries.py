@@ -9,21 +9,16 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 
-import anyio
 import attrs
 
 from meshflow._data.files import File
 from meshflow._data.marks import turns_in
 from meshflow._data.messages import Message
-from meshflow._data.notes import note_of
-from meshflow.serve._runs.found import FoundRun
-from meshflow.serve._runs.log import log_failure
-from meshflow.serve._runs.log_table import calls_in
+from meshflow.serve._runs.errors import log_failure
 from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
 
 MAX_ITEMS = 100
 LONGEST_REASON = 2000
-POLL_SECONDS = 0.05
 
 
 @attrs.frozen
@@ -38,8 +33,8 @@ class Listing:
         return cls(store, _digest(owner, key))
 
     async def items(self) -> list[str]:
-        record = await with_retries(self.store.header, self.log_id)
-        return [] if record is None else list(json.loads(record.summary))
+        header = await with_retries(self.store.header, self.log_id)
+        return [] if header is None else list(json.loads(header.summary))
 
     async def add(self, item: str) -> None:
         try:
@@ -95,14 +90,3 @@ class RefusedTasks:
     def _listing(self, task: str, files: Iterable[File]) -> Listing:
         contents = [hashlib.sha256(file.data).hexdigest() for file in files]
         return Listing.under(self._store, self._owner, f"refused {_digest(task.strip(), contents)}")
-
-
-async def notes_of(runs: Iterable[FoundRun]) -> list[Message]:
-    """Of the calls of `runs`, which are first stopped, since another is to take their place."""
-    notes = []
-    for run in runs:
-        await run.stop()
-        while (chunks := await run.final_chunks()) is None:  # noqa: ASYNC110  (any replica ends it)
-            await anyio.sleep(POLL_SECONDS)
-        notes += [note_of(call, call.caller) for call in calls_in(chunks)]
-    return notes

@@ -1,4 +1,4 @@
-"""An attempt's stream, as the journal keeps it for readers who find the log gone."""
+"""An attempt's stream as a journal keeps it, and the one rule for what a client has seen."""
 
 from __future__ import annotations
 
@@ -15,11 +15,17 @@ class SavedStream:
     """A reply is one token in it. Reasoning, progress and what was taken back are left out."""
 
     def __init__(self) -> None:
+        self.sent: list[StreamChunk] | None = None
+        """What its client had been sent when it left, if it has."""
         self._items: list[tuple[StreamChunk, list[str]]] = []
         self._replies: dict[int, list[str]] = {}
         """The tokens of the reply that each node is writing."""
 
-    def add(self, chunk: StreamChunk) -> None:
+    def add(self, chunks: Iterable[StreamChunk]) -> None:
+        for chunk in chunks:
+            self._add(chunk)
+
+    def _add(self, chunk: StreamChunk) -> None:
         if chunk.is_token and chunk.node_id in self._replies:
             self._replies[chunk.node_id].append(chunk.content)
         elif chunk.kind == "restart":

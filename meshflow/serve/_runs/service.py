@@ -1,197 +1,187 @@
-"""What requests do to durable runs: start, answer and follow them."""
+"""The service's whole interface. Every route goes through it, with or without a journal."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+import re
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
-import anyio
-from starlette.exceptions import HTTPException
+import attrs
 
+from meshflow._data.files import checked_files
+from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
-from meshflow._journal.database import StorageError
-from meshflow._journal.journal import Journal
+from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.queue import open_queue
-from meshflow._journal.served_queries import RunRow
+from meshflow._journal.schema import create_served_tables
+from meshflow._nodes.crew.crew import Crew, missing_inputs
+from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions
-from meshflow._util.task_group import TaskGroup
-from meshflow.serve._config import Config
-from meshflow.serve._durable.catching_up import catch_up, what_is_lacking
-from meshflow.serve._durable.job import job_entries
-from meshflow.serve._runs.arrears import keep_reporting
-from meshflow.serve._runs.dispatcher import Dispatcher
-from meshflow.serve._runs.follower import Follower, Position, SavedEvents
-from meshflow.serve._runs.journal_table import Conflict, ServedRuns, UnknownRun
-from meshflow.serve._runs.log import log_failure
-from meshflow.serve._runs.replica import Replica, open_replica
-from meshflow.serve._runs.responses import Following, Renderer, run_header
-from meshflow.serve._runs.runner import SHUTTING_DOWN, Runner, new_run_id
-from meshflow.serve._web.bodies import Answers
-from meshflow.serve._web.response import Write
+from meshflow.serve._runs.errors import Conflict, InvalidInput, ShuttingDown, UnknownRun
+from meshflow.serve._runs.follower import Follower, Position
+from meshflow.serve._runs.inputs import Input, Stop
+from meshflow.serve._runs.log import notes_in, parse_lines, read_log
+from meshflow.serve._runs.replica import Replica, ServiceConfig, open_replica
+from meshflow.serve._runs.retries import Listing, RefusedTasks
+from meshflow.serve._runs.runner import Runner
+from meshflow.serve._runs.table import RunTable, StoredRun
+
+if TYPE_CHECKING:
+    from meshflow.serve._runs.dispatcher import Dispatcher
 
 MEMORY_TTL = 3600
-NEXT = "next"
-"""The key of an entry."""
+
+_RUN_ID = re.compile(r"[\w-]{24}", re.ASCII)
 
 
-class DurableRuns:
-    def __init__(
-        self, config: Config, replica: Replica, served: ServedRuns, dispatcher: Dispatcher
-    ) -> None:
-        self.served = served
-        self.dispatcher = dispatcher
-        self._config = config
-        self._replica = replica
-        self._launcher = dispatcher.launcher
-        self._saved = SavedEvents(served)
+def new_run_id() -> str:
+    run_id = secrets.token_urlsafe(18)
+    return new_run_id() if run_id.startswith("-") else run_id  # which a command takes for a flag
+
+
+class Runs:
+    """Its methods raise a `Refusal`, or `StoreError` or `StorageError` if a store is away."""
+
+    def __init__(self, replica: Replica, dispatcher: Dispatcher | None) -> None:
+        self.replica = replica
+        self._config = replica.config
+        self._dispatcher = dispatcher
+        # With a journal, the logs still have the runs that cannot pause, and those from before it.
+        self._tables: list[RunTable] = [replica.log_table]
+        if dispatcher is not None:
+            self._tables.insert(0, dispatcher.table)
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        """Use it for a run that has asked something, since only a journal's runs can."""
+        if self._dispatcher is None:
+            raise Conflict("this server's runs cannot wait for a verdict")
+        return self._dispatcher
 
     async def start(
-        self, job: Job, options: RunOptions, owner: str, background: bool
-    ) -> Runner | str:
-        lease = self.served.new_lease(new_run_id())
-        stream = self._launcher.open(job, options, lease)
-        if background and self._config.queue is not None:
-            self.dispatcher.pass_on(await self.served.create(lease.run_id, owner, job_entries(job)))
-            return lease.run_id
-        with self._replica.place(lease.run_id):
-            is_attached = not background
-            taken = await self.served.create_and_take(
-                lease, owner, job_entries(job), is_attached=is_attached
-            )
-            terms = self._launcher.terms(lease, taken, is_attached=is_attached)
-            return self._launcher.launch(stream, terms)
+        self, job: Job, owner: str, settings: RunOptions, *, attached: bool, durable: bool
+    ) -> tuple[str, Runner | None]:
+        """Returns the run's id, and with `attached` its runner, which the caller must `leave`.
 
-    async def answer(self, run_id: str, verdicts: Mapping[str, object]) -> None:
-        """The run goes on in the background."""
-        self.dispatcher.pass_on(await self.served.answer(run_id, verdicts))
+        Without `durable`, the client could neither answer a pause nor read a resume. So a call
+        that needs approval is denied, and the run is spared the cost of a journal.
+        """
+        replica, table = self.replica, self._tables[0 if durable else -1]
+        if not durable:
+            settings["approve"] = settings.get("approve") or _deny
+        if not attached and settings.get("timeout") is None:
+            settings["timeout"] = self._config.background_timeout
+        asked, job = job, self._completed(await self._with_true_history(job, owner), settings)
+        attempt = table.new_attempt(run_id := new_run_id(), owner, settings, is_attached=attached)
+        # This comes before anything is stored, since it finds fault with the settings.
+        run = start(self._config.node, job, settings, attempt.recorder)
+        if self._config.queue is not None and durable and not attached:
+            self.dispatcher.pass_on(await self.dispatcher.table.create_due(run_id, owner, job))
+            return run_id, None
+        with replica.slot(run_id):
+            await table.create(attempt, owner, job)
+            runner = replica.launch(attempt, run, could_pause=durable and table.needs_log)
+        if job.message_key:
+            runner.on_first_call = Listing.under(replica.logs, owner, job.message_key).add
+        if job.resends_refused:
+            refused = RefusedTasks(replica.logs, owner)
+            runner.on_refused_task = partial(refused.add, asked.task or "", asked.files)
+        return run_id, runner if attached else None
 
-    async def answer_attached(
-        self, run: RunRow, verdicts: Mapping[str, object], sent: Answers
-    ) -> Runner | None:
-        """Returns the next attempt, unless the run is going on without this client, or has."""
-        if not verdicts:
-            return None
-        before = self._replica.runners.get(run.id)
-        if before is not None and before.view.run.result is not None:
-            await before.ended.wait()  # a client may answer as soon as it has read of the pause
-        options = await self._launcher.settings(run.owner, run.id)
-        if self._replica.room and not self._replica.has(run.id):
-            with self._replica.place(run.id), suppress(Conflict):
-                lease = self.served.new_lease(run.id)
-                taken = await self.served.answer_and_take(lease, verdicts)
-                self.dispatcher.look_again_for(run.id)
-                return self._launcher.resume_attached(
-                    lease, taken, options, answer_is_text=sent.answer_is_text
-                )
-        with suppress(Conflict):  # a repeat has overtaken this one
-            await self.answer(run.id, verdicts)
+    async def send(self, run_id: str, *inputs: Input) -> None:
+        """Put `inputs` in the run's inbox. If they let it go on, it does so in the background."""
+        for table in self._tables:
+            with suppress(UnknownRun):
+                self.replica.obey(row := await table.post(run_id, *inputs))
+                return None if table.needs_log else self.dispatcher.pass_on(row)
+        raise UnknownRun
+
+    async def get(self, run_id: str) -> StoredRun | None:
+        for table in self._tables if _RUN_ID.fullmatch(run_id) else ():
+            if (run := await table.read(run_id)) is not None:
+                return run
         return None
 
-    async def conclude(
-        self, run: RunRow, verdicts: Mapping[str, object], sent: Answers, renderer: Renderer
-    ) -> str:
-        """Bring a run to its end, since its client has moved on. Returns what the client lacks."""
-        texts: list[str] = []
+    async def list(self, owner: str, message_key: str) -> Sequence[StoredRun]:
+        """Returns the runs that have answered one of the owner's messages, and called a tool."""
+        run_ids = await Listing.under(self.replica.logs, owner, message_key).items()
+        return [run for run_id in run_ids if (run := await self.get(run_id)) is not None]
 
-        async def keep(text: str) -> None:
-            texts.append(text)
+    def follow(self, run: StoredRun, after: str = "") -> AbstractContextManager[Follower] | None:
+        """Returns `None` if no event will ever come after the one with the id `after`."""
+        at = Position.parse(after, run)
+        return None if run.row.has_ended and at.is_end_of(run) else self.replica.follower(run, at)
 
-        with suppress(UnknownRun):
-            if verdicts:
-                with suppress(Conflict):
-                    await self.answer(run.id, verdicts)
-            if not sent.gives_up:
-                await self._until_settled(run.id)
-            await self.dispatcher.stop(run.id)
-            await self._until_settled(run.id)
-            await what_is_lacking(self.served, renderer, sent, keep)
-        return "".join(texts)
+    async def until_settled(self, run_id: str) -> StoredRun | None:
+        """Wait until the run has paused or ended, on whichever replica."""
+        if (run := await self.get(run_id)) is None or run.row.is_settled:
+            return run
+        with self.replica.follower(run) as follower:
+            if not await follower.until_settled():
+                raise ShuttingDown
+        return await self.get(run_id)
 
-    async def next_run(self, sent: Answers) -> RunRow | None:
-        """The run that the message beside these verdicts has started, if this is a repeat."""
-        with suppress(UnknownRun):
-            _, saved = await self.served.read(sent.run_id, NEXT)
-            if saved is not None and saved["message_id"] == sent.message_id:
-                return await self.served.find(saved["run_id"])
-        return None
+    async def _with_true_history(self, job: Job, owner: str) -> Job:
+        """A client's history may hold a task that was refused, or lack calls that were made."""
+        history, notes = job.history, []
+        if job.resends_refused:
+            history = tuple(await RefusedTasks(self.replica.logs, owner).sift(history))
+        for dropped in await self.list(owner, job.message_key) if job.replaces else ():
+            with suppress(UnknownRun):
+                await self.send(dropped.row.id, Stop())
+                if (run := await self.until_settled(dropped.row.id)) is None:
+                    continue
+                if run.table.needs_log:
+                    notes += notes_in(await read_log(self.replica.logs, run.row.id))
+                else:
+                    notes += notes_in(parse_lines(await run.table.read_saved_stream(run.row) or ()))
+        if notes:
+            history = (*history, Message("user", job.task or ""), *notes)
+        return job if history is job.history else attrs.evolve(job, history=history)
 
-    async def note_next_run(self, sent: Answers, run_id: str) -> None:
-        with suppress(UnknownRun, StorageError):  # the run has begun, and needs its response
-            await self.served.put(
-                sent.run_id, {NEXT: {"message_id": sent.message_id, "run_id": run_id}}
-            )
-
-    async def _until_settled(self, run_id: str) -> None:
-        run = await self.served.find(run_id)
-        place, following = self._replica.follower(None), self._follower(run, Position())
-        with place as until_shutdown, until_shutdown, following as follower:
-            return await follower.until_settled()
-        raise HTTPException(503, SHUTTING_DOWN)
-
-    @contextmanager
-    def _follower(self, run: RunRow, at: Position) -> Iterator[Follower]:
-        logs, name = self._replica.store, self._config.node.name
-        self.dispatcher.followers.add(
-            follower := Follower(self.served, self._saved, logs, name, run, at)
+    def _completed(self, job: Job, settings: RunOptions) -> Job:
+        """The server's own history replaces the client's, and its files come first."""
+        node, task, inputs = self._config.node, job.task, job.inputs
+        if isinstance(node, Crew):
+            given = {**({} if task is None else {"task": task}), **(inputs or {})}
+            if missing := missing_inputs(node, given):
+                raise InvalidInput(f"`inputs` lacks {missing}")
+            inputs = {key: str(value) for key, value in given.items()}
+        elif inputs is not None:
+            raise InvalidInput("`inputs` is for a Crew; send `task`")
+        elif not ((task := task or "").strip() or job.files):
+            raise InvalidInput("without `files`, `task` is required, and must not be blank")
+        return attrs.evolve(
+            job,
+            task=task,
+            inputs=inputs,
+            history=settings.get("history", job.history),
+            files=(*checked_files(settings.get("files", ())), *job.files),
+            timeout=settings.get("timeout"),
         )
-        try:
-            yield follower
-        finally:
-            self.dispatcher.followers.remove(follower)
 
-    def events(self, run: RunRow, at: Position) -> Following:
-        return self._following(run, at, Follower.follow, {})
 
-    def catching_up(
-        self, run: RunRow, sent: Answers, renderer: Renderer, headers: Mapping[str, str]
-    ) -> Following:
-        follow = partial(catch_up, self.served, renderer, sent)
-        return self._following(run, Position(), follow, {**headers, **run_header(run.id)})
-
-    def _following(
-        self,
-        run: RunRow,
-        at: Position,
-        follow: Callable[[Follower, Write], Awaitable[None]],
-        headers: Mapping[str, str],
-    ) -> Following:
-        """It may end without a `done`, and the reader then connects again."""
-
-        async def produce(until_shutdown: anyio.CancelScope, write: Write) -> None:
-            try:
-                with self._follower(run, at) as follower, until_shutdown, suppress(UnknownRun):
-                    await follow(follower, write)
-            except StorageError as error:
-                log_failure(f"following the run {run.id}", error)
-
-        is_ended_by_shutdown = run.is_attached or self._config.journal is None
-        place = self._replica.follower(run.id if is_ended_by_shutdown else None)
-        return Following(place, produce, headers)
+async def _deny(call: ToolCall) -> str:
+    return "it needs a person's approval, which cannot be asked for in this chat"
 
 
 @asynccontextmanager
-async def open_durable_replica(config: Config) -> AsyncIterator[tuple[Replica, DurableRuns]]:
+async def open_runs(config: ServiceConfig) -> AsyncIterator[Runs]:
+    """Leaving the block stops the runs, or suspends those that another process can resume."""
     async with AsyncExitStack() as stack:
+        journal, queue, dispatcher = config.journal, None, None
         # These come before any task group, which would wrap a failure to start.
-        journal = config.journal or stack.enter_context(Journal(":memory:", ttl=MEMORY_TTL))
-        served = ServedRuns(journal, config.node.name)
-        await served.create_tables()
-        queue = None
+        if config.can_pause:
+            journal = journal or stack.enter_context(Journal(":memory:", ttl=MEMORY_TTL))
+            await writer_of(journal).database.run(create_served_tables)
         if config.queue is not None:
             queue = await stack.enter_async_context(open_queue(config.queue))
-        opening = open_replica(config.node.name, config.store, config.max_runs)
-        async with opening as replica, TaskGroup() as tasks:
-            dispatcher = Dispatcher(config, replica, served, queue, tasks)
-            tasks.start_soon(dispatcher.keep_polling, name="meshflow poll")
-            if config.journal is not None and config.prepare_resume is not None:
-                tasks.start_soon(keep_reporting, dispatcher.launcher, name="meshflow reports")
-            if queue is not None:
-                tasks.start_soon(dispatcher.keep_queued, name="meshflow queue check")
-            try:
-                yield replica, DurableRuns(config, replica, served, dispatcher)
-            finally:
-                replica.shut_down()
-                while replica.runners:  # the poll goes on, so that a stop still reaches them
-                    await next(iter(replica.runners.values())).ended.wait()
-                tasks.cancel_scope.cancel()
+        replica = await stack.enter_async_context(open_replica(config))
+        if journal is not None:
+            from meshflow.serve._runs.dispatcher import open_dispatcher
+
+            dispatcher = await stack.enter_async_context(open_dispatcher(replica, journal, queue))
+        yield Runs(replica, dispatcher)

@@ -21,17 +21,16 @@ from meshflow._data.errors import (
     refuses_task,
 )
 from meshflow._data.files import File, mention
+from meshflow._data.marks import shown_message
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, note_of, noted_id
+from meshflow._data.usage import Usage
 from meshflow._engine.run import Run
 from meshflow._util.json_values import snapshot
-from meshflow.serve._runs.log import log_failure, logger
-from meshflow.serve._web.files import served_message
+from meshflow.serve._runs.errors import NOBODY_MAY_ANSWER, log_failure, logger
 
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
 _PLAIN_ERRORS = (RunTimeout, BudgetExceeded, ReplicaLost)
-
-NOBODY_MAY_ANSWER = "nobody may answer: the server needs --approvals or may_answer="
 
 
 @attrs.frozen
@@ -61,8 +60,7 @@ class RunView(Protocol):
     def answer_to(self) -> str:
         """The id under which the run takes verdicts. It is empty if the run takes none."""
 
-    @property
-    def has_seen(self) -> Callable[[StreamChunk], bool]:
+    def has_seen(self, chunk: StreamChunk) -> bool:
         """Whether the client has this chunk from before a pause. Ask once for each, in order."""
 
     @property
@@ -78,6 +76,15 @@ class RunView(Protocol):
         """Once the run has ended."""
 
 
+RunEvent = tuple[str | None, StreamChunk, str]
+"""An id, unless the log lacks the event; the chunk; and its JSON."""
+
+Render = Callable[[RunEvent], str]
+"""Turns one run's events into what its client is sent."""
+
+Renderer = Callable[[RunView], Render]
+
+
 @attrs.frozen
 class ClientView:
     """The `RunView` of a live stream, which also makes its chunks fit to send."""
@@ -87,9 +94,12 @@ class ClientView:
     debug: bool = attrs.field(default=False, kw_only=True)
     could_pause: bool = attrs.field(default=False, kw_only=True)
     """Whether it would wait for a person, if only its App took answers."""
-    has_seen: Callable[[StreamChunk], bool] = attrs.field(default=lambda _: False, kw_only=True)
+    seen: Callable[[StreamChunk], bool] | None = attrs.field(default=None, kw_only=True)
     _calls: dict[str, bool] = attrs.field(factory=dict, init=False)
     """By id, the tool calls that its chunks have shown, and whether they show their agents too."""
+
+    def has_seen(self, chunk: StreamChunk) -> bool:
+        return self.seen is not None and self.seen(chunk)
 
     @property
     def answer_to(self) -> str:
@@ -131,21 +141,22 @@ class ClientView:
         if not self.run_id:
             return chunk
         # A start's own time is replaced too, so that the times in one log never go backwards.
-        return attrs.evolve(chunk, metadata=chunk.metadata | {"time": time.time()})
+        head = chunk.kind, chunk.content, chunk.node_name, chunk.task_index
+        return StreamChunk(*head, chunk.metadata | {"time": time.time()}, node_id=chunk.node_id)
 
-    def messages(self) -> dict[str, Any]:
-        """The result's `messages`, and its `transcript` if that has more."""
+    def summary(self, done: StreamChunk) -> dict[str, Any]:
+        """Returns what `GET /runs/{id}` says of the result. `done` has its typed value."""
         result = self.run.result
         assert result is not None
         # An agent's own calls are in its `messages`, even those that it never came to announce.
         shown = self._calls | dict.fromkeys(call_ids(result.messages), True)
         messages = list(map(served_message, _without_quiet_calls(result.messages, shown)))
-        if result.transcript == result.messages:
-            return {"messages": messages}
-        transcript = list(map(served_message, _without_quiet_calls(result.transcript, shown)))
-        return {"messages": messages} | (
-            {} if transcript == messages else {"transcript": transcript}
-        )
+        summary = summary_of(result.status, result.total_usage)
+        summary |= {"output": result.output, "messages": messages}
+        if result.transcript != result.messages:
+            transcript = list(map(served_message, _without_quiet_calls(result.transcript, shown)))
+            summary |= {} if transcript == messages else {"transcript": transcript}
+        return summary | ({"value": done.metadata["value"]} if "value" in done.metadata else {})
 
     def _made_safe(self, chunk: StreamChunk) -> StreamChunk:
         match chunk.kind:
@@ -201,6 +212,25 @@ class ClientView:
         except Exception as error:  # its text is the output, which the client still gets
             log_failure("sending a value", error)
             return {}
+
+
+def summary_of(status: str, usage: Usage) -> dict[str, Any]:
+    """Returns what `GET /runs/{id}` says of a run that has no result."""
+    return {"status": status, "usage": usage.to_dict(), "output": "", "messages": []}
+
+
+def served_message(message: Message) -> dict[str, Any]:
+    """`opaque` may hold what middleware has masked or a guard has refused, so it stays here."""
+    shown, files = shown_message(message)
+    return shown.to_dict() | {"files": files} if files else shown.to_dict()
+
+
+def without_opaque(stored: dict[str, Any]) -> dict[str, Any]:
+    """A summary that the first release stored, whose `messages` still had it."""
+    for message in stored.get("messages", ()):
+        for each in (message, *message.get("tool_calls", ())):
+            each["opaque"] = {}
+    return stored
 
 
 def _advice(error: ModelError, files: tuple[File, ...]) -> str:

@@ -18,7 +18,6 @@ from meshflow._data.files import (
     likeliest_type,
     type_by_suffix,
 )
-from meshflow._data.marks import shown_message
 from meshflow._data.messages import Message
 from meshflow.serve._web.shedding import SHED
 
@@ -141,20 +140,6 @@ def _name_in(entry: object) -> object:
         case {"name": name} | {"filename": name} | {"file": {"filename": name}}:
             return name
     return None
-
-
-def served_message(message: Message) -> dict[str, Any]:
-    """`opaque` may hold what middleware has masked or a guard has refused, so it stays here."""
-    shown, files = shown_message(message)
-    return shown.to_dict() | {"files": files} if files else shown.to_dict()
-
-
-def without_opaque(stored: dict[str, Any]) -> dict[str, Any]:
-    """A summary that the first release stored, whose `messages` still had it."""
-    for message in stored.get("messages", ()):
-        for each in (message, *message.get("tool_calls", ())):
-            each["opaque"] = {}
-    return stored
 
 
 def with_notes(text: str, entries: Iterable[Any]) -> str:

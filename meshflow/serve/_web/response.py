@@ -72,6 +72,10 @@ async def has_left(receive: Receive) -> bool:
     return not scope.cancelled_caught
 
 
+def sse(data: str, event_id: str | None = None) -> str:
+    return f"data: {data}\n\n" if event_id is None else f"id: {event_id}\ndata: {data}\n\n"
+
+
 def json_response(
     data: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:

@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from meshflow._util.timings import timings
-from meshflow.serve._web.bodies import whole_number
 from meshflow.serve._web.shedding import Shedder
 
 BODIES_AT_ONCE = 16
@@ -46,7 +45,8 @@ class Uploads:
         return data
 
     async def _receive(self, request: Request, limit: int, most: int) -> bytearray:
-        if (whole_number(request.headers.get("content-length", "")) or 0) > most:
+        length = request.headers.get("content-length", "").strip()
+        if length.isdecimal() and float(length) > most:
             raise _too_large(limit)
         body, largest = bytearray(), max(limit, _USUAL_BYTES)
         shedder, received, held = Shedder(body, limit), 0, 0

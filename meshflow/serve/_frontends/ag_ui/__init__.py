@@ -1,4 +1,4 @@
-"""Reading an AG-UI request."""
+"""The AG-UI protocol. This module reads a request, and `events` renders the response."""
 
 from __future__ import annotations
 
@@ -19,49 +19,53 @@ from meshflow.serve._frontends.ag_ui.events import Translator, client_call_id
 from meshflow.serve._frontends.ag_ui.parts import read_content, upgrade_binary_parts
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
-    answers_to,
+    inputs_from,
     job_from,
     task_position,
-    verdict_of,
 )
-from meshflow.serve._runs.responses import Renderer
+from meshflow.serve._frontends.front_end import FrontEnd
+from meshflow.serve._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
 from meshflow.serve._runs.seen import tally
-from meshflow.serve._web.bodies import Answers
+from meshflow.serve._runs.view import Render, RunView
 from meshflow.serve._web.files import Forgiven, with_notes
 
 
-def begin(data: object, *, can_resume: bool = False) -> tuple[Job | Answers, Renderer]:
-    """What a `RunAgentInput` asks for, and what makes the renderer of that run's events."""
-    request = _validated(data)
-    messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
-    position = task_position(messages)
-    translator = Translator(request, position)
-    if not (can_resume and request.resume):
-        return job_from(messages, inputs(), answer_is_text=False), translator.begin
-    sent = answers_to(list(map(_answer, request.resume)), answer_is_text=False)
-    asked = {client_call_id(sent.run_id, answer.call_id) for answer in sent.answers}
-    asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
-    start = task_position(messages[:asked_at])
+class AgUi(FrontEnd):
+    path = "/ag-ui"
 
-    def has(run_id: str, chunks: list[StreamChunk]) -> Counter[str] | None:
-        if run_id != sent.run_id:
-            return _tally(run_id, request.messages[position:], chunks)
-        return None if asked_at is None else _tally(run_id, request.messages[start:], chunks)
+    def read(self, body: object) -> Job | Inputs:
+        request = _validated(body)
+        messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
+        position = task_position(messages)
+        self._translator = Translator(request, position)
+        if not (self.can_pause and request.resume):
+            return job_from(messages, inputs(), answer_is_text=False)
+        sent = inputs_from(map(_verdict, request.resume))
+        asked = {client_call_id(sent.run_id, verdict.call_id) for verdict in sent.verdicts}
+        asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
+        start = task_position(messages[:asked_at])
 
-    sent = attrs.evolve(sent, tally=has, must_end_well=True)
-    if asked_at is None or position is None or position < asked_at:
-        return sent, translator.begin
+        def has(run_id: str, chunks: list[StreamChunk]) -> Counter[str] | None:
+            if run_id != sent.run_id:
+                return _tally(run_id, request.messages[position:], chunks)
+            return None if asked_at is None else _tally(run_id, request.messages[start:], chunks)
 
-    def next_turn() -> Job:
-        known = _as_sent(translator.messages())
-        known.append(known.pop(position))
-        return job_from(known, inputs(), answer_is_text=False)
+        sent = attrs.evolve(sent, tally=has, must_end_well=True)
+        if asked_at is None or position is None or position < asked_at:
+            return sent
 
-    next_turn()  # so that a bad message is refused before the run is touched
-    gives_up = all(entry.status == "cancelled" for entry in request.resume)
-    message_id = request.messages[position].id
-    sent = attrs.evolve(sent, then=next_turn, message_id=message_id, gives_up=gives_up)
-    return sent, translator.begin
+        def next_turn() -> Job:
+            known = _as_sent(self._translator.messages())
+            known.append(known.pop(position))
+            return job_from(known, inputs(), answer_is_text=False)
+
+        next_turn()  # so that a bad message is refused before the run is touched
+        gives_up = all(entry.status == "cancelled" for entry in request.resume)
+        message_id = request.messages[position].id
+        return attrs.evolve(sent, then=next_turn, message_id=message_id, gives_up=gives_up)
+
+    def renderer(self, run: RunView) -> Render:
+        return self._translator.begin(run)
 
 
 def _as_sent(messages: Iterable[core.Message]) -> list[ClientMessage]:
@@ -91,15 +95,17 @@ def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk])
     return counts + texts
 
 
-def _answer(entry: core.ResumeEntry) -> tuple[str, object, object]:
+def _verdict(entry: core.ResumeEntry) -> Verdict:
     if entry.status == "cancelled":
-        return entry.interrupt_id, False, None
-    match verdict := entry.payload:
+        return Deny(entry.interrupt_id, value=None)
+    match entry.payload:
         case {"editedArgs": edited} if edited is not None:
-            verdict = None  # which is refused: to run the call unchanged would be a surprise
-        case {"approved": bool(approved), **rest}:
-            verdict = verdict_of(approved, rest.get("reason"))
-    return entry.interrupt_id, verdict, entry.payload
+            pass  # a tool's call refuses this, since to run it unchanged would be a surprise
+        case {"approved": True}:
+            return Approve(entry.interrupt_id, entry.payload)
+        case {"approved": False, **rest}:
+            return Deny(entry.interrupt_id, rest.get("reason"), entry.payload)
+    return Answer(entry.interrupt_id, entry.payload)
 
 
 def _validated(data: object) -> core.RunAgentInput:

@@ -13,9 +13,9 @@ from ag_ui import core
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
-from meshflow.serve._runs.log import sse, to_line
-from meshflow.serve._runs.runner import Event, Render
-from meshflow.serve._runs.view import RunView
+from meshflow.serve._runs.log import to_line
+from meshflow.serve._runs.view import Render, RunEvent, RunView
+from meshflow.serve._web.response import sse
 
 Fields = dict[str, object]
 """An event as it is sent. A message's deltas share theirs, which saves a model for each token."""
@@ -148,7 +148,7 @@ class Translator:
         self._view, self._salt = view, view.run_id or self._salt
         return self.render
 
-    def render(self, event: Event) -> str:
+    def render(self, event: RunEvent) -> str:
         text = "".join(map(_frame, self._events(event[1])))
         self._allowance.earn(len(text))
         if self._owes_snapshot and self._allowance.has_room:

@@ -9,7 +9,7 @@ from typing import Any
 from ag_ui import core
 
 from meshflow._data.files import File
-from meshflow.serve._web.bodies import reading
+from meshflow.serve._frontends.front_end import reading
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content
 
 

@@ -1,4 +1,4 @@
-"""Reading a request of the AI SDK's `useChat`."""
+"""The protocol of the AI SDK's `useChat`. This module reads it, and `parts` writes it."""
 
 from __future__ import annotations
 
@@ -17,16 +17,14 @@ from meshflow._engine.job import Job
 from meshflow._steps.tool_call import DENIED
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
-    answers_to,
+    inputs_from,
     job_from,
-    verdict_of,
 )
-from meshflow.serve._frontends.vercel.parts import Translator
-from meshflow.serve._runs.responses import Renderer
-from meshflow.serve._runs.runner import Render
+from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
+from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
+from meshflow.serve._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
 from meshflow.serve._runs.seen import tally
-from meshflow.serve._runs.view import RunView
-from meshflow.serve._web.bodies import Answers, converted, reading
+from meshflow.serve._runs.view import Render, RunView
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 
 
@@ -82,27 +80,28 @@ class _Body(msgspec.Struct, rename="camel"):
     inputs: dict[str, Any] | None = None
 
 
-def begin(data: object) -> tuple[Job | Answers, Renderer]:
-    body = converted(data, _Body)
-    parts = _answered_parts(body)
-    responded = (part for part in parts if part.state == "approval-responded")
-    approvals = [part.approval for part in responded if part.approval is not None]
-    wanted: Job | Answers
-    if approvals:
-        wanted = answers_to(list(map(_answer, approvals)), answer_is_text=True)
-        wanted = attrs.evolve(wanted, tally=lambda run_id, chunks: _tally(parts))
-    else:
-        wanted = job_from(list(_messages(body.messages)), body.inputs, answer_is_text=True)
-        task_id = next((each.id for each in reversed(body.messages) if each.role == "user"), "")
-        if body.id and task_id:
-            replaces = body.trigger == "regenerate-message" or body.message_id == task_id  # an edit
-            wanted = attrs.evolve(wanted, message_key=ascii((body.id, task_id)), replaces=replaces)
+class Vercel(FrontEnd):
+    path, headers = "/vercel", HEADERS
 
-    def renderer(view: RunView) -> Render:
-        translator = Translator(view, {each.id for each in approvals if not each.approved})
+    def read(self, body: object) -> Job | Inputs:
+        chat = converted(body, _Body)
+        parts = _answered_parts(chat)
+        responded = (part for part in parts if part.state == "approval-responded")
+        approvals = [part.approval for part in responded if part.approval is not None]
+        self._denied = {approval.id for approval in approvals if not approval.approved}
+        if approvals:
+            sent = inputs_from(map(_verdict, approvals))
+            return attrs.evolve(sent, answer_is_text=True, tally=lambda *_: _tally(parts))
+        job = job_from(list(_messages(chat.messages)), chat.inputs, answer_is_text=True)
+        task_id = next((each.id for each in reversed(chat.messages) if each.role == "user"), "")
+        if not (chat.id and task_id):
+            return job
+        replaces = chat.trigger == "regenerate-message" or chat.message_id == task_id  # an edit
+        return attrs.evolve(job, message_key=ascii((chat.id, task_id)), replaces=replaces)
+
+    def renderer(self, run: RunView) -> Render:
+        translator = Translator(run, self._denied)
         return lambda event: translator.render(event[1])
-
-    return wanted, renderer
 
 
 def _answered_parts(body: _Body) -> list[_Part]:
@@ -124,11 +123,13 @@ def _tally(parts: list[_Part]) -> Counter[str]:
     return tally(chunks)
 
 
-def _answer(approval: _Approval) -> tuple[str, object, object]:
+def _verdict(approval: _Approval) -> Verdict:
+    """A Flow's question gets the reason for an approval as its answer."""
     if approval.approved is None:
-        return approval.id, None, None
-    for_question = (approval.reason or True) if approval.approved else False
-    return approval.id, verdict_of(approval.approved, approval.reason), for_question
+        return Answer(approval.id, None)
+    if approval.approved:
+        return Approve(approval.id, approval.reason or True)
+    return Deny(approval.id, approval.reason)
 
 
 def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:

@@ -82,13 +82,13 @@ export class Conversation {
     Object.assign(this.node, node);
     const { body, filesLeftOut } = requestFor(message, this.turns, node);
     // To hang up may not stop a background run, so its id is waited for even after a Stop.
-    const request = server.start(body, node.is_durable ? null : signal);
+    const request = server.start(body, node.can_pause ? null : signal);
     const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
     const response = await Promise.race([request, stopped]).catch((error) => {
       request.then((late) => this.#abandon(runIdOf(late))).catch(() => {});
       notStarted(error);
     });
-    return { response, runId: runIdOf(response), isBackground: node.is_durable, filesLeftOut };
+    return { response, runId: runIdOf(response), isBackground: node.can_pause, filesLeftOut };
   }
 
   stop() {
@@ -152,7 +152,7 @@ const wellFormed = (_key, value) => (typeof value === "string" ? value.toWellFor
 /** Earlier files go again while they fit, and the model is told of those that do not. */
 function requestFor({ task, inputs, files }, turns, node) {
   const history = converses(node) ? turns.flatMap(messagesWithFiles) : [];
-  const request = { task, inputs, files, history, background: node.is_durable };
+  const request = { task, inputs, files, history, background: node.can_pause };
   const filesLeftOut = [];
   let bytes = new Blob([JSON.stringify(request)]).size;
   for (const file of history.flatMap((message) => message.files ?? [])) {

@@ -11,31 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.log import sse
-from meshflow.serve._runs.runner import Event, Render, Runner
-from meshflow.serve._runs.view import RunView
-from meshflow.serve._web.response import LiveResponse, Write, disconnect
-
-Renderer = Callable[[RunView], Render]
-"""Makes what renders one run in a client's protocol."""
-
-Respond = Callable[[Runner], Response]
-"""Makes the response to which a run is attached."""
-
-
-def as_sse(event: Event) -> str:
-    event_id, _, line = event
-    return sse(line, event_id)
-
-
-def preceded(text: str, renderer: Renderer) -> Renderer:
-    """`renderer`, with `text` before its first event."""
-
-    def begin(view: RunView) -> Render:
-        render, unsent = renderer(view), [text]
-        return lambda event: (unsent.pop() if unsent else "") + render(event)
-
-    return begin
+from meshflow.serve._runs.follower import Follower
+from meshflow.serve._runs.runner import Runner
+from meshflow.serve._runs.view import Render, RunEvent
+from meshflow.serve._web.response import LiveResponse, Write, disconnect, sse
 
 
 def run_header(run_id: str) -> dict[str, str]:
@@ -43,12 +22,13 @@ def run_header(run_id: str) -> dict[str, str]:
 
 
 class Attached(LiveResponse):
-    """Streams a run, which ends if the client leaves."""
+    """Streams `preamble` and then a run, which ends if the client leaves."""
 
     def __init__(
-        self, runner: Runner, render: Render, headers: Mapping[str, str] | None = None
+        self, runner: Runner, render: Render, headers: Mapping[str, str], preamble: str
     ) -> None:
-        super().__init__({**run_header(runner.id), **(headers or {})})
+        super().__init__({**run_header(runner.id), **headers})
+        self._preamble = preamble
         self._runner = runner
         self._render = render
 
@@ -59,11 +39,13 @@ class Attached(LiveResponse):
             await self._runner.leave()
 
     async def _produce(self, write: Write) -> None:
-        async def deliver(events: list[Event]) -> None:
+        async def deliver(events: list[RunEvent]) -> None:
             if text := "".join(map(self._render, events)):  # or it would put off the heartbeat
                 await write(text)
 
         async def relay() -> None:
+            if self._preamble:
+                await write(self._preamble)
             await self._runner.relay(deliver)
             tasks.cancel_scope.cancel()
 
@@ -106,28 +88,32 @@ class Collected(Response):
             await self._runner.leave()
         await self._response(scope, receive, send)
 
-    async def _take(self, events: list[Event]) -> None:
+    async def _take(self, events: list[RunEvent]) -> None:
         for _, chunk, _ in events:
             self._response = self._collect(chunk) or self._response
 
 
+async def _write_events(follower: Follower, write: Write) -> None:
+    await follower.follow(lambda events: write("".join(sse(line, at) for at, line in events)))
+
+
 class Following(LiveResponse):
-    """Streams a run's log. `place` is from `Replica.follower`, and `follow` gets its scope."""
+    """Streams a run's events, or whatever `produce` writes, while it holds a follower's slot."""
 
     def __init__(
         self,
-        place: AbstractContextManager[anyio.CancelScope],
-        follow: Callable[[anyio.CancelScope, Write], Awaitable[None]],
+        slot: AbstractContextManager[Follower],
+        produce: Callable[[Follower, Write], Awaitable[None]] = _write_events,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(headers)
-        self._place = place
-        self._follow = follow
+        self._slot = slot
+        self._follow = produce
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Nothing has been sent yet, so a refusal from here is still an ordinary response.
-        with self._place as self._until_shutdown:
+        with self._slot as self._follower:
             await super().__call__(scope, receive, send)
 
     async def _produce(self, write: Write) -> None:
-        await self._follow(self._until_shutdown, write)
+        await self._follow(self._follower, write)

@@ -6,11 +6,13 @@ from contextlib import suppress
 
 import anyio
 
+from meshflow._journal import served_queries
 from meshflow._journal.database import StorageError
 from meshflow._journal.served_queries import RunRow
-from meshflow.serve._durable.runner import DurableRunner
-from meshflow.serve._runs.journal_table import ServedRuns, UnknownRun
+from meshflow.serve._runs.errors import UnknownRun
+from meshflow.serve._runs.journal_table import JournalTable
 from meshflow.serve._runs.replica import Replica
+from meshflow.serve._runs.runner import Runner
 
 SUSPECT_TRIES = 2
 """A run whose process has died after this many tries without progress is a suspect."""
@@ -24,8 +26,8 @@ def is_suspect(run: RunRow) -> bool:
 class Trials:
     """While a suspect is on trial, this process takes up no other run that has crashed."""
 
-    def __init__(self, served: ServedRuns, replica: Replica) -> None:
-        self._served = served
+    def __init__(self, table: JournalTable, replica: Replica) -> None:
+        self._table = table
         self._replica = replica
         self._on_trial: str | None = None
         self._others_wait = False
@@ -54,17 +56,17 @@ class Trials:
         if self._on_trial == run.id:
             self._on_trial = None
 
-    async def watch(self, run: RunRow, runner: DurableRunner) -> None:
+    async def watch(self, run: RunRow, runner: Runner) -> None:
         """A suspect that lasts gets its try back, if another run could cause the next crash.
 
         Each trial is longer than the last, so that a run which is slow to crash is found too.
         """
-        seconds = max(self._served.lease_seconds / 2, SHORTEST_SECONDS)
+        seconds = max(self._table.lease_seconds / 2, SHORTEST_SECONDS)
         try:
             with anyio.move_on_after(min(seconds * max(run.attempt - 2, 1), LONGEST_SECONDS)):
                 await runner.ended.wait()
             if not runner.ended.is_set() and (self._others_wait or len(self._replica.runners) > 1):
                 with suppress(StorageError, UnknownRun):
-                    await self._served.give_try_back(run.id)
+                    await self._table.change(run.id, served_queries.give_try_back)
         finally:
             self.dismiss(run)

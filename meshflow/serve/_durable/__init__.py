@@ -1,1 +1,0 @@
-"""Served runs that have a journal, and so outlive their process."""

@@ -1,0 +1,76 @@
+"""What an App needs of a protocol, and the helpers with which each reads a body."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import ClassVar, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from meshflow._data.chunks import StreamChunk
+from meshflow._engine.job import Job
+from meshflow.serve._runs.inputs import Inputs
+from meshflow.serve._runs.view import ClientView, Render, RunView
+from meshflow.serve._web.files import TooLarge
+from meshflow.serve._web.response import json_response
+
+T = TypeVar("T")
+
+
+class FrontEnd(abc.ABC):
+    """Reads one request's body, and renders the events of its response.
+
+    Args:
+        node_name: That of the served node.
+        can_pause: Whether the App's runs can wait for a verdict.
+    """
+
+    path: ClassVar[str]
+    headers: ClassVar[Mapping[str, str]] = {}
+    is_chat: ClassVar[bool] = True
+    """Its client sends the whole conversation each time, so one large file must not block that."""
+    can_answer: ClassVar[bool] = True
+    """Its client can give a verdict. Otherwise a call that needs approval is denied."""
+
+    def __init__(self, node_name: str, *, can_pause: bool) -> None:
+        self.node_name = node_name
+        self.can_pause = can_pause
+        self.is_background = False
+        """`read` sets this if the client wants only the run's id."""
+
+    @abc.abstractmethod
+    def read(self, body: object) -> Job | Inputs:
+        """Returns a new run's job, or the verdicts for one that waits."""
+
+    @abc.abstractmethod
+    def renderer(self, run: RunView) -> Render:
+        """One response may have the rest of one run, and then the whole of the next."""
+
+    def collector(self, run: ClientView) -> Callable[[StreamChunk], Response | None] | None:
+        """If the client wants no stream, return what gets each chunk and gives the response."""
+        return None
+
+    @classmethod
+    def refusal(cls, error: HTTPException) -> Response:
+        return json_response({"detail": error.detail}, error.status_code, error.headers)
+
+
+@contextmanager
+def reading(field: str) -> Iterator[None]:
+    """Refuse the request if the block finds fault with `field`."""
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
+        status = 413 if isinstance(error, TooLarge) else 422
+        raise HTTPException(status, f"`{field}`: {error}") from None
+
+
+def converted(data: object, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(data, shape)
+    except msgspec.ValidationError as error:
+        raise HTTPException(422, str(error)) from None

@@ -1,0 +1,158 @@
+"""Handles one request to a front end, which starts a run or answers one that waits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import attrs
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from meshflow._engine.job import Job
+from meshflow._journal.database import StorageError
+from meshflow._nodes.options import RunOptions
+from meshflow.serve._config import Config
+from meshflow.serve._frontends.front_end import FrontEnd
+from meshflow.serve._runs.catching_up import catch_up, gone, next_run, note_next_run
+from meshflow.serve._runs.errors import NOBODY_MAY_ANSWER, Conflict, UnknownRun, log_failure
+from meshflow.serve._runs.follower import Follower
+from meshflow.serve._runs.inputs import Inputs, Stop, Verdict
+from meshflow.serve._runs.runner import Runner
+from meshflow.serve._runs.service import Runs
+from meshflow.serve._runs.table import StoredRun
+from meshflow.serve._web.response import Write, has_left, json_response
+from meshflow.serve._web.run_responses import Attached, Collected, Following, run_header
+
+
+@attrs.define
+class Handler:
+    config: Config
+    runs: Runs
+    request: Request
+    owner: str
+    """The caller, as `prepare` knows them."""
+    settings: RunOptions
+    front_end: FrontEnd
+    _preamble: str = attrs.field(default="", init=False)
+    """The response begins with this rest of an earlier run."""
+
+    async def respond(self, body: object) -> Response:
+        asked = self.front_end.read(body)
+        return await (self._start(asked) if isinstance(asked, Job) else self._answer_in_chat(asked))
+
+    async def _start(self, job: Job) -> Response:
+        attached, durable = not self.front_end.is_background, self.front_end.can_answer
+        # A browser that has been reloaded meanwhile would never learn the id by which to stop it.
+        if (
+            not attached
+            and "origin" in self.request.headers
+            and await has_left(self.request.receive)
+        ):
+            raise HTTPException(400, "the client has left")
+        run_id, runner = await self.runs.start(
+            job, self.owner, self.settings, attached=attached, durable=durable
+        )
+        return _accepted(run_id) if runner is None else self._attached(runner)
+
+    def _attached(self, runner: Runner) -> Response:
+        front_end = self.front_end
+        if (collect := front_end.collector(runner.view)) is not None:
+            return Collected(runner, collect)
+        return Attached(runner, front_end.renderer(runner.view), front_end.headers, self._preamble)
+
+    # Verdicts
+
+    async def answer(self, sent: Inputs) -> Response:
+        """Give the verdicts, and let the run go on in the background."""
+        if (run := await self._find(sent)) is None:
+            raise UnknownRun
+        await self.runs.send(sent.run_id, *await self._allowed(run, sent.verdicts))
+        return _accepted(sent.run_id)
+
+    async def _answer_in_chat(self, sent: Inputs) -> Response:
+        """Give the verdicts. The run's owner also gets what follows from them."""
+        run = await self._find(sent)
+        if run is None or run.row.owner != self.owner or not run.questions:
+            if sent.then is not None:
+                return await self._start(sent.then())
+            if run is None and sent.must_end_well:
+                text = gone(self.front_end.renderer, sent.run_id)
+                return Response(text, 200, self.front_end.headers, "text/event-stream")
+            return await self.answer(sent)
+        if sent.then is not None:
+            return await self._move_on(run, sent)
+        verdicts = await self._allowed(run, sent.verdicts, only_pending=True)
+        runner = await self.runs.dispatcher.send_attached(run.row, verdicts, sent.answer_is_text)
+        if runner is not None:
+            return self._attached(runner)
+        return self._catching_up(await self.runs.get(sent.run_id) or run, sent)
+
+    async def _move_on(self, run: StoredRun, sent: Inputs) -> Response:
+        """The owner has sent a new message beside the verdicts, so the run must end first."""
+        assert sent.then is not None
+        runs, given = self.runs, [] if sent.gives_up else sent.verdicts
+
+        async def keep(text: str) -> None:
+            self._preamble += text
+
+        with suppress(UnknownRun):
+            if verdicts := await self._allowed(run, given, only_pending=True):
+                with suppress(Conflict):
+                    await runs.send(sent.run_id, *verdicts)
+            if not sent.gives_up:
+                await runs.until_settled(sent.run_id)
+            await runs.send(sent.run_id, Stop())
+            await runs.until_settled(sent.run_id)
+            await catch_up(runs, sent, self.front_end.renderer, keep)
+        if (started := await next_run(runs, sent)) is not None:
+            return self._catching_up(started, attrs.evolve(sent, run_id=started.row.id, then=None))
+        _, self.settings = await self.config.settings_for(self.request)  # its history may be longer
+        response = await self._start(sent.then())
+        await note_next_run(runs, sent, response.headers["x-run-id"])
+        return response
+
+    def _catching_up(self, run: StoredRun, sent: Inputs) -> Response:
+        """The response may end with nothing, and the client then sends its verdicts again."""
+
+        async def once_settled(follower: Follower, write: Write) -> None:
+            async def after_preamble(text: str) -> None:
+                await write(self._preamble + text)
+
+            try:
+                if await follower.until_settled():
+                    await catch_up(self.runs, sent, self.front_end.renderer, after_preamble)
+            except StorageError as error:
+                log_failure(f"following the run {sent.run_id}", error)
+
+        headers = {**self.front_end.headers, **run_header(sent.run_id)}
+        return Following(self.runs.replica.follower(run), once_settled, headers)
+
+    async def _find(self, sent: Inputs) -> StoredRun | None:
+        if not (self.config.takes_answers or sent.gives_up):
+            raise HTTPException(403, NOBODY_MAY_ANSWER)
+        return await self.runs.get(sent.run_id)
+
+    async def _allowed(
+        self, run: StoredRun, verdicts: Sequence[Verdict], *, only_pending: bool = False
+    ) -> list[Verdict]:
+        """`may_answer` is asked about the saved call: a client says only which one it means.
+
+        With `only_pending`, this leaves out a verdict that comes too late, which needs no right.
+        """
+        asked, allowed = {pair[0].call_id: pair for pair in run.questions}, []
+        for verdict in verdicts:
+            if verdict.call_id not in asked:
+                raise HTTPException(404, "the run has not asked about this call")
+            question, is_pending = asked[verdict.call_id]
+            if only_pending and (run.row.is_stopped or not is_pending):
+                continue
+            if not await self.config.allows(self.request, self.owner, run.row.owner, question.call):
+                raise HTTPException(403, "you may not answer this call")
+            allowed.append(verdict)
+        return allowed
+
+
+def _accepted(run_id: str) -> Response:
+    return json_response({"id": run_id}, 202, run_header(run_id))
