@@ -14,10 +14,10 @@ import anyio
 from meshflow import Agent, Flow, GroupChat, GroupChatManager, ModelError
 from meshflow._engine.stream import chunks_of
 from meshflow._nodes.node import start
+from meshflow._runs.view import ClientView
 from meshflow.durable import Journal
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve._frontends.ag_ui import AgUi
-from meshflow.serve._runs.view import ClientView
 
 WORDS = ["word "] * 20
 

@@ -21,8 +21,10 @@ def test_the_layers_hold_and_an_upward_import_breaks_them(tmp_path):
     assert (clean := lint()).returncode == 0, clean.stdout
     with (tmp_path / "meshflow/_engine/run.py").open("a") as file:
         file.write("import asyncio\nimport meshflow.serve._app\n")
+    with (tmp_path / "meshflow/_runs/runner.py").open("a") as file:
+        file.write("import starlette\n")
     broken = lint()
-    assert broken.returncode == 1 and "0 kept, 3 broken" in broken.stdout
+    assert broken.returncode == 1 and "0 kept, 4 broken" in broken.stdout
 
 
 def foreign_private_attributes(tree):

@@ -13,13 +13,13 @@ import attrs
 from benchmarks.endings import tree
 from benchmarks.endings.points import BREAKS, Points
 from meshflow import StreamChunk
+from meshflow._runs import service
+from meshflow._runs.inputs import Stop
+from meshflow._runs.journal_table import JournalTable
 from meshflow._util.host import current_loop
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App
-from meshflow.serve._runs import service
-from meshflow.serve._runs.inputs import Stop
-from meshflow.serve._runs.journal_table import JournalTable
 from tests.serve.asgi import Call
 from tests.support.grammar import check_grammar
 

@@ -19,6 +19,12 @@ from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node
+from meshflow._runs import errors
+from meshflow._runs.inputs import Stop
+from meshflow._runs.memory import MemoryStore
+from meshflow._runs.service import Runs, open_runs
+from meshflow._runs.store import Store, StoreError
+from meshflow._runs.table import StoredRun
 from meshflow._util import checks
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume
 from meshflow.serve._frontends.ag_ui import AgUi
@@ -28,12 +34,6 @@ from meshflow.serve._frontends.openai import ChatCompletions, models
 from meshflow.serve._frontends.vercel import Vercel
 from meshflow.serve._handler import Handler
 from meshflow.serve._page import routes as page
-from meshflow.serve._runs import errors
-from meshflow.serve._runs.inputs import Stop
-from meshflow.serve._runs.memory import MemoryStore
-from meshflow.serve._runs.service import Runs, open_runs
-from meshflow.serve._runs.store import Store, StoreError
-from meshflow.serve._runs.table import StoredRun
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.run_responses import Following
 from meshflow.serve._web.uploads import Uploads

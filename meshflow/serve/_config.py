@@ -14,12 +14,12 @@ from meshflow._journal.journal import Journal, is_in_memory
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
+from meshflow._runs.memory import MemoryStore
+from meshflow._runs.replica import ServiceConfig
+from meshflow._runs.store import Store
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._names import check_default_model
-from meshflow.serve._runs.memory import MemoryStore
-from meshflow.serve._runs.replica import ServiceConfig
-from meshflow.serve._runs.store import Store
 from meshflow.serve._web.access import AccessPolicy
 
 

@@ -13,15 +13,15 @@ from starlette.responses import Response
 from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
 from meshflow._nodes.options import RunOptions
+from meshflow._runs.catching_up import catch_up, gone, next_run, note_next_run
+from meshflow._runs.errors import NOBODY_MAY_ANSWER, Conflict, UnknownRun, log_failure
+from meshflow._runs.follower import Follower
+from meshflow._runs.inputs import Inputs, Stop, Verdict
+from meshflow._runs.runner import Runner
+from meshflow._runs.service import Runs
+from meshflow._runs.table import StoredRun
 from meshflow.serve._config import Config
 from meshflow.serve._frontends.front_end import FrontEnd
-from meshflow.serve._runs.catching_up import catch_up, gone, next_run, note_next_run
-from meshflow.serve._runs.errors import NOBODY_MAY_ANSWER, Conflict, UnknownRun, log_failure
-from meshflow.serve._runs.follower import Follower
-from meshflow.serve._runs.inputs import Inputs, Stop, Verdict
-from meshflow.serve._runs.runner import Runner
-from meshflow.serve._runs.service import Runs
-from meshflow.serve._runs.table import StoredRun
 from meshflow.serve._web.response import Write, has_left, json_response
 from meshflow.serve._web.run_responses import Attached, Collected, Following, run_header
 

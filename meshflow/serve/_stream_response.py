@@ -8,12 +8,12 @@ from typing import Any
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._engine.stream import Stream, read_ready, run_of
+from meshflow._runs.errors import log_failure
+from meshflow._runs.log import chunk_line, to_line
+from meshflow._runs.view import ClientView, EndState
 from meshflow._util import checks
 from meshflow._util.json_values import snapshot
 from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
-from meshflow.serve._runs.errors import log_failure
-from meshflow.serve._runs.log import chunk_line, to_line
-from meshflow.serve._runs.view import ClientView, EndState
 from meshflow.serve._web.response import HEARTBEAT_SECONDS, LiveResponse, Write, sse
 
 

@@ -15,10 +15,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from meshflow._data.errors import describe
-from meshflow._util import checks
-from meshflow._util.extras import needing_extra
-from meshflow._util.timings import timings
-from meshflow.serve._runs.store import (
+from meshflow._runs.store import (
     READ_BYTES,
     LogHeader,
     RunLogs,
@@ -26,6 +23,9 @@ from meshflow.serve._runs.store import (
     StoreError,
     with_retries,
 )
+from meshflow._util import checks
+from meshflow._util.extras import needing_extra
+from meshflow._util.timings import timings
 
 with needing_extra("redis"):
     import coredis

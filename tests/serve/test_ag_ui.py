@@ -21,10 +21,10 @@ from meshflow import (
 )
 from meshflow._engine.stream import chunks_of
 from meshflow._nodes.node import start
+from meshflow._runs.view import ClientView
 from meshflow.models import Fallback, Model, Reply
 from meshflow.serve import App
 from meshflow.serve._frontends.ag_ui import AgUi
-from meshflow.serve._runs.view import ClientView
 from meshflow.testing import ScriptedModel
 from tests.serve.servers import in_thread
 from tests.serve.test_files import INLINE, PHOTO, SENT, URL, draw

@@ -219,7 +219,7 @@ def test_a_position_that_the_log_lacks_is_refused(new_app, serve):
 
 
 def test_runs_and_followers_past_the_limit_wait_their_turn(new_app, serve, monkeypatch):
-    monkeypatch.setattr("meshflow.serve._runs.replica.FOLLOWERS_PER_RUN", 1)
+    monkeypatch.setattr("meshflow._runs.replica.FOLLOWERS_PER_RUN", 1)
     client = serve(new_app(hanging(), max_runs=1))
     run_id = client.start()
     with client.follow(run_id) as response:
@@ -257,7 +257,7 @@ def test_a_run_whose_log_outgrows_a_limit_is_stopped(serve, monkeypatch, limit):
 
     monkeypatch.setattr(timings, "store_outage", 0.1)
     if limit == "of the run":
-        monkeypatch.setattr("meshflow.serve._runs.runner.MAX_LOG_BYTES", 50_000)
+        monkeypatch.setattr("meshflow._runs.runner.MAX_LOG_BYTES", 50_000)
     store = MemoryStore(max_bytes=50_000) if limit == "of the store" else None
     client = serve(App(Agent("a", model=FunctionModel(flood)), store=store))
     events = Events(client.post("/runs", json=GO)).to_end()

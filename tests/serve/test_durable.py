@@ -13,12 +13,12 @@ from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
 from meshflow._engine.job import Job
 from meshflow._journal.schema import create_served_tables
 from meshflow._journal.served_queries import RunRow
+from meshflow._runs.inputs import Stop
+from meshflow._runs.journal_table import JournalTable
+from meshflow._runs.service import new_run_id
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._runs.inputs import Stop
-from meshflow.serve._runs.journal_table import JournalTable
-from meshflow.serve._runs.service import new_run_id
 from meshflow.serve.redis import RedisStore
 from tests.durable.test_formats import add_unknown_keys
 from tests.serve.servers import Events, in_thread, until

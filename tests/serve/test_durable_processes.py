@@ -7,8 +7,8 @@ import anyio
 import httpx2
 import pytest
 
+from meshflow._runs.inputs import Stop
 from meshflow.durable import Journal
-from meshflow.serve._runs.inputs import Stop
 from tests.serve.fleet import Fleet, Reader, free_port, obey, text_of
 from tests.serve.servers import Events, until
 from tests.serve.test_answers import paused

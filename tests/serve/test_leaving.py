@@ -9,9 +9,9 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from meshflow import Agent, ToolCall, tool
+from meshflow._runs.journal_table import JournalTable
 from meshflow.models import OpenAIChat
 from meshflow.serve import App, StreamResponse
-from meshflow.serve._runs.journal_table import JournalTable
 from tests.serve.servers import until
 from tests.serve.shop import Play, by, refund
 from tests.serve.test_ag_ui import body

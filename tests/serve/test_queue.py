@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 
 from meshflow._journal.queue import QueueError, RunQueue
+from meshflow._runs.journal_table import JournalTable
 from meshflow._util.timings import timings
 from meshflow.serve import App
-from meshflow.serve._runs.journal_table import JournalTable
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import until
 from tests.serve.test_durable import orphan

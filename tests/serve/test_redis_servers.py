@@ -5,8 +5,8 @@ import gc
 import pytest
 import trustme
 
+from meshflow._runs.store import StoreError, open_store
 from meshflow._util.timings import timings
-from meshflow.serve._runs.store import StoreError, open_store
 from meshflow.serve.redis import RedisStore
 from tests.serve.fleet import free_port
 from tests.serve.servers import Redis, until

@@ -10,9 +10,9 @@ import anyio
 import pytest
 
 from meshflow import Agent
+from meshflow._runs.store import LogHeader, StoreError, open_store, with_retries
 from meshflow._util.timings import timings
 from meshflow.serve import App, MemoryStore
-from meshflow.serve._runs.store import LogHeader, StoreError, open_store, with_retries
 from meshflow.serve.redis import RedisStore
 from meshflow.testing import FunctionModel, ScriptedModel
 from tests.serve.asgi import Call

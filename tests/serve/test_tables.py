@@ -11,16 +11,16 @@ from meshflow._engine.job import Job
 from meshflow._journal.journal import writer_of
 from meshflow._journal.schema import create_served_tables
 from meshflow._journal.served_queries import RunRow
+from meshflow._runs.errors import Conflict, UnknownRun
+from meshflow._runs.inputs import Approve, Stop
+from meshflow._runs.journal_table import JournalTable, saved_job
+from meshflow._runs.log_table import LogTable
+from meshflow._runs.store import open_store
+from meshflow._runs.table import AttemptEnd
+from meshflow._runs.view import EndState, summary_of
 from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.serve import MemoryStore
-from meshflow.serve._runs.errors import Conflict, UnknownRun
-from meshflow.serve._runs.inputs import Approve, Stop
-from meshflow.serve._runs.journal_table import JournalTable, saved_job
-from meshflow.serve._runs.log_table import LogTable
-from meshflow.serve._runs.store import open_store
-from meshflow.serve._runs.table import AttemptEnd
-from meshflow.serve._runs.view import EndState, summary_of
 
 pytestmark = pytest.mark.anyio
 

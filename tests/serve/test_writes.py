@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshflow import Agent, StreamChunk
+from meshflow._runs import journal_table
+from meshflow._runs.log import chunk_line, to_line
 from meshflow.durable import Journal
 from meshflow.serve import App, StreamResponse
-from meshflow.serve._runs import journal_table
-from meshflow.serve._runs.log import chunk_line, to_line
 from meshflow.testing import ScriptedModel
 from tests.serve.asgi import Call
 

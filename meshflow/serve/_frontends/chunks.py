@@ -8,9 +8,9 @@ import msgspec
 
 from meshflow._data.files import UnusableFile
 from meshflow._engine.job import Job
+from meshflow._runs.inputs import Answer, Inputs
+from meshflow._runs.view import Render, RunView
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
-from meshflow.serve._runs.inputs import Answer, Inputs
-from meshflow.serve._runs.view import Render, RunView
 from meshflow.serve._web.files import client_file, history_message
 from meshflow.serve._web.response import sse
 

@@ -13,8 +13,8 @@ from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
 from meshflow._engine.job import Job
+from meshflow._runs.inputs import Inputs, Verdict
 from meshflow.serve._frontends.front_end import reading
-from meshflow.serve._runs.inputs import Inputs, Verdict
 from meshflow.serve._web.files import Forgiven, require_whole
 
 

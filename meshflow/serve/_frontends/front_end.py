@@ -13,8 +13,8 @@ from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._engine.job import Job
-from meshflow.serve._runs.inputs import Inputs
-from meshflow.serve._runs.view import ClientView, Render, RunView
+from meshflow._runs.inputs import Inputs
+from meshflow._runs.view import ClientView, Render, RunView
 from meshflow.serve._web.files import TooLarge
 from meshflow.serve._web.response import json_response
 

@@ -16,10 +16,10 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
 from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
+from meshflow._runs.log import to_line
+from meshflow._runs.view import ClientView, Render, RunEvent, RunView
 from meshflow.serve._frontends.conversation import ClientMessage, job_from
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
-from meshflow.serve._runs.log import to_line
-from meshflow.serve._runs.view import ClientView, Render, RunEvent, RunView
 from meshflow.serve._web.files import Forgiven, history_message
 from meshflow.serve._web.response import json_response, sse
 from meshflow.serve._web.run_responses import run_header

@@ -9,10 +9,10 @@ import anyio
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from meshflow._runs.log import to_line
 from meshflow._util.host import fast_clock
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
-from meshflow.serve._runs.log import to_line
 
 HEARTBEAT_SECONDS = 15
 

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._runs.follower import Follower
+from meshflow._runs.runner import Runner
+from meshflow._runs.view import Render, RunEvent
 from meshflow._util.task_group import TaskGroup
-from meshflow.serve._runs.follower import Follower
-from meshflow.serve._runs.runner import Runner
-from meshflow.serve._runs.view import Render, RunEvent
 from meshflow.serve._web.response import LiveResponse, Write, disconnect, sse
 
 

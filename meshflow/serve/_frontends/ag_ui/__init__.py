@@ -15,6 +15,9 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
+from meshflow._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
+from meshflow._runs.seen import tally
+from meshflow._runs.view import Render, RunView
 from meshflow.serve._frontends.ag_ui.events import Translator, client_call_id
 from meshflow.serve._frontends.ag_ui.parts import read_content, upgrade_binary_parts
 from meshflow.serve._frontends.conversation import (
@@ -24,9 +27,6 @@ from meshflow.serve._frontends.conversation import (
     task_position,
 )
 from meshflow.serve._frontends.front_end import FrontEnd
-from meshflow.serve._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
-from meshflow.serve._runs.seen import tally
-from meshflow.serve._runs.view import Render, RunView
 from meshflow.serve._web.files import Forgiven, with_notes
 
 

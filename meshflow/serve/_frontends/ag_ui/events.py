@@ -12,9 +12,9 @@ from ag_ui import core
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
+from meshflow._runs.log import to_line
+from meshflow._runs.view import Render, RunEvent, RunView
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
-from meshflow.serve._runs.log import to_line
-from meshflow.serve._runs.view import Render, RunEvent, RunView
 from meshflow.serve._web.response import sse
 
 Fields = dict[str, object]

@@ -14,6 +14,9 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
+from meshflow._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
+from meshflow._runs.seen import tally
+from meshflow._runs.view import Render, RunView
 from meshflow._steps.tool_call import DENIED
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
@@ -22,9 +25,6 @@ from meshflow.serve._frontends.conversation import (
 )
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
 from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
-from meshflow.serve._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
-from meshflow.serve._runs.seen import tally
-from meshflow.serve._runs.view import Render, RunView
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 
 

@@ -12,9 +12,9 @@ import msgspec
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
 from meshflow._nodes.answer import AnswerText
+from meshflow._runs.log import to_line
+from meshflow._runs.view import EndState, RunView
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
-from meshflow.serve._runs.log import to_line
-from meshflow.serve._runs.view import EndState, RunView
 from meshflow.serve._web.response import sse
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}

@@ -18,21 +18,21 @@ from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._replay.background import with_background_task
 from meshflow._replay.retelling import LastStream
-from meshflow._steps.settings import NodeContext
-from meshflow.serve._runs.errors import log_failure
-from meshflow.serve._runs.journal_table import (
+from meshflow._runs.errors import log_failure
+from meshflow._runs.journal_table import (
     MAX_TRIES,
     JournalAttempt,
     JournalTable,
     saved_job,
 )
-from meshflow.serve._runs.log import log_id, read_log
-from meshflow.serve._runs.log_table import GONE
-from meshflow.serve._runs.replica import Replica
-from meshflow.serve._runs.runner import STOPPED, Runner
-from meshflow.serve._runs.seen import saved_chunks
-from meshflow.serve._runs.store import StoreError
-from meshflow.serve._runs.table import CHANGE, SHOWN, STREAM
+from meshflow._runs.log import log_id, read_log
+from meshflow._runs.log_table import GONE
+from meshflow._runs.replica import Replica
+from meshflow._runs.runner import STOPPED, Runner
+from meshflow._runs.seen import saved_chunks
+from meshflow._runs.store import StoreError
+from meshflow._runs.table import CHANGE, SHOWN, STREAM
+from meshflow._steps.settings import NodeContext
 
 PREPARE_SECONDS = 30
 

@@ -13,14 +13,14 @@ from meshflow._data.usage import NO_USAGE
 from meshflow._engine.hooks import OnEnd
 from meshflow._engine.stream import chunks_of, read_ready
 from meshflow._journal.served_queries import RunRow
+from meshflow._runs.errors import SHUTTING_DOWN, log_failure
+from meshflow._runs.log import chunk_line, event_id, to_line
+from meshflow._runs.log_table import NEW_SUMMARY
+from meshflow._runs.reporting import Unreported
+from meshflow._runs.store import StoreError
+from meshflow._runs.table import AttemptEnd, ServedAttempt
+from meshflow._runs.view import ClientView, RunEvent, summary_of
 from meshflow._util.host import current_loop
-from meshflow.serve._runs.errors import SHUTTING_DOWN, log_failure
-from meshflow.serve._runs.log import chunk_line, event_id, to_line
-from meshflow.serve._runs.log_table import NEW_SUMMARY
-from meshflow.serve._runs.reporting import Unreported
-from meshflow.serve._runs.store import StoreError
-from meshflow.serve._runs.table import AttemptEnd, ServedAttempt
-from meshflow.serve._runs.view import ClientView, RunEvent, summary_of
 
 MAX_LOG_BYTES = 64 * 2**20
 STOPPED = "a client asked to stop"

@@ -20,17 +20,17 @@ from meshflow._journal.schema import create_served_tables
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions
-from meshflow.serve._runs.errors import Conflict, InvalidInput, ShuttingDown, UnknownRun
-from meshflow.serve._runs.follower import Follower, Position
-from meshflow.serve._runs.inputs import Input, Stop
-from meshflow.serve._runs.log import notes_in, parse_lines, read_log
-from meshflow.serve._runs.replica import Replica, ServiceConfig, open_replica
-from meshflow.serve._runs.retries import Listing, RefusedTasks
-from meshflow.serve._runs.runner import Runner
-from meshflow.serve._runs.table import RunTable, StoredRun
+from meshflow._runs.errors import Conflict, InvalidInput, ShuttingDown, UnknownRun
+from meshflow._runs.follower import Follower, Position
+from meshflow._runs.inputs import Input, Stop
+from meshflow._runs.log import notes_in, parse_lines, read_log
+from meshflow._runs.replica import Replica, ServiceConfig, open_replica
+from meshflow._runs.retries import Listing, RefusedTasks
+from meshflow._runs.runner import Runner
+from meshflow._runs.table import RunTable, StoredRun
 
 if TYPE_CHECKING:
-    from meshflow.serve._runs.dispatcher import Dispatcher
+    from meshflow._runs.dispatcher import Dispatcher
 
 MEMORY_TTL = 3600
 
@@ -181,7 +181,7 @@ async def open_runs(config: ServiceConfig) -> AsyncIterator[Runs]:
             queue = await stack.enter_async_context(open_queue(config.queue))
         replica = await stack.enter_async_context(open_replica(config))
         if journal is not None:
-            from meshflow.serve._runs.dispatcher import open_dispatcher
+            from meshflow._runs.dispatcher import open_dispatcher
 
             dispatcher = await stack.enter_async_context(open_dispatcher(replica, journal, queue))
         yield Runs(replica, dispatcher)

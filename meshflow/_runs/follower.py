@@ -14,12 +14,12 @@ from meshflow._data.chunks import StreamChunk, done_chunk, error_chunk
 from meshflow._data.results import Result, Status
 from meshflow._journal.database import StorageError
 from meshflow._journal.served_queries import RunRow
+from meshflow._runs.errors import SHUTTING_DOWN, InvalidPosition, UnknownRun, log_failure
+from meshflow._runs.log import chunk_line, event_id, log_id
+from meshflow._runs.log_table import UNKNOWN_USAGE
+from meshflow._runs.store import RunLogs, StoreError, one_read, with_retries
+from meshflow._runs.table import StoredRun
 from meshflow._util.timings import timings
-from meshflow.serve._runs.errors import SHUTTING_DOWN, InvalidPosition, UnknownRun, log_failure
-from meshflow.serve._runs.log import chunk_line, event_id, log_id
-from meshflow.serve._runs.log_table import UNKNOWN_USAGE
-from meshflow.serve._runs.store import RunLogs, StoreError, one_read, with_retries
-from meshflow.serve._runs.table import StoredRun
 
 PATIENCE = 3
 """A follower waits for the only copy this many times as long as its run, to learn how that ends."""

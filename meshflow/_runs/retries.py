@@ -14,8 +14,8 @@ import attrs
 from meshflow._data.files import File
 from meshflow._data.marks import turns_in
 from meshflow._data.messages import Message
-from meshflow.serve._runs.errors import log_failure
-from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
+from meshflow._runs.errors import log_failure
+from meshflow._runs.store import RunLogs, StoreError, with_retries
 
 MAX_ITEMS = 100
 LONGEST_REASON = 2000

@@ -12,8 +12,8 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, note_of
-from meshflow.serve._runs.errors import log_failure
-from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
+from meshflow._runs.errors import log_failure
+from meshflow._runs.store import RunLogs, StoreError, with_retries
 
 LATE_SECONDS = 300
 """A replica keeps an ended run's last events this long for a store that is away."""

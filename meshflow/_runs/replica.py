@@ -20,17 +20,17 @@ from meshflow._journal.queue import RunQueue
 from meshflow._journal.served_queries import RunRow
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
+from meshflow._runs.errors import Busy, Refusal, ShuttingDown, log_failure
+from meshflow._runs.follower import START, Follower, Position
+from meshflow._runs.log_table import LogTable
+from meshflow._runs.runner import STOPPED, Runner
+from meshflow._runs.seen import Seen
+from meshflow._runs.store import RunLogs, Store, open_store
+from meshflow._runs.table import ServedAttempt, StoredRun
+from meshflow._runs.view import ClientView
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
-from meshflow.serve._runs.errors import Busy, Refusal, ShuttingDown, log_failure
-from meshflow.serve._runs.follower import START, Follower, Position
-from meshflow.serve._runs.log_table import LogTable
-from meshflow.serve._runs.runner import STOPPED, Runner
-from meshflow.serve._runs.seen import Seen
-from meshflow.serve._runs.store import RunLogs, Store, open_store
-from meshflow.serve._runs.table import ServedAttempt, StoredRun
-from meshflow.serve._runs.view import ClientView
 
 FOLLOWERS_PER_RUN = 10
 """A replica takes this many followers for each run that it could hold."""

@@ -11,8 +11,8 @@ from meshflow._data.results import Result
 from meshflow._engine.hooks import ON_END_SECONDS, OnEnd, call_on_end
 from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.database import StorageError
+from meshflow._runs.errors import log_failure
 from meshflow._util.timings import timings
-from meshflow.serve._runs.errors import log_failure
 
 
 @attrs.frozen

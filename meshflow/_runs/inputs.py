@@ -10,8 +10,8 @@ import attrs
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.verdicts import check_verdict, denial
 from meshflow._engine.job import Job
+from meshflow._runs.errors import InvalidInput
 from meshflow._util.json_values import require_shallow
-from meshflow.serve._runs.errors import InvalidInput
 
 
 @attrs.frozen

@@ -26,8 +26,8 @@ from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, note_of, noted_id
 from meshflow._data.usage import Usage
 from meshflow._engine.run import Run
+from meshflow._runs.errors import NOBODY_MAY_ANSWER, log_failure, logger
 from meshflow._util.json_values import snapshot
-from meshflow.serve._runs.errors import NOBODY_MAY_ANSWER, log_failure, logger
 
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
 _PLAIN_ERRORS = (RunTimeout, BudgetExceeded, ReplicaLost)

@@ -16,13 +16,13 @@ from meshflow._engine.job import Job
 from meshflow._journal.encoding import load
 from meshflow._journal.served_queries import Poll, RunRow
 from meshflow._nodes.options import RunOptions, recorder_of
+from meshflow._runs.errors import Conflict, UnknownRun
+from meshflow._runs.inputs import Input, Stop
+from meshflow._runs.log import LOG_LOST, LogWriter, chunk_line, notes_in, read_log, to_line
+from meshflow._runs.store import LogHeader, RunLogs, StoreError, with_retries
+from meshflow._runs.table import AttemptEnd, ServedAttempt, StoredRun
+from meshflow._runs.view import served_message, summary_of, without_opaque
 from meshflow._util.timings import timings
-from meshflow.serve._runs.errors import Conflict, UnknownRun
-from meshflow.serve._runs.inputs import Input, Stop
-from meshflow.serve._runs.log import LOG_LOST, LogWriter, chunk_line, notes_in, read_log, to_line
-from meshflow.serve._runs.store import LogHeader, RunLogs, StoreError, with_retries
-from meshflow.serve._runs.table import AttemptEnd, ServedAttempt, StoredRun
-from meshflow.serve._runs.view import served_message, summary_of, without_opaque
 
 GONE = "the server that was running this has gone"
 RUNS_PER_TRIP = 1000

@@ -13,18 +13,18 @@ from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import NotNow, OpenQueue, QueueError
 from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, RunRow
+from meshflow._runs.arrears import keep_reporting
+from meshflow._runs.attempts import Resumer
+from meshflow._runs.errors import Conflict, UnknownRun, log_failure, logger
+from meshflow._runs.inputs import Stop, Verdict
+from meshflow._runs.journal_table import MAX_TRIES, JournalAttempt, JournalTable
+from meshflow._runs.log import log_id
+from meshflow._runs.replica import Replica
+from meshflow._runs.runner import Runner
+from meshflow._runs.store import with_retries
+from meshflow._runs.suspects import Trials, is_suspect
 from meshflow._util.task_group import TaskGroup
 from meshflow._util.timings import timings
-from meshflow.serve._runs.arrears import keep_reporting
-from meshflow.serve._runs.attempts import Resumer
-from meshflow.serve._runs.errors import Conflict, UnknownRun, log_failure, logger
-from meshflow.serve._runs.inputs import Stop, Verdict
-from meshflow.serve._runs.journal_table import MAX_TRIES, JournalAttempt, JournalTable
-from meshflow.serve._runs.log import log_id
-from meshflow.serve._runs.replica import Replica
-from meshflow.serve._runs.runner import Runner
-from meshflow.serve._runs.store import with_retries
-from meshflow.serve._runs.suspects import Trials, is_suspect
 
 
 @asynccontextmanager

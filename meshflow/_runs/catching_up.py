@@ -15,12 +15,12 @@ from meshflow._data.chunks import StreamChunk, done_chunk
 from meshflow._data.results import Result
 from meshflow._journal.database import StorageError
 from meshflow._journal.encoding import load
-from meshflow.serve._runs.errors import NO_SUCH_RUN, UnknownRun
-from meshflow.serve._runs.inputs import Inputs
-from meshflow.serve._runs.seen import Seen, saved_chunks, tally
-from meshflow.serve._runs.service import Runs
-from meshflow.serve._runs.table import NEXT, SHOWN, STREAM, StoredRun
-from meshflow.serve._runs.view import EndState, Failure, Renderer
+from meshflow._runs.errors import NO_SUCH_RUN, UnknownRun
+from meshflow._runs.inputs import Inputs
+from meshflow._runs.seen import Seen, saved_chunks, tally
+from meshflow._runs.service import Runs
+from meshflow._runs.table import NEXT, SHOWN, STREAM, StoredRun
+from meshflow._runs.view import EndState, Failure, Renderer
 
 
 @attrs.frozen

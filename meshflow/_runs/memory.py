@@ -9,15 +9,15 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 import anyio
 import attrs
 
-from meshflow._util import checks
-from meshflow._util.timings import timings
-from meshflow.serve._runs.store import (
+from meshflow._runs.store import (
     LogHeader,
     RunLogs,
     Store,
     StoreError,
     one_read,
 )
+from meshflow._util import checks
+from meshflow._util.timings import timings
 
 # Roughly what Python needs beside the text itself.
 _BYTES_PER_LOG = 1000

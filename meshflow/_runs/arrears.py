@@ -14,11 +14,11 @@ from meshflow._replay.attempt import Attempt
 from meshflow._replay.contents import Contents
 from meshflow._replay.saved_run import SavedNode
 from meshflow._replay.spending import Spending
-from meshflow.serve._runs.attempts import Resumer
-from meshflow.serve._runs.errors import log_failure
-from meshflow.serve._runs.journal_table import saved_job
-from meshflow.serve._runs.reporting import Unreported
-from meshflow.serve._runs.table import OUTCOME, STREAM
+from meshflow._runs.attempts import Resumer
+from meshflow._runs.errors import log_failure
+from meshflow._runs.journal_table import saved_job
+from meshflow._runs.reporting import Unreported
+from meshflow._runs.table import OUTCOME, STREAM
 
 ROUND_SECONDS = 600
 

@@ -9,10 +9,10 @@ import anyio
 from meshflow._journal import served_queries
 from meshflow._journal.database import StorageError
 from meshflow._journal.served_queries import RunRow
-from meshflow.serve._runs.errors import UnknownRun
-from meshflow.serve._runs.journal_table import JournalTable
-from meshflow.serve._runs.replica import Replica
-from meshflow.serve._runs.runner import Runner
+from meshflow._runs.errors import UnknownRun
+from meshflow._runs.journal_table import JournalTable
+from meshflow._runs.replica import Replica
+from meshflow._runs.runner import Runner
 
 SUSPECT_TRIES = 2
 """A run whose process has died after this many tries without progress is a suspect."""

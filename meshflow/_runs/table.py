@@ -16,10 +16,10 @@ from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.rows import Question
 from meshflow._journal.served_queries import Poll, RunRow
 from meshflow._nodes.options import RunOptions
-from meshflow.serve._runs.inputs import Input
-from meshflow.serve._runs.log import LogWriter
-from meshflow.serve._runs.seen import SavedStream
-from meshflow.serve._runs.view import EndState
+from meshflow._runs.inputs import Input
+from meshflow._runs.log import LogWriter
+from meshflow._runs.seen import SavedStream
+from meshflow._runs.view import EndState
 
 # These are the keys of a served run's entries in a journal. docs/journal.md says what each holds.
 JOB, OUTCOME, STREAM, SHOWN, CHANGE, NEXT = "job", "outcome", "stream", "shown", "change", "next"

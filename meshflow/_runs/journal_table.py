@@ -25,12 +25,12 @@ from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
 from meshflow._replay.contents import file_key
-from meshflow.serve._runs.errors import Conflict, UnknownRun, log_failure
-from meshflow.serve._runs.inputs import Input, Stop, values_of
-from meshflow.serve._runs.log import LogWriter, chunk_line, log_id
-from meshflow.serve._runs.seen import SavedStream, saved_chunks, tally
-from meshflow.serve._runs.store import RunLogs, StoreError, with_retries
-from meshflow.serve._runs.table import (
+from meshflow._runs.errors import Conflict, UnknownRun, log_failure
+from meshflow._runs.inputs import Input, Stop, values_of
+from meshflow._runs.log import LogWriter, chunk_line, log_id
+from meshflow._runs.seen import SavedStream, saved_chunks, tally
+from meshflow._runs.store import RunLogs, StoreError, with_retries
+from meshflow._runs.table import (
     CHANGE,
     JOB,
     OUTCOME,
@@ -40,7 +40,7 @@ from meshflow.serve._runs.table import (
     ServedAttempt,
     StoredRun,
 )
-from meshflow.serve._runs.view import summary_of, without_opaque
+from meshflow._runs.view import summary_of, without_opaque
 
 T = TypeVar("T")
 
