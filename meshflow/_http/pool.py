@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Protocol
 import anyio
 from anyio.abc import AsyncResource
 
+from meshflow._util.timings import timings
+
 if TYPE_CHECKING:
     import httpx2
 
-IDLE_SECONDS = 30
-"""Well under the minutes after which a NAT or a load balancer forgets a connection, unannounced."""
 MAX_IDLE = 1000
 
 
@@ -69,7 +69,8 @@ class Pool(AsyncResource):
         await self._trim()
 
     async def _trim(self) -> None:
-        limit, expired = 0 if self._is_closed else MAX_IDLE, anyio.current_time() - IDLE_SECONDS
+        limit = 0 if self._is_closed else MAX_IDLE
+        expired = anyio.current_time() - timings.idle_connection
         # The stack goes on to the others even if asyncio's `task.cancel()` interrupts one.
         async with AsyncExitStack() as closing:
             while self._idle:

@@ -1,11 +1,13 @@
-"""Checking the definition of a node, and of the members that it is made of."""
+"""Checks a node and its members, and decides what a Team or a Crew does when one fails."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
+from meshflow._data.results import Result
 from meshflow._nodes.node import Node, agents_of, check_nestable
+from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 
 
@@ -50,3 +52,15 @@ def name_after(nodes: Iterable[Node[Any]]) -> str:
     if len(names) > 4:
         names[3:] = [f"{len(names) - 3} more"]
     return "+".join(names)[:100]
+
+
+def error_policy(value: str) -> str:
+    return checks.choice("on_error", value, ("cancel", "continue"))
+
+
+def answers_among(ctx: NodeContext, results: Iterable[Result[Any] | None]) -> list[Result[Any]]:
+    """The results that have an answer. If all failed, the earliest failure is raised."""
+    given = [result for result in results if result is not None]
+    if answers := [result for result in given if result.fatal_error is None]:
+        return answers
+    raise ctx.earliest([result.fatal_error for result in given if result.fatal_error is not None])

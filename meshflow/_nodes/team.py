@@ -20,9 +20,16 @@ from meshflow._nodes.agent import Agent, check_room_for, execute_agent
 from meshflow._nodes.as_tool import CallNode, node_tool
 from meshflow._nodes.assignment import Assignment
 from meshflow._nodes.choosing import choose
-from meshflow._nodes.members import agents_in, by_name, check_identity, checked_members, name_after
+from meshflow._nodes.members import (
+    agents_in,
+    answers_among,
+    by_name,
+    check_identity,
+    checked_members,
+    error_policy,
+    name_after,
+)
 from meshflow._nodes.node import AgentMap, Node, body_of, kind_of
-from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks

@@ -1,24 +1,80 @@
-"""Digests of what a step is given. They are a part of the format."""
+"""Digests of the user's code, and of what it gives its steps. They are a part of the format."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import msgspec
 
 from meshflow._data.results import Result
-from meshflow._replay.code import Code, captured_by
-from meshflow._util.records import fields_of
+from meshflow._replay.fingerprints import digest
+from meshflow._replay.values import fields_of
 
 Digests = list[str | None]
 """One for each value. It is `None` for a value that does not count."""
 
 _SCALARS = (str, bytes, int, float, type(None))
+
+MAX_FUNCTIONS = 100
+
+
+class Code:
+    """A function, and at any depth the helpers that it has captured or names in its own module."""
+
+    def __init__(self, fn: object) -> None:
+        self.blocks: set[CodeType] = set()
+        self.ambient: dict[int, object] = {}
+        """By identity, what it names outside itself."""
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        fn = getattr(fn, "__func__", fn)
+        functions = [fn] if isinstance(fn, FunctionType) else []
+        for function in functions:
+            blocks = _with_nested(function.__code__)
+            self.blocks.update(blocks)
+            names = (name for block in blocks for name in block.co_names)
+            named = [function.__globals__.get(name) for name in names]
+            captured = [value for _, value in captured_by(function)]
+            own = (
+                f
+                for f in named
+                if type(f) is FunctionType and f.__globals__ is function.__globals__
+            )
+            for helper in (each for each in (*own, *captured) if isinstance(each, FunctionType)):
+                if helper not in functions and len(functions) < MAX_FUNCTIONS:
+                    functions.append(helper)
+            self.ambient.update((id(value), value) for value in (*named, *captured))
+        self.locals = {name for block in self.blocks for name in block.co_cellvars}
+        """Its own variables that a function inside it has captured."""
+        self.digest = digest(sorted(map(_digest_of, self.blocks)))
+        """Comments do not count, and the version of Python does."""
+
+
+def captured_by(fn: FunctionType) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            yield name, cell.cell_contents
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_nested(code: CodeType) -> tuple[CodeType, ...]:
+    nested = (each for each in code.co_consts if isinstance(each, CodeType))
+    return (code, *(block for each in nested for block in _with_nested(each)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_of(code: CodeType) -> str:
+    constants = [
+        repr(each) for each in code.co_consts if isinstance(each, str | float | int | tuple)
+    ]
+    return digest([code.co_code.hex(), code.co_names, constants])
 
 
 def differ(saved: Sequence[str | None], new: Sequence[str | None]) -> bool:
@@ -52,9 +108,9 @@ class Arguments:
 
         def unchanged() -> Digests:
             after = {name or id(value): digest for name, value, digest in digests()}
-            for name, value, digest in before:
+            for name, value, was in before:
                 key, can_change = name or id(value), name or not isinstance(value, _SCALARS)
-                if can_change and after.get(key) != digest:
+                if can_change and after.get(key) != was:
                     self._ignored[key] = value
             return [None if self._is_ignored(name, value) else each for name, value, each in before]
 

@@ -18,7 +18,6 @@ from meshflow._engine.failures import Unwinding
 from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question
-from meshflow._replay.background import with_background_task
 from meshflow._replay.contents import Contents
 from meshflow._replay.fingerprints import fingerprint
 from meshflow._replay.outcome import Outcome
@@ -27,6 +26,7 @@ from meshflow._replay.record import Record
 from meshflow._replay.spending import Spending
 from meshflow._steps.budget import count_earlier
 from meshflow._steps.settings import Settings
+from meshflow._util.task_group import with_background_task
 
 if TYPE_CHECKING:
     from meshflow._engine.call import Call

@@ -13,15 +13,14 @@ from meshflow._data.errors import MeshflowError
 from meshflow._data.results import Result
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._replay import endings, playback
-from meshflow._replay.background import with_background_task
 from meshflow._replay.contents import Keys
 from meshflow._replay.fingerprints import Identity
-from meshflow._replay.return_order import ReturnOrder
-from meshflow._replay.timeouts import Timeouts
+from meshflow._replay.return_order import ReturnOrder, Timeouts
 from meshflow._replay.unreached import Unreached
 from meshflow._replay.user_steps import SavedUserCalls, UserCode, is_in_step_of
 from meshflow._steps.step import current_step
 from meshflow._steps.tool_call import PendingCall
+from meshflow._util.task_group import with_background_task
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:

@@ -19,8 +19,7 @@ from meshflow._data.results import Result
 from meshflow._engine.recorder import CallChild, ChildRun, UserCalls, Work
 from meshflow._journal.encoding import dumps
 from meshflow._replay import endings
-from meshflow._replay.arguments import Arguments, Digests
-from meshflow._replay.code import Code
+from meshflow._replay.arguments import Arguments, Code, Digests
 from meshflow._replay.fingerprints import Identity, fingerprint
 from meshflow._replay.retelling import UNANSWERED, answer_metadata
 from meshflow._steps.settings import NodeContext

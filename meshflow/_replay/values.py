@@ -6,15 +6,16 @@ serializer may mask or leave out fields, so the saved form is made from the attr
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import msgspec
 
 from meshflow._util.json_values import snapshot
-from meshflow._util.records import fields_of
 
 if TYPE_CHECKING:
     from meshflow._util.schemas.output_shape import OutputShape
@@ -120,3 +121,15 @@ def _set(record: object, name: str, value: object) -> None:
         msgspec.structs.force_setattr(record, name, value)
     else:
         object.__setattr__(record, name, value)
+
+
+def fields_of(value: object) -> dict[str, Any] | None:
+    """Those of a dataclass, an attrs class, a msgspec struct or a pydantic model, as they are."""
+    cls: Any = type(value)
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    elif attrs.has(cls):
+        names = [field.name for field in attrs.fields(cls)]
+    else:
+        names = getattr(cls, "__struct_fields__", None) or getattr(cls, "model_fields", None) or []
+    return {name: getattr(value, name, None) for name in names} or None

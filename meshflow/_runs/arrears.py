@@ -17,7 +17,7 @@ from meshflow._replay.spending import Spending
 from meshflow._runs.attempts import Resumer
 from meshflow._runs.errors import log_failure
 from meshflow._runs.journal_table import saved_job
-from meshflow._runs.reporting import Unreported
+from meshflow._runs.runner import Unreported
 from meshflow._runs.table import OUTCOME, STREAM
 
 ROUND_SECONDS = 600

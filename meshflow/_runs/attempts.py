@@ -16,7 +16,6 @@ from meshflow._engine.job import Job
 from meshflow._journal.served_queries import RunRow, Taken
 from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
-from meshflow._replay.background import with_background_task
 from meshflow._replay.retelling import LastStream
 from meshflow._runs.errors import log_failure
 from meshflow._runs.journal_table import (
@@ -33,6 +32,7 @@ from meshflow._runs.seen import saved_chunks
 from meshflow._runs.store import StoreError
 from meshflow._runs.table import CHANGE, SHOWN, STREAM
 from meshflow._steps.settings import NodeContext
+from meshflow._util.task_group import with_background_task
 
 PREPARE_SECONDS = 30
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import signal
 import threading
 from collections import ChainMap
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from types import FrameType
@@ -37,21 +38,26 @@ FOLLOWERS_PER_RUN = 10
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class ServiceConfig:
-    """See `App`, which checks these."""
+class ServiceConfig(abc.ABC):
+    """The settings that the service needs. `App` documents and checks them."""
 
     node: Node[Any]
     store: Store
     max_runs: int
-    background_timeout: float | None
+    background_timeout: float
     journal: Journal | None
-    can_pause: bool
-    """Runs have a journal. Without `journal`, the service keeps one in memory."""
+    prepare_resume: Callable[[str, str], Any] | None
     queue: RunQueue | None
     debug: bool
-    resume_settings: Callable[[str, str], Awaitable[RunOptions]]
-    """Given an owner and a run's id, it returns the keywords of an attempt without a request."""
-    may_have_on_end: bool
+
+    @property
+    @abc.abstractmethod
+    def can_pause(self) -> bool:
+        """Whether runs have a journal. Without `journal`, the service keeps one in memory."""
+
+    @abc.abstractmethod
+    async def resume_settings(self, owner: str, run_id: str) -> RunOptions:
+        """Returns the keywords of an attempt that no request has started."""
 
 
 class Replica:

@@ -6,21 +6,24 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
+import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE
-from meshflow._engine.hooks import OnEnd
+from meshflow._engine.hooks import ON_END_SECONDS, OnEnd, call_on_end
+from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.stream import chunks_of, read_ready
+from meshflow._journal.database import StorageError
 from meshflow._journal.served_queries import RunRow
 from meshflow._runs.errors import SHUTTING_DOWN, log_failure
 from meshflow._runs.log import chunk_line, event_id, to_line
 from meshflow._runs.log_table import NEW_SUMMARY
-from meshflow._runs.reporting import Unreported
 from meshflow._runs.store import StoreError
 from meshflow._runs.table import AttemptEnd, ServedAttempt
 from meshflow._runs.view import ClientView, RunEvent, summary_of
 from meshflow._util.host import current_loop
+from meshflow._util.timings import timings
 
 MAX_LOG_BYTES = 64 * 2**20
 STOPPED = "a client asked to stop"
@@ -167,3 +170,35 @@ class Runner:
         self._delivered.wake()
         with anyio.CancelScope(shield=True):
             await self.ended.wait()
+
+
+@attrs.frozen
+class Unreported:
+    on_end: OnEnd
+    result: Result[Any]
+    recorder: RunRecorder
+
+    async def keep_trying(self, closing: anyio.Event) -> None:
+        """Once `closing` is set, it makes one last try."""
+        for seconds in timings.on_end_retries:
+            with anyio.move_on_after(seconds):
+                await closing.wait()
+            is_last = closing.is_set()
+            if await self.report() or is_last:
+                return
+
+    async def report(self) -> bool:
+        """Returns whether it is off this process's hands. A journal keeps two from doing it."""
+        is_reported = False
+        try:
+            if not await self.recorder.begin_report(2 * ON_END_SECONDS):
+                return True
+            try:
+                await call_on_end(self.on_end, self.result)
+                is_reported = True
+            except Exception as error:
+                log_failure(f"on_end of the run {self.result.run_id}", error)
+            await self.recorder.end_report(is_reported=is_reported)
+        except StorageError as error:
+            log_failure(f"recording on_end of the run {self.result.run_id}", error)
+        return is_reported

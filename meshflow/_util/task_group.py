@@ -1,14 +1,18 @@
-"""anyio's task group, with one workaround."""
+"""anyio's task group with one workaround, and a helper task that lasts as long as some work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from types import TracebackType
-from typing import Any, Self, TypeVarTuple
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 import anyio
 
+from meshflow._util.host import protected
+
 Args = TypeVarTuple("Args")
+
+T = TypeVar("T")
 
 
 class TaskGroup:
@@ -56,3 +60,30 @@ class TaskGroup:
         finally:
             while self._coroutines:
                 self._coroutines.pop().close()
+
+
+@protected
+async def with_background_task(
+    helper: Callable[[], Awaitable[None]], work: Callable[[], Awaitable[T]]
+) -> T:
+    """Await `work` in this task, while `helper` runs in another. `helper` must not fail."""
+    scope, error = anyio.CancelScope(), None
+    async with TaskGroup() as tasks:
+        tasks.start_soon(_help, scope, helper, name="meshflow helper")
+        try:
+            value = await work()
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            error = raised  # raised below, so that the group does not wrap it
+        scope.cancel()
+        tasks.cancel_scope.shield = True
+    if error is not None:
+        raise error
+    return value
+
+
+@protected
+async def _help(scope: anyio.CancelScope, helper: Callable[[], Awaitable[None]]) -> None:
+    with scope:
+        await helper()

@@ -32,6 +32,10 @@ class Timings:
     write: float = 60
     """A client that reads nothing for this long counts as gone."""
 
+    # Models
+    idle_connection: float = 30
+    """A pool keeps an unused connection this long. A NAT silently forgets one after minutes."""
+
     # The journal
     database_outage: float = 5
     """A run waits at least this long for a locked or absent database, however short its lease."""

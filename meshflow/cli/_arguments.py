@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
+from pathlib import Path
 from typing import NoReturn
 
 from meshflow._data.files import File
 from meshflow._journal.journal import checked_run_id
 from meshflow._util.extras import missing_extra
 from meshflow.cli import _demo, _runs
-from meshflow.cli._files import read_file
 from meshflow.cli._journal import VARIABLE
 from meshflow.cli._run import run
-from meshflow.cli._serve import serve
+from meshflow.cli._serve import serve, worker
 from meshflow.cli._terminal import printable
-from meshflow.cli._worker import worker
 from meshflow.models._names import check_model, prefixes
 
 
@@ -258,3 +258,23 @@ def _backend(text: str) -> str:
     if name == "trio" and importlib.util.find_spec("trio") is None:
         raise argparse.ArgumentTypeError(missing_extra("trio", "trio"))
     return name
+
+
+def read_file(text: str) -> File:
+    """Raises `ValueError`, with the path and what is wrong with it."""
+    path = os.path.expanduser(text)
+    if not os.path.lexists(path):  # a name may really begin or end with a space
+        path = os.path.expanduser(text.strip())
+    if not path:
+        raise ValueError("must not be blank")
+    try:
+        file = File.from_path(Path(path).absolute())
+    except OSError as error:
+        raise ValueError(f"cannot read {path!r}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"cannot send {path!r}: {error}") from None
+    if file.media_type == "application/octet-stream":
+        raise ValueError(
+            f"cannot send {path!r}: its suffix tells no known type; give an image, a PDF or a text"
+        )
+    return file

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -18,14 +19,15 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._data.results import FINISHED
 from meshflow._engine.stream import Stream
-from meshflow._journal.journal import Journal
+from meshflow._journal.journal import Journal, details_of, start_of
+from meshflow._journal.rows import Start
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
-from meshflow.cli import _demo, _durable, _exits
-from meshflow.cli._approvals import Approvals, needs_approval
+from meshflow.cli import _demo, _exits
+from meshflow.cli._approvals import Approvals, can_ask, needs_approval
 from meshflow.cli._displays import Display, JsonLines, PlainText
-from meshflow.cli._question import can_ask
+from meshflow.cli._journal import command_line, how_to_answer, open_journal
 from meshflow.cli._target import load_target
 from meshflow.cli._terminal import one_line, say
 from meshflow.models._base import Model
@@ -40,7 +42,7 @@ NO_TERMINAL = (
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with _durable.journal_for(arguments) as journal:
+    with journal_for(arguments) as journal:
         try:
             return _run(arguments, journal)
         except MeshflowError as error:  # the journal's, since a run's failures come as chunks
@@ -63,7 +65,7 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
     except (ValueError, MeshflowError) as error:
         raise _exits.UsageError(describe(error)) from error
     try:
-        on_sigterm = nullcontext() if journal is None else _durable.sigterm_suspends(stream)
+        on_sigterm = nullcontext() if journal is None else sigterm_suspends(stream)
         with _ctrl_c_cancels(stream) as presses, on_sigterm:
             noted = anyio.run(_show, stream, display, presses, backend=arguments.backend)
     except OSError as error:
@@ -78,11 +80,11 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
         say(NO_TERMINAL)
     if presses:
         if journal is not None:
-            say(_durable.how_to_resume(arguments))
+            say(how_to_resume(arguments))
         return _exits.INTERRUPTED
     assert stream.result is not None
     if journal is not None and stream.result.status == "paused":
-        _durable.explain_pause(journal, arguments)
+        explain_pause(journal, arguments)
         return _exits.PAUSED
     return _exits.OK if stream.result.status in FINISHED else _exits.FAILED
 
@@ -90,7 +92,7 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
 def _open_stream(
     arguments: argparse.Namespace, node: Node[Any], options: RunOptions
 ) -> Stream[StreamChunk]:
-    if (start := _durable.saved_start(options.get("journal"), arguments)) is not None:
+    if (start := saved_start(options.get("journal"), arguments)) is not None:
         options.update({"files": start.files, "model": _choose_model(arguments, node)})
         if isinstance(node, Crew) and start.inputs is not None:
             return node.kickoff_stream(start.inputs, **options)
@@ -184,3 +186,53 @@ async def _show(
                 if presses:
                     display.deny_waiting()
                 display.refresh()
+
+
+@contextmanager
+def journal_for(arguments: argparse.Namespace) -> Iterator[Journal | None]:
+    """Open the journal, if the flags ask for one. A missing `arguments.run_id` is made up."""
+    if arguments.journal is None and arguments.run_id is None:
+        yield None
+        return
+    with open_journal(arguments.journal, must_exist=False) as journal:
+        if arguments.run_id is None:
+            arguments.run_id = f"run-{os.urandom(4).hex()}"
+            say(f"this run's id is {arguments.run_id}")
+        yield journal
+
+
+def saved_start(journal: Journal | None, arguments: argparse.Namespace) -> Start | None:
+    """How the run was started, if the command line says nothing of that."""
+    if journal is None or arguments.task is not None or arguments.files or arguments.input:
+        return None
+    return anyio.run(start_of, journal, arguments.run_id)
+
+
+@contextmanager
+def sigterm_suspends(stream: Stream[Any]) -> Iterator[None]:
+    """The first SIGTERM suspends the run. A second ends the process at once."""
+
+    def suspend(*_: object) -> None:
+        signal.signal(signal.SIGTERM, previous)
+        stream.suspend()
+
+    previous = signal.signal(signal.SIGTERM, suspend)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def explain_pause(journal: Journal, arguments: argparse.Namespace) -> None:
+    lines = [f"the run {arguments.run_id} is paused"]
+    for info, questions in anyio.run(partial(details_of, journal, run_id=arguments.run_id)):
+        for each in questions:
+            lines += how_to_answer(arguments.journal, info.id, each)
+    say("\n".join([*lines, how_to_resume(arguments)]))
+
+
+def how_to_resume(arguments: argparse.Namespace) -> str:
+    """The command to paste. It repeats the target and the model, but the journal has the task."""
+    flags = {name: getattr(arguments, name) for name in ("target", "pattern", "model", "run_id")}
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
+    return "To resume it:\n  " + command_line(arguments.journal, ["run", *words])

@@ -1,4 +1,4 @@
-"""`meshflow serve`: the user's node behind Hypercorn."""
+"""`meshflow serve` puts a node behind Hypercorn, and `meshflow worker` runs what that queues."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def serve(arguments: argparse.Namespace) -> int:
 
 def _check(app: App, host: str) -> None:
     from meshflow.serve._app import config_of
-    from meshflow.serve._web.access import is_loopback
+    from meshflow.serve._config import is_loopback
 
     if importlib.util.find_spec("hypercorn") is None:
         raise _exits.UsageError(missing_extra("hypercorn", "serve"))
@@ -94,3 +94,34 @@ def _without_lifespan(app: App) -> object:
     from starlette.routing import Mount, Router
 
     return Router([Mount("", app)])
+
+
+def worker(arguments: argparse.Namespace) -> int:
+    with served_app(arguments, max_runs=arguments.max_runs) as app:
+        from meshflow.serve._app import config_of
+
+        if config_of(app).queue is None:
+            raise _exits.UsageError("a worker needs --temporal ADDRESS, or an App with a queue")
+        check_models(app)
+        logging.basicConfig(format=LOG_FORMAT)
+        try:
+            anyio.run(_work, app, backend=arguments.backend)
+        except Exception as error:
+            say(f"cannot work: {describe(error)}")
+            return _exits.FAILED
+    return _exits.OK
+
+
+async def _work(app: App) -> None:
+    from meshflow.serve._app import config_of, work
+
+    async def until_signalled() -> None:
+        config = config_of(app)
+        say(f"working on {config.node.name}, {config.max_runs} at once, from {config.queue!r}")
+        await anext(signals)
+        watch.start_soon(exit_if_stuck, signals, name="meshflow exit")
+
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with TaskGroup() as watch:
+            await work(app, until_signalled)
+            watch.cancel_scope.cancel()

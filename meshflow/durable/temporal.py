@@ -27,9 +27,8 @@ with needing_extra("temporal"):
     from temporalio.service import RPCError, RPCStatusCode
     from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-    from meshflow.durable._temporal.activities import HEARTBEAT_SECONDS, Activities
-    from meshflow.durable._temporal.portals import asyncio_thread, call
-    from meshflow.durable._temporal.workflow import WAKE, WORKFLOW, RunWorkflow
+    from meshflow.durable._activities import HEARTBEAT_SECONDS, Activities, asyncio_thread, call
+    from meshflow.durable._workflow import WAKE, WORKFLOW, RunWorkflow
 
 __all__ = ["TemporalQueue"]
 

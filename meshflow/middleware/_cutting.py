@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import attrs
 
 from meshflow import Message
-from meshflow.middleware._chat_parts import parts_of
 from meshflow.middleware._shortening import shortened, size_of
 from meshflow.models import Request
 
 SUMMARY = "[A summary of earlier messages, which have been left out]\n"
 _NOTICE = Message("user", "[Earlier messages have been left out, to save room.]")
+
+_BETWEEN = "\n\n"
 
 
 class Conversation:
@@ -175,3 +176,27 @@ def _position_of(task: str, messages: Sequence[Message]) -> int | None:
         texts,
     )
     return next(candidates, None)
+
+
+def parts_of(message: Message) -> list[tuple[Message, bool]]:
+    """Each part, and whether it is a chat's opening task. Any other message is its own one part."""
+    match message.opaque:
+        case {"meshflow": {"parts": [*marks]} as own} if marks and message.role == "user":
+            pass
+        case _:
+            return [(message, False)]
+    parts, start, first_file = [], 0, 0
+    for mark in marks:
+        match mark:
+            case {"length": int(length), "files": int(count), "opening": bool(is_opening)}:
+                text = message.content[start : start + length]
+                files = message.files[first_file : first_file + count]
+                opaque = {**message.opaque, "meshflow": {**own, "parts": [mark]}}
+                part = attrs.evolve(message, content=text, files=files, opaque=opaque)
+                parts.append((part, is_opening))
+                start, first_file = start + length + len(_BETWEEN), first_file + count
+    whole = _BETWEEN.join(part.content for part, _ in parts), first_file
+    if len(marks) > 1 and parts and whole == (message.content, len(message.files)):
+        return parts
+    # It has one part, or other middleware has changed it since it was marked.
+    return [(message, any(is_opening for _, is_opening in parts))]

@@ -5,13 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
+
+import anyio
+import anyio.lowlevel
 
 from meshflow import Agent, AgentContext, MeshflowError, Message, ModelError, Node, Result
 from meshflow.middleware._cutting import SUMMARY
 from meshflow.middleware._shortening import clipped, text_in
-from meshflow.middleware._summary_cache import SummaryCache
 
 _SUMMARIZE = (
     "Summarize the conversation below in at most {words} words, for an assistant who must carry it "
@@ -23,6 +27,55 @@ _FAULTS = {
     "incomplete": "broke off before its end",
 }
 _SHORTEST_TO_SPLIT = 2000
+
+MAX_CHARACTERS = 8_000_000
+_PER_ENTRY = 200
+"""What an entry counts as beside its text, so that short summaries are bounded too."""
+
+
+class SummaryCache:
+    """Keeps those that were used last. Any thread and any event loop may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._summaries: OrderedDict[bytes, str] = OrderedDict()
+        self._characters = 0
+        self._in_progress: dict[tuple[object, bytes], anyio.Event] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy or a pickle starts empty."""
+        return type(self), ()
+
+    def get(self, key: bytes) -> str | None:
+        with self._lock:
+            if key in self._summaries:
+                self._summaries.move_to_end(key)
+            return self._summaries.get(key)
+
+    def put(self, key: bytes, summary: str) -> None:
+        with self._lock:
+            if key in self._summaries:
+                self._remove(key)
+            self._summaries[key] = summary
+            self._characters += len(summary) + _PER_ENTRY
+            while self._characters > MAX_CHARACTERS:
+                self._remove(next(iter(self._summaries)))
+
+    def _remove(self, key: bytes) -> None:
+        self._characters -= len(self._summaries.pop(key)) + _PER_ENTRY
+
+    async def get_or_make(self, key: bytes, make: Callable[[], Awaitable[str]]) -> str:
+        """The tasks of one event loop wait for the first. If that one fails, the next has a try."""
+        place = anyio.lowlevel.current_token(), key
+        while place in self._in_progress:
+            await self._in_progress[place].wait()
+        if (summary := self.get(key)) is None:
+            self._in_progress[place] = anyio.Event()
+            try:
+                self.put(key, summary := await make())
+            finally:
+                self._in_progress.pop(place).set()
+        return summary
 
 
 class Summaries:

@@ -10,8 +10,7 @@ from meshflow import AgentContext, ModelError, Node
 from meshflow.middleware import Middleware
 from meshflow.middleware._cutting import Conversation
 from meshflow.middleware._shared import Proceed, positive
-from meshflow.middleware._summaries import Summaries
-from meshflow.middleware._summary_cache import SummaryCache
+from meshflow.middleware._summaries import Summaries, SummaryCache
 from meshflow.models import Emit, Reply, Request
 
 _ADVICE = "nothing more can be cut, so send a shorter task, or give the agent fewer tools"

@@ -143,7 +143,7 @@ class App:
             raise RuntimeError("this App's lifespan has been entered already")
         self._config.check_models()
         try:
-            async with self._config.connections, open_runs(self._config.service) as self._current:
+            async with self._config.connections, open_runs(self._config) as self._current:
                 yield
         finally:
             self._current = None

@@ -1,11 +1,13 @@
-"""An App's settings, checked against one another."""
+"""An App's settings, checked against one another, and who may use the App at all."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+import ipaddress
+import secrets
+from collections.abc import Awaitable, Callable, Iterable
 
 import attrs
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from meshflow._data.messages import ToolCall
@@ -20,7 +22,6 @@ from meshflow._runs.store import Store
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._names import check_default_model
-from meshflow.serve._web.access import AccessPolicy
 
 
 class RunSettings(RunOptions, total=False):
@@ -36,23 +37,15 @@ MayAnswer = Callable[[Request, str, ToolCall], bool | Awaitable[bool]]
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Config:
+class Config(ServiceConfig):
     """See `App`."""
 
-    node: Node[Any]
     prepare: Prepare | None
-    store: Store
     token: str | None
     allowed_hosts: tuple[str, ...]
     allowed_origins: tuple[str, ...]
-    max_runs: int
     max_body_bytes: int
-    background_timeout: float
-    journal: Journal | None
-    prepare_resume: PrepareResume | None
     may_answer: MayAnswer | None
-    queue: RunQueue | None
-    debug: bool
     fast: bool
     owners_may_answer: bool = False
     """The command's `--approvals`."""
@@ -90,7 +83,6 @@ class Config:
 
     @property
     def can_pause(self) -> bool:
-        """Whether runs have a journal, if only one in memory."""
         return self.journal is not None or self.takes_answers
 
     def _check_durability(self) -> None:
@@ -120,23 +112,13 @@ class Config:
                 if agent.model is None:
                     check_default_model(agent.name)
 
-    @property
-    def service(self) -> ServiceConfig:
-        same = ("node", "store", "max_runs", "background_timeout", "journal", "queue", "debug")
-        return ServiceConfig(
-            **{name: getattr(self, name) for name in same},
-            can_pause=self.can_pause,
-            resume_settings=self._settings_to_resume,
-            may_have_on_end=self.prepare_resume is not None,
-        )
-
     async def settings_for(self, request: Request) -> tuple[str, RunOptions]:
         """Returns the caller as an owner, and the keywords of any run that they start."""
         self.access.check(request)
         given: RunSettings = {} if self.prepare is None else await settled(self.prepare(request))
         return self._with_defaults("prepare", given)
 
-    async def _settings_to_resume(self, owner: str, run_id: str) -> RunOptions:
+    async def resume_settings(self, owner: str, run_id: str) -> RunOptions:
         given: RunSettings = {}
         if self.prepare_resume is not None:
             given = await settled(self.prepare_resume(owner, run_id))
@@ -155,3 +137,49 @@ class Config:
             return self.owners_may_answer and caller == owner
         # Anything but `True` refuses, since the reason for a refusal would be truthy too.
         return await settled(self.may_answer(request, owner, call)) is True
+
+
+class AccessPolicy:
+    def __init__(self, token: str | None, hosts: Iterable[str], origins: Iterable[str]) -> None:
+        if token is not None and not checks.instance("token", token, str).strip():
+            raise ValueError("token must not be blank")
+        self._token = None if token is None else token.strip().encode()
+        self._hosts = {_name_in(host) for host in checks.each("allowed_hosts", hosts, str)}
+        self._origins = {_tidy(origin) for origin in checks.each("allowed_origins", origins, str)}
+
+    def check(self, request: Request) -> None:
+        host = _tidy(request.headers.get("host", ""))
+        # Without this, any site could reach a local server by pointing its own name at 127.0.0.1.
+        is_expected = is_loopback(_name_in(host)) or self._hosts & {"*", _name_in(host)}
+        if not is_expected and (self._hosts or self._token is None):
+            raise HTTPException(403, "this Host is not one of the app's allowed_hosts")
+        if (origin := request.headers.get("origin")) is not None:
+            is_own = _tidy(origin).partition("://")[2] == host
+            if not is_own and _tidy(origin) not in self._origins:
+                raise HTTPException(403, "this Origin is not one of the app's allowed_origins")
+        if self._token is not None:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            is_right = secrets.compare_digest(given.strip().encode("latin-1"), self._token)
+            has_token = scheme.lower() == "bearer" and given.strip()
+            if not (has_token and is_right):
+                detail = "the bearer token is wrong" if has_token else "a bearer token is needed"
+                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _tidy(text: str) -> str:
+    return text.strip().rstrip("/").lower()
+
+
+def _name_in(host: str) -> str:
+    """`host` without its port or brackets."""
+    host = _tidy(host)
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0] if host.count(":") == 1 else host

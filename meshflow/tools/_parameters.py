@@ -5,14 +5,17 @@ Import this only inside functions, so that `import meshflow` does not load msgsp
 
 from __future__ import annotations
 
+import ast
 import inspect
 import math
+import re
 import typing
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import Parameter
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, ForwardRef, Optional, Union
 
 import msgspec
 
@@ -20,10 +23,19 @@ from meshflow._data.messages import ToolCall
 from meshflow._util.json_values import snapshot
 from meshflow._util.schemas.json_type import JsonType
 from meshflow._util.schemas.scopes import Scope
-from meshflow._util.schemas.type_parts import comes_from
+from meshflow._util.schemas.type_parts import class_of, comes_from, meaning_of
 from meshflow.tools._context import ToolContext, as_class
-from meshflow.tools._context_type import context_type
-from meshflow.tools._docstrings import describe_function
+
+_USUAL_NAMES = {
+    "Annotated": Annotated,
+    "Optional": Optional,
+    "ToolContext": ToolContext,
+    "Union": Union,
+}
+
+_PARAMETERS = re.compile(
+    r"^(?:(?:Args|Arguments|Parameters):[ \t]*\n|Parameters\n-+\n|(?=:param ))", re.MULTILINE
+)
 
 
 class _Parameters:
@@ -159,3 +171,55 @@ def _extras(annotation: Any) -> Iterator[object]:
         inner = inner[:1]
     for each in inner:
         yield from _extras(each)
+
+
+def context_type(annotation: Any, scope: Scope) -> type[ToolContext[Any]] | None:
+    """`ToolContext` or the subclass of it that `annotation` stands for, if any.
+
+    The type of `deps` is never evaluated, since it is often imported only for type checkers.
+    """
+    head, arguments = _split(annotation, scope)
+    if head is Annotated:
+        arguments = arguments[:1]
+    elif head not in (Union, UnionType, Optional):
+        return head if isinstance(head, type) and issubclass(head, ToolContext) else None
+    return next(filter(None, (context_type(each, scope) for each in arguments)), None)
+
+
+def _split(annotation: Any, scope: Scope) -> tuple[Any, tuple[Any, ...]]:
+    """What stands before the square brackets, evaluated, and what stands within them, as it is."""
+    match annotation:
+        case ForwardRef(__forward_arg__=text) | ast.Constant(value=str(text)) | str(text):
+            return _split(ast.parse(text.strip(), mode="eval").body, scope)
+        case ast.BinOp():
+            return Union, (annotation.left, annotation.right)
+        case ast.Subscript(slice=inner):
+            head, arguments = _split(annotation.value, scope)
+            given = inner.elts if isinstance(inner, ast.Tuple) else [inner]
+            return head, arguments or tuple(given)
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            try:
+                return _split(scope.look_up(ast.unparse(annotation)), scope)
+            except NameError:
+                return _USUAL_NAMES.get(name), ()
+    with suppress(NameError):
+        if (meaning := meaning_of(annotation)) is not None:
+            return _split(meaning, scope)
+    return class_of(annotation), typing.get_args(annotation)
+
+
+def describe_function(docstring: str, names: Iterable[str]) -> tuple[str, dict[str, str]]:
+    """The text before the list of parameters, and what that list says of each of `names`."""
+    summary, *rest = _PARAMETERS.split(docstring, maxsplit=1)
+    described = {}
+    for name in names if rest else ():
+        heading = (
+            rf":param (?:[^:\n]+ )?{name}:"  # Sphinx
+            rf"|{name}(?: : .*)?$"  # NumPy
+            rf"|{name}(?: ?\(.*?\))?:"  # Google
+        )
+        # An entry goes on for as long as its lines are indented further than its heading.
+        entry = rf"^(?P<indent>[ \t]*)(?:{heading})(?P<text>.*(?:\n(?P=indent)[ \t]+.*)*)"
+        if match := re.search(entry, rest[0], re.MULTILINE):
+            described[name] = " ".join(match["text"].split())
+    return summary.strip(), described

@@ -8,7 +8,7 @@ import pytest
 
 from meshflow import File, Flow, MeshflowError, Message, ModelError, Team, ToolCall, tool
 from meshflow.durable import Journal
-from meshflow.middleware import Middleware, Trim, _summary_cache
+from meshflow.middleware import Middleware, Trim, _summaries
 from meshflow.models import Reply
 from tests.middleware.trimming import answering, texts_of, turns
 from tests.support.durable import Runs, asked
@@ -186,7 +186,7 @@ async def test_other_threads_and_event_loops_get_the_summary():
 
 
 async def test_the_summary_that_was_used_least_lately_is_forgotten(monkeypatch):
-    monkeypatch.setattr(_summary_cache, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(_summaries, "MAX_CHARACTERS", 1000)
     agent, paid = trimmed(summarizer := answering("s", "." * 250)), []
     for user in "abacab":
         await agent.run("go", history=[Message("user", user), *turns(30)])

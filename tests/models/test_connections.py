@@ -12,6 +12,7 @@ import pytest
 
 from meshflow import Agent, Connections, Flow, ModelError, Team
 from meshflow._http import pool
+from meshflow._util.timings import timings
 from meshflow.models import AnthropicMessages, Fallback, OpenAIChat
 from tests.models.wire import block, stop
 from tests.support.fakes import Witness, live_tasks, no_cycle_collector
@@ -146,7 +147,7 @@ async def test_idle_connections_are_limited_in_number_and_in_age(fast, monkeypat
         async with Connections(fast=fast) as connections:
             await team.run("Hi", connections=connections)
             server.block_until(lambda: server.open_connections == 2)
-            monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
+            monkeypatch.setattr(timings, "idle_connection", 0)
             await agent(other).run("Hi", connections=connections)
             server.join()
 

@@ -20,7 +20,7 @@ from meshflow import (
 )
 from meshflow.middleware import InputGuard
 from meshflow.serve import App
-from meshflow.serve._web.shedding import SHED, Shedder
+from meshflow.serve._web.uploads import SHED, Shedder
 from tests.models import strict
 from tests.models.wire import MODELS, block, stop
 from tests.serve.asgi import Call

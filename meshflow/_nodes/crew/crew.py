@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import graphlib
+import heapq
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -10,14 +12,19 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.results import FINISHED, Result
+from meshflow._engine.activity import Slots
 from meshflow._engine.context import Body
 from meshflow._engine.stream import Stream, chunks_of, drain
 from meshflow._nodes import prompts
-from meshflow._nodes.crew.schedule import perform_as_ready
 from meshflow._nodes.crew.task import Task, execute_task, fill, placeholders_in, saved_value
-from meshflow._nodes.members import agents_in, check_identity, name_after
+from meshflow._nodes.members import (
+    agents_in,
+    answers_among,
+    check_identity,
+    error_policy,
+    name_after,
+)
 from meshflow._nodes.node import AgentMap, Node, kind_of, start
-from meshflow._nodes.on_error import answers_among, error_policy
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._steps.settings import NodeContext, Settings
 from meshflow._util import checks
@@ -208,3 +215,31 @@ def inputs_of(crew: Crew) -> list[str]:
 def missing_inputs(crew: Crew, inputs: Mapping[str, object]) -> str:
     """The names that its tasks use and `inputs` lacks, quoted for an error. Empty if none."""
     return ", ".join(repr(name) for name in inputs_of(crew) if name not in inputs)
+
+
+async def perform_as_ready(
+    ctx: NodeContext,
+    perform: Callable[[int], Awaitable[None]],
+    needs: Sequence[Iterable[int]],
+    limit: int | None,
+) -> None:
+    """Perform each index once those that it needs are done. Of those ready, the lowest is first."""
+    graph = graphlib.TopologicalSorter(dict(enumerate(needs)))
+    graph.prepare()
+    ready: list[int] = []
+    places = Slots(None if limit is None or limit >= len(needs) else limit)
+
+    def start_ready() -> None:
+        for index in graph.get_ready():
+            heapq.heappush(ready, index)
+            group.start(perform_lowest, places)
+
+    async def perform_lowest(places: Slots) -> None:
+        async with places.hold():
+            index = heapq.heappop(ready)
+            await perform(index)
+            graph.done(index)
+            start_ready()
+
+    async with ctx.open_group() as group:
+        start_ready()

@@ -12,7 +12,7 @@ from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
-from meshflow.models._openai.usage import read_usage
+from meshflow.models._openai.shared import read_usage
 from meshflow.models._wire.arguments import calls_from
 from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
 from meshflow.models._wire.quirks import Quirks

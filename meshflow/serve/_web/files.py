@@ -19,12 +19,14 @@ from meshflow._data.files import (
     type_by_suffix,
 )
 from meshflow._data.messages import Message
-from meshflow.serve._web.shedding import SHED
 
 T = TypeVar("T")
 
 Forgiven = type[Exception] | tuple[()]
 """The error for which a file becomes a note. In a task, none is."""
+
+SHED = "[left out, as too large for the server]"
+"""It stands in for the bytes of a file that `Shedder` has dropped from a body."""
 
 _NO_URLS = "a client cannot give a file by URL; send its bytes in base64"
 _URL_FIELD = re.compile(r"(image|file|document|audio|video)_url")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import aclosing
 from typing import Any
 
@@ -11,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from meshflow._util.timings import timings
-from meshflow.serve._web.shedding import Shedder
+from meshflow.serve._web.files import SHED
 
 BODIES_AT_ONCE = 16
 """Unfinished bodies may hold as many bytes as this many of the largest, or of 4 MiB."""
@@ -23,6 +24,12 @@ MAX_MESSAGES = 10_000
 MAX_PARTS = 50_000
 
 _USUAL_BYTES = 4 * 2**20
+
+_BASE64 = rb"[A-Za-z0-9+/=]*+(?:\\/[A-Za-z0-9+/=]*+)*+"
+_REST = re.compile(_BASE64)
+_FILE = re.compile(
+    rb'(?:;base64,|"(?:value|data|file_data)": ?")(?=[A-Za-z0-9+/\\]{1024})(%b)' % _BASE64
+)
 
 
 class Uploads:
@@ -90,3 +97,54 @@ def _check_lengths(data: dict[str, Any]) -> None:
         fields = (field for item in items if isinstance(item, dict) for field in item.values())
         if sum(len(field) for field in fields if isinstance(field, list)) > MAX_PARTS:
             raise HTTPException(413, f"`{name[:50]}` has more than {MAX_PARTS:,} parts in all")
+
+
+class Shedder:
+    """Fits a chat client's body into the limit, by dropping files from it as it arrives.
+
+    Such a client sends its whole conversation each time. If a body with one large file were
+    refused, every later message would be too. `body` holds at most twice the limit, and one part.
+    """
+
+    def __init__(self, body: bytearray, limit: int) -> None:
+        self._body = body
+        self._limit = limit
+        self._is_amid_a_shed_file = False
+        self._backslash = b""
+        """One that ended a part, and so may begin the escape of a slash."""
+
+    def add(self, part: bytes) -> bool:
+        """Returns whether the body may yet fit."""
+        part, self._backslash = self._backslash + part, b""
+        if part.endswith(b"\\"):
+            part, self._backslash = part[:-1], b"\\"
+        if self._is_amid_a_shed_file:
+            part = _REST.sub(b"", part, count=1)
+            self._is_amid_a_shed_file = not part
+        self._body += part
+        return len(self._body) <= 2 * self._limit or self._shed()
+
+    def end(self) -> bool:
+        """Returns whether the body fits."""
+        if len(self._body) > self._limit:
+            self._shed()
+        return len(self._body) <= self._limit
+
+    def _shed(self) -> bool:
+        """Drop each file that could never fit, and then the oldest."""
+        body, limit = self._body, self._limit
+        files = [found.span(1) for found in _FILE.finditer(body)]
+        size, shed = len(body), []
+        if files and files[-1][1] == size and size - files[-1][0] <= limit:
+            size = files.pop()[0]  # it is still arriving
+        for start, end in sorted(files, key=lambda span: span[1] - span[0] <= limit):
+            if size > limit:
+                shed.append((start, end))
+                size -= end - start - len(SHED)
+        kept, position = [], 0
+        for start, end in sorted(shed):
+            kept.append(body[position:start])
+            position = end
+        self._is_amid_a_shed_file = position == len(body)
+        body[:] = SHED.encode().join([*kept, body[position:]])
+        return size <= limit

@@ -1,1 +1,0 @@
-"""The parts of `TemporalQueue`. They run on asyncio, which Temporal's SDK needs."""
