@@ -42,7 +42,9 @@ class Buffer:
         self._sends_left = self._takes_left = CHUNKS_PER_CHECKPOINT
         self._reader_is_waiting = False
         self._waiting_senders = OrderedDict[Event, None]()
-        self._sender, self._receiver = anyio.create_memory_object_stream[StreamChunk](math.inf)
+        self._sender: MemoryObjectSendStream[StreamChunk]
+        self._receiver: MemoryObjectReceiveStream[StreamChunk]
+        self._sender, self._receiver = anyio.create_memory_object_stream(math.inf)
         # The run may never start, and the reader may come back long after it has ended.
         weakref.finalize(self, _close_both, self._sender, self._receiver)
 

@@ -37,6 +37,8 @@ Share = Literal["whole", "part"]
 MAX_DEPTH = 64
 # Nesting that branches as it goes would use up the memory long before it got that deep.
 MAX_CALLS = 100_000
+MAX_SPOKEN = 1000
+"""A run remembers who gave this many of its latest answers."""
 
 
 @attrs.define(eq=False)
@@ -77,8 +79,6 @@ class Call:
     task_is_blocked: bool = attrs.field(default=False, init=False)
     speakers: tuple[int, ...] = attrs.field(default=(), init=False)
     """The `node_id`s of the agents whose last replies make up its answer, if any do."""
-    _last_spoken: tuple[str, tuple[int, ...]] = attrs.field(default=("", ()), init=False)
-    """The output and the speakers of the last child that had any."""
     _parts_speakers: list[tuple[int, ...]] = attrs.field(factory=list, init=False)
     _usage_by_model: dict[str, Usage] = attrs.field(factory=dict, init=False)
     _answer: Result[Any] | None = attrs.field(default=None, init=False)
@@ -145,18 +145,21 @@ class Call:
         self._answer, self._deciders_transcript = answer, answer.transcript
         if len(self.messages) == 1:
             self.messages.append(Message("assistant", answer.output, self.name))
-        self._name_speakers(answer.output.strip())
+        self._name_speakers(hash(answer.output.strip()))
 
-    def _name_speakers(self, output: str) -> None:
-        """This is the one rule for who gives the answer: an agent, all parts, or the last child."""
-        if self._parts_speakers and all(self._parts_speakers):
-            self.speakers = tuple(sorted(itertools.chain(*self._parts_speakers)))
-        elif not (self.speakers or self._parts_speakers) and output == self._last_spoken[0]:
-            self.speakers = self._last_spoken[1]
+    def _name_speakers(self, digest: int) -> None:
+        """An answer is an agent's own, or that of all the parts, or that of whoever has said it."""
+        spoken, parts = self.run.spoken, self._parts_speakers
+        if parts and all(parts):
+            self.speakers = tuple(sorted(itertools.chain(*parts)))
+        elif not self.speakers:
+            self.speakers = spoken.get(digest, ())
+        if self.speakers:
+            spoken[digest] = self.speakers
+            if len(spoken) > MAX_SPOKEN:
+                del spoken[next(iter(spoken))]
         if self.parent is not None and self.share == "part":
             self.parent._parts_speakers.append(self.speakers)
-        elif self.parent is not None and self.speakers:
-            self.parent._last_spoken = output, self.speakers
 
     def _hand_up(self) -> None:
         """Give the parent its share of the answer so far, so that a stop loses none of it."""

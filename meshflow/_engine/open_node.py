@@ -120,11 +120,15 @@ def _groups_around(call: Call) -> list[dict[str, Any]]:
 
 
 def _place(call: Call) -> dict[str, Any]:
-    """`place` is the same in every attempt. As a hash it is short, and quotes no Flow's key."""
+    """`place` is a hash of the address. A secret keeps readers from guessing a Flow's key in it."""
+    if call.parent is None:  # this is the hash of no keys, and spares a lone agent the import
+        return {"place": "9791547bf874064f", "position": 0}
     import hashlib
 
-    place = hashlib.blake2b(ascii(call.address).encode(), digest_size=8).hexdigest()
-    for key in call.address[len(call.parent.address) :] if call.parent else ():
+    has_key = any(key.startswith("key ") for key in call.address)
+    secret = call.run.recorder.secret if has_key else b""
+    place = hashlib.blake2b(ascii(call.address).encode(), digest_size=8, key=secret).hexdigest()
+    for key in call.address[len(call.parent.address) :]:
         word, _, number = key.partition(" ")
         if word in _NUMBERED:
             return {"place": place, "position": int(number)}

@@ -1,12 +1,13 @@
-"""All that a run tells its journal, and asks of it.
+"""A run tells its recorders what happens, and asks them what is saved.
 
 The classes here have no journal: they save nothing, and always proceed. `_replay` subclasses them.
-So no other module asks whether a run has a journal. A parameter of type `Any` is an object of a
+So nodes and steps take the same path either way. A parameter of type `Any` is an object of a
 layer above the engine, and only the subclass looks into it.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -38,6 +39,8 @@ class RunRecorder:
     """Records a whole run. The run's result gets `run_id`."""
 
     is_durable = has_approver = False
+    secret = os.urandom(16)
+    """No reader knows it, and it is the same in all the attempts of a run."""
     follows_verdict = False
     """The attempt resumes a run that had paused for a verdict."""
 
@@ -105,7 +108,7 @@ class Recorder:
         """The call has failed, and its parent tolerates that."""
 
     def made_calls(self, name: str) -> Iterable[MadeCall]:
-        """Returns the saved tool calls that began at or beneath it, if any began beneath it."""
+        """Returns the saved tool calls of this call and its descendants, if it has any of those."""
         return ()
 
     # Choices
@@ -118,7 +121,7 @@ class Recorder:
         return choose()
 
     async def answer(self, text: str) -> str:
-        """Returns a Flow's own answer, as the first attempt to get so far gave it."""
+        """Save a Flow's own answer. If an earlier attempt saved one, this returns that instead."""
         return text
 
     def save_value(self, key: str, value: object) -> None:
@@ -159,7 +162,7 @@ class Recorder:
         """Queue a request's usage, which counts if the process dies. Returns its key."""
 
     async def before_request(self) -> None:
-        """Wait until the estimate is safe."""
+        """Wait until the journal has committed the estimate."""
 
     def drop_estimate(self, key: Any) -> None:
         """The request was never made."""
@@ -180,7 +183,7 @@ class RaceRecorder:
 
 
 class ChildRun(NamedTuple):
-    """What `ctx.run` was given. `with_values` puts saved typed values back into a failed result."""
+    """Holds what `ctx.run` was given. `with_values` restores a failed result's typed values."""
 
     kind: str
     name: str

@@ -77,6 +77,8 @@ class Run:
             self.buffer.send if options.on_chunk is None else self._observe_and_send
         )
         self.node_ids = itertools.count(1)
+        self.spoken: dict[int, tuple[int, ...]] = {}
+        """By the hash of a node's answer, it has the agents who gave that."""
         self.calls = 0
         """How many calls of nodes are in progress."""
         self.started = False

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 
+from meshflow._data.chunks import Cause
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 
@@ -43,11 +44,18 @@ def save_message(
     message: Message, save_files: Callable[[Iterable[File]], list[str]]
 ) -> dict[str, Any]:
     """`save_files` stores each file as an entry of its own, and returns their keys."""
-    calls = [compact(call) for call in message.tool_calls]
-    return compact(message) | {"tool_calls": calls, "files": save_files(message.files)}
+    calls, files = [compact(call) for call in message.tool_calls], save_files(message.files)
+    return compact(message) | {k: v for k, v in (("tool_calls", calls), ("files", files)) if v}
 
 
 def load_message(saved: Mapping[str, Any], entry: Callable[[str], Any]) -> Message:
     calls = [load(ToolCall, call) for call in saved.get("tool_calls", ())]
     files = [File.from_dict(entry(key)) for key in saved.get("files", ())]
     return load(Message, saved, tool_calls=calls, files=files)
+
+
+def load_cause(saved: Mapping[str, Any], result: str) -> Cause:
+    """Returns why a tool call has failed. The first release saved only these words for that."""
+    older = {"the call was denied": "denied", "the call was interrupted": "interrupted"}
+    known = (cause for start, cause in older.items() if result.startswith(start))
+    return cast(Cause, saved.get("cause") or next(known, "error"))

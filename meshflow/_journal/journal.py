@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from meshflow._journal.rows import STATUSES, Question, RunInfo, Start
 from meshflow._util import checks
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
     from meshflow._journal.database import Database
     from meshflow._journal.lease import Lease, Writer
+    from meshflow._journal.rows import Question, RunInfo, Start
 
 MAX_RUN_ID = 200
 
@@ -170,6 +170,7 @@ async def details_of(
     journal: Journal, *, status: str | None = None, run_id: str | None = None
 ) -> list[tuple[RunInfo, list[Question]]]:
     from meshflow._journal import queries
+    from meshflow._journal.rows import STATUSES
 
     status = None if status is None else checks.choice("status", status, STATUSES)
     work = partial(queries.list_runs, status=status, run_id=run_id)

@@ -67,7 +67,7 @@ class RunRow:
 
     @property
     def has_ended(self) -> bool:
-        return self.state not in ("due", "running", "paused")
+        return self.state in (*ENDED, "ended")  # a log's header tells no more than that
 
     @property
     def is_settled(self) -> bool:

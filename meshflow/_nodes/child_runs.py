@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import itertools
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 
@@ -26,7 +27,10 @@ from meshflow._util.variables import Setting
 
 T = TypeVar("T")
 
-_stepping: ContextVar[ChildRuns | None] = ContextVar("meshflow steps' owner", default=None)
+_InStep: TypeAlias = tuple["ChildRuns", str, Iterator[int]]
+"""Whose `ctx.step` is at work, its key in an address, and the numbers for its calls."""
+
+_stepping: ContextVar[_InStep | None] = ContextVar("meshflow step", default=None)
 
 
 class ChildRuns:
@@ -54,7 +58,7 @@ class ChildRuns:
         self._caller = caller
         self._settings = settings
         self._keys = keys
-        self._count = 0
+        self._runs, self._steps = itertools.count(1), itertools.count(1)
         self._calls: dict[anyio.CancelScope, anyio.Event] = {}
         self._closed = False
         self._recorded = ctx.recorder.user_calls(ctx, caller, keys, fn, tool_call)
@@ -88,8 +92,11 @@ class ChildRuns:
         seen = None if history is None else checked_history(history)
         if seen is not None:
             self._ctx.settings.call_ids.update(call_ids(seen))
-        self._count += 1
-        keys = (*self._keys, f"run {self._count}" if key is None else f"key {key}")
+        # A resume skips a saved step, so the calls in one must not take numbers from the others.
+        step = self._current_step()
+        above = self._keys if step is None else (*self._keys, step[1])
+        numbers = self._runs if step is None else step[2]
+        keys = (*above, f"run {next(numbers)}" if key is None else f"key {key}")
 
         def call(recorder: Recorder | None) -> Awaitable[Result[Any]]:
             return self._ctx.call(
@@ -103,7 +110,7 @@ class ChildRuns:
                 recorder=recorder,
                 quiet=quiet or self._hides(node),
                 check=check,
-                is_in_step=self._is_in_step or _stepping.get() is self,
+                is_in_step=self._is_in_step or step is not None,
                 settings=self._settings,
             )
 
@@ -114,6 +121,9 @@ class ChildRuns:
     def _hides(self, node: Node[Any]) -> bool:
         return False
 
+    def _current_step(self) -> _InStep | None:
+        return step if (step := _stepping.get()) is not None and step[0] is self else None
+
     async def step(
         self, fn: Callable[..., Any], args: tuple[Any, ...], key: str | int | None
     ) -> Any:
@@ -121,7 +131,10 @@ class ChildRuns:
         if not callable(fn):
             raise TypeError(f"a step must be a function, not {type(fn).__name__}")
         until_closed = partial(self._until_closed, f"in the step {(name := name_of_function(fn))}")
-        with Setting(_stepping, self):
+        if (step := self._current_step()) is None:
+            label = f"step {next(self._steps)}" if key is None else f"key {key}"
+            step = self, label, itertools.count(1)
+        with Setting(_stepping, step):
             return await self._recorded.step(_checked_key(key), name, fn, args, until_closed)
 
     async def ask(self, question: object, key: str | int | None) -> Any:

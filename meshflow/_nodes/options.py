@@ -59,23 +59,28 @@ class RunOptions(TypedDict, total=False):
     connections: Connections | None
 
 
+_KEYWORDS = RunOptions.__annotations__
+_OF_THE_ENGINE, _USUAL_OPTIONS = attrs.fields_dict(Options), Options()
 _OF_THE_JOB = ("history", "files", "timeout")
 _READ_ELSEWHERE = (*_OF_THE_JOB, "journal", "run_id")
 
 
 def job_of(keywords: RunOptions, **fields: Any) -> Job:
-    fields.update((key, keywords.get(key)) for key in _OF_THE_JOB if key in keywords)
+    for key in keywords.keys() & _OF_THE_JOB:
+        fields[key] = keywords.get(key)
     return Job(**fields)
 
 
 def read_keywords(keywords: RunOptions, job: Job) -> tuple[Options, Settings]:
     """Check `keywords`, and divide them between the engine and the steps."""
-    if unknown := keywords.keys() - RunOptions.__annotations__.keys():
-        known = ", ".join(RunOptions.__annotations__)
+    if unknown := keywords.keys() - _KEYWORDS.keys():
+        known = ", ".join(_KEYWORDS)
         raise TypeError(f"a run has no keyword {min(unknown)!r}; it takes {known}")
     rest: dict[str, Any] = {k: v for k, v in keywords.items() if k not in _READ_ELSEWHERE}
-    options = Options(**{key: rest.pop(key) for key in attrs.fields_dict(Options) if key in rest})
-    rest["middleware"] = checked_middleware(rest.get("middleware", ()))
+    given = {key: rest.pop(key) for key in rest.keys() & _OF_THE_ENGINE.keys()}
+    options = Options(**given) if given else _USUAL_OPTIONS
+    if "middleware" in rest:
+        rest["middleware"] = checked_middleware(rest["middleware"])
     if (connections := keywords.get("connections")) is not None:
         check_open(connections)
     return options, Settings(**rest, call_ids=call_ids(job.history))

@@ -136,6 +136,7 @@ class Attempt(RunRecorder):
     def _continue_from_earlier(self, settings: Settings) -> None:
         """Tell the run of the call ids and the usage in its journal."""
         claim, spent = self.lease.claimed, self.spending.by_attempt
+        self.secret = claim.serial.to_bytes(8)
         self.has_approver = settings.approve is not None
         self.follows_verdict = claim.status == "paused" and bool(claim.questions)
         settings.call_ids.update(self.contents.call_ids())

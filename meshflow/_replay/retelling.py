@@ -15,7 +15,7 @@ from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.usage import NO_USAGE
-from meshflow._journal.encoding import dumps
+from meshflow._journal.encoding import dumps, load_cause
 from meshflow._replay.playback import Branch, renumbered
 from meshflow._replay.questions import Questions
 from meshflow._replay.saved_run import SavedNode, SavedReply
@@ -140,7 +140,7 @@ class Retelling:
                 self.tell(child, voice, is_quiet)
             if tool.key in asked or not is_quiet:
                 result, _ = shown_message(tool.message)
-                cause = tool.entry.get("cause", "error" if tool.result else "interrupted")
+                cause = load_cause(tool.entry, result.content) if tool.result else "interrupted"
                 about = result_metadata(cause if result.failed else None)
                 self._result(voice, shown_call(tool.request), result.content, about)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from meshflow._data.errors import ToolError
 from meshflow._data.messages import Message
 from meshflow._engine.recorder import Address
+from meshflow._journal.encoding import load_cause
 from meshflow._replay import playback
 from meshflow._replay.fingerprints import digest
 from meshflow._replay.saved_run import INTERRUPTED
@@ -68,7 +69,7 @@ class SavedCall(CallRecorder):
         was_asked = self._attempt.questions.get(self._key) is not None
         if self._saved is not None and self.has_result:  # the run may stop before it is replayed
             call.result = self._attempt.contents.load_message(self._saved["message"])
-            call.cause = self._saved.get("cause", "error")
+            call.cause = load_cause(self._saved, call.result.content)
         else:
             self._check_what_ran_beneath(record.number)
             if self._saved is not None and (call.is_node or not call.may_repeat):

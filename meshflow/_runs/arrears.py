@@ -1,4 +1,4 @@
-"""Reporting the ended runs whose `on_end` kept failing for as long as their server tried."""
+"""Reports the ended runs whose `on_end` kept failing for as long as their server tried."""
 
 from __future__ import annotations
 

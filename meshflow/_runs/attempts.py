@@ -1,4 +1,4 @@
-"""Resuming a run that a journal has reserved, or ending it if it must not go on."""
+"""Resumes a run that a journal has reserved, or ends it if it must not go on."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class Resumer:
         return self.replica.launch(attempt, run)
 
     async def _background_settings(self, taken: Taken) -> RunOptions:
-        """A run that is to end does so without them if need be, since they may be what fails."""
+        """If `prepare_resume` fails for a run that must end anyway, that ends with no settings."""
         if taken.tries > MAX_TRIES + 1:
             return {}
         is_needed = _cause_to_end(taken, taken.run.is_stopped) is None
@@ -139,7 +139,7 @@ def _time_left(limit: float | None, taken: Taken) -> float | None:
 
 
 def _cause_to_end(taken: Taken, is_stopped: bool) -> Exception | str | None:
-    """A failure, or the reason for a cancel, if the run must not go on."""
+    """Returns a failure, or the reason for a cancel, if the run must not go on."""
     if taken.tries > MAX_TRIES and not is_stopped:
         if (change := taken.entries.get(CHANGE, {})).get("attempt") == taken.run.attempt:
             return RunChanged(change["reason"])

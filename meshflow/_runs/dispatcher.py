@@ -40,24 +40,25 @@ async def open_dispatcher(
         dispatcher = Dispatcher(replica, table, queue, tasks)
         tasks.start_soon(dispatcher.keep_polling, name="meshflow poll")
         if is_lasting and config.prepare_resume is not None:
-            tasks.start_soon(keep_reporting, Resumer(replica, table), name="meshflow reports")
+            tasks.start_soon(keep_reporting, dispatcher.resumer, name="meshflow reports")
         if queue is not None:
             tasks.start_soon(dispatcher.keep_queued, name="meshflow queue check")
         try:
             yield dispatcher
         finally:
             replica.shut_down()
-            while replica.runners:  # the poll goes on, so that a stop still reaches them
-                await next(iter(replica.runners.values())).ended.wait()
+            await replica.until_empty()  # the poll goes on, so that a stop still reaches them
             tasks.cancel_scope.cancel()
 
 
 class Dispatcher:
+    """Gives an attempt to each of the journal's runs that needs one, here or on a worker."""
+
     def __init__(
         self, replica: Replica, table: JournalTable, queue: OpenQueue | None, tasks: TaskGroup
     ) -> None:
         self.table = table
-        self._resumer = Resumer(replica, table)
+        self.resumer = Resumer(replica, table)
         self._replica = replica
         self._queue = queue
         self._tasks = tasks
@@ -68,6 +69,7 @@ class Dispatcher:
         replica.on_attempt_end = self._after_attempt
 
     async def stop(self, run_id: str) -> None:
+        """The queue calls this when somebody has cancelled the run there."""
         with suppress(UnknownRun):
             self._replica.obey(run := await self.table.post(run_id, Stop()))
             self.pass_on(run)
@@ -75,13 +77,11 @@ class Dispatcher:
     async def send_attached(
         self, run: RunRow, verdicts: Sequence[Verdict], answer_is_text: bool
     ) -> Runner | None:
-        """Returns the next attempt, unless the run is going on without this client, or has."""
-        if not verdicts:
-            return None
+        """Post the verdicts. Returns `None` if this request does not get the next attempt."""
         replica, before = self._replica, self._replica.runners.get(run.id)
         if before is not None and before.run.result is not None:
             await before.ended.wait()  # a client may answer as soon as it has read of the pause
-        options = await self._resumer.settings(run)
+        options = await self.resumer.settings(run)
         with suppress(Conflict):  # a repeat has overtaken this one
             if replica.room and not replica.has(run.id):
                 with replica.slot(run.id):
@@ -89,7 +89,7 @@ class Dispatcher:
                         found := await self.table.take(run.id, *verdicts), JournalAttempt
                     ):
                         self._look_again_for(run.id)
-                        return self._resumer.resume_attached(found, options, answer_is_text)
+                        return self.resumer.resume_attached(found, options, answer_is_text)
             else:
                 found = await self.table.post(run.id, *verdicts)
             self.pass_on(found)
@@ -167,7 +167,7 @@ class Dispatcher:
             if taken and taken.tries == MAX_TRIES + 1 and taken.run.has_crashed:
                 name = self._replica.config.node.name
                 await self.table.write(served_queries.acquit_others, name, run_id)
-            return await self._resumer.resume(found)
+            return await self.resumer.resume(found)
         except Exception as error:
             log_failure(f"taking up the run {run_id}", error)
         seconds = await self.table.postpone(found)
@@ -188,7 +188,7 @@ class Dispatcher:
             self._has_news.set()
 
     def pass_on(self, run: RunRow) -> None:
-        """After a change that may call for an attempt."""
+        """Wake the poll or notify the queue, since the run may need an attempt."""
         if self._queue is None or run.is_stopped:
             self._has_news.set()
         self._notify_soon(run)
@@ -293,7 +293,7 @@ class Trials:
         self._others_wait = False
 
     def in_turn(self, runs: list[RunRow]) -> list[RunRow]:
-        """Those of `runs` that need not wait. They come with the most tried first."""
+        """Returns those of `runs` that need not wait. `runs` has the most tried first."""
         suspects = [run for run in runs if is_suspect(run)]
         if not (suspects or self._on_trial):
             return runs
@@ -317,7 +317,7 @@ class Trials:
             self._on_trial = None
 
     async def watch(self, run: RunRow, runner: Runner) -> None:
-        """A suspect that lasts gets its try back, if another run could cause the next crash.
+        """If a suspect survives beside other runs, this try does not count against it.
 
         Each trial is longer than the last, so that a run which is slow to crash is found too.
         """

@@ -22,7 +22,7 @@ from meshflow._runs.table import StoredRun
 from meshflow._util.timings import timings
 
 PATIENCE = 3
-"""A follower waits for the only copy this many times as long as its run, to learn how that ends."""
+"""If the log is the only copy, a follower tries this many times as long as the runner does."""
 
 Deliver = Callable[[list[tuple[str | None, str]]], Awaitable[None]]
 """Takes events as JSON, each with its id if it has one."""
@@ -32,7 +32,7 @@ _EVENT_ID = re.compile(r"(?:([1-9]\d{0,8})(s?)-)?(\d{1,18})", re.ASCII)
 
 @attrs.frozen
 class Position:
-    """What a reader has: the start of an attempt's log, or with `is_saved` of its saved stream."""
+    """A reader has the first `count` events of an attempt's log, or else of its saved stream."""
 
     attempt: int = 0
     is_saved: bool = False
@@ -53,11 +53,8 @@ class Position:
         return (self.attempt, self.count) == (run.row.attempt, length)
 
 
-START = Position()
-
-
 class Follower:
-    """One reader. A journal's rows come to it through `update`, from one query for all readers."""
+    """Serves one reader. With a journal, one poll reads the rows of all and calls `update`."""
 
     def __init__(self, logs: RunLogs, name: str, run: StoredRun, at: Position) -> None:
         self.run_id = run.row.id
@@ -76,19 +73,15 @@ class Follower:
         if row is None or old is None or (row.attempt, row.state) != (old.attempt, old.state):
             self._changed.set()
 
-    async def until_settled(self) -> bool:
-        """Wait until the run has paused or ended. Returns `False` if a shutdown comes first."""
-        with self.scope:
-            while self.row is not None and not self.row.is_settled:
-                self._changed = anyio.Event()
-                with anyio.move_on_after(
-                    timings.log_read / 20 if self.table.needs_log else math.inf
-                ):
-                    await self._changed.wait()
-                if self.table.needs_log:
-                    run = await self.table.read(self.run_id)
-                    self.update(None if run is None else run.row)
-        return not self.scope.cancelled_caught
+    async def until_settled(self) -> None:
+        """Wait until the run has paused or ended. The caller enters `scope`."""
+        while self.row is not None and not self.row.is_settled:
+            self._changed = anyio.Event()
+            with anyio.move_on_after(timings.log_read / 20 if self.table.needs_log else math.inf):
+                await self._changed.wait()
+            if self.table.needs_log:
+                run = await self.table.read(self.run_id)
+                self.update(None if run is None else run.row)
 
     async def follow(self, deliver: Deliver) -> None:
         """Deliver events until one is `done`. A journal's reader may instead have to reconnect."""
@@ -131,7 +124,7 @@ class Follower:
                 await self._changed.wait()
 
     async def _to_the_end(self, row: RunRow, deliver: Deliver) -> bool:
-        """Returns whether the reader has the `done` of the attempt that `row` has settled with."""
+        """Deliver the rest of a settled run. Returns whether the reader then has its `done`."""
         if (run := await self.table.read(row.id)) is None:
             raise UnknownRun
         if run.row.attempt != row.attempt or self._at.is_end_of(run):
@@ -172,7 +165,7 @@ class Follower:
 
     async def _deliver(self, deliver: Deliver, after: Position, lines: list[str]) -> None:
         events: list[tuple[str | None, str]] = [
-            (event_id(after.attempt, position, is_saved=after.is_saved), line)
+            (event_id(after.attempt, position, after.is_saved), line)
             for position, line in enumerate(lines, after.count + 1)
         ]
         if self._at.count and after != self._at:

@@ -1,4 +1,4 @@
-"""The run table in a journal. `_journal/served_queries.py` has its states and its SQL."""
+"""This run table is in a journal. `_journal/served_queries.py` has its states and its SQL."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from meshflow._runs.table import (
     ServedAttempt,
     StoredRun,
 )
-from meshflow._runs.view import summary_of, without_opaque
+from meshflow._runs.view import SAID, summary_of, without_opaque
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class JournalAttempt(ServedAttempt):
     recorder: Attempt
     stream: SavedStream = attrs.field(factory=SavedStream)
     taken: Taken | None = None
-    """How the table found the run, unless this is the attempt that has created it."""
+    """This tells how the table found the run. The attempt that creates a run has none."""
     is_forgotten: bool = False
 
 
@@ -62,7 +62,7 @@ class _Lines(list[str]):
 
 
 class JournalTable:
-    """Has the runs of the node called `name`. Each change is one transaction."""
+    """It has the runs of the node called `name`. Each change is one transaction."""
 
     needs_log = False
 
@@ -239,11 +239,13 @@ class JournalTable:
     async def read_saved_stream(self, row: RunRow) -> list[str] | None:
         async with self._reading:
             if (lines := self._streams.get((row.id, row.attempt))) is None:
-                if (saved := await self.entry(row.id, STREAM)) is None:
+                outcome, saved = [await self.entry(row.id, key) for key in (OUTCOME, STREAM)]
+                if outcome is None or saved is None:
                     raise UnknownRun
                 if saved["attempt"] == row.attempt:
-                    lines = _Lines(map(chunk_line, saved_chunks(saved)))
-                    self._streams[row.id, row.attempt] = lines
+                    chunks, summary = saved_chunks(saved), without_opaque(outcome["summary"])
+                    chunks[-1].metadata.update((k, summary[k]) for k in SAID if k in summary)
+                    lines = self._streams[row.id, row.attempt] = _Lines(map(chunk_line, chunks))
             return lines
 
     async def poll(
@@ -289,7 +291,12 @@ def _entries_after(attempt: JournalAttempt, end: AttemptEnd) -> dict[str, object
         return {} if change is None else {CHANGE: mark | {"reason": str(change)}}
     chunks, log = attempt.stream.chunks(), attempt.log
     logged = log.length + len(end.lines) if log.is_kept else None
-    stream = {"chunks": [each.to_dict() for each in chunks], "ending": attrs.asdict(end.end_state)}
+    stream: dict[str, Any] = {
+        "chunks": [each.to_dict() for each in chunks],
+        "ending": attrs.asdict(end.end_state),
+    }
+    for key in SAID:  # the summary has them
+        stream["chunks"][-1]["metadata"].pop(key, None)
     entries: dict[str, object] = {
         OUTCOME: {"summary": end.summary, "logged": logged, "saved": len(chunks)},
         STREAM: mark | stream,
@@ -311,7 +318,7 @@ def _job_entries(job: Job) -> dict[str, object]:
 
     saved = attrs.asdict(job, recurse=False)
     saved["task"] = job.task if (inputs := saved.pop("inputs")) is None else inputs
-    saved["history"] = [save_message(message, save) for message in job.history]
+    saved["history"] = [{"files": []} | save_message(message, save) for message in job.history]
     saved["files"] = save(job.files)
     saved["timeout"] = job.timeout and min(job.timeout, sys.float_info.max)  # JSON has no infinity
     return entries | {JOB: saved}

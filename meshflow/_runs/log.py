@@ -38,7 +38,7 @@ def log_id(run_id: str, attempt: int) -> str:
     return f"{run_id}.{attempt}" if attempt else run_id
 
 
-def event_id(attempt: int, position: int, *, is_saved: bool = False) -> str:
+def event_id(attempt: int, position: int, is_saved: bool = False) -> str:
     """`Position.parse` reads this."""
     return f"{attempt}{'s' * is_saved}-{position}" if attempt else str(position)
 

@@ -1,4 +1,4 @@
-"""The run table of an App without a journal. A run's row is the header of its log."""
+"""This run table keeps a run's row in the header of its log, and so needs no journal."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ class LogTable:
             raise Conflict("the run cannot wait for a verdict")
         if row.has_ended:
             return row
-        await with_retries(self._logs.request_stop, run_id)
+        if run_id not in self._alive:  # this replica obeys at once, even if the store is full
+            await with_retries(self._logs.request_stop, run_id)
         return attrs.evolve(row, is_stopped=True)
 
     async def finish(self, attempt: ServedAttempt, end: AttemptEnd) -> RunRow | None:

@@ -22,7 +22,7 @@ from meshflow._journal.served_queries import RunRow
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import Busy, Refusal, ShuttingDown, log_failure
-from meshflow._runs.follower import START, Follower, Position
+from meshflow._runs.follower import Follower, Position
 from meshflow._runs.log_table import LogTable
 from meshflow._runs.runner import STOPPED, Runner
 from meshflow._runs.seen import Seen
@@ -61,6 +61,8 @@ class ServiceConfig(abc.ABC):
 
 
 class Replica:
+    """Holds this process's runners and followers, and keeps them within the limits."""
+
     def __init__(self, config: ServiceConfig, logs: RunLogs, tasks: TaskGroup) -> None:
         self.config = config
         self.logs = logs
@@ -108,7 +110,7 @@ class Replica:
             self._is_renewing = True
             self._tasks.start_soon(self._keep_leases, name="meshflow leases")
         if self._closing.is_set():
-            self._shut_down(runner)
+            runner.shut_down()
         return runner
 
     def obey(self, row: RunRow) -> None:
@@ -153,7 +155,7 @@ class Replica:
     # Followers
 
     @contextmanager
-    def follower(self, run: StoredRun, at: Position = START) -> Iterator[Follower]:
+    def follower(self, run: StoredRun, at: Position) -> Iterator[Follower]:
         """Take a follower's slot, or refuse."""
         limit = self.config.max_runs * FOLLOWERS_PER_RUN
         if self._closing.is_set() or len(self.followers) >= limit:
@@ -168,21 +170,28 @@ class Replica:
     # The end
 
     def shut_down(self) -> None:
-        if self._closing.is_set():
-            return
+        """A signal calls this from outside any task, so it must start none."""
         self._closing.set()
-        ending = {runner.id for runner in self.runners.values() if self._shut_down(runner)}
+        for runner in self.runners.values():
+            runner.shut_down()
         for follower in self.followers:
-            if follower.run_id not in ending:  # the others are left to read that end
+            runner_here = self.runners.get(follower.run_id)
+            if runner_here is None or runner_here.is_suspended:  # the others read their run's end
                 follower.scope.cancel()
         if not self.runners:
             self._idle.cancel()
 
-    def _shut_down(self, runner: Runner) -> bool:
-        """Returns whether the run ends, rather than being suspended."""
-        if is_suspended := runner.shut_down():
-            self._tasks.start_soon(_cut_if_slow, runner, name="meshflow suspending")
-        return not is_suspended
+    async def until_empty(self) -> None:
+        while self.runners:
+            await next(iter(self.runners.values())).ended.wait()
+
+    async def cut_slow_suspends(self) -> None:
+        await self._closing.wait()
+        with anyio.move_on_after(timings.suspend):
+            await self.until_empty()
+        for runner in self.runners.values():
+            if runner.is_suspended:
+                runner.run.pause()
 
     def _refusal(self, what: str, limit: int) -> Refusal:
         if self._closing.is_set():
@@ -190,17 +199,11 @@ class Replica:
         return Busy(f"the server is at its {limit} {what}")
 
 
-async def _cut_if_slow(runner: Runner) -> None:
-    with anyio.move_on_after(timings.suspend):
-        await runner.ended.wait()
-    if runner.run.result is None:
-        runner.run.pause()
-
-
 @asynccontextmanager
 async def open_replica(config: ServiceConfig) -> AsyncIterator[Replica]:
     async with open_store(config.store) as logs, TaskGroup() as tasks:
         replica = Replica(config, logs, tasks)
+        tasks.start_soon(replica.cut_slow_suspends, name="meshflow suspending")
         try:
             with _before_exit_signals(partial(current_loop().call_soon, replica.shut_down)):
                 yield replica

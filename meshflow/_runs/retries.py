@@ -23,7 +23,7 @@ LONGEST_REASON = 2000
 
 @attrs.frozen
 class Listing:
-    """Such as the runs that have answered one message, whose replies the client may drop."""
+    """Keeps a short list of strings in the store, such as the runs that answered one message."""
 
     store: RunLogs
     log_id: str
@@ -53,7 +53,7 @@ def _digest(*parts: object) -> str:
 
 @attrs.frozen
 class RefusedTasks:
-    """Those of one owner, for a protocol that cannot tell its client to drop one.
+    """Remembers one owner's, for a protocol that cannot tell its client to drop such a task.
 
     The same words may pass in another chat, so a task that has an answer is never left out.
     """
@@ -66,7 +66,7 @@ class RefusedTasks:
         await self._reasons.add(reason)
 
     async def sift(self, history: Sequence[Message]) -> list[Message]:
-        """`history` without them. A client may have kept the refusal's reason as a reply."""
+        """Returns `history` without them. A client may have kept the reason as a reply."""
         if not (turns := list(turns_in(history))):
             return list(history)
         reasons = await self._reasons.items()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import itertools
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -21,7 +23,7 @@ from meshflow._runs.log import chunk_line, event_id, to_line
 from meshflow._runs.log_table import NEW_SUMMARY
 from meshflow._runs.store import StoreError
 from meshflow._runs.table import AttemptEnd, ServedAttempt
-from meshflow._runs.view import ClientView, RunEvent, summary_of
+from meshflow._runs.view import SAID, ClientView, RunEvent, summary_of
 from meshflow._util.host import current_loop
 from meshflow._util.timings import timings
 
@@ -30,6 +32,8 @@ STOPPED = "a client asked to stop"
 
 
 class Runner:
+    """Reads one attempt's stream in a task of the replica, whether or not a client is there."""
+
     def __init__(self, attempt: ServedAttempt, view: ClientView) -> None:
         self.id = attempt.run_id
         self.attempt = attempt
@@ -44,7 +48,7 @@ class Runner:
         self.on_refused_task: Callable[[str], Awaitable[None]] | None = None
         """It gets the reason before any client learns that the run has refused its task."""
         self._usage, self._summary = NO_USAGE, NEW_SUMMARY if attempt.table.needs_log else "{}"
-        self._is_suspended = False
+        self.is_suspended = False
         # An attached run goes at the pace of the client that started it.
         self._is_attached = attempt.is_attached
         self._undelivered: list[RunEvent] = []
@@ -58,14 +62,13 @@ class Runner:
         if not self.attempt.is_last:
             self.run.cancel(reason)
 
-    def shut_down(self) -> bool:
-        """Stop the run, or suspend it for another process. Returns whether it is suspended."""
+    def shut_down(self) -> None:
+        """Stop the run, or suspend it for another process."""
         if self.attempt.is_attached or not self.attempt.table.outlives_process:
             self.stop(SHUTTING_DOWN)
         elif not self.attempt.is_last:
-            self._is_suspended = True
+            self.is_suspended = True
             self.run.recorder.suspend(self.run)
-        return self._is_suspended
 
     def check(self) -> None:
         """The log may be lost, or the run may have ended while its client was not reading."""
@@ -120,12 +123,13 @@ class Runner:
             await log.append(lines, self._summary)
         if log.size > MAX_LOG_BYTES:
             self.stop(f"the run's log is over {MAX_LOG_BYTES:,} bytes")
+        ids: Iterable[int | str | None] = itertools.count(first)
         if not log.is_kept:
             self.check()
-        return [
-            (event_id(attempt.number, position) if log.is_kept else None, chunk, line)
-            for position, (chunk, line) in enumerate(zip(chunks, lines, strict=True), first)
-        ]
+            ids = itertools.repeat(None)
+        elif attempt.number:
+            ids = map(partial(event_id, attempt.number), itertools.count(first))
+        return list(zip(ids, chunks, lines, strict=False))
 
     async def _finish(self, done: StreamChunk, lines: list[str]) -> None:
         result, view = self.run.result, self.view
@@ -134,10 +138,11 @@ class Runner:
             log_failure(f"the run {self.id}", error)
         if self.on_refused_task and (refusal := view.refusal_of_task):
             await self.on_refused_task(refusal)
-        was_interrupted = self._is_suspended or self.attempt.recorder.is_postponed
+        was_interrupted = self.is_suspended or self.attempt.recorder.is_postponed
+        summary = summary_of(result.status, result.total_usage) | {"output": result.output}
         end = AttemptEnd(
             state="due" if result.status == "paused" and was_interrupted else result.status,
-            summary=view.summary(done),
+            summary=summary | {k: v for k, v in done.metadata.items() if k in (*SAID, "value")},
             end_state=view.ending,
             lines=lines,
             pending=[call.id for call in result.pending],
@@ -174,6 +179,8 @@ class Runner:
 
 @attrs.frozen
 class Unreported:
+    """Calls a failed `on_end` again, since no later attempt reports an ended run's usage."""
+
     on_end: OnEnd
     result: Result[Any]
     recorder: RunRecorder
@@ -188,7 +195,7 @@ class Unreported:
                 return
 
     async def report(self) -> bool:
-        """Returns whether it is off this process's hands. A journal keeps two from doing it."""
+        """Call `on_end` unless another process does. Returns whether this one may stop trying."""
         is_reported = False
         try:
             if not await self.recorder.begin_report(2 * ON_END_SECONDS):

@@ -9,6 +9,8 @@ from typing import Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._journal.encoding import load_cause
+from meshflow._runs.view import SAID
 
 
 class SavedStream:
@@ -16,7 +18,7 @@ class SavedStream:
 
     def __init__(self) -> None:
         self.sent: list[StreamChunk] | None = None
-        """What its client had been sent when it left, if it has."""
+        """Once the client has left, this has what it had been sent."""
         self._items: list[tuple[StreamChunk, list[str]]] = []
         self._replies: dict[int, list[str]] = {}
         """The tokens of the reply that each node is writing."""
@@ -43,7 +45,7 @@ class SavedStream:
 
 
 def tally(chunks: Iterable[StreamChunk]) -> Counter[str]:
-    """How much of each agent's text, and which calls and results, a saved stream has.
+    """Count how much of each agent's text, and which calls and results, a saved stream has.
 
     Others may resume a run before its client does, which then lacks some of what is replayed.
     """
@@ -59,7 +61,7 @@ def tally(chunks: Iterable[StreamChunk]) -> Counter[str]:
 class Seen:
     """Tells which chunks of a resume a client has already, given their `tally`.
 
-    With `is_saved` it is a saved stream, of which the client may have any part.
+    With `is_saved` the chunks are those of a saved stream, of which the client may have any part.
     """
 
     def __init__(self, counts: Mapping[str, int], *, is_saved: bool = False) -> None:
@@ -76,7 +78,7 @@ class Seen:
             key = f"{chunk.kind} {chunk.metadata['call_id']}"
             was_seen, self._left[key] = key in self._left, 1
             return was_seen
-        if chunk.kind == "restart":  # all comes again, and it also has what has been sent so far
+        if chunk.kind == "restart":  # the client also has what this response has sent so far
             for key, left in self._left.items():
                 self._left[key] = self._counts.get(key, 0) - min(left, 0)
             return True
@@ -98,15 +100,23 @@ class Seen:
 
 
 def saved_chunks(saved: Mapping[str, Any]) -> list[StreamChunk]:
-    """Read a `stream` entry.
+    """Read a `stream` entry, and add what the first release did not save in it.
 
-    In the first release, a `done` named no speakers. That of a run which the page had begun had
-    the run's messages too, with their opaque data.
+    If the page had begun the run, that release also saved messages there, with their opaque data.
     """
     *chunks, done = map(StreamChunk.from_dict, saved["chunks"])
-    for key in ("messages", "transcript", "value_json"):
+    for key in (*SAID, "value_json"):
         done.metadata.pop(key, None)
-    ends = [chunk for chunk in chunks if chunk.kind in ("node_end", "task_end")][-1:]
-    speakers = [end.node_id for end in ends if done.content and end.content.endswith(done.content)]
-    done.metadata.setdefault("answered_by", speakers)
+    if "answered_by" not in done.metadata:
+        ends = (each for each in chunks if each.kind in ("node_end", "task_end") and each.content)
+        done.metadata["answered_by"] = [
+            end.node_id
+            for end in ends
+            if end.content.endswith(done.content) or f"]\n{end.content}" in done.content
+        ]
+        for result in (each for each in chunks if each.kind == "tool_result"):
+            if result.metadata["failed"]:
+                result.metadata["cause"] = load_cause(result.metadata, result.content)
+            elif (result.metadata["tool"], result.content) == ("ask", "false"):
+                result.metadata["cause"] = "denied"
     return [*chunks, done]

@@ -1,4 +1,4 @@
-"""The service's whole interface. Every route goes through it, with or without a journal."""
+"""Every route starts, stops and reads runs through `Runs`, with or without a journal."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import Conflict, InvalidInput, ShuttingDown, UnknownRun
 from meshflow._runs.follower import Follower, Position
-from meshflow._runs.inputs import Input, Stop
+from meshflow._runs.inputs import Input, Stop, Verdict
 from meshflow._runs.log import notes_in, parse_lines, read_log
 from meshflow._runs.replica import Replica, ServiceConfig, open_replica
 from meshflow._runs.retries import Listing, RefusedTasks
@@ -99,6 +99,14 @@ class Runs:
                 return None if table.needs_log else self.dispatcher.pass_on(row)
         raise UnknownRun
 
+    async def send_attached(
+        self, run: StoredRun, verdicts: Sequence[Verdict], *, answer_is_text: bool
+    ) -> Runner | None:
+        """Like `send`, but this returns the next attempt's runner if the sender gets to read it."""
+        if not verdicts:
+            return None
+        return await self.dispatcher.send_attached(run.row, verdicts, answer_is_text)
+
     async def get(self, run_id: str) -> StoredRun | None:
         for table in self._tables if _RUN_ID.fullmatch(run_id) else ():
             if (run := await table.read(run_id)) is not None:
@@ -110,19 +118,22 @@ class Runs:
         run_ids = await Listing.under(self.replica.logs, owner, message_key).items()
         return [run for run_id in run_ids if (run := await self.get(run_id)) is not None]
 
-    def follow(self, run: StoredRun, after: str = "") -> AbstractContextManager[Follower] | None:
-        """Returns `None` if no event will ever come after the one with the id `after`."""
-        at = Position.parse(after, run)
-        return None if run.row.has_ended and at.is_end_of(run) else self.replica.follower(run, at)
+    def follow(self, run: StoredRun, after: str = "") -> AbstractContextManager[Follower]:
+        """Returns a reader's slot. Its follower begins after the event with the id `after`."""
+        return self.replica.follower(run, Position.parse(after, run))
+
+    def has_more(self, run: StoredRun, after: str) -> bool:
+        """Returns whether any event may yet come after the one with the id `after`."""
+        return not (Position.parse(after, run).is_end_of(run) and run.row.has_ended)
 
     async def until_settled(self, run_id: str) -> StoredRun | None:
         """Wait until the run has paused or ended, on whichever replica."""
         if (run := await self.get(run_id)) is None or run.row.is_settled:
             return run
-        with self.replica.follower(run) as follower:
-            if not await follower.until_settled():
-                raise ShuttingDown
-        return await self.get(run_id)
+        with self.follow(run) as follower, follower.scope:
+            await follower.until_settled()
+            return await self.get(run_id)
+        raise ShuttingDown
 
     async def _with_true_history(self, job: Job, owner: str) -> Job:
         """A client's history may hold a task that was refused, or lack calls that were made."""

@@ -66,9 +66,9 @@ class StoredRun:
     """What `GET /runs/{id}` answers, apart from the id."""
     logged: int | None
     saved: int | None = None
-    """The lengths of its log and of its saved stream. A journal has them once the run settles."""
+    """These count the events of its log and of its saved stream, once a journal has an outcome."""
     questions: Sequence[tuple[Question, bool]] = ()
-    """All that it has asked, each with whether that is pending."""
+    """Each question that it has asked comes with whether that is pending."""
 
 
 class RunTable(Protocol):

@@ -29,6 +29,9 @@ from meshflow._engine.run import Run
 from meshflow._runs.errors import NOBODY_MAY_ANSWER, log_failure, logger
 from meshflow._util.json_values import snapshot
 
+SAID = ("messages", "transcript")
+"""A served `done` shares these keys with the run's summary."""
+
 # These say only that a limit was reached. Any other error may quote hosts, paths or data.
 _PLAIN_ERRORS = (RunTimeout, BudgetExceeded, ReplicaLost)
 
@@ -54,7 +57,7 @@ class RunView(Protocol):
 
     @property
     def run_id(self) -> str:
-        """An App's, and empty for a `StreamResponse`."""
+        """The App gives the run this id. It is empty in a `StreamResponse`."""
 
     @property
     def answer_to(self) -> str:
@@ -73,10 +76,10 @@ class RunView(Protocol):
 
     @property
     def ending(self) -> EndState:
-        """Once the run has ended."""
+        """Ask for this only once the run has ended."""
 
 
-RunEvent = tuple[str | None, StreamChunk, str]
+RunEvent = tuple[int | str | None, StreamChunk, str]
 """An id, unless the log lacks the event; the chunk; and its JSON."""
 
 Render = Callable[[RunEvent], str]
@@ -96,7 +99,7 @@ class ClientView:
     """Whether it would wait for a person, if only its App took answers."""
     seen: Callable[[StreamChunk], bool] | None = attrs.field(default=None, kw_only=True)
     _calls: dict[str, bool] = attrs.field(factory=dict, init=False)
-    """By id, the tool calls that its chunks have shown, and whether they show their agents too."""
+    """For each tool call that the chunks have shown, it says whether they show its agent too."""
 
     def has_seen(self, chunk: StreamChunk) -> bool:
         return self.seen is not None and self.seen(chunk)
@@ -142,21 +145,21 @@ class ClientView:
             return chunk
         # A start's own time is replaced too, so that the times in one log never go backwards.
         head = chunk.kind, chunk.content, chunk.node_name, chunk.task_index
-        return StreamChunk(*head, chunk.metadata | {"time": time.time()}, node_id=chunk.node_id)
+        added = {"time": time.time(), **(self._messages() if chunk.is_done else {})}
+        return StreamChunk(*head, chunk.metadata | added, node_id=chunk.node_id)
 
-    def summary(self, done: StreamChunk) -> dict[str, Any]:
-        """Returns what `GET /runs/{id}` says of the result. `done` has its typed value."""
+    def _messages(self) -> dict[str, Any]:
+        """Returns the result's `messages`, and its `transcript` if that has more."""
         result = self.run.result
         assert result is not None
         # An agent's own calls are in its `messages`, even those that it never came to announce.
         shown = self._calls | dict.fromkeys(call_ids(result.messages), True)
         messages = list(map(served_message, _without_quiet_calls(result.messages, shown)))
-        summary = summary_of(result.status, result.total_usage)
-        summary |= {"output": result.output, "messages": messages}
-        if result.transcript != result.messages:
-            transcript = list(map(served_message, _without_quiet_calls(result.transcript, shown)))
-            summary |= {} if transcript == messages else {"transcript": transcript}
-        return summary | ({"value": done.metadata["value"]} if "value" in done.metadata else {})
+        said = {"messages": messages}
+        if result.transcript == result.messages:
+            return said
+        transcript = list(map(served_message, _without_quiet_calls(result.transcript, shown)))
+        return said if transcript == messages else said | {"transcript": transcript}
 
     def _made_safe(self, chunk: StreamChunk) -> StreamChunk:
         match chunk.kind:

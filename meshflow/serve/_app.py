@@ -197,9 +197,9 @@ class App:
 
     async def _get_events(self, request: Request) -> Response:
         run, after = await self._find(request), request.headers.get("last-event-id", "").strip()
-        slot = self._runs.follow(run, after)
-        # A 204 tells an EventSource not to come back.
-        return Response(None, 204) if slot is None else Following(slot)
+        if not self._runs.has_more(run, after):
+            return Response(None, 204)  # which tells an EventSource not to come back
+        return Following(self._runs.follow(run, after))
 
     async def _get_markdown(self, request: Request) -> Response:
         run = await self._find(request)

@@ -28,15 +28,17 @@ from meshflow.serve._web.run_responses import Attached, Collected, Following, ru
 
 @attrs.define
 class Handler:
+    """Takes what the front end has read to the service, and chooses the response."""
+
     config: Config
     runs: Runs
     request: Request
     owner: str
-    """The caller, as `prepare` knows them."""
+    """This is the owner that `prepare` has given for the caller."""
     settings: RunOptions
     front_end: FrontEnd
     _preamble: str = attrs.field(default="", init=False)
-    """The response begins with this rest of an earlier run."""
+    """This holds an earlier run's unsent events, which the response sends first."""
 
     async def respond(self, body: object) -> Response:
         asked = self.front_end.read(body)
@@ -74,7 +76,7 @@ class Handler:
     async def _answer_in_chat(self, sent: Inputs) -> Response:
         """Give the verdicts. The run's owner also gets what follows from them."""
         run = await self._find(sent)
-        if run is None or run.row.owner != self.owner or not run.questions:
+        if run is None or run.row.owner != self.owner:
             if sent.then is not None:
                 return await self._start(sent.then())
             if run is None and sent.must_end_well:
@@ -84,7 +86,7 @@ class Handler:
         if sent.then is not None:
             return await self._move_on(run, sent)
         verdicts = await self._allowed(run, sent.verdicts, only_pending=True)
-        runner = await self.runs.dispatcher.send_attached(run.row, verdicts, sent.answer_is_text)
+        runner = await self.runs.send_attached(run, verdicts, answer_is_text=sent.answer_is_text)
         if runner is not None:
             return self._attached(runner)
         return self._catching_up(await self.runs.get(sent.run_id) or run, sent)
@@ -108,38 +110,40 @@ class Handler:
             await catch_up(runs, sent, self.front_end.renderer, keep)
         if (started := await next_run(runs, sent)) is not None:
             return self._catching_up(started, attrs.evolve(sent, run_id=started.row.id, then=None))
-        _, self.settings = await self.config.settings_for(self.request)  # its history may be longer
+        _, self.settings = await self.config.settings_for(self.request)  # `on_end` may add history
         response = await self._start(sent.then())
         await note_next_run(runs, sent, response.headers["x-run-id"])
         return response
 
     def _catching_up(self, run: StoredRun, sent: Inputs) -> Response:
-        """The response may end with nothing, and the client then sends its verdicts again."""
+        """Wait for the run to settle. If that fails, the client sends its verdicts again."""
 
         async def once_settled(follower: Follower, write: Write) -> None:
             async def after_preamble(text: str) -> None:
                 await write(self._preamble + text)
 
             try:
-                if await follower.until_settled():
+                with follower.scope:
+                    await follower.until_settled()
                     await catch_up(self.runs, sent, self.front_end.renderer, after_preamble)
             except StorageError as error:
                 log_failure(f"following the run {sent.run_id}", error)
 
         headers = {**self.front_end.headers, **run_header(sent.run_id)}
-        return Following(self.runs.replica.follower(run), once_settled, headers)
+        return Following(self.runs.follow(run), once_settled, headers)
 
     async def _find(self, sent: Inputs) -> StoredRun | None:
         if not (self.config.takes_answers or sent.gives_up):
             raise HTTPException(403, NOBODY_MAY_ANSWER)
-        return await self.runs.get(sent.run_id)
+        run = await self.runs.get(sent.run_id)
+        return run if run and run.questions else None  # no approver need know of any other run
 
     async def _allowed(
         self, run: StoredRun, verdicts: Sequence[Verdict], *, only_pending: bool = False
     ) -> list[Verdict]:
         """`may_answer` is asked about the saved call: a client says only which one it means.
 
-        With `only_pending`, this leaves out a verdict that comes too late, which needs no right.
+        With `only_pending`, this drops a verdict that comes too late, without asking `may_answer`.
         """
         asked, allowed = {pair[0].call_id: pair for pair in run.questions}, []
         for verdict in verdicts:

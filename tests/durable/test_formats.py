@@ -30,6 +30,7 @@ from meshflow import (
     Usage,
     tool,
 )
+from meshflow._runs.seen import saved_chunks
 from meshflow.durable import Journal
 from meshflow.middleware import InputGuard
 from meshflow.models import Model, Price, Reply
@@ -226,3 +227,16 @@ async def test_keys_that_a_later_release_has_added_are_ignored(tmp_path):
         paused = await runs.attempt(program(log), **START)
         check(await runs.approve_and_resume(program(log), paused, **START))
     assert log == ["refund", "clerk", "boss"]
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"), [("the call was denied: too much", "denied"), ("no such order", "error")]
+)
+def test_a_failed_result_of_format_1_gets_its_cause(result, cause):
+    chunks = [
+        {"kind": "tool_result", "content": result, "metadata": {"failed": True}},
+        {"kind": "node_end", "content": "Well. Sorry.", "node_id": 1},
+        {"kind": "done", "content": "Sorry.", "metadata": {"messages": []}},
+    ]
+    failed, _, done = saved_chunks({"chunks": chunks})
+    assert (failed.metadata["cause"], done.metadata) == (cause, {"answered_by": [1]})

@@ -6,11 +6,11 @@ import anyio
 
 
 class Call:
-    def __init__(self, app, method, path, body=None):
+    def __init__(self, app, method, path, body=None, headers=()):
         self.status, self.body, self.responded = None, b"", anyio.Event()
         self.headers = {}
         self._app, self._unsent, self._gone = app, json.dumps(body).encode(), anyio.Event()
-        headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+        headers = [(b"host", b"localhost"), (b"content-type", b"application/json"), *headers]
         self._scope = {"type": "http", "method": method, "path": path, "headers": headers}
 
     async def run(self):

@@ -280,3 +280,13 @@ async def test_a_burst_of_followers_is_held_to_the_limit_and_their_places_come_b
                 for call in calls:
                     call.hang_up()
             assert sorted(call.status for call in calls) == [200] * 10 + [429] * 190
+
+
+@pytest.mark.parametrize("is_browser", [False, True])
+@pytest.mark.anyio
+async def test_only_a_browser_that_has_hung_up_starts_no_background_run(is_browser):
+    async with (app := App(echo("a"))).lifespan():
+        headers = [(b"origin", b"http://localhost")] * is_browser
+        call = Call(app, "POST", "/runs", GO | {"background": True}, headers)
+        call.hang_up()
+        assert (await call.run()).status == (400 if is_browser else 202)

@@ -71,6 +71,7 @@ def test_a_flows_keys_are_not_sent_and_its_state_keeps_every_digit(serve):
     began, chunks = time.time(), chunks_of(serve(App(flow)))
     assert "secret" not in repr(chunks)
     assert chunks[0].metadata["state"] == {"order": 2**53 + 1}
+    assert [message["content"] for message in chunks[-1].metadata["messages"]] == ["go", "go"]
     assert all(began <= each.metadata["time"] for each in chunks if not each.is_token)
 
 
@@ -105,6 +106,10 @@ async def last_of_two(ctx):
     return (await ctx.run(echo("b"), "same")).output
 
 
+async def own_text(ctx):
+    return f"It said {(await ctx.run(echo('a'), 'one')).output}"
+
+
 async def first_of_two(ctx):
     first = await ctx.run(echo("a"), "one")
     await ctx.run(echo("b"), "two")
@@ -118,8 +123,10 @@ async def first_of_two(ctx):
         (echo("a"), ["a"]),
         (Team([echo("a"), echo("b")]), ["b"]),
         (Team([echo("a"), Team([echo("b"), echo("c")])], "parallel"), ["a", "c"]),
-        (Team([echo("a"), flow_of(first_of_two)], "sequential", name="t"), []),
-        (Team([echo("c"), flow_of(first_of_two)], "parallel"), []),
+        (flow_of(first_of_two), ["a"]),
+        (Team([echo("c"), flow_of(first_of_two)], "parallel"), ["a", "c"]),
+        (Team([echo("c"), flow_of(own_text)], "parallel"), []),
+        (flow_of(own_text), []),
         (Crew([Task("One", agent=echo("a")), Task("Two", agent=Team([echo("b")]))]), ["b"]),
         (flow_of(last_of_two), ["b"]),
         (flow_of(lambda ctx: ctx.run(echo("a"), "go", quiet=True)), []),
@@ -154,6 +161,30 @@ def test_a_failed_result_has_the_same_cause_live_replayed_and_retold(serve, jour
     assert causes == [["denied", "error", None, "interrupted"][:count] for count in (2, 3, 4)]
 
 
+def test_a_call_after_a_saved_step_keeps_its_place_and_a_key_cannot_be_guessed(
+    serve, journal, shop
+):
+    @Flow
+    async def flow(ctx, task):
+        async def prepare():
+            await ctx.run(echo("helper"), task)
+
+        await ctx.step(prepare)
+        await ctx.run(echo("keyed"), task, key="ann@example.com")
+        return await ctx.run(shop.clerk(), task)
+
+    http = serve(App(flow, journal=journal, **shop.settings()))
+    before, other = (
+        starts(http.log(run_id := http.start()).chunks),
+        starts(http.log(http.start()).chunks),
+    )
+    http.answer(run_id, http.once(run_id, "paused")["pending"][0]["call_id"])
+    http.once(run_id, "completed")
+    after = starts(http.log(run_id).chunks)
+    assert all(before[name]["place"] == after[name]["place"] for name in ("keyed", "clerk"))
+    assert before["keyed"]["place"] != other["keyed"]["place"]
+
+
 def test_a_later_attempt_has_the_same_places(serve, journal, shop):
     team = Team([echo("first"), shop.clerk()])
     http = serve(App(team, journal=journal, **shop.settings()))
@@ -181,7 +212,7 @@ def test_a_chat_client_that_answers_gets_no_times(serve, journal, shop, is_late)
     text = http.post("/ag-ui", json=body(resume=[resume | {"payload": {"approved": True}}])).text
     assert "It is done." in text
     assert '"time"' not in text
-    assert '"opaque"' not in text
+    assert '"messages"' not in text
 
 
 @pytest.mark.anyio

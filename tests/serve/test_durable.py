@@ -111,6 +111,7 @@ def test_a_reader_gets_the_whole_stream_once_the_log_is_gone(journal, shop):
     with in_thread(App(clerk, journal=journal), "hypercorn") as http:
         saved = http.log(run_id)
         assert (saved.status, saved.text) == ("completed", live.text)
+        assert saved.chunks[-1] == live.chunks[-1]
         assert http.log(run_id, saved.positions[1]).chunks == saved.chunks[2:]
         restart, *rest = http.log(run_id, live.positions[1]).chunks
         assert (restart.kind, rest) == ("restart", saved.chunks)

@@ -9,8 +9,8 @@ import pytest
 
 from meshflow._runs.inputs import Stop
 from meshflow.durable import Journal
-from tests.serve.fleet import Fleet, Reader, free_port, obey, text_of
-from tests.serve.servers import Events, until
+from tests.serve.fleet import ROOT, Fleet, Reader, free_port, obey, text_of
+from tests.serve.servers import Events, Process, model_of, until, with_timings
 from tests.serve.test_answers import paused
 from tests.serve.test_durable import table_of
 from tests.serve.worker_team import agent
@@ -141,3 +141,28 @@ def test_a_run_that_is_stopped_on_a_dead_server_ends_with_all_that_it_did(fleet)
     (result,) = (chunk for chunk in events.chunks if chunk.kind == "tool_result")
     assert (messages[2]["content"], result.metadata["failed"]) == (result.content, False)
     assert (events.status, len(fleet.upstream.requests)) == ("cancelled", 2)
+
+
+UNDER_UVICORN = """
+import sys, uvicorn
+from meshflow.durable import Journal
+from meshflow.serve import App
+from tests.serve.worker_team import agent
+with Journal("runs.db") as journal:
+    uvicorn.run(App(agent, journal=journal), port=0)
+"""
+
+
+def test_under_uvicorns_own_signal_handler_sigterm_suspends_and_stops(fleet, stack):
+    program = with_timings(suspend=0.1) + UNDER_UVICORN
+    environment = {"PYTHONPATH": str(ROOT), **model_of(fleet.upstream)}
+    server = stack.enter_context(Process(fleet.folder, "-c", program, **environment))
+    http = server.client()
+    background = http.start("hang")
+    with http.attend("hang") as response:
+        events = Events(response).to_token()
+        server.popen.send_signal(signal.SIGTERM)
+        assert events.to_end().status == "cancelled"
+    server.wait()
+    with Journal(fleet.folder / "runs.db") as journal:
+        assert anyio.run(table_of(journal, agent.name).row, background).state == "due"

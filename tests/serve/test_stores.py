@@ -16,7 +16,7 @@ from meshflow.serve import App, MemoryStore
 from meshflow.serve.redis import RedisStore
 from meshflow.testing import FunctionModel, ScriptedModel
 from tests.serve.asgi import Call
-from tests.serve.servers import Redis
+from tests.serve.servers import Events, Redis
 from tests.support.fakes import echo
 from tests.support.stored import survives
 
@@ -261,3 +261,16 @@ async def test_a_served_run_on_redis_survives_a_blocked_loop(redis, monkeypatch,
     async with app.lifespan():
         call = await Call(app, "POST", "/runs", {"task": "go"}).run()
     assert b'"status":"completed"' in call.body and not caplog.records
+
+
+def test_a_run_on_this_replica_can_be_stopped_while_redis_is_full(serve, redis, stack):
+    http = serve(
+        App(Agent("a", model=ScriptedModel(["Hi", math.inf])), store=RedisStore(redis.url))
+    )
+    with http.attend() as response:
+        Events(response).to_token()
+        redis.call("CONFIG", "SET", "maxmemory", 1)
+        assert http.delete(f"/runs/{response.headers['x-run-id']}").status_code == 202
+        redis.call("CONFIG", "SET", "maxmemory", 0)
+        http.once(response.headers["x-run-id"], "cancelled")
+    stack.close()

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from meshflow import File, Message, ToolCall, Usage
+from meshflow import File, Message, StreamChunk, ToolCall, Usage
 from meshflow._engine.job import Job
 from meshflow._journal.journal import writer_of
 from meshflow._journal.schema import create_served_tables
@@ -43,6 +43,8 @@ async def created(table, run_id="r", job=None):
     await table.create(attempt, "ann", job or Job(task="go"))
     if not attempt.log.is_created:
         await attempt.log.create("", "{}")
+    if attempt.stream is not None:
+        attempt.stream.add([StreamChunk("done")])
     return attempt
 
 

@@ -14,6 +14,7 @@ from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
 from meshflow._engine.job import Job
 from meshflow._runs.inputs import Inputs, Verdict
+from meshflow._runs.view import SAID
 from meshflow.serve._frontends.front_end import reading
 from meshflow.serve._web.files import Forgiven, require_whole
 
@@ -105,5 +106,5 @@ def inputs_from(verdicts: Iterable[Verdict]) -> Inputs:
 
 def client_metadata(chunk: StreamChunk) -> dict[str, Any]:
     """Returns the metadata of a closing chunk or a `done`, as a chat client keeps it."""
-    left_out = ("time", "outputs", "answered_by", *["finish_reason"] * chunk.is_done)
+    left_out = ("time", "outputs", "answered_by", *SAID, *["finish_reason"] * chunk.is_done)
     return {key: value for key, value in chunk.metadata.items() if key not in left_out}

@@ -72,7 +72,7 @@ async def has_left(receive: Receive) -> bool:
     return not scope.cancelled_caught
 
 
-def sse(data: str, event_id: str | None = None) -> str:
+def sse(data: str, event_id: int | str | None = None) -> str:
     return f"data: {data}\n\n" if event_id is None else f"id: {event_id}\ndata: {data}\n\n"
 
 

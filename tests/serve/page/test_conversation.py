@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -261,11 +260,8 @@ def test_a_tab_that_fell_behind_does_not_undo_a_finished_turn(visit, shop):
     expect(first.answers).to_have_text(["Whole", "Whole"])
 
 
-def test_an_answer_stays_in_the_history_if_its_summary_cannot_be_had(visit):
-    agent = scripted("a", "First answer", "Second")
-    console = visit(App(agent))
-    console.page.route(re.compile(r"/runs/[^/]+$"), lambda route: route.abort())
-    console.send("One", "Completed")
-    console.send("Two", "Completed")
-    said = [(each.content, each.sender) for each in agent.model.requests[1].messages]
-    assert said == [("One", ""), ("First answer", "a"), ("Two", "")]
+def test_a_typed_answer_keeps_its_digits_and_the_order_of_its_keys(visit):
+    value = {"30": 2**53 + 1, "4": 1, 'a,"5":': 2}
+    console = visit(App(scripted("a", json.dumps(value), output_type=dict[str, int])))
+    console.send()
+    assert console.answers.text_content() == json.dumps(value, indent=2)

@@ -138,6 +138,8 @@ class Translator:
         self._speakers: dict[NodeState, _Speaker] = {}
         self._replies: list[tuple[_Speaker, _Reply]] = []
         self._quiet_callers: dict[str, _Speaker] = {}
+        self._repliers: dict[int, None] = {}
+        """The nodes whose latest replies stand, whichever attempt sent them. The newest is last."""
         self._questions: set[str] = set()
         self._is_started = False
         self._allowance = _Allowance()
@@ -146,6 +148,7 @@ class Translator:
 
     def begin(self, view: RunView) -> Render:
         self._view, self._salt = view, view.run_id or self._salt
+        self._repliers.clear()
         return self.render
 
     def render(self, event: RunEvent) -> str:
@@ -169,7 +172,11 @@ class Translator:
         node = self._open_nodes.add(chunk)
         if node is not None and node.start is chunk:
             self._open(node)
-        if chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
+        if chunk.is_token:
+            self._repliers[chunk.node_id] = self._repliers.pop(chunk.node_id, None)
+        elif chunk.kind in ("tool_result", "reset", "node_cancelled", "error"):
+            self._repliers.pop(chunk.node_id, None)
+        elif chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
             self._questions.add(chunk.metadata["call_id"])  # if it turns out to wait
         speaker = None if node is None else self._speakers[node]
         if speaker is not None and chunk.kind == "reset":
@@ -354,8 +361,10 @@ class Translator:
                 metadata=metadata | failure.metadata,
             )
             return
-        # A chat would never show a `result`, so an answer that no agent has said is a message.
-        if done.content.strip() and not done.metadata["answered_by"]:
+        # A chat would never show a `result`, so it must end with the answer as a message.
+        speakers = done.metadata["answered_by"]
+        is_last = len(speakers) > 1 or (speakers and speakers == list(self._repliers)[-1:])
+        if done.content.strip() and not is_last:
             speaker = _Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
             yield from speaker.end_message()

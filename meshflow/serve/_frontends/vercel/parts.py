@@ -72,7 +72,7 @@ class Translator:
         text, node = self._answer.pick(chunk), chunk.node_id
         if text:
             self._sent_lengths[node] = self._sent_lengths.get(node, 0) + len(text)
-        if self._view.has_seen(chunk):
+        if chunk.kind == "request_failed" or self._view.has_seen(chunk):
             return
         if chunk.kind == "reset" and len(chunk.content) < self._sent_lengths.get(node, 0):
             raise TextTakenBack

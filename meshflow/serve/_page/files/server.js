@@ -69,12 +69,8 @@ export class Server {
     return this.#request("POST", `runs/${runId}/answers`, { body, signal });
   }
 
-  async summary(runId, signal) {
-    return (await this.#request("GET", `runs/${runId}`, { signal })).json();
-  }
-
   async pending(runId) {
-    return (await this.summary(runId)).pending;
+    return (await (await this.#request("GET", `runs/${runId}`)).json()).pending;
   }
 
   async markdown(runId) {
@@ -106,7 +102,11 @@ async function detailOf(response) {
 /** The page keeps a state and a typed value as JSON text, since JavaScript would round numbers. */
 function parseChunk(json) {
   const chunk = JSON.parse(json);
-  const exactly = (key) => JSON.stringify(JSON.parse(json, exactNumbers).metadata[key], null, 2);
+  const exactly = (key) => {
+    const marked = json.replace(/([{,]")(?=\d+":)/g, "$1\\u0000"); // or such keys would be sorted
+    const text = JSON.stringify(JSON.parse(marked, exactNumbers).metadata[key], null, 2);
+    return text.replace(/^( *")\\u0000(?=\d+":)/gm, "$1");
+  };
   if (chunk.kind === "state") chunk.content = exactly("state");
   if (chunk.kind === "done" && "value" in chunk.metadata)
     chunk.metadata.value_json = exactly("value");

@@ -138,36 +138,11 @@ export class Turn {
     if (lastEventId && isBackground) this.pendingCalls.refresh();
     let last = null;
     for await (const events of readEvents(response, signal)) {
-      last = events.at(-1).chunk;
-      if (last.kind === "done" && last.metadata.status !== "paused") {
-        this.#take(events.splice(0, events.length - 1));
-        Object.assign(last.metadata, await this.#messagesAt(last));
-      }
       this.#take(events);
+      last = events.at(-1).chunk;
       if (this.work.hasEnded) break;
     }
     if (last?.kind !== "done") throw new Error("the response ended early");
-  }
-
-  /** Asks what the run adds to the conversation. If the server has gone, the chunks must tell. */
-  async #messagesAt({ content, metadata: { status, answered_by: speakers = [] } }) {
-    const { record, work } = this;
-    const asked = this.#context.server.summary(record.runId, AbortSignal.timeout(STOP_MS));
-    const summary = await asked.catch(() => null);
-    if (summary?.status === status) {
-      return { messages: summary.messages, transcript: summary.transcript };
-    }
-    const text = content || work.liveAnswer?.text;
-    if (!text || status === "failed") return {};
-    const files = record.files.map(({ name, media_type, size }) => ({ name, media_type, size }));
-    const sender = (work.agents.get(speakers.at(-1)) ?? work.answerer)?.name ?? "";
-    return {
-      messages: [
-        { role: "user", content: record.task ?? "", files },
-        ...[...work.calls.values()].map(noteOf),
-        { role: "assistant", content: text, sender, interrupted: !content },
-      ],
-    };
   }
 
   /** A background run may outlive its server, and so is waited for without end. */

@@ -153,9 +153,8 @@ export class Work {
   done = null;
   /** That of the latest chunk. */
   time = 0;
-  /** The last agent whose tokens were marked as the answer. */
-  answerer = null;
   #groups = new Map();
+  #answerer = null;
   #justCancelled = [];
 
   /** `kind` is the served node's. */
@@ -173,7 +172,7 @@ export class Work {
 
   /** The text that is being written as the answer, or that was. */
   get liveAnswer() {
-    const last = this.answerer?.parts.findLast((part) => part.type !== "reasoning");
+    const last = this.#answerer?.parts.findLast((part) => part.type !== "reasoning");
     return last?.type === "text" ? last : null;
   }
 
@@ -244,7 +243,7 @@ export class Work {
       group = this.#groups.get(each.place);
     }
     this.agents.set(chunk.node_id, group.add(agent, this.time));
-    if (agent.answers) this.answerer = agent;
+    if (agent.answers) this.#answerer = agent;
   }
 
   #close(agent, { content, metadata }, status) {
