@@ -23,8 +23,7 @@ from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.middleware import showing_of
 from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
-from meshflow._steps.final_result import FinalResult
-from meshflow._steps.model_call import call_model
+from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
 from meshflow._steps.step import Step

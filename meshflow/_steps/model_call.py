@@ -1,16 +1,16 @@
-"""One model call, as a step."""
+"""One model call as a step. A final tool's result may stand in for the model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import attrs
 
-from meshflow._data.errors import ModelError
+from meshflow._data.errors import Blocked, ModelError
 from meshflow._data.messages import as_received
 from meshflow._steps.chain import chain
-from meshflow._steps.final_result import FinalResult
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import Layer, ProceedWithModel
 from meshflow._steps.step import Step
@@ -18,6 +18,56 @@ from meshflow._util import checks, tracing
 from meshflow._util.variables import Setting
 from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._calling import ask, call
+
+
+@attrs.frozen
+class FinalResult:
+    """A final tool's result as a reply. Readers get neither until middleware has passed it."""
+
+    text: str
+    settle: Callable[[str | Blocked], None]
+    """Gets the reply's text or its refusal, before any of that is sent."""
+
+    async def write(self, request: Request, emit: Emit) -> Reply:
+        """What stands in for the model."""
+        await emit(self.text)
+        return Reply()
+
+    async def through(self, middleware: ProceedWithModel, request: Request, emit: Emit) -> Reply:
+        draft = _Draft(emit)
+        try:
+            reply = await middleware(request, draft)
+        except Blocked as refusal:
+            self.settle(refusal)
+            raise
+        self.settle(text := "".join(draft.parts))
+        await emit(text)
+        return reply
+
+
+class _Draft:
+    """An `Emit` that keeps the text."""
+
+    def __init__(self, emit: Emit) -> None:
+        self.parts: list[str] = []
+        self._emit = emit
+
+    async def __call__(self, text: str) -> None:
+        self.parts.append(text)
+
+    async def reasoning(self, text: str) -> None:
+        await self._emit.reasoning(text)
+
+    def count(self, **totals: Any) -> None:
+        """No model is asked, so there is nothing to count."""
+
+    @property
+    def started(self) -> bool:
+        return any(self.parts) or self._emit.started
+
+    async def reset(self, error: Exception) -> None:
+        self.parts.clear()
+        await self._emit.reset(error)
 
 
 async def call_model(

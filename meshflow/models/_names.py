@@ -79,7 +79,7 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
 
 
 def _over_http(prefix: str, name: str, settings: dict[str, Any]) -> Model:
-    from meshflow.models._openai.chat_or_responses import ChatOrResponses
+    from meshflow.models._openai.responses import ChatOrResponses
     from meshflow.models._wire.model import HTTPModel, share_quirks
 
     model: HTTPModel

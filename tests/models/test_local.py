@@ -13,8 +13,7 @@ import pytest
 from meshflow import Agent, File, Message, ModelError, Team
 from meshflow.models import LocalModel, Request, ToolSpec
 from meshflow.models._local import loading
-from meshflow.models._local.generation import Decoder
-from meshflow.models._local.prompt import PROMPT_PIECE
+from meshflow.models._local.generation import PROMPT_PIECE, Decoder
 
 torch = pytest.importorskip("torch", reason="LocalModel needs the `local` extra")
 transformers = pytest.importorskip("transformers", reason="LocalModel needs the `local` extra")

@@ -1,20 +1,27 @@
-"""OpenAI's Responses protocol."""
+"""OpenAI's Responses protocol, and the model that chooses between it and Chat Completions."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from meshflow._data.files import PDF, File
+from meshflow._data.errors import ModelError
+from meshflow._data.files import PDF, File, identified
 from meshflow._data.messages import Message
-from meshflow.models._base import Request
+from meshflow.models._base import Emit, Reply, Request
+from meshflow.models._openai.chat import OpenAIChat, responses_advice
 from meshflow.models._openai.responses_parser import ResponsesParser, text_of
 from meshflow.models._openai.shared import OpenAIModel, function, pdf_data
 from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
 from meshflow.models._wire.access import RESPONSES_PATH
-from meshflow.models._wire.files import Carrier, Part, as_parts, as_url
+from meshflow.models._wire.files import Carrier, Part, as_parts, as_url, files_in
+from meshflow.models._wire.model import share_quirks
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.tool_choice import REQUIRED, asks_for_one_call
+
+# These quirks choose the protocol, and change nothing in a request.
+_WITH_TOOLS, _WITHOUT_TOOLS = "responses with tools", "responses without tools"
 
 
 class OpenAIResponses(OpenAIModel):
@@ -87,3 +94,33 @@ def _file(file: File) -> Part:
     if file.media_type == PDF:
         return {"type": "input_file", **({"file_url": file.url} if file.url else pdf_data(file))}
     return {"type": "input_image", "image_url": as_url(file), "detail": "auto"}
+
+
+class ChatOrResponses(OpenAIChat):
+    """Speaks Chat, except for the requests that Chat is known to refuse in favour of Responses."""
+
+    def __init__(self, name: str, **settings: Any) -> None:
+        super().__init__(name, **settings)
+        self._settings = settings
+
+    async def generate(self, request: Request, emit: Emit) -> Reply:
+        quirk = _WITH_TOOLS if request.tools else _WITHOUT_TOOLS
+        models = self._profile.tools_need_responses
+        is_listed = request.tools and models and re.match(models, self.name, re.IGNORECASE)
+        has_pdf = self._profile.pdf_part is None and any(
+            identified(file).media_type == PDF for file in files_in(request.messages)
+        )
+        if not (is_listed or has_pdf or quirk in self._learnt):
+            try:
+                return await super().generate(request, emit)
+            except ModelError as error:
+                if error.status_code is None or not str(error).endswith(
+                    responses_advice(self.name)
+                ):
+                    raise
+        responses = OpenAIResponses(self.name, **self._settings)
+        share_quirks(responses)
+        reply = await responses.generate(request, emit)
+        if not has_pdf:
+            self._learnt.add(quirk)
+        return reply
