@@ -80,8 +80,9 @@ def shared_redis(tmp_path_factory):
         pytest.param("postgres", marks=pytest.mark.slow),
     ]
 )
-def setup(request, tmp_path, journal_files):
+def setup(request, monkeypatch, tmp_path, journal_files):
     """The keywords of an App that say where it keeps its runs. PostgreSQL comes with Redis."""
+    monkeypatch.setattr(timings, "suspend", 0.01)  # tests leave runs that never end
     keywords = {}
     if request.param in ("redis", "postgres"):
         url = request.getfixturevalue("shared_redis").url

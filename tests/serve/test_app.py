@@ -66,10 +66,7 @@ def test_a_background_run_has_a_deadline(new_app, serve):
     assert client.log(client.start()).ending == ("RunTimeout", "failed")
 
 
-def test_the_end_of_the_lifespan_stops_background_runs(
-    new_app, setup, serve, server, stack, monkeypatch
-):
-    monkeypatch.setattr(timings, "suspend", 0.01)
+def test_the_end_of_the_lifespan_stops_background_runs(new_app, setup, serve, server, stack):
     ends = []
     serve(new_app(hanging(), prepare=lambda request: {"on_end": ends.append}), server).start()
     stack.close()

@@ -9,10 +9,11 @@ from pathlib import Path
 import anyio
 import pytest
 
-from meshflow import Crew, File, Message, ModelError, Stream, Task, ToolCall
+from meshflow import Crew, File, Message, ModelError, Task, ToolCall
 from meshflow._engine.job import Job
 from meshflow._journal.schema import create_served_tables
 from meshflow._journal.served_queries import RunRow
+from meshflow._replay.attempt import Attempt
 from meshflow._runs.inputs import Stop
 from meshflow._runs.journal_table import JournalTable
 from meshflow._runs.service import new_run_id
@@ -45,8 +46,8 @@ def orphan(journal, name="clerk", *, is_attached=False, timeout=None, owner="ann
 def test_a_shutdown_suspends_a_run_and_the_next_server_finishes_it(
     journal, shop, server, monkeypatch
 ):
-    suspend = Stream.suspend
-    monkeypatch.setattr(Stream, "suspend", lambda stream: (suspend(stream), shop.gate.set()))
+    suspend = Attempt.suspend
+    monkeypatch.setattr(Attempt, "suspend", lambda *given: (suspend(*given), shop.gate.set()))
     clerk, store = shop.agent(["Looking. ", LOOK_UP], "Found it."), MemoryStore()
     app = App(clerk, journal=journal, store=store, **shop.settings())
 
@@ -63,6 +64,7 @@ def test_a_shutdown_suspends_a_run_and_the_next_server_finishes_it(
             assert not events.chunks.pop(0).is_done
         del events.chunks[0]
         assert (events.status, events.text) == ("completed", "Looking. Found it.")
+        assert http.once(run_id, "completed")["messages"][2]["content"] == "found"
     assert (shop.lookups, len(clerk.model.requests)) == (1, 2)
 
 
