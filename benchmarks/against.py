@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ROUNDS = 9
+ROUNDS = 15
 
 IMPORT = """
 import sys, time
