@@ -137,6 +137,8 @@ class Call:
             self.recorder.went_on_from(self._failure)
             run.send_all(run.ending.went_on())
             await self.pace()
+        elif self.parent is None and self._answer is not None:
+            return self._answer  # the run makes its own result, once it knows how it has ended
         return self.outcome()
 
     def _accept(self, answer: str | Result[Any]) -> None:

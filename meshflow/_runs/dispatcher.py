@@ -85,9 +85,8 @@ class Dispatcher:
         with suppress(Conflict):  # a repeat has overtaken this one
             if replica.room and not replica.has(run.id):
                 with replica.slot(run.id):
-                    if isinstance(
-                        found := await self.table.take(run.id, *verdicts), JournalAttempt
-                    ):
+                    found = await self.table.take(run.id, *verdicts)
+                    if isinstance(found, JournalAttempt):
                         self._look_again_for(run.id)
                         return self.resumer.resume_attached(found, options, answer_is_text)
             else:

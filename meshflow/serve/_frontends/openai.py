@@ -165,7 +165,7 @@ class _Completion:
             if code := failure.metadata.get("code"):
                 return 400, failure.message, _CODES.get(code, code)
             return 500, failure.message, failure.type
-        if done.metadata["status"] == "paused":  # only with a journal that `prepare` has given
+        if done.metadata["status"] == "paused":  # only keywords from `prepare` can bring that about
             return 500, "the run has paused, and cannot be answered in this chat", "RunPaused"
         if done.metadata["status"] == "cancelled":
             return 503, self._why_cancelled, "Cancelled"
