@@ -217,6 +217,7 @@ def paying(names, paid, step):
 @pytest.mark.parametrize(
     "later", [["cy", "ann", "bob"], ["bob"], ["ann"], ["ann", "bob"]], ids="+".join
 )
+@pytest.mark.slow
 async def test_a_loop_over_a_list_that_has_changed_pays_nobody_wrongly(runs, step, later):
     paid = []
     result = await deploy(runs, paying(["ann", "bob"], paid, step), paying(later, paid, step))

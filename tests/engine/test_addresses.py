@@ -155,6 +155,7 @@ ORDERS = pytest.mark.parametrize(
 @ORDERS
 @settings(max_examples=150)
 @given(trees)
+@pytest.mark.slow
 def test_a_journal_keyed_by_address_replays_any_tree_on_the_other_backend(backends, tree):
     check_replay(tree, backends, by_address)
 

@@ -103,6 +103,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_a_run_whose_loop_is_closed_under_it_is_dropped_with_a_warning():
     pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "text": True}
     with (

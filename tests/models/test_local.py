@@ -72,6 +72,7 @@ def agent(folder, name="a", **settings):
     return Agent(name, model=LocalModel(folder, **settings))
 
 
+@pytest.mark.slow
 async def test_a_real_model_answers_and_stops_by_itself():
     chunks = [c async for c in agent(HUB_MODEL).stream_chunks("What is the capital of France?")]
     assert "Paris" in chunks[-1].content

@@ -35,7 +35,12 @@ def square(colour):
 RED, BLUE = as_file(square("red")), as_file(square("blue"))
 
 
-@pytest.mark.parametrize(("file", "colour"), [(RED, "red"), (BLUE, "blue")], ids=["red", "blue"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("anyio_backend", "file", "colour"),
+    [("asyncio", RED, "red"), ("trio", BLUE, "blue")],
+    ids=["red", "blue"],
+)
 async def test_a_real_model_names_the_colour_of_a_square(file, colour):
     task = "What colour is this image? Answer in one word."
     result = await agent(HUB_MODEL, max_tokens=5).run(task, files=[file])

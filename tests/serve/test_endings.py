@@ -367,6 +367,7 @@ def worded(shop, prompt):
 
 
 @pytest.mark.parametrize("then", ["rollback", "stop", "nothing"])
+@pytest.mark.slow
 def test_a_run_waits_for_code_that_can_resume_it(tmp_path, shop, haste, then):
     with Journal(tmp_path / "runs.db", lease=0.1 if then == "nothing" else 1) as journal:
         old, new = (App(worded(shop, p), journal=journal, **shop.settings()) for p in "AB")

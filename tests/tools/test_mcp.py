@@ -57,7 +57,7 @@ def url(folder):
         yield url
 
 
-@pytest.fixture(params=["stdio", "http", "old http"])
+@pytest.fixture(params=[pytest.param("stdio", marks=pytest.mark.slow), "http", "old http"])
 def server(request, url, folder):
     if request.param == "stdio":
         return MCPServer.stdio(sys.executable, SDK, "stdio", cwd=folder, env={"KEY": KEY})
@@ -420,6 +420,7 @@ async def test_a_call_that_is_never_answered_times_out(rough):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_server_that_dies_in_a_call_fails_the_run(tmp_path):
     message = await failure(
         MCPServer.stdio(sys.executable, SDK, "stdio", cwd=tmp_path), ToolCall("die")
@@ -686,6 +687,7 @@ def end_the_loop_at_each_step(backend):
         anyio.run(until, lambda: not children())
 
 
+@pytest.mark.slow
 def test_the_loop_may_end_at_any_step_of_the_start(anyio_backend, tmp_path):
     # Apart, because asyncio warns of the pipes of a spawn that its own shutdown has interrupted.
     program = f"import {__name__} as t; t.end_the_loop_at_each_step({anyio_backend!r})"
