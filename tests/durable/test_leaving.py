@@ -36,6 +36,7 @@ def flow_of(agent):
 @pytest.mark.anyio
 @pytest.mark.parametrize("scoped", [True, False], ids=["scoped", "bare"])
 @pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+@pytest.mark.slow
 async def test_leaving_stops_everything_and_the_run_resumes(tmp_path, leave, scoped):
     with Journal(tmp_path / "runs.db", lease=3600) as journal:  # so it must be given back
         for count in range(1, CHUNKS + 1):

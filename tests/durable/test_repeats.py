@@ -311,6 +311,7 @@ def calling(node, key, *, in_task=False):
     [(None, "a", False), ("a", None, False), ("a", "b", False), ("a", "b", True)],
 )
 @pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.slow
 async def test_a_key_that_changes_does_not_refund_again(
     runs, outbox, old, new, in_task, is_wrapped
 ):

@@ -110,6 +110,7 @@ async def test_an_outer_timeout_stops_an_answer_or_its_values(open_stream, scope
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("leaves_first", [True, False])
 @pytest.mark.parametrize("ticks", [0, 1, 2, 3, 6])
+@pytest.mark.slow
 def test_the_loop_ending_closes_the_run(backend, build, length, leaves_first, ticks):
     async def main(count, talker, witness, held):
         stream = build(talker).stream_chunks("go", **witness.hooks)

@@ -28,6 +28,7 @@ def respond(request):
 @pytest.mark.anyio
 @pytest.mark.parametrize("scoped", [True, False], ids=["scoped", "bare"])
 @pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+@pytest.mark.slow
 async def test_leaving_closes_every_socket(leave, scoped, caplog):
     with Server(respond) as server:
 

@@ -262,6 +262,7 @@ def table():
 
 
 @pytest.mark.parametrize(("case", "route", "protocol"), list(table()))
+@pytest.mark.slow
 async def test_the_next_plain_message_works(case, route, protocol):
     with Server(provider) as server:
         agent = agent_for(server, protocol, case.result)
