@@ -251,18 +251,17 @@ async def converse(client, case, server):
 
 
 def table():
-    """The quick tests have each case on each route, and the slow ones every protocol for each."""
+    """The quick tests have one route and protocol for a case, and the slow ones have the rest."""
     for row, name in enumerate(CASES):
         for column, route in enumerate((Runs, OpenAI, Vercel, AGUI, Library)):
             for number, protocol in enumerate(MODELS):
-                marks = [pytest.mark.slow] * ((row + column) % 3 != number)
+                marks = [pytest.mark.slow] * ((row % 5, row % 3) != (column, number))
                 label = f"{name}-{route.__name__}-{protocol}"
                 if (name, route) != ("over the limit", Library):
                     yield pytest.param(CASES[name], route, protocol, id=label, marks=marks)
 
 
 @pytest.mark.parametrize(("case", "route", "protocol"), list(table()))
-@pytest.mark.slow
 async def test_the_next_plain_message_works(case, route, protocol):
     with Server(provider) as server:
         agent = agent_for(server, protocol, case.result)
