@@ -227,15 +227,15 @@ async def perform_as_ready(
     graph = graphlib.TopologicalSorter(dict(enumerate(needs)))
     graph.prepare()
     ready: list[int] = []
-    places = Slots(None if limit is None or limit >= len(needs) else limit)
+    slots = Slots(None if limit is None or limit >= len(needs) else limit)
 
     def start_ready() -> None:
         for index in graph.get_ready():
             heapq.heappush(ready, index)
-            group.start(perform_lowest, places)
+            group.start(perform_lowest, slots)
 
-    async def perform_lowest(places: Slots) -> None:
-        async with places.hold():
+    async def perform_lowest(slots: Slots) -> None:
+        async with slots.hold():
             index = heapq.heappop(ready)
             await perform(index)
             graph.done(index)
