@@ -7,6 +7,7 @@ from meshflow._data.errors import (
     MeshflowError,
     ModelError,
     OutputError,
+    RunEnded,
     RunTimeout,
     ToolError,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "Node",
     "OutputError",
     "Result",
+    "RunEnded",
     "RunOptions",
     "RunTimeout",
     "Stream",

@@ -14,8 +14,8 @@ PUBLIC = {
     "meshflow": """
         Agent AgentContext Blocked Budget BudgetExceeded ChatMessage Connections Crew File Flow
         FlowContext GroupChat GroupChatManager MeshflowError Message ModelError Node OutputError
-        Result RunOptions RunTimeout Stream StreamChunk Task Team ToolCall ToolContext ToolError
-        Usage tool
+        Result RunEnded RunOptions RunTimeout Stream StreamChunk Task Team ToolCall ToolContext
+        ToolError Usage tool
     """,
     "meshflow.models": """
         AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply

@@ -12,7 +12,7 @@ from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._util import checks
 
-Cause = Literal["denied", "interrupted", "error"]
+Cause = Literal["denied", "withdrawn", "interrupted", "error"]
 """Why a tool call has failed."""
 
 

@@ -106,6 +106,17 @@ class RunTaken(MeshflowError):
     """Another attempt owns the run."""
 
 
+class RunEnded(MeshflowError):
+    """A run has ended, and so has not accepted what was sent to it. `message` says so."""
+
+    def __init__(self, message: str = "the run has ended; start another with this message") -> None:
+        super().__init__(message)
+
+
+class InboxFull(MeshflowError):
+    """A run has as many unread messages as it may."""
+
+
 class RunPaused(MeshflowError):
     """Raised by a stream that is not of chunks, and so has no other way to say that it has paused.
 

@@ -47,6 +47,8 @@ class Result(Picklable, Generic[T_co]):
             every other tool call. It is valid history too.
         task_outputs: For a Crew, each task's result, or `None` if it never started.
         pending: For a paused run, the calls that wait for a verdict.
+        unread: The messages that were sent to the run, and that no agent has read. A paused run
+            keeps them for its next attempt.
         run_id: The journal's or the server's id for the run. It is `None` without either, and for
             an attempt that could not read its run, whose result must not replace a stored one.
     """
@@ -69,6 +71,7 @@ class Result(Picklable, Generic[T_co]):
     )
     task_outputs: list[Result[Any] | None] = attrs.field(factory=list)
     pending: list[ToolCall] = attrs.field(factory=list)
+    unread: list[Message] = attrs.field(factory=list)
     run_id: str | None = attrs.field(default=None, eq=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,9 +1,12 @@
-"""Telling the reason for a denial from a word that was meant to approve."""
+"""Verdicts that are no plain yes or no, and the words that only seem to be a denial's reason."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
+
+WITHDRAWAL = {"withdrawn": True}
+"""A call gets this in place of a verdict, if a message to its run comes first."""
 
 _ASSENT = re.compile(
     r"(?:(?:y|ye[sap]h?|yup|ok(?:ay)?|k|sure|fine|true|1|lgtm|al(?:l )?right|of course|absolutely"

@@ -324,9 +324,12 @@ class Call:
 
     def _transcript(self, messages: list[Message]) -> list[Message]:
         """`messages`, with the deciding child's tool calls and results put before the answer."""
-        kept = [message for message in self._deciders_transcript if _is_tool_use(message)]
-        if not kept or any(map(_is_tool_use, messages)):
+        said = self._deciders_transcript
+        if not any(map(_is_tool_use, said)) or any(map(_is_tool_use, messages)):
             return messages
+        kept = [
+            message for message in said if _is_tool_use(message) or self.run.inbox.holds(message)
+        ]
         end = len(messages) - (self._answer is not None or messages[-1].interrupted)
         return [*messages[:end], *kept, *messages[end:]]
 

@@ -15,6 +15,7 @@ from meshflow._data.usage import Usage
 from meshflow._engine import nesting
 from meshflow._engine.call import Call, Share
 from meshflow._engine.group import Group, open_group
+from meshflow._engine.inbox import Inbox
 from meshflow._engine.job import Job
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address, Recorder
@@ -198,6 +199,19 @@ class Context(Generic[SettingsT]):
     def pace(self) -> Awaitable[None]:
         """After sending: wait if the reader is behind, and now and then let other tasks run."""
         return self._call.pace()
+
+    # The messages that are sent to the run
+
+    @property
+    def inbox(self) -> Inbox:
+        return self._call.run.inbox
+
+    def note_read(self, number: int) -> None:
+        self._call.run.note_read(number)
+
+    def refuse_message(self, number: int, reason: str) -> None:
+        """Drop it for every agent, and send an `error` chunk."""
+        self._call.run.refuse_message(number, reason)
 
     # Its result
 

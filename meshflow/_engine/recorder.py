@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import NobodyToAsk, RunChanged
+from meshflow._data.errors import NobodyToAsk, RunChanged, RunEnded
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall
 from meshflow._data.results import Result
+from meshflow._data.sent import require_room
 from meshflow._data.usage import Usage
 from meshflow._engine.activity import current_activity, outside_activity
+from meshflow._engine.inbox import Inbox
 from meshflow._util.awaitables import settled
 
 if TYPE_CHECKING:
@@ -51,6 +53,19 @@ class RunRecorder:
     def is_postponed(self) -> bool:
         """Whether the attempt ends through no fault of the run, which its server will resume."""
         return False
+
+    def attach(self, root: Call) -> None:
+        """Become the recorder of a run that has not started."""
+
+    async def post(self, inbox: Inbox, message: Message) -> None:
+        """Accept a message for the run."""
+        if inbox.is_closed:
+            raise RunEnded
+        require_room(len(inbox.unread))
+        inbox.messages.append(message)
+
+    def settle_message(self, number: int, refusal: str | None) -> None:
+        """Save that a message has been read, or why it has been refused."""
 
     def execute(self, root: Call, work: Work[object]) -> Awaitable[object]:
         return work() if current_activity() is None else outside_activity(work)
@@ -92,6 +107,11 @@ class Recorder:
 
     is_durable = is_replaying = can_pause = False
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether something may depend on the call's saved answer, which must then stand."""
+        return True
+
     def child(self, keys: Address, kind: str, name: str, inputs: Callable[[], object]) -> Recorder:
         return self
 
@@ -115,6 +135,9 @@ class Recorder:
 
     def get(self, key: str) -> Any:
         """Returns what is saved under `key`, or `None`."""
+
+    def put(self, key: str, value: dict[str, Any]) -> None:
+        """Save `value` under `key`, no later than the next step."""
 
     def decide(self, key: str, choose: Work[T]) -> Awaitable[T]:
         """Await `choose`, unless an earlier attempt made this choice. It must survive JSON."""

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import anyio
 
 from meshflow._data.chunks import StreamChunk, done_chunk
-from meshflow._data.errors import leaves
+from meshflow._data.errors import Blocked, RunEnded, leaves
+from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._engine import nesting
@@ -28,6 +29,7 @@ from meshflow._engine.failures import (
     timed_out,
 )
 from meshflow._engine.hooks import OnEnd, call_on_chunk, call_on_end
+from meshflow._engine.inbox import Inbox
 from meshflow._engine.job import Job, Options
 from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.resources import Resources
@@ -88,6 +90,7 @@ class Run:
         self.options = options
         self.settings: object = settings
         self.recorder = recorder
+        self.inbox = Inbox()
         self.server: Server | None = None
         self._root = Call(self, name, task, job.history, job.files, kind=kind)
         self._work: tuple[Body[Any], Context[Any]] = body, Context(self._root, settings)
@@ -102,6 +105,7 @@ class Run:
         self._outer: Run | None = None
         self._inner: set[Run] = set()
         """Runs that this one's models, tools or flows have started, and that have not ended."""
+        recorder.attach(self._root)
 
     @property
     def usage(self) -> Usage:
@@ -156,6 +160,33 @@ class Run:
         if (cause := self.ending.cause) is not None:
             self.stop(cause)
         await self.loop.checkpoint_if_cancelled()
+
+    # Messages
+
+    async def post(self, message: Message) -> None:
+        if self.result is not None and self.result.status != "paused":
+            raise RunEnded
+        await self.recorder.post(self.inbox, message)
+        if self.inbox.waits and self._thread == threading.get_ident():
+            self.inbox.wake()
+        elif self.inbox.waits:
+            self.loop.call_soon(self.inbox.wake)
+
+    def note_read(self, number: int) -> None:
+        if self.inbox.read.get(number) is None:
+            self.inbox.read[number] = len(self._root.messages)
+            self.recorder.settle_message(number, None)
+
+    def refuse_message(self, number: int, reason: str) -> None:
+        if number not in self.inbox.refused:
+            self.inbox.refused[number] = reason
+            self.recorder.settle_message(number, reason)
+            self.report_refusal(reason)
+
+    def report_refusal(self, reason: str) -> None:
+        """The failure is the root's, since the agent that met it may be quiet."""
+        self._root.report(Blocked(reason))
+        self.send_all(self.ending.went_on())
 
     # Stopping
 
@@ -289,6 +320,7 @@ class Run:
     async def _finish(self, caller: nesting.Caller) -> None:
         self._is_working = False
         del self.resources
+        self.inbox.is_closed = True
         result = self._conclude()
 
         async def wind_up() -> None:
@@ -297,6 +329,9 @@ class Run:
             for run in [run for run in self._inner if run.ending.cause is not None]:
                 await run.join()
             on_end = self.options.on_end
+            if self.inbox.fetch is not None:
+                await self.inbox.fetch()
+                result = self._conclude()
             if self.recorder.is_durable:
                 if error := await self.recorder.save(result, is_last=on_end is None):
                     self.ending.hook_failed(error)
@@ -304,7 +339,8 @@ class Run:
             if on_end is not None:
                 result = await self._report(on_end, result)
 
-        if self._inner or self.options.on_end is not None or self.recorder.is_durable:
+        has_hooks = self.options.on_end is not None or self.inbox.fetch is not None
+        if self._inner or has_hooks or self.recorder.is_durable:
             await self.loop.undisturbed(wind_up)
         caller.run = None
         self._close(result)
@@ -342,7 +378,7 @@ class Run:
         while owed := ending.conclude(self._root.usage):  # `on_chunk` may fail on one of them
             self.send_all(owed)
         result = self._root.result(ending.status, ending.first_error, ending.fatal_error)
-        return self.recorder.amend(result)
+        return self.recorder.amend(self.inbox.amend(result))
 
     def _done_chunk(self, result: Result[Any]) -> StreamChunk:
         chunk = done_chunk(self.name, result, self._root.speakers)
@@ -366,4 +402,4 @@ class Run:
             self._ended.set()
         # These lead back here, which would leave the whole run to the cycle collector.
         del self._root, self._work, self.settings
-        self._host_cancels, self._outer, self.server = _never, None, None
+        self._host_cancels, self._outer, self.server, self.inbox.fetch = _never, None, None, None

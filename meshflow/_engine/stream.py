@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import RunPaused
+from meshflow._data.files import File
 from meshflow._data.results import Result
+from meshflow._data.sent import sent_message
 from meshflow._data.usage import Usage
 from meshflow._engine.reader import NONE_ITEM, Reader
 from meshflow._engine.run import Run
@@ -60,6 +62,14 @@ class Stream(AsyncGenerator[T_co, None]):
         It does not wait, so read on. Safe from any thread, at any time, repeatedly.
         """
         self._reader.run.recorder.suspend(self._reader.run)
+
+    async def send(self, text: str, *, files: Iterable[File] = ()) -> None:
+        """Amend the task. Each agent reads the message before its next request.
+
+        Tool calls that have not begun do not run. If no agent reads it, it is in `Result.unread`.
+        Raises `RunEnded` once the run has ended, and `MeshflowError` if 100 are unread.
+        """
+        await self._reader.run.post(sent_message(text, files))
 
     async def aclose(self) -> None:
         """Stop the run and wait until nothing of it is at work, even if cancelled meanwhile."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
@@ -13,6 +14,9 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 
 T = TypeVar("T")
+
+FILE = "file "
+"""The key of each file's entry begins with this."""
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -38,6 +42,40 @@ def load(cls: type[T], saved: Mapping[str, Any], **fields: object) -> T:
     """An instance of the attrs class `cls`. It ignores the keys that a later release has added."""
     known = attrs.fields_dict(cls)  # type: ignore[arg-type]
     return cls(**{name: value for name, value in saved.items() if name in known} | fields)
+
+
+def digest(value: object) -> str:
+    """Fingerprints and the keys of files hold these, so they are a part of the format."""
+    return hashlib.sha256(dumps(_plain(value))).hexdigest()[:32]
+
+
+def _plain(value: object) -> object:
+    match value:
+        case Message():
+            calls = [(call.name, call.arguments, call.id) for call in value.tool_calls]
+            files = _plain(value.files)
+            return value.role, value.content, value.sender, calls, value.call_id, files
+        case File():
+            return value.media_type, value.name, value.url, hashlib.sha256(value.data).hexdigest()
+        case list() | tuple():
+            return [_plain(item) for item in value]
+    return value
+
+
+def file_key(file: File) -> str:
+    return f"{FILE}{digest(file)}"
+
+
+class FileSaver:
+    """Collects the entries of the files that it is given."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Any] = {}
+
+    def save(self, files: Iterable[File]) -> list[str]:
+        keyed = [(file_key(file), file) for file in files]
+        self.entries.update((key, file.to_dict()) for key, file in keyed)
+        return [key for key, _ in keyed]
 
 
 def save_message(

@@ -17,13 +17,15 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import anyio
+import attrs
 
 from meshflow._data.errors import MeshflowError, RunTaken
+from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED
-from meshflow._journal import queries
+from meshflow._journal import inbox_queries, queries
 from meshflow._journal.database import RETRY_SECONDS, Database, StorageError, Transaction, finished
 from meshflow._journal.encoding import dumps
-from meshflow._journal.rows import Changes, Claim, Holder, Key, Question, RunState, Write
+from meshflow._journal.rows import Changes, Claim, Holder, Key, News, Question, RunState, Write
 
 CLAIM_POLL_SECONDS = 0.05
 VERDICT_POLL_SECONDS = 0.25
@@ -65,10 +67,12 @@ class Lease:
         self.verdicts: dict[Key, Any] = {}
         """As last read from the database."""
         self.reads_verdicts = False
+        self.messages: list[Message] = []
+        """Those that have been sent to the run. This list only grows, and from any thread."""
         self.lost: Exception | None = None
         """Set once the run has another holder, or none."""
         self.on_news: Callable[[], object] = lambda: None
-        """Called, from any thread, when `verdicts` or `lost` has changed."""
+        """Called, from any thread, when `verdicts`, `messages` or `lost` has changed."""
         self.written_at = time.monotonic()
         self.changes = Changes()
         self.waiters: list[Waiter] = []
@@ -88,15 +92,15 @@ class Lease:
 
     async def _claim(self, fingerprint: Mapping[str, str]) -> None:
         writer, first = self._writer, None
+        expected = None if self.is_for_ending else fingerprint
 
         def attempt(tx: Transaction) -> Claim | Holder:
             if self.is_reserved:
-                queries.confirm_reservation(tx, self.run_id, self.holder, fingerprint)
+                queries.confirm_reservation(tx, self.run_id, self.holder, expected or {})
             queries.check_owner(tx, self.run_id, self.owner)
-            expected = None if self.is_for_ending else fingerprint
             found = queries.claim(tx, self.run_id, self.holder, expected, writer.lease)
             if isinstance(found, Claim) and self.owner is not None:
-                queries.adopt(tx, self.run_id, found, self.owner)
+                queries.adopt(tx, self.run_id, found.serial, self.owner)
             return found
 
         give_up = time.monotonic() + writer.lease
@@ -137,8 +141,31 @@ class Lease:
         if isinstance(found, Claim):
             status = found.status if found.status in FINISHED else "running"
             self.state = RunState(status=status, usage=found.usage, reported=found.reported)
-            self.claimed, self.verdicts = found, found.verdicts
+            self.add_messages(dict(enumerate(found.messages, 1)))
+            self.claimed, self.verdicts = (
+                attrs.evolve(found, messages=self.messages),
+                found.verdicts,
+            )
             self._writer.keep_renewing(self)
+
+    async def post(self, message: Message, fingerprint: Mapping[str, str]) -> None:
+        """Accept a message for the run, which need not have been claimed yet."""
+        post_id, is_early, known = os.urandom(8).hex(), not self.is_claimed, len(self.messages)
+
+        def work(tx: Transaction) -> dict[int, Message]:
+            queries.check_owner(tx, self.run_id, self.owner)
+            if is_early and not self.is_reserved:
+                queries.require_same(tx, self.run_id, fingerprint)
+            serial = inbox_queries.post(tx, self.run_id, message, post_id, is_retried=is_early)
+            if self.owner is not None:
+                queries.adopt(tx, self.run_id, serial, self.owner)
+            return queries.messages_after(tx, serial, known)
+
+        await self._writer.database.run(work, then=self.add_messages)
+
+    def add_messages(self, numbered: Mapping[int, Message]) -> None:
+        with self._writer.lock:
+            self.messages += [each for n, each in numbered.items() if n > len(self.messages)]
 
     def put(self, key: Key, value: object) -> None:
         data = dumps(value)
@@ -214,6 +241,7 @@ class Writer:
             state=lease.state,
             changes=lease.changes,
             reads_verdicts=lease.reads_verdicts,
+            known_messages=len(lease.messages),
         )
         waiters, lease.waiters, lease.changes = lease.waiters, [], Changes()
         return write, waiters
@@ -248,8 +276,8 @@ class Writer:
             for each in batch:
                 self._failed(*each, error, is_transient)
         else:
-            for (lease, _, waiters), verdicts in zip(batch, outcomes, strict=True):
-                self._written(lease, verdicts, [future for _, future in waiters])
+            for (lease, _, waiters), news in zip(batch, outcomes, strict=True):
+                self._written(lease, news, [future for _, future in waiters])
 
     def _failed(
         self,
@@ -270,18 +298,17 @@ class Writer:
             if not is_transient or deadline <= now:
                 future.set_exception(StorageError(str(error)))  # each run has its own to raise
 
-    def _written(
-        self, lease: Lease, verdicts: dict[Key, Any] | None, waiters: list[Future[None]]
-    ) -> None:
+    def _written(self, lease: Lease, news: News | None, waiters: list[Future[None]]) -> None:
         lease.written_at = time.monotonic()
-        if verdicts is None:
+        if news is None:
             lease.lost = lease.lost or RunTaken(
                 f"the run {lease.run_id!r} has been taken over, since this attempt's lease "
                 "lapsed, or else it has been forgotten"
             )
             lease.on_news()
-        elif any(key not in lease.verdicts for key in verdicts):
-            lease.verdicts = lease.verdicts | verdicts
+        elif news.messages or any(key not in lease.verdicts for key in news.verdicts):
+            lease.add_messages(news.messages)  # first, since a withdrawal sends its agent to read
+            lease.verdicts = lease.verdicts | news.verdicts
             lease.on_news()
         for future in waiters:
             if lease.lost:

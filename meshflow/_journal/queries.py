@@ -8,27 +8,31 @@ from __future__ import annotations
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
 
 from meshflow._data.errors import MeshflowError, RunChanged, RunTaken
 from meshflow._data.files import File
+from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 from meshflow._data.verdicts import check_verdict
 from meshflow._journal.database import Transaction
-from meshflow._journal.encoding import compact, dumps, load, loads
+from meshflow._journal.encoding import compact, dumps, load, load_message, loads
 from meshflow._journal.rows import (
     ENDED,
     RUN_NODE,
     Claim,
     Holder,
     Key,
+    News,
     Question,
     RunInfo,
     Start,
     Write,
+    message_key,
 )
 
 EXPIRED_AT_ONCE = 20
@@ -38,6 +42,8 @@ CLOCK_SLACK = 0.1
 _EXPIRED = "expires < {now} AND leased_until < {now}"
 KEPT = "(expires IS NULL OR expires >= {now})"
 PENDING = "is_open = 1 AND verdict IS NULL"
+MESSAGES = "messages"
+"""A run's fingerprint has the number of its messages under this key, if it has any."""
 
 
 # For the holder of a run's lease
@@ -62,12 +68,12 @@ def confirm_reservation(
     tx: Transaction, run_id: str, holder: str, fingerprint: Mapping[str, str]
 ) -> None:
     """A server creates a run with an empty fingerprint, which its first attempt fills in."""
-    if not tx.execute(
-        "UPDATE meshflow_runs SET fingerprint = CASE WHEN fingerprint = ? THEN ?"
-        " ELSE fingerprint END WHERE id = ? AND owner = ?",
-        *(dumps({}), dumps(fingerprint), run_id, holder),
-    ).rowcount:
+    sql = "SELECT fingerprint FROM meshflow_runs WHERE id = ? AND owner = ? {for_update}"
+    if (row := tx.execute(sql, run_id, holder).fetchone()) is None:
         raise RunTaken(f"the run {run_id!r} has been taken over, or else it has been forgotten")
+    if "kind" not in (saved := loads(row[0])):
+        sql = "UPDATE meshflow_runs SET fingerprint = ? WHERE id = ?"
+        tx.execute(sql, dumps({**fingerprint, **saved}), run_id)
 
 
 def claim(
@@ -85,10 +91,7 @@ def claim(
         return claim(tx, run_id, holder, fingerprint, lease)
     serial, saved, status, attempt, last_holder, leased_until, reported, usage, now = row
     if fingerprint is not None and (changed := differences(loads(saved), fingerprint)):
-        raise RunChanged(
-            f"the run {run_id!r} was started with {changed}; "
-            "resume it as it was started, or give this one a run_id of its own"
-        )
+        raise _started_with(run_id, changed)
     if last_holder != holder:
         if leased_until > now:
             leased_until = cap_lease(tx, serial, leased_until - now, lease)
@@ -102,7 +105,25 @@ def claim(
     if status not in FINISHED:
         sql = "UPDATE meshflow_runs SET status = 'running', expires = NULL WHERE serial = ?"
         tx.execute(sql, serial)
-    return _read(tx, serial, attempt, status, reported, usage)
+    return _read(tx, saved, serial, attempt, status, reported, usage)
+
+
+def _started_with(run_id: str, changed: str) -> RunChanged:
+    return RunChanged(
+        f"the run {run_id!r} was started with {changed}; "
+        "resume it as it was started, or give this one a run_id of its own"
+    )
+
+
+def require_same(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> None:
+    """Create the run, or check that the one with this id is the same."""
+    delete(tx, f"id = ? AND {_EXPIRED}", run_id)
+    if create(tx, run_id, fingerprint) is None:
+        (saved,) = tx.execute(
+            "SELECT fingerprint FROM meshflow_runs WHERE id = ?", run_id
+        ).fetchone()
+        if changed := differences(loads(saved), fingerprint):
+            raise _started_with(run_id, changed)
 
 
 def look_up(tx: Transaction, run_id: str, fingerprint: Mapping[str, str] | None) -> Claim | None:
@@ -114,23 +135,44 @@ def look_up(tx: Transaction, run_id: str, fingerprint: Mapping[str, str] | None)
     ).fetchone()
     if row is None or (fingerprint is not None and differences(loads(row[0]), fingerprint)):
         return None
-    return _read(tx, *row[1:])
+    return _read(tx, *row)
 
 
 def _read(
-    tx: Transaction, serial: int, attempt: int, status: str, reported: int, usage: bytes
+    tx: Transaction,
+    fingerprint: bytes,
+    serial: int,
+    attempt: int,
+    status: str,
+    reported: int,
+    usage: bytes,
 ) -> Claim:
-    entries = tx.execute("SELECT node, key, value FROM meshflow_entries WHERE run = ?", serial)
+    sql = "SELECT node, key, value FROM meshflow_entries WHERE run = ?"
+    rows = tx.execute(sql, serial).fetchall()
     return Claim(
         serial=serial,
         attempt=attempt,
         status=status,
         reported=reported,
         usage=load(Usage, loads(usage)),
-        entries={(node, key): loads(value) for node, key, value in entries.fetchall()},
+        entries={(node, key): loads(value) for node, key, value in rows},
         questions=_questions(tx, serial),
         verdicts=_verdicts(tx, [serial], "")[serial],
+        messages=list(messages_after(tx, serial, 0, fingerprint).values()),
     )
+
+
+def messages_after(
+    tx: Transaction, serial: int, known: int, fingerprint: bytes | None = None
+) -> dict[int, Message]:
+    """Returns the messages that have been sent to the run after the first `known`, by number."""
+    if fingerprint is None:
+        sql = "SELECT fingerprint FROM meshflow_runs WHERE serial = ?"
+        (fingerprint,) = tx.execute(sql, serial).fetchone()
+    return {
+        number: load_message(entry(tx, serial, message_key(number)), partial(entry, tx, serial))
+        for number in range(known + 1, loads(fingerprint).get(MESSAGES, 0) + 1)
+    }
 
 
 def check_owner(tx: Transaction, run_id: str, owner: str | None) -> None:
@@ -138,10 +180,10 @@ def check_owner(tx: Transaction, run_id: str, owner: str | None) -> None:
         raise MeshflowError(f"the run {run_id!r} is another owner's; give each their own run_id")
 
 
-def adopt(tx: Transaction, run_id: str, claim: Claim, owner: str) -> None:
+def adopt(tx: Transaction, run_id: str, serial: int, owner: str) -> None:
     """A run that has no owner becomes that of the first for whom an App claims it."""
     check_owner(tx, run_id, owner)  # again, now that the run's row is locked
-    put_entries(tx, [(claim.serial, RUN_NODE, "owner", dumps({"name": owner}))])
+    put_run_entries(tx, serial, {"owner": {"name": owner}})
 
 
 def begin_report(tx: Transaction, claim: Claim, seconds: float) -> bool:
@@ -162,14 +204,12 @@ def end_report(tx: Transaction, claim: Claim, is_reported: bool) -> None:
 
 
 def put_lease_length(tx: Transaction, serial: int, seconds: float) -> None:
-    put_entries(tx, [(serial, RUN_NODE, "lease", dumps({"seconds": seconds}))])
+    put_run_entries(tx, serial, {"lease": {"seconds": seconds}})
 
 
 def overlong_lease(tx: Transaction, serial: int, left: float, usual: float) -> float | None:
     """The length of the run's lease, if more than that is `left`: the clock has been set back."""
-    sql = "SELECT value FROM meshflow_entries WHERE run = ? AND node = ? AND key = 'lease'"
-    row = tx.execute(sql, serial, RUN_NODE).fetchone()
-    seconds: float = usual if row is None else loads(row[0])["seconds"]
+    seconds: float = (entry(tx, serial, "lease") or {"seconds": usual})["seconds"]
     return seconds if left > seconds + CLOCK_SLACK else None
 
 
@@ -185,6 +225,7 @@ def cap_lease(tx: Transaction, serial: int, left: float, usual: float) -> float:
 def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str:
     """Words such as `a different task`. Empty if two fingerprints agree."""
     parts = [part for part in {**saved, **fingerprint} if saved.get(part) != fingerprint.get(part)]
+    parts = [part for part in parts if part != MESSAGES]
     if plain := [part for part in parts if part in ("kind", "name")]:
         return " and ".join(f"the {p} {saved.get(p)!r}, not {fingerprint.get(p)!r}" for p in plain)
     return " and ".join(f"different {p}" if p[-1] == "s" else f"a different {p}" for p in parts)
@@ -192,15 +233,16 @@ def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str
 
 def write(
     tx: Transaction, writes: Sequence[Write], lease: float, ttl: float | None
-) -> list[dict[Key, Any] | None]:
-    """Returns each write's unread verdicts, or `None` if its attempt no longer holds the run."""
+) -> list[News | None]:
+    """Returns each write's news, or `None` if its attempt no longer holds the run."""
     serials = [each.serial for each in writes]
     holders = tx.execute(
-        f"SELECT serial, attempt FROM meshflow_runs WHERE serial IN ({placeholders(serials)})"
-        " ORDER BY serial {for_update}",
+        "SELECT serial, attempt, fingerprint FROM meshflow_runs"
+        f" WHERE serial IN ({placeholders(serials)}) ORDER BY serial {{for_update}}",
         *serials,
-    )
-    attempts = dict(holders.fetchall())
+    ).fetchall()
+    attempts = {serial: attempt for serial, attempt, _ in holders}
+    fingerprints = {serial: fingerprint for serial, _, fingerprint in holders}
     owned = [each for each in writes if attempts.get(each.serial) == each.attempt]
     tx.execute_many(
         "UPDATE meshflow_runs SET status = ?, usage = ?, reported = ?, leased_until = {now} + ?,"
@@ -241,7 +283,24 @@ def write(
     verdicts = _verdicts(
         tx, [each.serial for each in owned if each.reads_verdicts], "AND is_open = 1"
     )
-    return [verdicts[w.serial] if attempts.get(w.serial) == w.attempt else None for w in writes]
+
+    def news(write: Write) -> News:
+        serial, known = write.serial, write.known_messages
+        return News(verdicts[serial], messages_after(tx, serial, known, fingerprints[serial]))
+
+    return [news(w) if attempts.get(w.serial) == w.attempt else None for w in writes]
+
+
+def put_run_entries(tx: Transaction, serial: int, entries: Mapping[str, object]) -> None:
+    """Save entries that are about the whole run."""
+    put_entries(tx, [(serial, RUN_NODE, key, dumps(value)) for key, value in entries.items()])
+
+
+def entry(tx: Transaction, serial: int, key: str) -> Any:
+    """Returns one of those, or `None`."""
+    sql = "SELECT value FROM meshflow_entries WHERE run = ? AND node = ? AND key = ?"
+    row = tx.execute(sql, serial, RUN_NODE, key).fetchone()
+    return row and loads(row[0])
 
 
 def put_entries(tx: Transaction, rows: Sequence[Sequence[object]]) -> None:

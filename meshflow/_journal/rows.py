@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from meshflow._data.files import File
-from meshflow._data.messages import ToolCall
+from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 
@@ -19,6 +19,15 @@ RUN_NODE = 0
 
 ENDED = (*FINISHED, "failed", "cancelled")
 STATUSES = ("running", "paused", *ENDED)
+
+
+def message_key(number: int) -> str:
+    return f"message {number}"
+
+
+def outcome_key(number: int | str) -> str:
+    """Its entry says that the message has been read, or why it has been refused."""
+    return f"message {number} / outcome"
 
 
 @attrs.frozen(kw_only=True)
@@ -82,6 +91,16 @@ class Write:
     state: RunState
     changes: Changes
     reads_verdicts: bool
+    known_messages: int
+
+
+@attrs.frozen
+class News:
+    """What a write has found."""
+
+    verdicts: dict[Key, Any]
+    messages: dict[int, Message]
+    """Those that its attempt did not know, by number."""
 
 
 @attrs.frozen(kw_only=True)
@@ -97,6 +116,7 @@ class Claim:
     entries: dict[Key, Any]
     questions: dict[Key, tuple[Question, bool]]
     verdicts: dict[Key, Any]
+    messages: list[Message]
 
 
 @attrs.frozen(kw_only=True)

@@ -228,7 +228,7 @@ def create(
             " VALUES (?, ?, ?, 'due', {now})",
             *(serial, dumps(node), dumps(owner)),
         )
-        put(tx, serial, {**entries, "owner": {"name": owner}})
+        queries.put_run_entries(tx, serial, {**entries, "owner": {"name": owner}})
 
 
 def wake(tx: Transaction, run: RunRow) -> None:
@@ -375,7 +375,7 @@ def settle(
         f"{clock if state in ('paused', 'running') else ''} WHERE run = ?",
         *(state, run.serial),
     )
-    put(tx, run.serial, entries)
+    queries.put_run_entries(tx, run.serial, entries)
 
 
 def notified(tx: Transaction, run: RunRow) -> None:
@@ -389,7 +389,3 @@ def notified(tx: Transaction, run: RunRow) -> None:
 
 def cleared(tx: Transaction, run: Forgotten) -> None:
     tx.execute("DELETE FROM meshflow_forgotten WHERE run = ?", run.serial)
-
-
-def put(tx: Transaction, serial: int, entries: Mapping[str, object]) -> None:
-    queries.put_entries(tx, [(serial, RUN_NODE, k, dumps(v)) for k, v in entries.items()])

@@ -23,6 +23,7 @@ from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.middleware import showing_of
 from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
+from meshflow._steps.listener import Dropped, Listener
 from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
@@ -56,6 +57,10 @@ class _Refusal:
     correction: str
 
 
+class _NothingNew(Exception):
+    """Every message for which the agent would have replied again has been refused."""
+
+
 class AgentLoop:
     def __init__(
         self,
@@ -81,15 +86,19 @@ class AgentLoop:
         self._suspects: Suspects | None = None
         self._state: dict[Any, Any] = {}
         self._reply_number = self._steps = 1
+        self._is_replayed = False
+        """The latest reply came from the journal."""
         self._final_call: PendingCall | None = None
         """A final tool's call, while its result stands in for the model's reply."""
         self._round: ToolRound | None = None
+        self._listener = Listener(ctx, node, assignment.conversation or ctx.history)
 
     async def run(self) -> Result[Any]:
         retries = 0
         while True:
-            writer = ReplyWriter(self._ctx, self._node, can_reset=self._assignment.can_reset)
-            reply = await self._next_reply(writer)
+            writer, reply = await self._next_reply()
+            while not reply.tool_calls and (later := await self._reply_again()) is not None:
+                writer, reply = later
             if reply.tool_calls:
                 last = await self._run_calls(reply)
                 if last is not None and last.transfers_to:
@@ -152,14 +161,21 @@ class AgentLoop:
 
     # A reply
 
-    async def _ask(self, writer: ReplyWriter) -> Reply:
+    async def _ask(self, writer: ReplyWriter, needs_news: bool) -> Reply:
         """Ask again without a part of the history, for as long as that may cure a refusal."""
         if (suspects := self._suspects) is None:
             suspects = self._suspects = Suspects(await self._make_opening(), self._filter_memory)
         with closing(writer):
             while True:
+                has_news, new = await self._listener.has_news(), tuple[Message, ...]()
+                if needs_news and not has_news and self._ctx.messages[-1].role != "user":
+                    raise _NothingNew
+                if self._final_call is None:
+                    new = self._listener.take(self._reply_number)
                 try:
-                    reply = await self._ask_with(suspects.opening, writer)
+                    reply = await self._ask_with(suspects.opening, new, writer)
+                except Dropped as dropped:
+                    await writer.take_back(dropped)
                 except ModelError as error:
                     if writer.text or not suspects.leave_out(error, self._ctx.messages[1:]):
                         if error.code == "content_filter":  # the agent that met it is the judge
@@ -177,11 +193,15 @@ class AgentLoop:
         is_helper = any(key.startswith("reply ") for key in self._ctx.address)
         return self._reply_number == 1 and not is_helper and (not said or is_users(said[-1]))
 
-    async def _ask_with(self, opening: Request, writer: ReplyWriter) -> Reply:
-        ctx = self._ctx
+    async def _ask_with(
+        self, opening: Request, new: tuple[Message, ...], writer: ReplyWriter
+    ) -> Reply:
+        ctx, listener = self._ctx, self._listener
+        if new and not self._middleware:
+            await listener.accept()
         request = attrs.evolve(
             opening,
-            messages=(*opening.messages, *ctx.messages[1:]),
+            messages=listener.conversation(opening.messages),
             tool_choice=opening.tool_choice if self._reply_number == 1 else None,
         )
         step = Step(ctx, self._reply_keys, self._node.parts)
@@ -190,22 +210,28 @@ class AgentLoop:
             source = FinalResult(self._final_call.result.content, self._round.settle_answer)
         if not self._middleware:
             return await call_model(step, source, request, writer)
-        context, children = self._open_context(self._reply_keys)
+        context, children = self._open_context(self._reply_keys, new)
+        layers = (*self._middleware, listener) if new else self._middleware
         reply = await children.during(
-            partial(call_model, step, source, request, writer, self._middleware, context)
+            partial(call_model, step, source, request, writer, layers, context)
         )
+        await listener.accept()  # middleware may have replied by itself
         if (showing := self._showing) is None:
             return reply
         calls = [await showing.call(c, is_known=c.name in self._tools) for c in reply.tool_calls]
         return attrs.evolve(reply, tool_calls=calls)
 
-    async def _next_reply(self, writer: ReplyWriter) -> Reply:
+    async def _next_reply(self, *, needs_news: bool = False) -> tuple[ReplyWriter, Reply]:
         """Add the reply to the messages, or as much of it as there is."""
         ctx, name = self._ctx, self._agent.name
-        if self._round is not None and ctx.recorder.get(*self._reply_keys) is not None:
-            self._round.settle_answer()
+        writer = ReplyWriter(ctx, self._node, can_reset=self._assignment.can_reset)
+        self._is_replayed = ctx.recorder.get(*self._reply_keys) is not None
+        if self._is_replayed:
+            if self._round is not None:
+                self._round.settle_answer()
+            self._listener.replay(self._reply_number)
         try:
-            ask = partial(self._ask, writer)
+            ask = partial(self._ask, writer, needs_news)
             reply: Reply = await ctx.recorder.reply(self._reply_keys, writer, ask)
         except BaseException:
             if self._round is not None:
@@ -221,7 +247,31 @@ class AgentLoop:
         except BaseException:
             refuse_calls(ctx, calls, NOT_STARTED)
             raise
-        return reply
+        return writer, reply
+
+    async def _reply_again(self) -> tuple[ReplyWriter, Reply] | None:
+        """If a message has come since the reply that would be the answer, another follows that."""
+        if not await self._is_followed():
+            return None
+        before = self._reply_number, self._steps, self._final_call
+        self._reply_number, self._steps, self._final_call = before[0] + 1, before[1] + 1, None
+        try:
+            return await self._next_reply(needs_news=True)
+        except _NothingNew:
+            self._listener.forget(self._reply_number)
+            self._reply_number, self._steps, self._final_call = before
+            return None
+
+    async def _is_followed(self) -> bool:
+        recorder, number = self._ctx.recorder, self._reply_number
+        if self._is_replayed:
+            if recorder.get(f"reply {number} / verdict") is not None:
+                return False
+            if self._listener.was_read_for(number + 1):
+                return True
+            if recorder.is_settled:
+                return False
+        return self._steps < self._agent.max_steps and await self._listener.has_news()
 
     async def _run_calls(self, reply: Reply) -> PendingCall | None:
         """Returns the call that ends the agent's turn, if one does."""
@@ -234,7 +284,9 @@ class AgentLoop:
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
             refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
         else:
-            self._round = ToolRound(ctx, self._node, self._middleware, self._showing, ToolCallHost)
+            self._round = ToolRound(
+                ctx, self._node, self._middleware, self._showing, self._listener, ToolCallHost
+            )
             last = await self._round.answer(self._reply_keys, reply, tools, agent.parallel_tools)
             if last is None or not is_models:
                 self._steps += 1
@@ -323,11 +375,15 @@ class AgentLoop:
 
     # The user's own code
 
-    def _open_context(self, keys: Address) -> tuple[AgentContext[Any], ChildRuns]:
+    def _open_context(
+        self, keys: Address, new: tuple[Message, ...] = ()
+    ) -> tuple[AgentContext[Any], ChildRuns]:
         ctx, is_final = self._ctx, self._final_call is not None
         owner = f"{keys[-1]} of {ctx.name}"
-        children = ChildRuns(ctx, owner, keys, attrs.evolve(ctx.settings, middleware=()))
-        return AgentContext(ctx, children, self._reply_number, self._state, is_final), children
+        settings = attrs.evolve(ctx.settings, middleware=(), reads_messages=False)
+        children, number = ChildRuns(ctx, owner, keys, settings), self._reply_number
+        context = AgentContext(ctx, children, number, self._state, is_final, self._listener, new)
+        return context, children
 
     def _check(self, may_show: Callable[..., object], text: str) -> Awaitable[object]:
         return self._call_function((*self._reply_keys, "may_show"), may_show, text)

@@ -24,7 +24,7 @@ class AnswerText:
         if chunk.node_id == self._live_node:
             if kind == "token":
                 return self._next(chunk.content)
-            if kind == "tool_call":
+            if kind in ("tool_call", "message"):
                 self._is_between = self._is_one_text and bool(self._last)
             elif kind in ("node_end", "task_end"):
                 self._is_shown = chunk.metadata["finish_reason"] != "handoff"

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._nodes.child_runs import ChildRuns
 from meshflow._nodes.node import Node
+from meshflow._steps.listener import Listener
 from meshflow._steps.settings import NodeContext
+from meshflow._util import checks
 from meshflow.tools._context import Deps
 
 T = TypeVar("T")
@@ -99,6 +101,8 @@ class AgentContext(Generic[Deps]):
         reply_number: Which of the agent's replies to this task is being written, from 1.
         state: A dict that lasts for this task, and that all of the agent's middleware shares.
         is_final_result: This reply is a final tool's result, so `proceed` asks no model.
+        new_messages: The messages sent to the run that this request is the agent's first to have.
+        sent_messages: All of those that it has, new or not.
     """
 
     def __init__(
@@ -108,6 +112,8 @@ class AgentContext(Generic[Deps]):
         reply_number: int,
         state: dict[Any, Any],
         is_final_result: bool,
+        listener: Listener,
+        new_messages: tuple[Message, ...],
     ) -> None:
         self.deps: Deps = ctx.settings.deps
         self.name = ctx.name
@@ -116,7 +122,17 @@ class AgentContext(Generic[Deps]):
         self.reply_number = reply_number
         self.state = state
         self.is_final_result = is_final_result
+        self.new_messages = new_messages
+        self.sent_messages = listener.sent
         self._children = children
+        self._listener = listener
+
+    def refuse(self, message: Message, reason: str) -> NoReturn:
+        """Drop one of `new_messages` from the run, with an `error` chunk that gives `reason`.
+
+        Call it before `proceed`. It raises, and the agent makes its request again without that one.
+        """
+        self._listener.refuse(message, checks.instance("reason", reason, str))
 
     async def run(
         self,

@@ -30,9 +30,12 @@ def check_members(members: Sequence[Node[Any]]) -> None:
 async def converse(members: Sequence[Node[Any]], ctx: NodeContext) -> Result[Any]:
     """Give each member that is handed the conversation a turn, until one answers."""
 
+    def is_task(message: Message) -> bool:
+        return message.role == "user" and not ctx.inbox.holds(message)
+
     def record(result: Result[Any]) -> None:
         said = without_notes(result.messages)  # the team's own result has them
-        ctx.messages.extend(itertools.dropwhile(lambda message: message.role == "user", said))
+        ctx.messages.extend(itertools.dropwhile(is_task, said))
 
     agents = _by_name(members)
     speakers = [_holder(ctx.history, agents) or members[0].name]

@@ -44,7 +44,11 @@ class Snapshots:
         if chunk.node_id == 1:
             if chunk.kind == "token":
                 return self._add(chunk.content)
-            if chunk.kind in ("reset", "tool_call"):  # what came before was not the answer
+            if chunk.kind in (
+                "reset",
+                "tool_call",
+                "message",
+            ):  # what came before was not the answer
                 self._start_again()
         elif chunk.kind == "done":
             result = self._result()

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from meshflow._data.results import Result
-from meshflow._replay.fingerprints import digest
+from meshflow._journal.encoding import digest
 from meshflow._replay.values import fields_of
 
 Digests = list[str | None]

@@ -11,15 +11,17 @@ import anyio
 import attrs
 
 from meshflow._data.errors import MeshflowError, RunChanged
+from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._engine.failures import Unwinding
+from meshflow._engine.inbox import Inbox
 from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
-from meshflow._journal.rows import RUN_NODE, Question
+from meshflow._journal.rows import RUN_NODE, Question, outcome_key
 from meshflow._replay.contents import Contents
-from meshflow._replay.fingerprints import fingerprint
+from meshflow._replay.fingerprints import Fingerprint, fingerprint
 from meshflow._replay.outcome import Outcome
 from meshflow._replay.questions import Questions
 from meshflow._replay.record import Record
@@ -45,8 +47,12 @@ class Attempt(RunRecorder):
 
     is_durable = True
 
-    # These exist once the run is claimed.
+    # These exist once it has its run.
     run: Run
+    task: Message
+    _identity: Fingerprint
+
+    # These exist once the run is claimed.
     contents: Contents
     spending: Spending
     questions: Questions
@@ -91,11 +97,15 @@ class Attempt(RunRecorder):
 
     # Running
 
-    async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
-        self.run = run = root.run
+    def attach(self, root: Call) -> None:
+        self.run, self.task = root.run, root.messages[0]
+        root.run.inbox.messages = self.lease.messages
         inputs = {"task": root.task, "history": root.history, "files": root.files}
-        identity = fingerprint(root.kind, root.name, **inputs)
-        self.outcome.start = root.messages[0], identity
+        self._identity = fingerprint(root.kind, root.name, **inputs)
+
+    async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
+        run, identity = self.run, self._identity
+        self.outcome.start = self.task, identity
         try:
             # A server has reserved the run, so the claim is quick, and even a stop needs it.
             with anyio.CancelScope(shield=self.lease.is_reserved):
@@ -105,7 +115,7 @@ class Attempt(RunRecorder):
             return
         self.contents = contents = Contents(self.lease, self.lease.claimed)
         self.spending, self.questions = Spending(self.lease, contents), Questions(self.lease)
-        if contents.get(RUN_NODE, "start") is None:
+        if contents.get(RUN_NODE, "start") is None and not self.lease.is_for_ending:
             files = contents.save_files(root.files)
             contents.put(
                 RUN_NODE, "start", {"task": root.task, "inputs": run.job.inputs, "files": files}
@@ -117,6 +127,8 @@ class Attempt(RunRecorder):
         self._idle, self._activity = anyio.Event(), Activity(lambda: self._idle.set())
         self.lease.on_news = partial(run.loop.call_soon, self.review)
         self._is_at_work = True
+        for reason in contents.restore(run.inbox).refused.values():
+            run.report_refusal(reason)
         if self.is_suspended:
             self._suspend()
 
@@ -157,6 +169,7 @@ class Attempt(RunRecorder):
         if self.failure is None:
             try:
                 await self.lease.commit()
+                self.run.inbox.wake()  # now, or the run might pause for a withdrawn call
                 return True
             except Exception as error:
                 self.failure = self.failure or error
@@ -168,6 +181,17 @@ class Attempt(RunRecorder):
         error = RunChanged(f"the run {self.lease.run_id!r} cannot be resumed: {how}")
         self.run.stop(error)
         return error
+
+    # Messages
+
+    async def post(self, inbox: Inbox, message: Message) -> None:
+        await self.lease.post(message, self._identity)
+
+    def settle_message(self, number: int, refusal: str | None) -> None:
+        if refusal is not None:
+            self.contents.put(RUN_NODE, outcome_key(number), {"refused": refusal})
+        elif self.contents.get(RUN_NODE, outcome_key(number)) is None:
+            self.contents.put(RUN_NODE, outcome_key(number), {})
 
     # The end
 
@@ -218,6 +242,7 @@ class Attempt(RunRecorder):
             self.failure = self.lease.lost
             self.run.stop(self.failure)
         self.questions.review()
+        self.run.inbox.wake()
         for waiter in self._waiters:
             if waiter.is_over() or self.run.is_stopping():
                 waiter.woken.set()

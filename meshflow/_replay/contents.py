@@ -13,24 +13,22 @@ from typing import Any
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message
-from meshflow._journal.encoding import load_message, save_message
+from meshflow._engine.inbox import Inbox
+from meshflow._journal.encoding import file_key, load_message, save_message
 from meshflow._journal.lease import Lease
-from meshflow._journal.rows import RUN_NODE, Claim
-from meshflow._replay.fingerprints import digest
+from meshflow._journal.rows import RUN_NODE, Claim, outcome_key
 
 Keys = tuple[str, ...]
 
 _BOOKKEEPING = ("node", "usage", "ending", "returned", "output", "time left")
 
 
-def file_key(file: File) -> str:
-    return f"file {digest(file)}"
-
-
 class Contents:
     def __init__(self, lease: Lease, claim: Claim) -> None:
         self.added: list[int] = []
         """The nodes that this attempt was the first to save."""
+        self.sent = claim.messages
+        """The messages that have been sent to the run."""
         self._lease = lease
         self._entries = claim.entries
         self._children = defaultdict[int, dict[Keys, list[int]]](dict)
@@ -61,6 +59,17 @@ class Contents:
     def call_ids(self) -> Iterator[str]:
         for value in self._entries.values():
             yield from (call["id"] for call in value.get("message", {}).get("tool_calls", ()))
+
+    def restore(self, inbox: Inbox) -> Inbox:
+        """Give `inbox` the run's messages, and what has become of each."""
+        inbox.messages = self.sent
+        for number in range(1, len(self.sent) + 1):
+            match self.get(RUN_NODE, outcome_key(number)):
+                case {"refused": reason}:
+                    inbox.refused[number] = reason
+                case {}:
+                    inbox.read[number] = None
+        return inbox
 
     # The tree of nodes
 

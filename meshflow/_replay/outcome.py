@@ -11,6 +11,7 @@ from meshflow._data.errors import RunChanged
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._engine.inbox import Inbox
 from meshflow._journal.rows import RUN_NODE, Claim
 from meshflow._replay.contents import Contents
 from meshflow._replay.fingerprints import Fingerprint
@@ -96,7 +97,7 @@ class Outcome:
             result = attrs.evolve(result, status="paused", fatal_error=None, **no_answer)
         if result.status == "paused":
             pending = [question.call for question in attempt.waits_for]
-            return attrs.evolve(result, messages=[], transcript=[], pending=pending)
+            return attrs.evolve(result, messages=[], transcript=[], pending=pending, unread=[])
         if found is not None:
             return self._with_saved_messages(result, Contents(self._lease, found))
         if result.status not in FINISHED and attempt.has_begun and attempt.has_only_replayed:
@@ -105,11 +106,12 @@ class Outcome:
         return result
 
     def _with_saved_messages(self, result: Result[Any], contents: Contents) -> Result[Any]:
+        unread = contents.restore(Inbox()).unread
         if (root := self._saved_root(contents)) is None or self.start is None:
-            return result
+            return attrs.evolve(result, unread=unread)
         task = attrs.evolve(self.start[0], content=contents.get(RUN_NODE, "start")["task"])
         messages = root.messages(task)
-        return attrs.evolve(result, messages=messages, transcript=list(messages))
+        return attrs.evolve(result, messages=messages, transcript=list(messages), unread=unread)
 
     # The last writes
 
@@ -132,6 +134,7 @@ class Outcome:
             lease.claimed.status == "paused"
             and status not in FINISHED
             and attempt.has_only_replayed
+            and not lease.is_reserved
         ):
             # Otherwise a reader who left during the replay would end the run, and it would expire.
             status = "paused"

@@ -128,6 +128,10 @@ class Record(Recorder):
         return None
 
     @property
+    def is_settled(self) -> bool:
+        return self.parent is not None or self.attempt.is_finished
+
+    @property
     def is_from_first_release(self) -> bool:
         entry = self.get("node")
         return entry is not None and "quiet" not in entry

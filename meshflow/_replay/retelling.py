@@ -14,6 +14,7 @@ from meshflow._data.chunks import StreamChunk, result_metadata
 from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
+from meshflow._data.sent import about_message
 from meshflow._data.usage import NO_USAGE
 from meshflow._journal.encoding import dumps, load_cause
 from meshflow._replay.playback import Branch, renumbered
@@ -125,6 +126,8 @@ class Retelling:
     def _reply(
         self, node: SavedNode, reply: SavedReply, voice: StreamChunk, is_quiet: bool
     ) -> None:
+        for number, message in () if is_quiet else reply.read.items():
+            self._send(voice, "message", message.content, **about_message(number, message))
         self._play(reply.entry.get("branches", ()), voice, is_quiet)
         if reply.message.content and reply.correction is None and not is_quiet:
             self._send(voice, "token", reply.message.content)

@@ -11,6 +11,7 @@ import attrs
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
+from meshflow._engine.inbox import Inbox
 from meshflow._replay.contents import Contents, Keys
 
 INTERRUPTED = (
@@ -48,6 +49,8 @@ class SavedReply:
     tools: list[SavedTool]
     correction: str | None
     """What the model was told, if the reply was refused as an answer."""
+    read: dict[int, Message]
+    """The messages to the run that the agent read before it, by number."""
 
 
 @attrs.frozen
@@ -90,7 +93,11 @@ class SavedNode:
             message = attrs.evolve(self.contents.load_message(entry["message"]), sender=self.name)
             tools = [self._tool(key, *each) for each in enumerate(message.tool_calls)]
             refusal = (self.get(f"{key} / verdict") or {}).get("value")
-            yield SavedReply(message, entry, tools, refusal and refusal[1])
+            yield SavedReply(message, entry, tools, refusal and refusal[1], self._read(key))
+
+    def _read(self, reply: str) -> dict[int, Message]:
+        numbers = (self.get(f"{reply} / inbox") or {}).get("read", ())
+        return {number: self.contents.sent[number - 1] for number in numbers}
 
     def _tool(self, reply: str, position: int, request: ToolCall) -> SavedTool:
         keys = reply, f"call {position}"
@@ -122,7 +129,8 @@ class SavedNode:
         last = replies[-1]
         if any("transfers_to" in tool.entry for tool in last.tools):
             return ""
-        return None if last.tools or last.correction is not None else last.message.content
+        is_followed = last.correction is not None or self._read(f"reply {len(replies) + 1}")
+        return None if last.tools or is_followed else last.message.content
 
     def text(self) -> str:
         """What its saved replies have sent."""
@@ -153,10 +161,13 @@ class SavedNode:
         if self.get("speaker 0") is not None:
             said += (message for turn in turns for message in turn._answer())
         elif turns or not children:
-            said += (message for agent in turns or [self] for message in agent._exchange())
+            exchange = (message for agent in turns or [self] for message in agent._exchange())
+            said += {id(message): message for message in list(exchange)}.values()  # each read once
         else:
             said += self._answer()
-        return with_notes(said, self.made_calls(), self.name, has_answer=self.output() is not None)
+        has_answer = self.output() is not None
+        said = with_notes(said, self.made_calls(), self.name, has_answer=has_answer)
+        return self.contents.restore(Inbox()).merged(said, has_answer=has_answer)
 
     def _is_task_refused(self) -> bool:
         """Every member of a team is given the team's task."""
@@ -174,6 +185,7 @@ class SavedNode:
 
     def _exchange(self) -> Iterator[Message]:
         for reply in self.replies():
+            yield from reply.read.values()
             yield reply.message
             yield from (tool.message for tool in reply.tools)
             if reply.correction is not None:

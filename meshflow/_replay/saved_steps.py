@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from meshflow._data.errors import ToolError
 from meshflow._data.messages import Message
 from meshflow._engine.recorder import Address
-from meshflow._journal.encoding import load_cause
+from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
-from meshflow._replay.fingerprints import digest
 from meshflow._replay.saved_run import INTERRUPTED
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.tool_call import CallRecorder, PendingCall
@@ -65,6 +64,8 @@ class SavedCall(CallRecorder):
         self._key = record.number, self._name
         self._saved: dict[str, Any] | None = record.get(self._name)
         self.has_result = self._saved is not None and "message" in self._saved
+        beneath = self._attempt.contents.beneath_step(record.number, call.keys)
+        self.has_begun = self._saved is not None or bool(beneath)
         self._skipped: list[playback.Branch] = []
         was_asked = self._attempt.questions.get(self._key) is not None
         if self._saved is not None and self.has_result:  # the run may stop before it is replayed

@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -18,13 +18,12 @@ from meshflow._data.files import File
 from meshflow._engine.job import Job
 from meshflow._journal import queries, served_queries
 from meshflow._journal.database import StorageError, Transaction
-from meshflow._journal.encoding import load, load_message, save_message
+from meshflow._journal.encoding import FileSaver, load, load_message, save_message
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
-from meshflow._replay.contents import file_key
 from meshflow._runs.errors import Conflict, UnknownRun, log_failure
 from meshflow._runs.inputs import Input, Stop, values_of
 from meshflow._runs.log import LogWriter, chunk_line, log_id
@@ -189,7 +188,9 @@ class JournalTable:
         return row
 
     async def put(self, run_id: str, key: str, value: object) -> None:
-        await self.change(run_id, lambda tx, row: served_queries.put(tx, row.serial, {key: value}))
+        await self.change(
+            run_id, lambda tx, row: queries.put_run_entries(tx, row.serial, {key: value})
+        )
 
     async def change(self, run_id: str, change: Callable[[Transaction, RunRow], object]) -> RunRow:
         """Apply `change` to the locked row, and return the row as it then is."""
@@ -309,19 +310,15 @@ def _entries_after(attempt: JournalAttempt, end: AttemptEnd) -> dict[str, object
 
 def _job_entries(job: Job) -> dict[str, object]:
     """Each file is under the key that the run itself would give it, and so is stored once."""
-    entries: dict[str, object] = {}
-
-    def save(files: Iterable[File]) -> list[str]:
-        keyed = [(file_key(file), file) for file in files]
-        entries.update((key, file.to_dict()) for key, file in keyed)
-        return [key for key, _ in keyed]
-
+    files = FileSaver()
     saved = attrs.asdict(job, recurse=False)
     saved["task"] = job.task if (inputs := saved.pop("inputs")) is None else inputs
-    saved["history"] = [{"files": []} | save_message(message, save) for message in job.history]
-    saved["files"] = save(job.files)
+    saved["history"] = [
+        {"files": []} | save_message(message, files.save) for message in job.history
+    ]
+    saved["files"] = files.save(job.files)
     saved["timeout"] = job.timeout and min(job.timeout, sys.float_info.max)  # JSON has no infinity
-    return entries | {JOB: saved}
+    return files.entries | {JOB: saved}
 
 
 def saved_job(entries: Mapping[str, Any]) -> Job:

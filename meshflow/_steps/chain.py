@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import ParamSpec, TypeVar
 
-from meshflow._steps.settings import Layer
 from meshflow._steps.step import Step
 from meshflow.models._calling import paid_by
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Layer = TypeVar("Layer")
 
 
 def chain(

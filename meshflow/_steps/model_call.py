@@ -12,7 +12,7 @@ from meshflow._data.errors import Blocked, ModelError
 from meshflow._data.messages import as_received
 from meshflow._steps.chain import chain
 from meshflow._steps.reply_writer import ReplyWriter
-from meshflow._steps.settings import Layer, ProceedWithModel
+from meshflow._steps.settings import ModelLayer, ProceedWithModel
 from meshflow._steps.step import Step
 from meshflow._util import checks, tracing
 from meshflow._util.variables import Setting
@@ -75,7 +75,7 @@ async def call_model(
     source: Model | FinalResult,
     request: Request,
     writer: ReplyWriter,
-    middleware: Sequence[Layer] = (),
+    middleware: Sequence[ModelLayer] = (),
     agent_context: object = None,
 ) -> Reply:
     """Write one reply. In what is returned, each tool call has an id that is unique in the run.
@@ -86,7 +86,9 @@ async def call_model(
         if middleware or isinstance(source, FinalResult):
             write = source.write if isinstance(source, FinalResult) else partial(ask, source)
             link = partial(_link, agent_context)
-            innermost = partial(_past_middleware, tracing.in_middleware.get(), write)
+            innermost: ProceedWithModel = partial(
+                _past_middleware, tracing.in_middleware.get(), write
+            )
             proceed: ProceedWithModel = chain(step, middleware, link, innermost)
             if isinstance(source, FinalResult):
                 proceed = partial(source.through, proceed)
@@ -119,7 +121,7 @@ async def _past_middleware(
         return await write(request, emit)
 
 
-def _link(agent_context: object, layer: Layer, proceed: ProceedWithModel) -> ProceedWithModel:
+def _link(agent_context: object, layer: ModelLayer, proceed: ProceedWithModel) -> ProceedWithModel:
     async def through_layer(request: Request, emit: Emit) -> Reply:
         reply = await layer.model(agent_context, request, emit, proceed)
         return checks.instance(f"what {type(layer).__name__}.model returns", reply, Reply)

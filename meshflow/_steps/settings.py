@@ -22,12 +22,14 @@ ProceedWithModel = Callable[[Request, Emit], Awaitable[Reply]]
 ProceedWithTool = Callable[[], Awaitable[object]]
 
 
-class Layer(Protocol):
-    """A `Middleware`. That class lives with the nodes, because its context can run them."""
-
+class ModelLayer(Protocol):
     async def model(
         self, ctx: Any, request: Request, emit: Emit, proceed: ProceedWithModel, /
     ) -> Reply: ...
+
+
+class Layer(ModelLayer, Protocol):
+    """A `Middleware`. That class lives with the nodes, because its context can run them."""
 
     async def tool(
         self, ctx: ToolContext[Any], call: ToolCall, proceed: ProceedWithTool, /
@@ -44,6 +46,8 @@ class Settings:
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()
     connections: Connections | None = None
+    reads_messages: bool = True
+    """It is false for the agents that middleware runs."""
     call_ids: set[str] = attrs.field(factory=set)
     """The ids of the tool calls in the run and its histories so far. It grows as the run goes."""
 

@@ -18,9 +18,10 @@ from meshflow._data.files import File
 from meshflow._data.marks import shown_call
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import NOT_STARTED, tool_message
-from meshflow._data.verdicts import check_verdict
+from meshflow._data.verdicts import WITHDRAWAL, check_verdict
 from meshflow._engine.recorder import Address
 from meshflow._steps.chain import chain
+from meshflow._steps.listener import Listener
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.showing import Showing, withheld
 from meshflow._steps.step import Step
@@ -31,12 +32,18 @@ from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
 
 DENIED = "the call was denied"
+WITHDRAWN = (
+    "not run: the user has said more since this call was made; "
+    "read that first, and make the call again only if it is still wanted"
+)
 
 
 class CallRecorder:
     """Records one tool call. Like the base of `Recorder`, this class has no journal."""
 
     is_saved = has_result = False
+    has_begun = False
+    """An earlier attempt began the call, so no message withdraws it."""
 
     def needs_verdict(self, call: PendingCall) -> bool:
         return call.needs_approval
@@ -72,8 +79,14 @@ class PendingCall:
     """A call that a model has made. `result` is valid for the history at every moment."""
 
     def __init__(
-        self, request: ToolCall, keys: Address, tools: Mapping[str, Tool], showing: Showing | None
+        self,
+        request: ToolCall,
+        keys: Address,
+        tools: Mapping[str, Tool],
+        showing: Showing | None,
+        listener: Listener,
     ) -> None:
+        self.listener = listener
         self.request = request
         self.showing = showing
         self.keys = keys
@@ -126,6 +139,16 @@ class PendingCall:
         except Exception as error:
             self.action = error
 
+    async def require_still_wanted(self) -> None:
+        """Withdraw the call if it has not begun, and a message has come since its reply."""
+        has_begun = self.may_have_acted or self.recorder.has_begun
+        if not has_begun and await self.listener.is_behind():
+            raise self.withdrawn()
+
+    def withdrawn(self) -> ToolError:
+        self.refusal = "withdrawn"
+        return ToolError(WITHDRAWN)
+
     def fail(self, reason: str, cause: Cause = "error") -> None:
         """`reason` is in meshflow's own words, so readers get it as it is."""
         self.result, self.cause = tool_message(self.request, reason, failed=True), cause
@@ -148,6 +171,7 @@ async def call_tool(
                 raise call.action
             assert call.tool is not None
             await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
+            await call.require_still_wanted()
             await _get_approval(ctx, call)
             execution = _Execution(step, call, call.tool, call.action, host)
             run = partial(host.during, partial(execution.through, middleware))
@@ -185,7 +209,11 @@ async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
             check_verdict(given)
             return given
 
-        verdict = await call.recorder.verdict(approve and ask)
+        verdict: object = WITHDRAWAL
+        with nullcontext() if call.recorder.has_begun else call.listener.until_news():
+            verdict = await call.recorder.verdict(approve and ask)
+        if verdict is WITHDRAWAL or (call.recorder.is_saved and verdict == WITHDRAWAL):
+            raise call.withdrawn()
         if verdict is not True:
             reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
             call.refusal = "denied"
@@ -237,6 +265,7 @@ class _Execution:
         seconds = math.inf if tool.timeout is None else tool.timeout
         # Waiting for a thread is no part of the call, so it is neither timed nor shielded.
         async with WorkerThread(seconds) if tool.needs_thread else nullcontext() as thread:
+            await call.require_still_wanted()
             await ctx.raise_if_stopped()
             call.stage, call.may_have_acted = "the tool", True
             call.fail("cancelled before it finished; it may have had some effect", "interrupted")

@@ -12,6 +12,7 @@ from meshflow._data.notes import MadeCall
 from meshflow._data.pairing import tool_message
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address
+from meshflow._steps.listener import Listener
 from meshflow._steps.settings import Layer, NodeContext
 from meshflow._steps.showing import Showing, as_shown
 from meshflow._steps.tool_call import PendingCall, call_tool
@@ -39,12 +40,14 @@ class ToolRound:
         node: OpenNode,
         middleware: Sequence[Layer],
         showing: Showing | None,
+        listener: Listener,
         new_host: Callable[[NodeContext, OpenNode, PendingCall], CallHost],
     ) -> None:
         self._ctx = ctx
         self._node = node
         self._middleware = middleware
         self._showing = showing
+        self._listener = listener
         self._new_host = new_host
         self._answer: PendingCall | None = None
         """A final tool's call, until middleware has made a reply of its result."""
@@ -62,7 +65,9 @@ class ToolRound:
         """
         ctx = self._ctx
         pending = [
-            PendingCall(call, (*reply_keys, f"call {position}"), tools, self._showing)
+            PendingCall(
+                call, (*reply_keys, f"call {position}"), tools, self._showing, self._listener
+            )
             for position, call in enumerate(reply.tool_calls)
         ]
         try:

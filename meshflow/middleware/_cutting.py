@@ -29,7 +29,15 @@ class Conversation:
         summary_room: The tokens that are set aside for what stands in for the units that are cut.
     """
 
-    def __init__(self, request: Request, task: str, tokens: int, *, summarizes: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        task: str,
+        tokens: int,
+        sent: Sequence[Message] = (),
+        *,
+        summarizes: bool,
+    ) -> None:
         self._request = request
         self._tokens = tokens
         self._summarizes = summarizes
@@ -37,8 +45,8 @@ class Conversation:
         self._units: list[list[Message]] = []
         self._task: int | None = None
         self._pinned: set[int] = set()
-        """The units that stay whole wherever the cut is: the task, and the openings of chats."""
-        self._gather(request.messages, _position_of(task, request.messages))
+        """The units that stay whole wherever the cut is: the tasks, and what was `sent` since."""
+        self._gather(request.messages, _position_of(task, request.messages), sent)
         self._users = [i for i, unit in enumerate(self._units) if unit[0].role == "user"]
         self._sizes = [size_of(unit) for unit in self._units]
         self._fixed = attrs.evolve(request, messages=self._system).estimate() + 1
@@ -49,13 +57,15 @@ class Conversation:
         self._spared = [i for i in range(self._cut) if i in self._pinned or i == opening]
         """The units from before the cut that are kept."""
 
-    def _gather(self, messages: Sequence[Message], task: int | None) -> None:
+    def _gather(
+        self, messages: Sequence[Message], task: int | None, sent: Sequence[Message]
+    ) -> None:
         for position, message in enumerate(messages):
             if message.role == "tool" and self._units:
                 self._units[-1].append(message)
             elif message.role != "system":
                 for part, is_opening in parts_of(message):
-                    if is_opening:
+                    if is_opening or (task is not None and position > task and part in sent):
                         self._pinned.add(len(self._units))
                     self._units.append([part])
             if position == task:  # of a chat member's task, that is the latest turn

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from meshflow import AgentContext
+from meshflow import AgentContext, Blocked
 from meshflow.middleware import Middleware
 from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
 from meshflow.middleware._shared import MAX_HELD, Proceed
@@ -19,7 +19,8 @@ from meshflow.models import Emit, Reply, Request
 class InputGuard(Middleware):
     """Checks an agent's task while its first request runs, and holds the reply until the verdict.
 
-    A refusal cancels the request, and fails the agent with `Blocked`.
+    A refusal cancels the request, and fails the agent with `Blocked`. A message that is sent to
+    the run is checked before the request that has it, and if it is refused the agent goes on.
 
     Args:
         check: `await check(ctx, task)` returns `True`, or else `False` or a reason for the user.
@@ -31,6 +32,9 @@ class InputGuard(Middleware):
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
     ) -> Reply:
+        for message in ctx.new_messages:
+            if refusal := await self._refusal_of(ctx, message.content):
+                ctx.refuse(message, refusal)
         if self in ctx.state:  # the task has passed
             return await proceed(request, emit)
         held, key = _Held(emit), self._key(ctx)
@@ -55,6 +59,17 @@ class InputGuard(Middleware):
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    async def _refusal_of(self, ctx: AgentContext[Any], text: str) -> str:
+        """Returns why a message is refused, or nothing. Each text is checked once in a task."""
+        refusals: dict[str, str] = ctx.state.setdefault((self, "messages"), {})
+        if text not in refusals:
+            try:
+                await require_pass(self._check, ctx, text, is_task=True)
+                refusals[text] = ""
+            except Blocked as blocked:
+                refusals[text] = blocked.reason or "the message was refused"
+        return refusals[text]
 
     def _key(self, ctx: AgentContext[Any]) -> str:
         """The key under which a journal saves the check, so that a resume does not repeat it."""

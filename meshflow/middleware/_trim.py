@@ -93,7 +93,10 @@ class _Fitter:
         self._tokens = (refused + self._conversation(ctx, request).least_size) // 2
 
     def _conversation(self, ctx: AgentContext[Any], request: Request) -> Conversation:
-        return Conversation(request, ctx.task, self._tokens, summarizes=self._summaries is not None)
+        summarizes = self._summaries is not None
+        return Conversation(
+            request, ctx.task, self._tokens, ctx.sent_messages, summarizes=summarizes
+        )
 
 
 def _previous_request(request: Request) -> Request:
