@@ -21,7 +21,7 @@ PUBLIC = {
         AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply
         Request ToolSpec ask
     """,
-    "meshflow.durable": "Journal RunChanged RunInfo RunPaused RunTaken",
+    "meshflow.durable": "Journal RunChanged RunInfo RunPaused RunTaken ThreadBusy ThreadInfo Turn",
     "meshflow.durable.temporal": "TemporalQueue",
     "meshflow.middleware": "InputGuard Middleware OutputGuard Redact Trim",
     "meshflow.otel": "instrument uninstrument",

@@ -117,6 +117,22 @@ class InboxFull(MeshflowError):
     """A run has as many unread messages as it may."""
 
 
+class ThreadBusy(MeshflowError):
+    """A thread has a turn at work, and the new one will not or may not wait."""
+
+
+class LineFull(ThreadBusy):
+    """As many turns wait in a thread as may."""
+
+
+class TurnRefused(MeshflowError, ValueError):
+    """A turn does not fit its thread."""
+
+
+class UnknownTurn(TurnRefused, LookupError):
+    """A thread has no turn with the id that was given as `replaces`."""
+
+
 class RunPaused(MeshflowError):
     """Raised by a stream that is not of chunks, and so has no other way to say that it has paused.
 

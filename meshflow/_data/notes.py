@@ -14,6 +14,7 @@ RESULT_CHARACTERS = 400
 """How much of a result a note keeps."""
 
 _HEADING = "[A note of a tool call that was made earlier in this turn]"
+_REPLACED = "[A note of a tool call that was made for a turn which the user has since replaced]"
 
 
 @attrs.frozen
@@ -48,6 +49,12 @@ def note_of(call: MadeCall, sender: str) -> Message:
     )
     note = marked(Message("assistant", text, sender), "note", call.request.id)
     return with_shown(note, content=shown)
+
+
+def as_replaced(note: Message, sender: str) -> Message:
+    """Returns `note` as it stays in a thread after its turn has left the history."""
+    text = "\n".join([_REPLACED, *note.content.splitlines()[1:]])
+    return marked(Message("assistant", text, sender), "note", noted_id(note))
 
 
 def noted_id(message: Message) -> str | None:

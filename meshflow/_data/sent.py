@@ -12,6 +12,7 @@ from meshflow._data.messages import Message
 from meshflow._util import checks
 
 MAX_UNREAD = 100
+INBOX_FULL = f"the run has {MAX_UNREAD} unread messages; send this one when it has fewer"
 
 
 def sent_message(text: str, files: Iterable[File]) -> Message:
@@ -23,9 +24,7 @@ def sent_message(text: str, files: Iterable[File]) -> Message:
 
 def require_room(unread: int) -> None:
     if unread >= MAX_UNREAD:
-        raise InboxFull(
-            f"the run has {MAX_UNREAD} unread messages; send this one when it has fewer"
-        )
+        raise InboxFull(INBOX_FULL)
 
 
 def about_message(number: int, message: Message) -> dict[str, Any]:

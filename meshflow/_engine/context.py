@@ -18,7 +18,7 @@ from meshflow._engine.group import Group, open_group
 from meshflow._engine.inbox import Inbox
 from meshflow._engine.job import Job
 from meshflow._engine.open_node import OpenNode
-from meshflow._engine.recorder import Address, Recorder
+from meshflow._engine.recorder import Address, Recorder, RunRecorder
 from meshflow._http.pool import Pool
 
 T = TypeVar("T")
@@ -238,6 +238,10 @@ class Context(Generic[SettingsT]):
     @property
     def recorder(self) -> Recorder:
         return self._call.recorder
+
+    @property
+    def run_recorder(self) -> RunRecorder:
+        return self._call.run.recorder
 
     # Stopping
 

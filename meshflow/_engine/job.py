@@ -13,9 +13,27 @@ from meshflow._data.messages import Message
 from meshflow._engine.hooks import NOT_PLAIN, OnChunk, OnEnd
 from meshflow._util import checks
 
+_WHEN_BUSY = ("queue", "interrupt", "reject")
+
 
 def checked_history(history: Iterable[Message]) -> tuple[Message, ...]:
     return checks.each("history", history, Message)
+
+
+def _key(key: str | None) -> str | None:
+    return None if key is None else checks.identifier("key", key)
+
+
+def _thread(thread: str | None) -> str | None:
+    return None if thread is None else checks.identifier("thread", thread)
+
+
+def _when_busy(choice: str) -> str:
+    return choice if choice == "queue" else checks.choice("when_busy", choice, _WHEN_BUSY)
+
+
+def _replaces(run_id: str | None) -> str | None:
+    return None if run_id is None else checks.identifier("replaces", run_id)
 
 
 @attrs.frozen(kw_only=True)
@@ -30,15 +48,32 @@ class Job:
     timeout: float | None = None
     answer_is_text: bool = False
     """The reader gets the answer as bare text, so the run cannot take any of it back."""
+    is_background: bool = False
+    """A served run does not end with its client's connection."""
+    key: str | None = attrs.field(default=None, converter=_key)
+    """A repeat of its owner's key gives the same served run."""
+    takes_messages: bool = False
+    """Other processes may send it messages."""
+    can_answer: bool = True
+    """Its client can give a verdict. Otherwise a call that needs approval is denied."""
+    thread: str | None = attrs.field(default=None, converter=_thread)
+    when_busy: str = attrs.field(default="queue", converter=_when_busy)
+    replaces: str | None = attrs.field(default=None, converter=_replaces)
     message_key: str = ""
     """It names the message that the run answers, if the client may drop the reply for another."""
-    replaces: bool = False
+    drops_reply: bool = False
     """The client has dropped the earlier replies to that message."""
     resends_refused: bool = False
     """The client cannot be told to drop a refused task, and will send it again as history."""
 
     def __attrs_post_init__(self) -> None:
         checks.amount("timeout", self.timeout)
+        if self.thread is None and (self.replaces is not None or self.when_busy != "queue"):
+            raise ValueError("`replaces` and `when_busy` are for a turn, and so need a `thread`")
+
+    @property
+    def may_stop_turns(self) -> bool:
+        return self.when_busy == "interrupt" or self.replaces is not None or self.drops_reply
 
 
 @attrs.frozen(kw_only=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
@@ -45,6 +46,8 @@ class RunRecorder:
     """No reader knows it, and it is the same in all the attempts of a run."""
     follows_verdict = False
     """The attempt resumes a run that had paused for a verdict."""
+    while_queued: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    """A server sets this, to give the run's slot to others while it waits for its thread."""
 
     def __init__(self, run_id: str | None = None) -> None:
         self.run_id = run_id
@@ -66,6 +69,12 @@ class RunRecorder:
 
     def settle_message(self, number: int, refusal: str | None) -> None:
         """Save that a message has been read, or why it has been refused."""
+
+    def recall(self, key: str) -> Any:
+        """Returns what the run's thread keeps under `key`, or `None`."""
+
+    def remember(self, key: str, value: object) -> None:
+        """Have the run's thread keep `value`, which is JSON data."""
 
     def execute(self, root: Call, work: Work[object]) -> Awaitable[object]:
         return work() if current_activity() is None else outside_activity(work)

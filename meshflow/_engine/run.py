@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -224,6 +225,15 @@ class Run:
             self.stop(failures[0])
         elif not self.is_stopping():
             self.stop(stray_cancellation(self.name, error))
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """The run's `timeout` begins again after the block."""
+        assert self._scope is not None
+        self._scope.deadline = math.inf
+        yield
+        if self.job.timeout is not None:
+            self._scope.deadline = anyio.current_time() + self.job.timeout
 
     def is_stopping(self) -> bool:
         return self.ending.cause is not None or self._timed_out() or self._host_cancels() > 0

@@ -39,6 +39,7 @@ class Transaction:
 
     def __init__(self, database: Database, connection: Any) -> None:
         self.database = database
+        self.after_commit: list[Callable[[], object]] = []
         self._cursor = connection.cursor()
 
     def execute(self, sql: str, *parameters: object) -> Any:
@@ -134,12 +135,14 @@ class Database(abc.ABC):
     ) -> T:
         connection.execute(self.begin_writing if writes else self.begin_reading)
         try:
-            result = work(Transaction(self, connection))
+            result = work(transaction := Transaction(self, connection))
             connection.commit()
         except BaseException:
             with suppress(Exception):  # the first failure is the cause
                 connection.rollback()
             raise
+        for action in transaction.after_commit:
+            action()
         return result
 
     def _discard(self, connection: Any) -> None:

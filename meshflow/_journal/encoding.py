@@ -86,9 +86,9 @@ def save_message(
     return compact(message) | {k: v for k, v in (("tool_calls", calls), ("files", files)) if v}
 
 
-def load_message(saved: Mapping[str, Any], entry: Callable[[str], Any]) -> Message:
+def load_message(saved: Mapping[str, Any], load_file: Callable[[str], File]) -> Message:
     calls = [load(ToolCall, call) for call in saved.get("tool_calls", ())]
-    files = [File.from_dict(entry(key)) for key in saved.get("files", ())]
+    files = [load_file(key) for key in saved.get("files", ())]
     return load(Message, saved, tool_calls=calls, files=files)
 
 

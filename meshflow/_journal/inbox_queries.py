@@ -11,7 +11,7 @@ from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED
 from meshflow._data.sent import require_room
 from meshflow._data.verdicts import WITHDRAWAL
-from meshflow._journal import queries
+from meshflow._journal import queries, transcripts, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import FileSaver, dumps, load, loads, save_message
 from meshflow._journal.queries import KEPT, MESSAGES, PENDING
@@ -38,7 +38,8 @@ def post(
     require_room(count - tx.execute(sql, serial, RUN_NODE, outcome_key("%")).fetchone()[0])
     files = FileSaver()
     entries = {message_key(count + 1): save_message(message, files.save), posted: {}}
-    queries.put_run_entries(tx, serial, entries | files.entries)
+    turn = turn_queries.find(tx, run_id, serial) if "thread" in fingerprint else None
+    queries.put_run_entries(tx, serial, entries | transcripts.shelved(tx, turn, files.entries))
     sql = "UPDATE meshflow_runs SET fingerprint = ? WHERE serial = ?"
     tx.execute(sql, dumps(fingerprint | {MESSAGES: count + 1}), serial)
     sql = f"SELECT node, key, question FROM meshflow_questions WHERE run = ? AND {PENDING}"

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import attrs
+
 from meshflow._util import checks
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
-    from meshflow._journal.database import Database
+    from meshflow._journal.database import Database, Transaction
     from meshflow._journal.lease import Lease, Writer
-    from meshflow._journal.rows import Question, RunInfo, Start
-
-MAX_RUN_ID = 200
+    from meshflow._journal.rows import Question, RunInfo, Start, ThreadInfo, Turn, TurnDetails
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
 # What may hold a password: a URL even in quotes or through `Path`, or libpq's `host=... user=...`.
@@ -84,15 +84,53 @@ class Journal:
         """All the runs, or those with `status`. The most recently updated is last."""
         return [info for info, _ in await details_of(self, status=status)]
 
-    async def forget(self, run_id: str) -> bool:
-        """Delete a run, and return whether there was one. An attempt that is at work fails."""
-        from meshflow._journal.forgetting import forget
+    async def threads(
+        self,
+        owner: str | None = None,
+        *,
+        limit: int = 50,
+        before: ThreadInfo | float | None = None,
+    ) -> list[ThreadInfo]:
+        """One owner's threads, or everybody's. The most recently updated is first.
 
-        run_id = checked_run_id(run_id)
-        try:
-            return await forget(self._database, run_id)
-        finally:
-            self._writer.poll(run_id)
+        For the next page, give the last of this one, or its `updated`, as `before`.
+        """
+        from meshflow._journal import thread_listing
+        from meshflow._journal.rows import ThreadInfo
+        from meshflow._journal.schema import has_thread_tables
+
+        owner = None if owner is None else checks.instance("owner", owner, str)
+        checks.count("limit", limit, minimum=1)
+        at = before.updated if isinstance(before, ThreadInfo) else before
+        checks.amount("before", at)
+        listed = partial(thread_listing.threads, owner=owner, limit=min(limit, 2**31), before=at)
+        return await self._database.run(
+            lambda tx: listed(tx) if has_thread_tables(tx) else [], writes=False
+        )
+
+    async def turns(self, thread: str, *, owner: str = "") -> list[Turn]:
+        """A thread's turns in the order in which they began, or none if there is no such one."""
+        return [details.turn for details in await turns_of(self, thread, owner)]
+
+    async def forget(
+        self, run_id: str | None = None, *, thread: str | None = None, owner: str | None = None
+    ) -> bool:
+        """Delete a run, or an owner's thread, or all the runs and threads that an owner has.
+
+        Returns whether there was anything to delete. An attempt that is at work fails.
+        """
+        from meshflow._journal.forgetting import Target, forget
+
+        if (run_id is None) == (thread is None and owner is None):
+            raise TypeError("forget takes a run_id alone, or else thread= or owner= or both")
+        if run_id is not None:
+            target = Target(run_id=checked_run_id(run_id))
+        else:
+            owner = checks.instance("owner", "" if owner is None else owner, str)
+            target = Target(
+                thread=None if thread is None else checks.identifier("thread", thread), owner=owner
+            )
+        return await forget(self._writer, target)
 
     def close(self) -> None:
         """End its threads and connections. Runs that are at work fail, and can be resumed."""
@@ -138,12 +176,7 @@ def names_a_server(location: str) -> bool:
 
 
 def checked_run_id(run_id: object) -> str:
-    text = checks.instance("run_id", run_id, str).strip()
-    if not (0 < len(text) <= MAX_RUN_ID and text.isprintable()):
-        raise ValueError(
-            f"run_id must be 1 to {MAX_RUN_ID} printable characters, not {text[:MAX_RUN_ID]!r}"
-        )
-    return text
+    return checks.identifier("run_id", run_id)
 
 
 # A public class hides these members from users, so other modules get at them through here.
@@ -177,7 +210,26 @@ async def details_of(
     return await journal._database.run(work, writes=False)
 
 
-async def start_of(journal: Journal, run_id: str) -> Start | None:
-    from meshflow._journal import queries
+async def turns_of(journal: Journal, thread: str, owner: str) -> list[TurnDetails]:
+    from meshflow._journal import thread_listing, turn_queries
+    from meshflow._journal.schema import has_thread_tables
 
-    return await journal._database.run(partial(queries.start_of, run_id=run_id), writes=False)
+    thread, owner = checks.identifier("thread", thread), checks.instance("owner", owner, str)
+
+    def read(tx: Transaction) -> list[TurnDetails]:
+        found = turn_queries.find_thread(tx, owner, thread) if has_thread_tables(tx) else None
+        return [] if found is None else thread_listing.turns(tx, found.serial)
+
+    return await journal._database.run(read, writes=False)
+
+
+async def start_of(journal: Journal, run_id: str) -> Start | None:
+    from meshflow._journal import queries, turn_queries
+    from meshflow._journal.schema import has_thread_tables
+
+    def read(tx: Transaction) -> Start | None:
+        if (start := queries.start_of(tx, run_id)) is None or not has_thread_tables(tx):
+            return start
+        return attrs.evolve(start, **turn_queries.thread_of(tx, run_id))
+
+    return await journal._database.run(read, writes=False)

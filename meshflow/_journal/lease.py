@@ -22,16 +22,30 @@ import attrs
 from meshflow._data.errors import MeshflowError, RunTaken
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED
-from meshflow._journal import inbox_queries, queries
+from meshflow._journal import inbox_queries, queries, transcripts, turn_queries
 from meshflow._journal.database import RETRY_SECONDS, Database, StorageError, Transaction, finished
 from meshflow._journal.encoding import dumps
-from meshflow._journal.rows import Changes, Claim, Holder, Key, News, Question, RunState, Write
+from meshflow._journal.record_cache import RecordCache
+from meshflow._journal.rows import (
+    RUN_NODE,
+    Changes,
+    Claim,
+    Holder,
+    Key,
+    News,
+    Question,
+    RunState,
+    TurnRow,
+    Write,
+)
+from meshflow._journal.schema import create_thread_tables
 
 CLAIM_POLL_SECONDS = 0.05
 VERDICT_POLL_SECONDS = 0.25
 RENEWALS_PER_LEASE = 4
 RUNS_PER_COMMIT = 500
 
+Join: TypeAlias = Callable[[Transaction, Claim], None]
 Waiter: TypeAlias = tuple[float, Future[None]]
 """A commit that is awaited: the deadline for its retries, and where its outcome goes."""
 
@@ -76,22 +90,30 @@ class Lease:
         self.written_at = time.monotonic()
         self.changes = Changes()
         self.waiters: list[Waiter] = []
-        self._writer = writer
+        self.turn: TurnRow | None = None
+        """It is set once the run is claimed, if that is a turn of a thread."""
+        self.is_stopped = False
+        """A later turn has asked for that."""
+        self.writer = writer
 
     @property
     def is_claimed(self) -> bool:
         return hasattr(self, "claimed")
 
-    async def claim(self, fingerprint: Mapping[str, str]) -> None:
-        """Wait until nobody else has the lease. After a cancellation, `is_claimed` may be true."""
+    async def claim(self, fingerprint: Mapping[str, str], join: Join | None = None) -> None:
+        """Wait until nobody else has the lease. After a cancellation, `is_claimed` may be true.
+
+        For a turn, `join` is done in the same transaction.
+        """
         try:
-            await self._claim(fingerprint)
+            await self.writer.prepare_for(fingerprint)
+            await self._claim(fingerprint, join)
         except (StorageError, RunTaken):
             self.has_failed = True
             raise
 
-    async def _claim(self, fingerprint: Mapping[str, str]) -> None:
-        writer, first = self._writer, None
+    async def _claim(self, fingerprint: Mapping[str, str], join: Join | None) -> None:
+        writer, first = self.writer, None
         expected = None if self.is_for_ending else fingerprint
 
         def attempt(tx: Transaction) -> Claim | Holder:
@@ -101,6 +123,8 @@ class Lease:
             found = queries.claim(tx, self.run_id, self.holder, expected, writer.lease)
             if isinstance(found, Claim) and self.owner is not None:
                 queries.adopt(tx, self.run_id, found.serial, self.owner)
+            if isinstance(found, Claim) and join is not None:
+                join(tx, found)
             return found
 
         give_up = time.monotonic() + writer.lease
@@ -121,7 +145,7 @@ class Lease:
             return queries.look_up(tx, self.run_id, None if self.is_reserved else fingerprint)
 
         try:
-            return await self._writer.database.run(read, writes=False, retry=False)
+            return await self.writer.database.run(read, writes=False, retry=False)
         except MeshflowError:
             return None
 
@@ -130,12 +154,12 @@ class Lease:
         if not self.is_claimed:
             return True
         work = partial(queries.begin_report, claim=self.claimed, seconds=seconds)
-        return await self._writer.database.run(work)
+        return await self.writer.database.run(work)
 
     async def end_report(self, *, is_reported: bool) -> None:
         if self.is_claimed:
             work = partial(queries.end_report, claim=self.claimed, is_reported=is_reported)
-            await self._writer.database.run(work)
+            await self.writer.database.run(work)
 
     def _accept(self, found: Claim | Holder) -> None:
         if isinstance(found, Claim):
@@ -146,7 +170,7 @@ class Lease:
                 attrs.evolve(found, messages=self.messages),
                 found.verdicts,
             )
-            self._writer.keep_renewing(self)
+            self.writer.keep_renewing(self)
 
     async def post(self, message: Message, fingerprint: Mapping[str, str]) -> None:
         """Accept a message for the run, which need not have been claimed yet."""
@@ -161,41 +185,59 @@ class Lease:
                 queries.adopt(tx, self.run_id, serial, self.owner)
             return queries.messages_after(tx, serial, known)
 
-        await self._writer.database.run(work, then=self.add_messages)
+        await self.writer.prepare_for(fingerprint)
+        await self.writer.database.run(work, then=self.add_messages)
 
     def add_messages(self, numbered: Mapping[int, Message]) -> None:
-        with self._writer.lock:
+        with self.writer.lock:
             self.messages += [each for n, each in numbered.items() if n > len(self.messages)]
 
     def put(self, key: Key, value: object) -> None:
         data = dumps(value)
-        with self._writer.lock:
+        with self.writer.lock:
             self.changes.entries[key] = data
 
+    def put_file(self, key: str, value: object) -> None:
+        """A turn's file goes to its thread."""
+        if (turn := self.turn) is not None:
+            self.also(
+                partial(
+                    transcripts.put_files,
+                    thread=turn.thread,
+                    position=turn.position,
+                    files={key: value},
+                )
+            )
+        self.put((RUN_NODE, key), value if turn is None else {"thread": turn.thread})
+
+    def also(self, work: Callable[[Transaction], object]) -> None:
+        with self.writer.lock:
+            self.changes.work.append(work)
+
     def delete(self, key: Key) -> None:
-        with self._writer.lock:
+        with self.writer.lock:
             self.changes.entries[key] = None
 
     def put_question(self, key: Key, question: Question, *, is_open: bool) -> None:
-        with self._writer.lock:
+        with self.writer.lock:
             self.changes.questions[key] = question, is_open
 
     def put_verdict(self, key: Key, verdict: object) -> None:
-        with self._writer.lock:
+        with self.writer.lock:
             self.changes.verdicts[key] = dumps(verdict)
 
     async def commit(self, *, retry: bool = True) -> None:
         """Wait until all that is queued has been written. After a failure it is still queued."""
         future = Future[None]()
-        deadline = time.monotonic() + self._writer.database.timeout * retry
-        self._writer.schedule(self, (deadline, future))
+        deadline = time.monotonic() + self.writer.database.timeout * retry
+        self.writer.schedule(self, (deadline, future))
         await finished(future)
         self.has_failed |= future.exception() is not None
         future.result()
 
     def abandon(self) -> None:
         """Write nothing more unasked, so that the lease lapses if it has not been given back."""
-        self._writer.stop_renewing(self)
+        self.writer.stop_renewing(self)
 
 
 class Writer:
@@ -206,6 +248,9 @@ class Writer:
         self.lease = lease
         self.ttl = ttl
         self.lock = threading.Lock()
+        self.records = RecordCache()
+        self.has_thread_tables = False
+        self._is_reading_stops = False
         self._due: dict[Lease, None] = {}
         self._is_writing = False
         # Weak, so that a run whose event loop was dropped does not stay taken for ever.
@@ -316,6 +361,38 @@ class Writer:
             else:
                 future.set_result(None)
 
+    # Turns
+
+    async def prepare_for(self, fingerprint: Mapping[str, str]) -> None:
+        if "thread" in fingerprint and not self.has_thread_tables:
+            await self.database.run(create_thread_tables)
+            self.has_thread_tables = True
+
+    def wake_line(self, thread: int) -> None:
+        """Have our attempts that wait in that thread's line look at it now."""
+        with self.lock:
+            leases = [each for each in self._leases if each.turn and each.turn.thread == thread]
+        for lease in leases:
+            lease.on_news()
+
+    def read_stops(self) -> None:
+        """Look for requests to stop our turns. A server does that for its own."""
+        with self.lock:
+            leases = [each for each in self._leases if each.turn and not each.is_reserved]
+            if self._is_reading_stops or not leases:
+                return
+            self._is_reading_stops = True
+        self.database.submit(partial(self._read_stops, leases))
+
+    def _read_stops(self, leases: list[Lease]) -> None:
+        try:
+            stopped = self.database.transact(turn_queries.stopped, writes=False)
+        finally:  # the next tick tries again
+            self._is_reading_stops = False
+        for lease in (lease for lease in leases if lease.run_id in stopped):
+            lease.is_stopped = True
+            lease.on_news()
+
     # Renewing. It has a thread, so that a busy event loop does not lose its runs.
 
     def keep_renewing(self, lease: Lease) -> None:
@@ -333,10 +410,10 @@ class Writer:
             if not lease.waiters:
                 self._due.pop(lease, None)
 
-    def poll(self, run_id: str) -> None:
-        """Have the attempt of `run_id`, if it is one of ours, look for news now."""
+    def poll(self, run_id: str | None) -> None:
+        """Have the attempt of `run_id`, or else each of ours, look for news now."""
         with self.lock:
-            leases = [lease for lease in self._leases if lease.run_id == run_id]
+            leases = [lease for lease in self._leases if run_id in (None, lease.run_id)]
         for lease in leases:
             self.schedule(lease)
 
@@ -353,6 +430,7 @@ class Writer:
         for lease in leases:
             if lease.written_at < stale or lease.reads_verdicts or lease.changes:
                 self.schedule(lease)
+        self.read_stops()
         return bool(leases)
 
     def close(self) -> None:

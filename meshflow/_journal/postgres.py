@@ -62,7 +62,7 @@ class Postgres(Database):
             f"SET LOCAL idle_in_transaction_session_timeout = {wait};"
             f" SET LOCAL tcp_user_timeout = {wait}; SET LOCAL lock_timeout = 500"
         )
-        self.begin_reading = f"BEGIN; {limits}"
+        self.begin_reading = f"BEGIN ISOLATION LEVEL REPEATABLE READ; {limits}"
         self.begin_writing = f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}"
         self._secrets = [given[key] for key in ("password", "sslpassword") if given.get(key)]
         # These notice a server that has vanished without closing the connection.

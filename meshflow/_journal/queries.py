@@ -20,7 +20,7 @@ from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 from meshflow._data.verdicts import check_verdict
 from meshflow._journal.database import Transaction
-from meshflow._journal.encoding import compact, dumps, load, load_message, loads
+from meshflow._journal.encoding import FILE, compact, dumps, load, load_message, loads
 from meshflow._journal.rows import (
     ENDED,
     RUN_NODE,
@@ -30,6 +30,7 @@ from meshflow._journal.rows import (
     News,
     Question,
     RunInfo,
+    Standing,
     Start,
     Write,
     message_key,
@@ -42,6 +43,8 @@ CLOCK_SLACK = 0.1
 _EXPIRED = "expires < {now} AND leased_until < {now}"
 KEPT = "(expires IS NULL OR expires >= {now})"
 PENDING = "is_open = 1 AND verdict IS NULL"
+SHARED = -1
+"""What a thread keeps for all its turns is at this position."""
 MESSAGES = "messages"
 """A run's fingerprint has the number of its messages under this key, if it has any."""
 
@@ -80,7 +83,7 @@ def claim(
     tx: Transaction, run_id: str, holder: str, fingerprint: Mapping[str, str] | None, lease: float
 ) -> Claim | Holder:
     """Begin the run's next attempt, unless another has its lease. Any `fingerprint` must fit."""
-    delete(tx, f"id = ? AND {_EXPIRED}", run_id)
+    delete_if_expired(tx, run_id)
     create(tx, run_id, fingerprint or {})
     row = tx.execute(
         "SELECT serial, fingerprint, status, attempt, owner, leased_until, reported, usage, {now}"
@@ -117,7 +120,7 @@ def _started_with(run_id: str, changed: str) -> RunChanged:
 
 def require_same(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> None:
     """Create the run, or check that the one with this id is the same."""
-    delete(tx, f"id = ? AND {_EXPIRED}", run_id)
+    delete_if_expired(tx, run_id)
     if create(tx, run_id, fingerprint) is None:
         (saved,) = tx.execute(
             "SELECT fingerprint FROM meshflow_runs WHERE id = ?", run_id
@@ -151,11 +154,12 @@ def _read(
     rows = tx.execute(sql, serial).fetchall()
     return Claim(
         serial=serial,
+        name=loads(fingerprint).get("name", ""),
         attempt=attempt,
         status=status,
         reported=reported,
         usage=load(Usage, loads(usage)),
-        entries={(node, key): loads(value) for node, key, value in rows},
+        entries={(node, key): load_entry(tx, key, value) for node, key, value in rows},
         questions=_questions(tx, serial),
         verdicts=_verdicts(tx, [serial], "")[serial],
         messages=list(messages_after(tx, serial, 0, fingerprint).values()),
@@ -170,7 +174,7 @@ def messages_after(
         sql = "SELECT fingerprint FROM meshflow_runs WHERE serial = ?"
         (fingerprint,) = tx.execute(sql, serial).fetchone()
     return {
-        number: load_message(entry(tx, serial, message_key(number)), partial(entry, tx, serial))
+        number: load_message(entry(tx, serial, message_key(number)), partial(_file, tx, serial))
         for number in range(known + 1, loads(fingerprint).get(MESSAGES, 0) + 1)
     }
 
@@ -280,6 +284,8 @@ def write(
         " WHERE run = ? AND node = ? AND key = ? AND verdict IS NULL",
         [(value, w.serial, *key) for w in owned for key, value in w.changes.verdicts.items()],
     )
+    for work in (work for each in owned for work in each.changes.work):
+        work(tx)
     verdicts = _verdicts(
         tx, [each.serial for each in owned if each.reads_verdicts], "AND is_open = 1"
     )
@@ -300,7 +306,20 @@ def entry(tx: Transaction, serial: int, key: str) -> Any:
     """Returns one of those, or `None`."""
     sql = "SELECT value FROM meshflow_entries WHERE run = ? AND node = ? AND key = ?"
     row = tx.execute(sql, serial, RUN_NODE, key).fetchone()
-    return row and loads(row[0])
+    return row and load_entry(tx, key, row[0])
+
+
+def _file(tx: Transaction, serial: int, key: str) -> File:
+    return File.from_dict(entry(tx, serial, key))
+
+
+def load_entry(tx: Transaction, key: str, data: bytes) -> Any:
+    """The entry of a turn's file only names the thread, which has that file for all its turns."""
+    value = loads(data)
+    if not (key.startswith(FILE) and "thread" in value):
+        return value
+    sql = "SELECT value FROM meshflow_thread_entries WHERE thread = ? AND key = ? AND turn = ?"
+    return loads(tx.execute(sql, value["thread"], key, SHARED).fetchone()[0])
 
 
 def put_entries(tx: Transaction, rows: Sequence[Sequence[object]]) -> None:
@@ -334,6 +353,33 @@ def placeholders(values: Sequence[object]) -> str:
 
 
 # For anybody
+
+
+def standing(tx: Transaction, serial: int, usual_lease: float, *, lock: bool) -> Standing | None:
+    row = tx.execute(
+        "SELECT status, leased_until - {now},"
+        f" EXISTS (SELECT 1 FROM meshflow_questions WHERE run = serial AND {PENDING})"
+        f" FROM meshflow_runs WHERE serial = ? {'{for_update}' * lock}",
+        serial,
+    ).fetchone()
+    if row is None:
+        return None
+    if row[1] > usual_lease + CLOCK_SLACK:
+        cap_lease(tx, serial, row[1], usual_lease)
+    return Standing(status=row[0], lease_left=row[1], has_questions=bool(row[2]))
+
+
+def end_unattended(tx: Transaction, serial: int, status: str | None, ttl: float | None) -> None:
+    """Keep any holder from writing again. Without a `status`, a server will end the run."""
+    sql = "UPDATE meshflow_runs SET attempt = attempt + 1, owner = '', leased_until = 0"
+    tx.execute(sql + " WHERE serial = ?", serial)
+    tx.execute("UPDATE meshflow_questions SET is_open = 0 WHERE run = ?", serial)
+    if status is not None:
+        tx.execute(
+            "UPDATE meshflow_runs SET status = ?, updated = {now},"
+            " expires = {now} + CAST(? AS DOUBLE PRECISION) WHERE serial = ?",
+            *(status, ttl, serial),
+        )
 
 
 def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_id: str) -> bool:
@@ -396,7 +442,11 @@ def run_entry(tx: Transaction, run_id: str, key: str) -> Any:
         f" WHERE id = ? AND node = ? AND key = ? AND {KEPT}",
         *(run_id, RUN_NODE, key),
     ).fetchone()
-    return row and loads(row[0])
+    return row and load_entry(tx, key, row[0])
+
+
+def delete_if_expired(tx: Transaction, run_id: str) -> None:
+    delete(tx, f"id = ? AND {_EXPIRED}", run_id)
 
 
 def delete(tx: Transaction, condition: str, *parameters: object) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
 from meshflow._data.files import File
-from meshflow._data.messages import Message, ToolCall
+from meshflow._data.messages import Message, ToolCall, call_ids
+from meshflow._data.notes import noted_id
 from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 
@@ -72,15 +74,18 @@ class Changes:
     questions: dict[Key, tuple[Question, bool]] = attrs.field(factory=dict)
     """Each with whether it is open: not withdrawn, and with no verdict that the holder has read."""
     verdicts: dict[Key, bytes] = attrs.field(factory=dict)
+    work: list[Callable[[Any], object]] = attrs.field(factory=list)
+    """Each of these gets the transaction, once it has written the rest."""
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.questions or self.verdicts)
+        return bool(self.entries or self.questions or self.verdicts or self.work)
 
     def followed_by(self, later: Changes) -> Changes:
         return Changes(
             self.entries | later.entries,
             self.questions | later.questions,
             later.verdicts | self.verdicts,
+            self.work + later.work,
         )
 
 
@@ -109,6 +114,8 @@ class Claim:
 
     serial: int
     """Random, and so different for a run that reuses the id of a forgotten one."""
+    name: str
+    """That of its node."""
     attempt: int
     status: str
     reported: int
@@ -128,6 +135,15 @@ class Holder:
     leased_until: float
 
 
+@attrs.frozen(kw_only=True)
+class Standing:
+    """How a run stands, for a turn that waits behind it."""
+
+    status: str
+    lease_left: float
+    has_questions: bool
+
+
 @attrs.frozen
 class Start:
     """What a run was started with. `inputs` are those of a Crew's `kickoff`."""
@@ -135,6 +151,9 @@ class Start:
     task: str
     inputs: dict[str, str] | None
     files: list[File]
+    thread: str | None = None
+    owner: str = ""
+    """That of its thread."""
 
 
 @attrs.frozen(kw_only=True)
@@ -155,3 +174,86 @@ class RunInfo:
     pending: list[ToolCall]
     usage: Usage
     updated: float
+
+
+class ThreadRow(NamedTuple):
+    serial: int
+    node_name: str
+    """That of its first turn."""
+
+
+class TurnRow(NamedTuple):
+    id: str
+    thread: int
+    position: int
+    run: int
+    status: str
+    ticket: int | None
+    seen: int | None
+    """Its history has the records up to this version. It is `None` until it first runs."""
+    is_served: bool
+    is_stopped: bool
+    is_replaced: bool
+
+
+@attrs.frozen(kw_only=True)
+class ThreadInfo:
+    """A thread, as its journal lists it.
+
+    Args:
+        id: What was given as `thread`.
+        owner: Whose it is.
+        title: The start of its first task, unless it has been renamed.
+        updated: When a turn last arrived or was recorded, in seconds as `time.time()` gives them.
+        status: `running` if a turn is at work or queued, else `paused` if one waits for an answer,
+            and else that of its last turn.
+    """
+
+    id: str
+    owner: str
+    title: str
+    updated: float
+    status: str
+
+
+@attrs.frozen(kw_only=True)
+class Turn:
+    """One turn of a thread, as it was last recorded. Before that, it has only its task.
+
+    Args:
+        run_id: That of its run.
+        status: `queued`, `running`, or that of its result.
+        messages: As in its `Result`. A paused turn has those so far.
+        transcript: As in its `Result`. Later turns get this as history.
+        output: Its answer, if it has one.
+        usage: The total of all its attempts.
+        pending: The calls that have no verdict yet.
+        unread: The messages to it that no agent has read, for as long as the journal has its run.
+        started: When it arrived, in seconds as `time.time()` gives them.
+    """
+
+    run_id: str
+    status: str
+    messages: list[Message]
+    transcript: list[Message] = attrs.field(repr=False)
+    output: str
+    usage: Usage
+    pending: list[ToolCall]
+    unread: list[Message]
+    started: float
+
+
+class TurnDetails(NamedTuple):
+    """A turn, with what a server or the command needs to show it."""
+
+    turn: Turn
+    message_id: str
+    questions: list[Question]
+    quiet: Mapping[str, bool]
+
+    @property
+    def shown(self) -> dict[str, bool]:
+        """For each call that its readers were shown, this says whether they saw its agent too."""
+        ids = {*call_ids(self.turn.transcript), *map(noted_id, self.turn.transcript)}
+        known = dict.fromkeys(filter(None, ids - self.quiet.keys()), True)
+        return known | {call_id: False for call_id, was_asked in self.quiet.items() if was_asked}

@@ -77,6 +77,50 @@ _FORGOTTEN_TABLE = """CREATE TABLE meshflow_forgotten (
     is_queued INTEGER NOT NULL
 )"""
 
+# The first turn creates these, or else an App.
+_THREAD_TABLES = (
+    """CREATE TABLE meshflow_threads (
+        serial BIGINT PRIMARY KEY,
+        owner {blob} NOT NULL,
+        id {blob} NOT NULL,
+        node_name {blob} NOT NULL,
+        title {blob},
+        updated DOUBLE PRECISION NOT NULL,
+        clock INTEGER NOT NULL,
+        UNIQUE (owner, id)
+    )""",
+    "CREATE INDEX meshflow_threads_by_owner ON meshflow_threads (owner, updated)",
+    "CREATE INDEX meshflow_threads_by_time ON meshflow_threads (updated)",
+    """CREATE TABLE meshflow_turns (
+        id TEXT PRIMARY KEY,
+        thread BIGINT NOT NULL,
+        position INTEGER NOT NULL,
+        run BIGINT NOT NULL,
+        status TEXT NOT NULL,
+        ticket INTEGER,
+        seen INTEGER,
+        is_served INTEGER NOT NULL,
+        is_stopped INTEGER NOT NULL,
+        is_replaced INTEGER NOT NULL,
+        title {blob} NOT NULL,
+        message_id {blob} NOT NULL,
+        started DOUBLE PRECISION NOT NULL,
+        UNIQUE (thread, position)
+    )""",
+    """CREATE INDEX meshflow_turns_in_line ON meshflow_turns (thread, ticket)
+        WHERE ticket IS NOT NULL""",
+    "CREATE INDEX meshflow_turns_paused ON meshflow_turns (thread) WHERE status = 'paused'",
+    "CREATE INDEX meshflow_turns_replaced ON meshflow_turns (thread) WHERE is_replaced = 1",
+    """CREATE TABLE meshflow_thread_entries (
+        thread BIGINT NOT NULL,
+        key TEXT NOT NULL,
+        turn INTEGER NOT NULL,
+        version INTEGER NOT NULL,
+        value {blob} NOT NULL,
+        PRIMARY KEY (thread, key, turn, version)
+    )""",
+)
+
 
 def has_tables(tx: Transaction) -> bool:
     """Raises if they are not those of a journal that this release can read."""
@@ -111,6 +155,18 @@ def create_served_tables(tx: Transaction) -> None:
             tx.execute(statement)
     if "meshflow_forgotten" not in tables:
         tx.execute(_FORGOTTEN_TABLE)
+    create_thread_tables(tx)
+
+
+def create_thread_tables(tx: Transaction) -> None:
+    _lock(tx)
+    if not has_thread_tables(tx):
+        for statement in _THREAD_TABLES:
+            tx.execute(statement)
+
+
+def has_thread_tables(tx: Transaction) -> bool:
+    return "meshflow_threads" in table_names(tx)
 
 
 def _lock(tx: Transaction) -> None:

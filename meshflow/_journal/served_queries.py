@@ -5,6 +5,7 @@ A served run is in one of these states:
 | State                       | Meaning                                  | Next                    |
 |-----------------------------|------------------------------------------|-------------------------|
 | `due`                       | It waits for an attempt                  | `take`: running         |
+| `queued`                    | Another turn of its thread is before it  | It is first: due        |
 | `running`                   | An attempt has the lease, or has died    | `settle`: any other     |
 |                             |                                          | `take`, once it lapses  |
 | `paused`                    | It waits for a verdict                   | A verdict or stop: due  |
@@ -12,6 +13,9 @@ A served run is in one of these states:
 
 The column `untold_since` is an outbox. A change that a queue must hear of sets it, and a server
 clears it only once it has notified the queue. So that server may die in between.
+
+A run that uses threads or messages is *fenced*: its node's name is stored within a list, where no
+release that lacks those looks for runs to take.
 """
 
 from __future__ import annotations
@@ -39,6 +43,13 @@ _LEASE_LEFT = (
     "CASE WHEN state = 'running' OR attempt != last_attempt THEN leased_until - {now} ELSE 0 END"
 )
 _UNREAD_VERDICTS = "SELECT run FROM meshflow_questions WHERE is_open = 1 AND verdict IS NOT NULL"
+_ATTENDED_AHEAD = (
+    "SELECT 1 FROM meshflow_turns own JOIN meshflow_turns other"
+    " ON other.thread = own.thread AND other.ticket < own.ticket"
+    " LEFT JOIN meshflow_runs its ON its.serial = other.run WHERE own.id = meshflow_runs.id"
+    " AND its.serial IS NOT NULL AND (other.is_served = 1 OR its.leased_until > {now})"
+)
+_OF_NODE = "node_name IN (?, ?)"
 
 
 @attrs.frozen
@@ -59,6 +70,7 @@ class RunRow:
     lease_left: float = 0
     tries: int = 0
     is_postponed: bool = False
+    is_fenced: bool = False
 
     @property
     def has_crashed(self) -> bool:
@@ -116,6 +128,8 @@ class Poll:
     to_notify: Sequence[RunRow] = ()
     answered: Sequence[RunRow] = ()
     """Paused runs that were given a verdict through the journal itself."""
+    unblocked: Sequence[RunRow] = ()
+    """Queued turns that have no turn before them which a server or a live process attends to."""
     forgotten: Sequence[Forgotten] = ()
 
 
@@ -171,15 +185,16 @@ def poll(
         to_notify=some(untold) if has_queue else [],
         # The `||` keeps the planner off the index of states: paused runs may be very many.
         answered=some(f"run IN ({_UNREAD_VERDICTS}) AND state || '' = 'paused'"),
-        forgotten=_forgotten(tx, node, has_queue),
+        unblocked=some(f"state = 'queued' AND NOT EXISTS ({_ATTENDED_AHEAD})"),
+        forgotten=forgotten(tx, node, has_queue),
     )
 
 
-def _forgotten(tx: Transaction, node: str, has_queue: bool) -> list[Forgotten]:
+def forgotten(tx: Transaction, node: str, has_queue: bool) -> list[Forgotten]:
     rows = tx.execute(
         "SELECT run, id, last_attempt FROM meshflow_forgotten"
-        f" WHERE node_name = ? AND is_queued <= ? LIMIT {ROWS_AT_ONCE}",
-        *(dumps(node), int(has_queue)),
+        f" WHERE {_OF_NODE} AND is_queued <= ? LIMIT {ROWS_AT_ONCE}",
+        *(*_names(node), int(has_queue)),
     )
     return [Forgotten(*row) for row in rows.fetchall()]
 
@@ -202,13 +217,18 @@ def unreported(tx: Transaction, node: str, after: int) -> list[RunRow]:
     return _select(tx, node, condition, *ENDED, after)
 
 
+def _names(node: str) -> tuple[bytes, bytes]:
+    """Returns the name as a plain run has it, and as a fenced one has."""
+    return dumps(node), dumps([node])
+
+
 def _select(tx: Transaction, node: str, condition: str, *values: object) -> list[RunRow]:
     rows = tx.execute(
         "SELECT id, state, run_owner, usage, serial, last_attempt, is_attached = 1, is_stopped = 1,"
-        f" untold_since, {_LEASE_LEFT}, tries, owner = '{NOBODY}'"
+        f" untold_since, {_LEASE_LEFT}, tries, owner = '{NOBODY}', node_name != ?"
         " FROM meshflow_runs JOIN meshflow_served ON run = serial"
-        f" WHERE node_name = ? AND {condition}",
-        *(dumps(node), *values),
+        f" WHERE {_OF_NODE} AND {condition}",
+        *(dumps(node), *_names(node), *values),
     ).fetchall()
     return [
         RunRow(run_id, state, loads(owner), load(Usage, loads(usage)), *rest)
@@ -220,38 +240,80 @@ def _select(tx: Transaction, node: str, condition: str, *values: object) -> list
 
 
 def create(
-    tx: Transaction, node: str, run_id: str, owner: str, entries: Mapping[str, object]
-) -> None:
-    if (serial := queries.create(tx, run_id, {})) is not None:
+    tx: Transaction,
+    node: str,
+    run_id: str,
+    owner: str,
+    fingerprint: Mapping[str, str],
+    is_fenced: bool,
+) -> int | None:
+    """Returns the new run's serial, or `None` if the run was there already."""
+    if (serial := queries.create(tx, run_id, fingerprint)) is not None:
         tx.execute(
             "INSERT INTO meshflow_served (run, node_name, run_owner, state, untold_since)"
             " VALUES (?, ?, ?, 'due', {now})",
-            *(serial, dumps(node), dumps(owner)),
+            *(serial, _names(node)[is_fenced], dumps(owner)),
         )
-        queries.put_run_entries(tx, serial, {**entries, "owner": {"name": owner}})
+    return serial
 
 
-def wake(tx: Transaction, run: RunRow) -> None:
-    """Make a paused run due if it has an unread verdict.
+def wake(tx: Transaction, run: RunRow) -> bool:
+    """Make a paused run due if it has an unread verdict, and return whether that was so.
 
     A running one is left alone: its attempt reads the verdict, or else `settle` makes it due.
     """
-    tx.execute(
+    woken = tx.execute(
         "UPDATE meshflow_served SET state = 'due', untold_since = {now}"
         f" WHERE run = ? AND state = 'paused' AND EXISTS ({_UNREAD_VERDICTS} AND run = ?)",
         *(run.serial, run.serial),
     )
+    return bool(woken.rowcount)
 
 
-def stop(tx: Transaction, run: RunRow) -> None:
-    if not (run.has_ended or run.is_stopped):
-        extend(tx, run.id, NOBODY, -1, next_holder=NOBODY)
-        tx.execute(
-            "UPDATE meshflow_served SET is_stopped = 1, state = ?,"
-            " untold_since = CASE WHEN is_queued = 1 OR untold_since IS NOT NULL THEN {now} END"
-            " WHERE run = ?",
-            *("due" if run.state == "paused" else run.state, run.serial),
-        )
+def set_waiting(tx: Transaction, serial: int, state: str) -> None:
+    """`state` is `due` or `queued`."""
+    untold = "{now}" if state == "due" else "NULL"
+    sql = f"UPDATE meshflow_served SET state = ?, untold_since = {untold} WHERE run = ?"
+    tx.execute(sql, state, serial)
+
+
+def fence(tx: Transaction, node: str, run: RunRow) -> None:
+    tx.execute(
+        "UPDATE meshflow_served SET node_name = ? WHERE run = ?", _names(node)[1], run.serial
+    )
+
+
+def reopen(tx: Transaction, run: RunRow) -> None:
+    """Make an ended run due, with all its tries and its time before it."""
+    sql = "UPDATE meshflow_runs SET status = 'running', expires = NULL WHERE serial = ?"
+    tx.execute(sql, run.serial)
+    tx.execute(
+        "UPDATE meshflow_served SET state = 'due', untold_since = {now}, is_stopped = 0, tries = 0,"
+        " seconds_spent = 0, clock_since = NULL WHERE run = ?",
+        run.serial,
+    )
+
+
+def stop(tx: Transaction, run_id: str, serial: int) -> None:
+    """It needs no lock."""
+    if tx.execute(
+        "UPDATE meshflow_served SET is_stopped = 1,"
+        " state = CASE WHEN state IN ('paused', 'queued') THEN 'due' ELSE state END,"
+        " untold_since = CASE WHEN is_queued = 1 OR untold_since IS NOT NULL THEN {now} END"
+        f" WHERE run = ? AND is_stopped = 0 AND state NOT IN ({placeholders(ENDED)})",
+        *(serial, *ENDED),
+    ).rowcount:
+        extend(tx, run_id, NOBODY, -1, next_holder=NOBODY)
+
+
+def is_running(tx: Transaction, serial: int) -> bool:
+    sql = "SELECT 1 FROM meshflow_served WHERE run = ? AND state = 'running'"
+    return tx.execute(sql, serial).fetchone() is not None
+
+
+def restart_clock(tx: Transaction, serial: int) -> None:
+    """The attempt has only waited in its thread's line so far, which does not count."""
+    tx.execute("UPDATE meshflow_served SET clock_since = {now} WHERE run = ?", serial)
 
 
 def take(
@@ -287,7 +349,10 @@ def take(
     sql = "SELECT tries, seconds_spent + {now} - clock_since FROM meshflow_served WHERE run = ?"
     tries, seconds = tx.execute(sql, run.serial).fetchone()
     sql = "SELECT key, value FROM meshflow_entries WHERE run = ? AND node = ?"
-    entries = {key: loads(value) for key, value in tx.execute(sql, run.serial, RUN_NODE).fetchall()}
+    entries = {
+        key: queries.load_entry(tx, key, value)
+        for key, value in tx.execute(sql, run.serial, RUN_NODE).fetchall()
+    }
     return Taken(
         run=run, attempt=attempt, status=status, tries=tries, seconds_spent=seconds, entries=entries
     )
@@ -313,10 +378,10 @@ def give_try_back(tx: Transaction, run: RunRow) -> None:
 def acquit_others(tx: Transaction, node: str, run_id: str) -> None:
     """`run_id` has used up its tries by crashing, so the runs that died with it get theirs back."""
     tx.execute(
-        "UPDATE meshflow_served SET tries = 0 WHERE node_name = ? AND state = 'running'"
+        f"UPDATE meshflow_served SET tries = 0 WHERE {_OF_NODE} AND state = 'running'"
         " AND run IN (SELECT serial FROM meshflow_runs"
         " WHERE id != ? AND owner != ? AND leased_until <= {now})",
-        *(dumps(node), run_id, NOBODY),
+        *(*_names(node), run_id, NOBODY),
     )
 
 
@@ -339,8 +404,8 @@ def settle(
     entries: Mapping[str, object],
     ttl: float | None,
     by_worker: bool,
-) -> None:
-    """End the attempt, and give its lease back.
+) -> str:
+    """End the attempt, and give its lease back. Returns the run's new state.
 
     Args:
         state: With `running`, the caller then postpones the next attempt.
@@ -376,6 +441,7 @@ def settle(
         *(state, run.serial),
     )
     queries.put_run_entries(tx, run.serial, entries)
+    return state
 
 
 def notified(tx: Transaction, run: RunRow) -> None:
@@ -387,5 +453,5 @@ def notified(tx: Transaction, run: RunRow) -> None:
     )
 
 
-def cleared(tx: Transaction, run: Forgotten) -> None:
-    tx.execute("DELETE FROM meshflow_forgotten WHERE run = ?", run.serial)
+def cleared(tx: Transaction, runs: Sequence[Forgotten]) -> None:
+    tx.execute_many("DELETE FROM meshflow_forgotten WHERE run = ?", [(r.serial,) for r in runs])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
@@ -126,6 +127,21 @@ class AgentContext(Generic[Deps]):
         self.sent_messages = listener.sent
         self._children = children
         self._listener = listener
+        self._thread = ctx.run_recorder
+
+    def recall(self, key: str) -> Any:
+        """What `remember` was given under `key` in this run's thread, or else `None`."""
+        return copy.deepcopy(self._thread.recall(checks.instance("key", key, str)))
+
+    def remember(self, key: str, value: object) -> None:
+        """Keep `value` as JSON data for all agents and later turns. Without a thread, do nothing.
+
+        It may tell of any turn so far, so it is deleted as soon as one of those is forgotten.
+        """
+        from meshflow._util.json_values import snapshot
+
+        self._children.require_open()
+        self._thread.remember(checks.instance("key", key, str), snapshot("the value", value))
 
     def refuse(self, message: Message, reason: str) -> NoReturn:
         """Drop one of `new_messages` from the run, with an `error` chunk that gives `reason`.

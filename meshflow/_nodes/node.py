@@ -108,7 +108,7 @@ def start(
     """Every run begins here. It does nothing until somebody reads its stream.
 
     Args:
-        keywords: Their `history`, `files` and `timeout` are ignored, since `job` has those.
+        keywords: Those that `job` has too, such as `history`, are ignored.
         recorder: By default, that of the journal in `keywords`, if they have one.
         body: It replaces the node's usual work.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypedDict
 
@@ -38,8 +39,13 @@ class RunOptions(TypedDict, total=False):
         on_chunk: A plain function that sees every chunk in order, even once the reader has gone.
         on_end: Awaited once before `done`, however the run ends, and shielded from cancellation.
         buffer_size: How many chunks may be unread before the agents wait. 64 by default.
-        journal: Saves the run as it goes. It needs a `run_id`.
+        journal: Saves the run as it goes. It needs a `run_id` or a `thread`.
         run_id: The run's name in the journal. If the journal has it, it is resumed.
+        thread: The id of a conversation that the journal keeps. The run is its next turn, and gets
+            the earlier ones as its history. `history` only seeds a new thread.
+        owner: Whose run and thread it is. Two owners' threads never meet.
+        when_busy: If another turn is at work: `queue` (the default), `interrupt` or `reject`.
+        replaces: The `run_id` of a turn that leaves the thread, with those after it.
         connections: Open `Connections`, whose idle ones its models use and add to.
     """
 
@@ -56,13 +62,17 @@ class RunOptions(TypedDict, total=False):
     buffer_size: int
     journal: Journal | None
     run_id: str | None
+    thread: str | None
+    owner: str
+    when_busy: str
+    replaces: str | None
     connections: Connections | None
 
 
 _KEYWORDS = RunOptions.__annotations__
 _OF_THE_ENGINE, _USUAL_OPTIONS = attrs.fields_dict(Options), Options()
-_OF_THE_JOB = ("history", "files", "timeout")
-_READ_ELSEWHERE = (*_OF_THE_JOB, "journal", "run_id")
+_OF_THE_JOB = ("history", "files", "timeout", "thread", "when_busy", "replaces")
+_READ_ELSEWHERE = (*_OF_THE_JOB, "journal", "run_id", "owner")
 
 
 def job_of(keywords: RunOptions, **fields: Any) -> Job:
@@ -91,13 +101,19 @@ def recorder_of(
 ) -> RunRecorder:
     """Returns the recorder that `journal=` and `run_id=` ask for. A server gives the rest."""
     journal, run_id = keywords.get("journal"), keywords.get("run_id")
-    if journal is None and run_id is None:
-        return RunRecorder(served_id)
+    is_turn = keywords.get("thread") is not None
     if journal is None:
-        raise ValueError("run_id= needs a journal=, or nothing would be saved")
+        for name in ("run_id", "thread", "owner") if keywords else ():
+            if keywords.get(name) is not None:
+                raise ValueError(f"{name}= needs a journal=, or nothing would be saved")
+        return RunRecorder(served_id)
     checks.instance("journal", journal, Journal)
-    if run_id is None:
+    if run_id is None and not is_turn:
         raise ValueError("journal= needs a run_id=, by which the run can be resumed")
+    if run_id is None:
+        run_id = served_id or os.urandom(12).hex()
+    if owner is None and (is_turn or "owner" in keywords):
+        owner = checks.instance("owner", keywords.get("owner", ""), str)
     from meshflow._replay.attempt import Attempt
 
     return Attempt(lease_on(journal, checked_run_id(run_id), owner))

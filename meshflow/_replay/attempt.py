@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,7 @@ import anyio
 import attrs
 
 from meshflow._data.errors import MeshflowError, RunChanged
-from meshflow._data.messages import Message
+from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.activity import Activity, current_activity, within
@@ -22,10 +23,12 @@ from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question, outcome_key
 from meshflow._replay.contents import Contents
 from meshflow._replay.fingerprints import Fingerprint, fingerprint
+from meshflow._replay.line import arrival_of
 from meshflow._replay.outcome import Outcome
 from meshflow._replay.questions import Questions
 from meshflow._replay.record import Record
 from meshflow._replay.spending import Spending
+from meshflow._replay.turn import TurnKeeper
 from meshflow._steps.budget import count_earlier
 from meshflow._steps.settings import Settings
 from meshflow._util.task_group import with_background_task
@@ -33,6 +36,8 @@ from meshflow._util.task_group import with_background_task
 if TYPE_CHECKING:
     from meshflow._engine.call import Call
     from meshflow._engine.run import Run
+
+FRESH_SECONDS = 0.1
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +54,7 @@ class Attempt(RunRecorder):
 
     # These exist once it has its run.
     run: Run
-    task: Message
+    _task: Message
     _identity: Fingerprint
 
     # These exist once the run is claimed.
@@ -68,6 +73,7 @@ class Attempt(RunRecorder):
         self.refusal: Exception | None = None
         """What stops the run at its first new step."""
         self.outcome = Outcome(self)
+        self.turn: TurnKeeper | None = None
         self._root: Record | None = None
         self._is_at_work = False
         self.failure: Exception | None = None
@@ -98,18 +104,29 @@ class Attempt(RunRecorder):
     # Running
 
     def attach(self, root: Call) -> None:
-        self.run, self.task = root.run, root.messages[0]
+        self.run, self._task = root.run, root.messages[0]
         root.run.inbox.messages = self.lease.messages
-        inputs = {"task": root.task, "history": root.history, "files": root.files}
+        job, inputs = root.run.job, dict[str, object](task=root.task, files=root.files)
+        if job.thread is None:
+            inputs["history"] = root.history
+        else:  # no release that lacks threads can match this
+            inputs["thread"] = job.thread
+            self.turn = TurnKeeper(
+                self, arrival_of(job, root.name, self._task, self.lease.owner or "")
+            )
         self._identity = fingerprint(root.kind, root.name, **inputs)
+
+    @property
+    def settings(self) -> Settings:
+        return cast(Settings, self.run.settings)
 
     async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
         run, identity = self.run, self._identity
-        self.outcome.start = self.task, identity
+        self.outcome.start = self._task, identity
         try:
             # A server has reserved the run, so the claim is quick, and even a stop needs it.
             with anyio.CancelScope(shield=self.lease.is_reserved):
-                await self.lease.claim(identity)
+                await self.lease.claim(identity, None if self.turn is None else self.turn.join)
         except MeshflowError as error:
             run.stop(error)
             return
@@ -120,7 +137,7 @@ class Attempt(RunRecorder):
             contents.put(
                 RUN_NODE, "start", {"task": root.task, "inputs": run.job.inputs, "files": files}
             )
-        self._continue_from_earlier(cast(Settings, run.settings))
+        self._continue_from_earlier(self.settings)
         self._root = Record.root(self)
         self._root.attach(root)
         self.set_state(usage=root.usage)
@@ -134,6 +151,8 @@ class Attempt(RunRecorder):
 
         async def until_done() -> None:
             try:
+                if self.turn is not None:
+                    await self.turn.begin(root)
                 await work()
             except BaseException as error:
                 if not isinstance(error, GeneratorExit):
@@ -187,11 +206,29 @@ class Attempt(RunRecorder):
     async def post(self, inbox: Inbox, message: Message) -> None:
         await self.lease.post(message, self._identity)
 
+    async def refresh(self) -> None:
+        """Each write brings any new messages, so this makes one only if the last is not recent."""
+        is_stale = time.monotonic() - self.lease.written_at > FRESH_SECONDS
+        if is_stale and self._is_at_work:
+            await self.commit()
+
     def settle_message(self, number: int, refusal: str | None) -> None:
         if refusal is not None:
             self.contents.put(RUN_NODE, outcome_key(number), {"refused": refusal})
         elif self.contents.get(RUN_NODE, outcome_key(number)) is None:
             self.contents.put(RUN_NODE, outcome_key(number), {})
+
+    # Its thread
+
+    def recall(self, key: str) -> Any:
+        return self.turn and self.turn.past and self.turn.past.memory.get(key)
+
+    def remember(self, key: str, value: object) -> None:
+        if self.turn is not None:
+            self.turn.remember(key, value)
+
+    def waits_elsewhere(self, call: ToolCall) -> bool:
+        return bool(self.turn and self.turn.past and self.turn.past.waits(call))
 
     # The end
 
@@ -243,6 +280,8 @@ class Attempt(RunRecorder):
             self.run.stop(self.failure)
         self.questions.review()
         self.run.inbox.wake()
+        if self.turn is not None:
+            self.turn.review()
         for waiter in self._waiters:
             if waiter.is_over() or self.run.is_stopping():
                 waiter.woken.set()

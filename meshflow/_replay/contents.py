@@ -8,13 +8,12 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._engine.inbox import Inbox
-from meshflow._journal.encoding import file_key, load_message, save_message
+from meshflow._journal.encoding import FILE, file_key, load_message, save_message
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Claim, outcome_key
 
@@ -24,7 +23,8 @@ _BOOKKEEPING = ("node", "usage", "ending", "returned", "output", "time left")
 
 
 class Contents:
-    def __init__(self, lease: Lease, claim: Claim) -> None:
+    def __init__(self, lease: Lease | None, claim: Claim) -> None:
+        """Without `lease`, they can only be read."""
         self.added: list[int] = []
         """The nodes that this attempt was the first to save."""
         self.sent = claim.messages
@@ -48,11 +48,16 @@ class Contents:
         return self._entries.get((node, key))
 
     def put(self, node: int, key: str, value: dict[str, Any]) -> None:
-        self._lease.put((node, key), value)
+        assert self._lease is not None
+        if key.startswith(FILE):
+            self._lease.put_file(key, value)
+        else:
+            self._lease.put((node, key), value)
         self._entries[node, key] = value
         self._note_progress(node, key)
 
     def delete(self, node: int, key: str) -> None:
+        assert self._lease is not None
         if self._entries.pop((node, key), None) is not None:
             self._lease.delete((node, key))
 
@@ -143,4 +148,7 @@ class Contents:
         return save_message(message, self.save_files)
 
     def load_message(self, saved: dict[str, Any]) -> Message:
-        return load_message(saved, partial(self.get, RUN_NODE))
+        return load_message(saved, self.load_file)
+
+    def load_file(self, key: str) -> File:
+        return File.from_dict(self.get(RUN_NODE, key))

@@ -143,6 +143,8 @@ class Outcome:
                 attempt.contents.allow_replacing(attempt.contents.added.pop())
         elif result.status in FINISHED:
             attempt.questions.withdraw(lambda key: True)
+        if attempt.turn is not None:
+            attempt.turn.record(result, status)
         attempt.set_state(status=status, is_leased=lease.is_reserved or not is_last)
         if is_reported and attempt.has_begun:
             attempt.set_state(reported=lease.claimed.attempt)
@@ -156,4 +158,6 @@ class Outcome:
             lease.abandon()
             is_known = attempt.failure is not None and attempt.failure is attempt.run.ending.cause
             return None if is_known else error
+        if lease.turn is not None:
+            lease.writer.wake_line(lease.turn.thread)
         return None

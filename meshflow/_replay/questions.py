@@ -58,6 +58,10 @@ class Questions:
         self._lease.reads_verdicts = bool(self._open)
 
     @property
+    def asked(self) -> set[Key]:
+        return set(self._asked)
+
+    @property
     def pending(self) -> list[Question]:
         questions = (self._asked[key] for key in self._open if not self.has_verdict(key))
         return sorted(questions, key=lambda question: question.number)

@@ -14,7 +14,7 @@ import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import RunChanged
+from meshflow._data.errors import RunChanged, ToolError
 from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
 from meshflow._data.usage import Usage
@@ -45,6 +45,11 @@ if TYPE_CHECKING:
     from meshflow._replay.unreached import Unreached
 
 T = TypeVar("T")
+
+WAITS_ELSEWHERE = (
+    "not run: an earlier turn has made this same call, and waits for a person's answer; "
+    "the call is finished there"
+)
 
 _FRAMING = (*STARTS, "node_end", "task_end", "reset")
 _FLEETING = ("reasoning", "progress")
@@ -301,13 +306,20 @@ class Record(Recorder):
         self, calls: Sequence[PendingCall], name: str, *, has_approver: bool
     ) -> None:
         """Questions are saved before they are announced, so that a reader can answer at once."""
-        if self.number is not None:
-            saved = []
-            for call in calls:
+        saved = []
+        for call in calls:
+            if self.attempt.waits_elsewhere(call.request) and self._is_new_work(call):
+                call.action, call.needs_approval = ToolError(WAITS_ELSEWHERE), False
+            if self.number is not None:
                 call.recorder = each = SavedCall(self, call)
                 saved.append(each)
-            if (self.can_pause or has_approver) and any([await each.ask(name) for each in saved]):
-                await self.attempt.commit()
+        if (self.can_pause or has_approver) and any([await each.ask(name) for each in saved]):
+            await self.attempt.commit()
+
+    def _is_new_work(self, call: PendingCall) -> bool:
+        contents, number = self.attempt.contents, self.number
+        has_begun = number is not None and contents.beneath_step(number, call.keys)
+        return not (call.transfers_to or has_begun or self.get(" / ".join(call.keys)))
 
     def has_results(self, keys: Keys, count: int) -> bool:
         names = (" / ".join((*keys, f"call {number}")) for number in range(count))

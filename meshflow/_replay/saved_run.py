@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -12,12 +12,18 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
 from meshflow._engine.inbox import Inbox
+from meshflow._journal.rows import Key
 from meshflow._replay.contents import Contents, Keys
 
 INTERRUPTED = (
     "the call was interrupted before it had a result, and was not run again; "
     "it may have had some effect"
 )
+WAITS = (
+    "not run yet: this call waits for a person's answer, and its own turn goes on once that is "
+    "given; do not make it again"
+)
+_GOES_ON = "not finished yet: this call goes on when its own turn does; do not make it again"
 
 
 @attrs.frozen
@@ -30,6 +36,9 @@ class SavedTool:
     beneath: list[SavedNode]
     """What a node or an idempotent tool has run for it."""
     result: Message | None
+    so_far: Message | None
+    """In a paused turn, this stands in for a result that is yet to come."""
+    waits: bool
 
     @property
     def has_begun(self) -> bool:
@@ -39,7 +48,7 @@ class SavedTool:
     def message(self) -> Message:
         """Its result, or what stands in for one."""
         text, call = INTERRUPTED if self.has_begun else NOT_STARTED, self.request
-        return self.result or tool_message(call, text, failed=True)
+        return self.result or self.so_far or tool_message(call, text, failed=True)
 
 
 @attrs.frozen
@@ -61,6 +70,8 @@ class SavedNode:
     number: int
     name: str
     drafts: Callable[[str], str] = lambda name: ""
+    waiting: Container[Key] | None = None
+    """If the run is paused, this has the keys of the calls that wait."""
 
     def get(self, key: str) -> Any:
         return self.contents.get(self.number, key)
@@ -75,7 +86,7 @@ class SavedNode:
 
     def _child(self, number: int) -> SavedNode:
         name = self.contents.get(number, "node")["fingerprint"].get("name", self.name)
-        return SavedNode(self.contents, number, name, self.drafts)
+        return SavedNode(self.contents, number, name, self.drafts, self.waiting)
 
     def children(self) -> list[SavedNode]:
         """Those of a team, a chat or a Flow. What an agent's own code has run is part of a step."""
@@ -104,7 +115,11 @@ class SavedNode:
         entry = self.get(key := " / ".join(keys)) or {}
         beneath = list(map(self._child, self.contents.beneath_step(self.number, keys)))
         result = self.contents.load_message(entry["message"]) if "message" in entry else None
-        return SavedTool(key, request, entry, beneath, result)
+        if self.waiting is None or result is not None:
+            return SavedTool(key, request, entry, beneath, result, None, False)
+        waits = (self.number, key) in self.waiting
+        so_far = tool_message(request, WAITS if waits else _GOES_ON, failed=True)
+        return SavedTool(key, request, entry, beneath, None, so_far, waits)
 
     # What it amounts to
 
@@ -113,8 +128,8 @@ class SavedNode:
         for tool in (tool for reply in self.replies() for tool in reply.tools):
             for node in tool.beneath:
                 yield from node.made_calls()
-            if tool.has_begun:
-                yield MadeCall(self.name, tool.request, tool.result)
+            if tool.has_begun or tool.waits:
+                yield MadeCall(self.name, tool.request, tool.result or tool.so_far)
         for child in self.children():
             yield from child.made_calls()
 

@@ -7,6 +7,7 @@ import anyio
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE
+from meshflow._engine.inbox import Inbox
 from meshflow._journal import served_queries
 from meshflow._journal.rows import RUN_NODE
 from meshflow._journal.served_queries import ROWS_AT_ONCE, RunRow
@@ -16,8 +17,8 @@ from meshflow._replay.saved_run import SavedNode
 from meshflow._replay.spending import Spending
 from meshflow._runs.attempts import Resumer
 from meshflow._runs.errors import log_failure
-from meshflow._runs.journal_table import saved_job
 from meshflow._runs.runner import Unreported
+from meshflow._runs.saved_jobs import saved_job
 from meshflow._runs.table import OUTCOME, STREAM
 
 ROUND_SECONDS = 600
@@ -65,6 +66,7 @@ async def _report(resumer: Resumer, run: RunRow) -> None:
         usage_by_model=by_model,
         total_usage=run.usage,
         messages=messages,
+        unread=contents.restore(Inbox()).unread,
         run_id=run.id,
     )
     with anyio.CancelScope(shield=True):

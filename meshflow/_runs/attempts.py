@@ -18,16 +18,17 @@ from meshflow._nodes.node import start
 from meshflow._nodes.options import RunOptions, read_keywords
 from meshflow._replay.retelling import LastStream
 from meshflow._runs.errors import log_failure
+from meshflow._runs.inputs import with_approver
 from meshflow._runs.journal_table import (
     MAX_TRIES,
     JournalAttempt,
     JournalTable,
-    saved_job,
 )
 from meshflow._runs.log import log_id, read_log
 from meshflow._runs.log_table import GONE
 from meshflow._runs.replica import Replica
 from meshflow._runs.runner import STOPPED, Runner
+from meshflow._runs.saved_jobs import saved_job
 from meshflow._runs.seen import saved_chunks
 from meshflow._runs.store import StoreError
 from meshflow._runs.table import CHANGE, SHOWN, STREAM
@@ -75,14 +76,15 @@ class Resumer:
             cause = timed_out(f"the run of {config.node.name}", limit)
         attempt.is_last = is_finished or cause is not None
         if cause is None:
-            job = attrs.evolve(job, timeout=left, answer_is_text=False)
+            is_followed = job.is_background or job.thread is not None  # perhaps by a chat client
+            job = attrs.evolve(job, timeout=left, answer_is_text=job.answer_is_text and is_followed)
             return self._launch(attempt, job, options)
         earlier = await with_background_task(renew, partial(self._last_stream, taken))
         attempt.recorder.outcome.last_stream = LastStream(earlier)
         return self._launch_ending(attempt, job, options, cause)
 
     def _launch(self, attempt: JournalAttempt, job: Job, options: RunOptions) -> Runner:
-        run = start(self.replica.config.node, job, options, attempt.recorder)
+        run = start(self.replica.config.node, job, with_approver(job, options), attempt.recorder)
         return self.replica.launch(attempt, run)
 
     def _launch_ending(

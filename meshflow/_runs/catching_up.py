@@ -28,7 +28,7 @@ class _SavedView:
     run_id: str
     seen: Seen
     ending: EndState
-    has_approver = False
+    has_approver = waits = False
 
     def has_seen(self, chunk: StreamChunk) -> bool:
         return self.seen(chunk)

@@ -12,7 +12,7 @@ from meshflow._journal import served_queries
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import NotNow, OpenQueue, QueueError
-from meshflow._journal.served_queries import ROWS_AT_ONCE, Forgotten, RunRow
+from meshflow._journal.served_queries import ROWS_AT_ONCE, RunRow
 from meshflow._runs.arrears import keep_reporting
 from meshflow._runs.attempts import Resumer
 from meshflow._runs.errors import Conflict, UnknownRun, log_failure, logger
@@ -115,7 +115,7 @@ class Dispatcher:
             if isinstance(found.attempt, JournalAttempt) and found.attempt.is_forgotten:
                 return "ended"
             run = found.row
-        if run is None or not run.is_settled:
+        if run is None or not (run.is_settled or run.state == "queued"):
             return "due"
         return "ended" if run.has_ended else "paused"
 
@@ -156,7 +156,7 @@ class Dispatcher:
 
     async def _launch(self, run_id: str, by_worker: bool) -> Runner | RunRow:
         if isinstance(found := await self.table.take(run_id), RunRow):
-            if found.is_settled:
+            if found.is_settled or found.state == "queued":
                 return found
             seconds = min(found.lease_left, self.table.lease_seconds)  # the clock may be wrong
             raise NotNow("another attempt has the run's lease", seconds)
@@ -178,9 +178,13 @@ class Dispatcher:
                 await self._take_up(run_id, by_worker=False)
 
     def _after_attempt(self, runner: Runner) -> None:
-        if (run := runner.row) is not None and not run.is_settled:
+        if (run := runner.row) is not None and (not run.is_settled or runner.run.job.thread):
             self._has_news.set()
         self._look_again_for(runner.id)
+
+    def look(self) -> None:
+        """Poll now, since turns may have been stopped or have moved up."""
+        self._has_news.set()
 
     def _look_again_for(self, run_id: str) -> None:
         if any(follower.run_id == run_id for follower in self._replica.followers):
@@ -223,15 +227,19 @@ class Dispatcher:
             except Exception as error:  # it would bring down every run
                 log_failure("checking the queue", error)
 
-    async def _clear(self, runs: Sequence[Forgotten]) -> None:
+    async def clear_forgotten(self) -> None:
         """Delete what is left of forgotten runs outside the journal."""
-        try:
+        while runs := await self.table.select(served_queries.forgotten, self._queue is not None):
             for run in runs:
                 for attempt in range(1, run.attempts + 1):
                     await with_retries(self._replica.logs.delete, log_id(run.id, attempt))
                 if self._queue is not None:
                     await self._queue.drop(run.id)
-                await self.table.write(served_queries.cleared, run)
+            await self.table.write(served_queries.cleared, runs)
+
+    async def _clear(self) -> None:
+        try:
+            await self.clear_forgotten()
         except Exception as error:  # a later poll finds them again
             log_failure("clearing up after a forgotten run", error)
             await anyio.sleep(timings.retry)
@@ -271,11 +279,16 @@ class Dispatcher:
             await table.change(run.id, partial(served_queries.cap_lease, usual=table.lease_seconds))
         if poll.forgotten and not self._is_clearing:
             self._is_clearing = True
-            self._tasks.start_soon(self._clear, poll.forgotten, name="meshflow clearing")
+            self._tasks.start_soon(self._clear, name="meshflow clearing")
         for run in poll.to_notify:
             self._notify_soon(run)
         for run in poll.answered:
-            self.pass_on(await table.change(run.id, served_queries.wake))
+            with suppress(UnknownRun):
+                self.pass_on(await table.change(run.id, table.rows.wake))
+        for run in poll.unblocked:
+            with suppress(UnknownRun):
+                if (moved := await table.change(run.id, table.rows.move_up)).state == "due":
+                    self.pass_on(moved)
 
 
 def is_suspect(run: RunRow) -> bool:

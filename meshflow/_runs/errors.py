@@ -12,6 +12,11 @@ logger = logging.getLogger("meshflow.serve")
 NO_SUCH_RUN = "there is no such run"
 NOBODY_MAY_ANSWER = "nobody may answer: the server needs --approvals or may_answer="
 SHUTTING_DOWN = "the server is shutting down"
+TAKES_NO_MESSAGES = "the run was not started by a server that takes messages for it"
+
+
+def not_enabled(feature: str) -> str:
+    return f'the server needs App(enable=["{feature}"]) or --enable {feature} for this'
 
 
 class Refusal(Exception):
@@ -29,6 +34,11 @@ class InvalidPosition(Refusal):
 class UnknownRun(Refusal):
     def __init__(self) -> None:
         super().__init__(NO_SUCH_RUN)
+
+
+class UnknownThread(Refusal):
+    def __init__(self) -> None:
+        super().__init__("there is no such thread")
 
 
 class Conflict(Refusal):

@@ -65,6 +65,8 @@ class Follower:
         self._logs = logs
         self._name = name
         self._at = at
+        self._is_done = self._is_at_pause = False
+        """The latest event is a `done`, and one that is `paused`."""
         self._changed = anyio.Event()
 
     def update(self, row: RunRow | None) -> None:
@@ -83,11 +85,17 @@ class Follower:
                 run = await self.table.read(self.run_id)
                 self.update(None if run is None else run.row)
 
-    async def follow(self, deliver: Deliver) -> None:
-        """Deliver events until one is `done`. A journal's reader may instead have to reconnect."""
+    async def follow(self, deliver: Deliver, *, waits: bool = False) -> None:
+        """Deliver events until one is `done`. A journal's reader may instead have to reconnect.
+
+        If it `waits`, a `done` that is `paused` is followed by the next attempt's events.
+        """
         try:
             with self.scope:
                 await self._follow(deliver)
+                while waits and self.row is not None and self._is_at_pause:
+                    self._is_at_pause = False
+                    await self._follow(deliver)
                 return
             message = f"{SHUTTING_DOWN}; the run may be going on elsewhere"
             ending: tuple[Status, str, str] = "cancelled", "ServerShutdown", message
@@ -160,7 +168,7 @@ class Follower:
                 return False
             failures = 0
             await self._deliver(deliver, at, events)
-            if json.loads(events[-1])["kind"] == "done":
+            if self._is_done:
                 return True
 
     async def _deliver(self, deliver: Deliver, after: Position, lines: list[str]) -> None:
@@ -171,4 +179,7 @@ class Follower:
         if self._at.count and after != self._at:
             events.insert(0, (None, chunk_line(StreamChunk("restart", node_name=self._name))))
         await deliver(events)
+        last = json.loads(lines[-1])
+        self._is_done = last["kind"] == "done"
+        self._is_at_pause = self._is_done and last["metadata"]["status"] == "paused"
         self._at = Position(after.attempt, after.is_saved, after.count + len(lines))

@@ -8,8 +8,10 @@ from typing import TypeAlias
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.messages import Message, ToolCall
 from meshflow._data.verdicts import check_verdict, denial
 from meshflow._engine.job import Job
+from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import InvalidInput
 from meshflow._util.json_values import require_shallow
 
@@ -40,12 +42,19 @@ class Answer:
 
 
 @attrs.frozen
+class Say:
+    """Amends the run's task."""
+
+    message: Message
+
+
+@attrs.frozen
 class Stop:
     """Ends the run for good."""
 
 
 Verdict: TypeAlias = Approve | Deny | Answer
-Input: TypeAlias = Verdict | Stop
+Input: TypeAlias = Verdict | Say | Stop
 
 Tally = Callable[[str, list[StreamChunk]], Mapping[str, int] | None]
 """Given a run's id and its saved stream, it counts what the client's own messages have of that."""
@@ -59,6 +68,8 @@ class Inputs:
     verdicts: Sequence[Verdict]
     answer_is_text: bool = attrs.field(default=False, kw_only=True)
     tally: Tally = attrs.field(default=lambda run_id, chunks: None, kw_only=True)
+    is_background: bool = attrs.field(default=False, kw_only=True)
+    """The rest of the run does not end with this client's connection."""
     must_end_well: bool = attrs.field(default=False, kw_only=True)
     """After an error or a refusal, the client would wait for its calls for ever."""
     then: Callable[[], Job] | None = attrs.field(default=None, kw_only=True)
@@ -72,7 +83,7 @@ def values_of(inputs: Iterable[Input], questions: Container[str]) -> dict[str, o
     """Returns what the journal saves for each call. `questions` has the ids of a Flow's."""
     values: dict[str, object] = {}
     for each in inputs:
-        if not isinstance(each, Stop):
+        if not isinstance(each, Say | Stop):
             try:
                 value = each.value if each.call_id in questions else _for_tool(each)
                 require_shallow("it", value)
@@ -93,3 +104,12 @@ def _for_tool(verdict: Verdict) -> object:
         )
     check_verdict(verdict.value)
     return verdict.value
+
+
+def with_approver(job: Job, options: RunOptions) -> RunOptions:
+    """If the job's client cannot give verdicts, and the server gives none, each is a denial."""
+    return options if job.can_answer or options.get("approve") else options | {"approve": _deny}
+
+
+async def _deny(call: ToolCall) -> str:
+    return "it needs a person's approval, which cannot be asked for in this chat"

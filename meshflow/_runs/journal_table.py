@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -14,24 +13,23 @@ from typing import Any, NoReturn, TypeVar
 import anyio
 import attrs
 
-from meshflow._data.files import File
 from meshflow._engine.job import Job
+from meshflow._engine.run import Run
 from meshflow._journal import queries, served_queries
 from meshflow._journal.database import StorageError, Transaction
-from meshflow._journal.encoding import FileSaver, load, load_message, save_message
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
 from meshflow._runs.errors import Conflict, UnknownRun, log_failure
-from meshflow._runs.inputs import Input, Stop, values_of
+from meshflow._runs.inputs import Input
 from meshflow._runs.log import LogWriter, chunk_line, log_id
+from meshflow._runs.rows import Rows
 from meshflow._runs.seen import SavedStream, saved_chunks, tally
 from meshflow._runs.store import RunLogs, StoreError, with_retries
 from meshflow._runs.table import (
     CHANGE,
-    JOB,
     OUTCOME,
     SHOWN,
     STREAM,
@@ -67,10 +65,11 @@ class JournalTable:
 
     def __init__(self, journal: Journal, logs: RunLogs, name: str, *, is_lasting: bool) -> None:
         self.outlives_process = is_lasting
-        self._writer = writer_of(journal)
+        self.writer = writer_of(journal)
         self._logs = logs
         self._name = name
-        self.lease_seconds = self._writer.lease
+        self.rows = Rows(self.writer, name)
+        self.lease_seconds = self.writer.lease
         # All the readers of one saved stream hold a single copy.
         self._streams = weakref.WeakValueDictionary[tuple[str, int], _Lines]()
         self._reading = anyio.Lock()
@@ -82,25 +81,34 @@ class JournalTable:
     ) -> JournalAttempt:
         return self._attempt(self.new_lease(run_id), None, is_attached)
 
-    async def create(self, attempt: ServedAttempt, owner: str, job: Job) -> None:
+    async def create(
+        self, attempt: ServedAttempt, owner: str, job: Job, *, if_first: Exception | None = None
+    ) -> bool:
         assert isinstance(attempt, JournalAttempt)
-        entries = _job_entries(job)
+        run_id, holder = attempt.run_id, attempt.recorder.lease.holder
 
-        def work(tx: Transaction) -> None:
-            served_queries.create(tx, self._name, attempt.run_id, owner, entries)
-            self._take(tx, attempt.recorder.lease, attempt.is_attached)
+        def work(tx: Transaction) -> bool:
+            if not self.rows.create(tx, run_id, owner, job):
+                return served_queries.last_holder(tx, self.rows.find(tx, run_id)) == holder
+            if if_first is not None and self.rows.find(tx, run_id).state != "queued":
+                raise if_first
+            taken = self.rows.take(tx, run_id, holder, is_attached=attempt.is_attached)
+            return isinstance(taken, Taken)
 
-        await self._writer.database.run(work)
+        return await self.writer.database.run(work)
 
     async def create_due(self, run_id: str, owner: str, job: Job) -> RunRow:
         """Add a row that waits for a worker."""
-        entries = _job_entries(job)
 
         def work(tx: Transaction) -> RunRow:
-            served_queries.create(tx, self._name, run_id, owner, entries)
-            return self._find(tx, run_id)
+            self.rows.create(tx, run_id, owner, job)
+            return self.rows.find(tx, run_id)
 
-        return await self._writer.database.run(work)
+        return await self.writer.database.run(work)
+
+    def fetcher(self, attempt: ServedAttempt, run: Run) -> Callable[[], Awaitable[None]]:
+        assert isinstance(attempt, JournalAttempt)
+        return attempt.recorder.refresh
 
     async def take(self, run_id: str, *verdicts: Input) -> JournalAttempt | RunRow:
         """With `verdicts`, this posts those first, and attaches the attempt to their sender."""
@@ -108,14 +116,14 @@ class JournalTable:
 
         def work(tx: Transaction) -> Taken | RunRow:
             if verdicts:
-                self._post(verdicts, lease.holder, tx, self._find(tx, run_id))
-            return self._take(tx, lease, bool(verdicts))
+                self.rows.post(verdicts, lease.holder, tx, self.rows.find(tx, run_id))
+            return self.rows.take(tx, run_id, lease.holder, is_attached=bool(verdicts))
 
-        found = await self._writer.database.run(work)
+        found = await self.writer.database.run(work)
         return found if isinstance(found, RunRow) else self._attempt(lease, found, bool(verdicts))
 
     def new_lease(self, run_id: str) -> Lease:
-        return Lease(self._writer, run_id, is_reserved=True)
+        return Lease(self.writer, run_id, is_reserved=True)
 
     def _attempt(self, lease: Lease, taken: Taken | None, is_attached: bool) -> JournalAttempt:
         recorder, number = Attempt(lease), 1 if taken is None else taken.attempt
@@ -137,14 +145,14 @@ class JournalTable:
             await anyio.sleep(self.lease_seconds / RENEWALS_PER_LEASE)
             with suppress(StorageError):
                 holder = attempt.recorder.lease.holder
-                await self._writer.database.run(
+                await self.writer.database.run(
                     partial(_extend, attempt, self.lease_seconds, holder)
                 )
 
     async def postpone(self, attempt: JournalAttempt) -> float:
         """Give up an attempt that has not begun. Returns the seconds until the next may."""
         seconds = self._delay_after(attempt)
-        await self._writer.database.run(partial(_extend, attempt, seconds, NOBODY))
+        await self.writer.database.run(partial(_extend, attempt, seconds, NOBODY))
         return seconds
 
     def _delay_after(self, attempt: JournalAttempt) -> float:
@@ -155,8 +163,8 @@ class JournalTable:
     # Changing a run
 
     async def post(self, run_id: str, *inputs: Input) -> RunRow:
-        row = await self.change(run_id, partial(self._post, inputs, os.urandom(8).hex()))
-        self._writer.poll(run_id)
+        row = await self.change(run_id, partial(self.rows.post, inputs, os.urandom(8).hex()))
+        self.writer.poll(run_id)
         return row
 
     async def finish(self, attempt: ServedAttempt, end: AttemptEnd) -> RunRow | None:
@@ -168,8 +176,11 @@ class JournalTable:
                 raise Conflict("another attempt has taken the run over")
             if row.state == "running":
                 is_delayed = CHANGE in entries and not row.is_stopped
-                state, ttl = "running" if is_delayed else end.state, self._writer.ttl
-                served_queries.settle(tx, row, state, end.pending, entries, ttl, attempt.by_worker)
+                state, ttl = "running" if is_delayed else end.state, self.writer.ttl
+                state = served_queries.settle(
+                    tx, row, state, end.pending, entries, ttl, attempt.by_worker
+                )
+                self.rows.end_turn(tx, row, state, end.for_next_turn)
                 if is_delayed:
                     _extend(attempt, self._delay_after(attempt), NOBODY, tx)
 
@@ -179,6 +190,8 @@ class JournalTable:
             attempt.is_forgotten = True
         except (StorageError, Conflict) as error:
             log_failure(f"recording the end of the run {attempt.run_id}", error)
+        if (turn := attempt.recorder.lease.turn) is not None:
+            self.writer.wake_line(turn.thread)
         if not (attempt.is_attached or (row and row.is_settled)):
             attempt.log.is_kept = False  # another attempt follows, so readers get no `done`
         await attempt.log.append(end.lines, "{}", is_last=True)
@@ -196,13 +209,13 @@ class JournalTable:
         """Apply `change` to the locked row, and return the row as it then is."""
 
         def work(tx: Transaction) -> RunRow:
-            change(tx, row := self._find(tx, run_id))
+            change(tx, row := self.rows.find(tx, run_id))
             return served_queries.find(tx, self._name, run_id) or row  # expired, if `ttl` is 0
 
-        return await self._writer.database.run(work)
+        return await self.writer.database.run(work)
 
     async def write(self, query: Callable[..., object], *args: object) -> None:
-        await self._writer.database.run(lambda tx: query(tx, *args))
+        await self.writer.database.run(lambda tx: query(tx, *args))
 
     # Reading
 
@@ -219,23 +232,21 @@ class JournalTable:
             lengths = {key: outcome.get(key) for key in ("logged", "saved")}
             return StoredRun(table=self, row=row, summary=summary, questions=asked, **lengths)
 
-        return await self._writer.database.run(work, writes=False)
+        return await self.writer.database.run(work, writes=False)
 
     async def row(self, run_id: str) -> RunRow:
-        return await self._writer.database.run(
-            lambda tx: self._find(tx, run_id, lock=False), writes=False
+        return await self.writer.database.run(
+            lambda tx: self.rows.find(tx, run_id, lock=False), writes=False
         )
 
     async def entry(self, run_id: str, key: str) -> Any:
-        return await self._writer.database.run(
+        return await self.writer.database.run(
             lambda tx: queries.run_entry(tx, run_id, key), writes=False
         )
 
     async def select(self, query: Callable[..., T], *args: object) -> T:
         """Call a query of `served_queries` about this node's runs."""
-        return await self._writer.database.run(
-            lambda tx: query(tx, self._name, *args), writes=False
-        )
+        return await self.writer.database.run(lambda tx: query(tx, self._name, *args), writes=False)
 
     async def read_saved_stream(self, row: RunRow) -> list[str] | None:
         async with self._reading:
@@ -254,30 +265,6 @@ class JournalTable:
     ) -> Poll:
         """The journal's own thread renews the leases of `held`."""
         return await self.select(served_queries.poll, followed, has_queue, self.lease_seconds)
-
-    # Within a transaction
-
-    def _find(self, tx: Transaction, run_id: str, *, lock: bool = True) -> RunRow:
-        if (row := served_queries.find(tx, self._name, run_id, lock=lock)) is None:
-            raise UnknownRun
-        return row
-
-    def _take(self, tx: Transaction, lease: Lease, is_attached: bool) -> Taken | RunRow:
-        row, seconds = self._find(tx, lease.run_id), self.lease_seconds
-        return served_queries.take(tx, row, lease.holder, seconds, is_attached=is_attached) or row
-
-    def _post(self, inputs: Sequence[Input], post_id: str, tx: Transaction, row: RunRow) -> None:
-        """`post_id` lets the transaction be repeated."""
-        questions = {each.call_id for each, _ in served_queries.questions(tx, row) if each.is_ask}
-        if values := values_of(inputs, questions):
-            if row.has_ended or row.is_stopped:
-                raise Conflict("the run has ended, or has been stopped")
-            firsts = [queries.answer(tx, row.id, *each, post_id) for each in values.items()]
-            if not any(firsts):
-                raise Conflict("the call has its verdict already, or has been withdrawn")
-            served_queries.wake(tx, row)
-        if Stop() in inputs:
-            served_queries.stop(tx, row)
 
 
 def _extend(attempt: JournalAttempt, seconds: float, next_holder: str, tx: Transaction) -> None:
@@ -306,24 +293,3 @@ def _entries_after(attempt: JournalAttempt, end: AttemptEnd) -> dict[str, object
         sent = chunks if attempt.stream.sent is None else attempt.stream.sent
         entries[SHOWN] = mark | {"counts": tally(sent) | Counter(attempt.shown)}
     return entries
-
-
-def _job_entries(job: Job) -> dict[str, object]:
-    """Each file is under the key that the run itself would give it, and so is stored once."""
-    files = FileSaver()
-    saved = attrs.asdict(job, recurse=False)
-    saved["task"] = job.task if (inputs := saved.pop("inputs")) is None else inputs
-    saved["history"] = [
-        {"files": []} | save_message(message, files.save) for message in job.history
-    ]
-    saved["files"] = files.save(job.files)
-    saved["timeout"] = job.timeout and min(job.timeout, sys.float_info.max)  # JSON has no infinity
-    return files.entries | {JOB: saved}
-
-
-def saved_job(entries: Mapping[str, Any]) -> Job:
-    saved = entries[JOB]
-    asked = {} if isinstance(saved["task"], str) else {"task": None, "inputs": saved["task"]}
-    history = [load_message(message, entries.__getitem__) for message in saved["history"]]
-    files = [File.from_dict(entries[key]) for key in saved["files"]]
-    return load(Job, saved, history=history, files=files, **asked)

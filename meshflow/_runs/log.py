@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -59,6 +60,14 @@ class LogWriter:
     async def create(self, owner: str, summary: str) -> None:
         await with_retries(self._logs.create, self.id, owner, summary)
         self.is_created = True
+
+    async def create_once(self, owner: str, summary: str) -> bool:
+        """Returns false if somebody else has created the log."""
+        creator = os.urandom(8).hex()
+        self.is_created = await with_retries(
+            self._logs.create_once, self.id, owner, summary, creator
+        )
+        return self.is_created
 
     async def append(self, lines: list[str], summary: str, *, is_last: bool = False) -> None:
         after, self.is_ending = self.length, is_last

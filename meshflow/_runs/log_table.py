@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Iterable, Iterator, Sequence
+import os
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 
 import anyio
 import attrs
@@ -13,11 +14,13 @@ from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.job import Job
+from meshflow._engine.run import Run
 from meshflow._journal.encoding import load
 from meshflow._journal.served_queries import Poll, RunRow
 from meshflow._nodes.options import RunOptions, recorder_of
+from meshflow._runs import stored_inbox
 from meshflow._runs.errors import Conflict, UnknownRun
-from meshflow._runs.inputs import Input, Stop
+from meshflow._runs.inputs import Input, Say, Stop
 from meshflow._runs.log import LOG_LOST, LogWriter, chunk_line, notes_in, read_log, to_line
 from meshflow._runs.store import LogHeader, RunLogs, StoreError, with_retries
 from meshflow._runs.table import AttemptEnd, ServedAttempt, StoredRun
@@ -52,8 +55,23 @@ class LogTable:
             is_attached=is_attached,
         )
 
-    async def create(self, attempt: ServedAttempt, owner: str, job: Job) -> None:
-        await attempt.log.create(owner, NEW_SUMMARY)
+    async def create(
+        self, attempt: ServedAttempt, owner: str, job: Job, *, if_first: Exception | None = None
+    ) -> bool:
+        if if_first is not None:
+            raise if_first
+        if job.key is None:
+            await attempt.log.create(owner, NEW_SUMMARY)
+        elif not await attempt.log.create_once(owner, NEW_SUMMARY):
+            return False
+        if job.takes_messages and not attempt.recorder.is_durable:
+            await with_retries(self._logs.inbox, attempt.run_id, 0, 0, False)
+        return True
+
+    def fetcher(self, attempt: ServedAttempt, run: Run) -> Callable[[], Awaitable[None]] | None:
+        """A journal that only `prepare` knows of could not keep them, so such a run takes none."""
+        is_durable = attempt.recorder.is_durable
+        return None if is_durable else stored_inbox.Fetcher(self._logs, attempt.log, run).fetch
 
     async def take(self, run_id: str) -> RunRow:
         """Nothing is saved from which to resume a run, so this ends one whose replica has died."""
@@ -63,9 +81,12 @@ class LogTable:
 
     async def post(self, run_id: str, *inputs: Input) -> RunRow:
         row = await self.take(run_id)
-        if not all(isinstance(each, Stop) for each in inputs):
+        if not all(isinstance(each, Say | Stop) for each in inputs):
             raise Conflict("the run cannot wait for a verdict")
-        if row.has_ended:
+        for each in inputs:
+            if isinstance(each, Say):
+                await stored_inbox.post(self._logs, run_id, each.message, os.urandom(8).hex())
+        if row.has_ended or Stop() not in inputs:
             return row
         if run_id not in self._alive:  # this replica obeys at once, even if the store is full
             await with_retries(self._logs.request_stop, run_id)
@@ -115,9 +136,15 @@ class LogTable:
     async def _end_abandoned(self, run_id: str, header: LogHeader) -> None:
         chunks = await read_log(self._logs, run_id)
         usage = load(Usage, json.loads(header.summary)["usage"]) + UNKNOWN_USAGE
-        lines = list(map(chunk_line, _closing_chunks(chunks, self._name, usage)))
+        left = await stored_inbox.left_in(self._logs, run_id)
+        for chunk in (chunk for chunk in chunks if chunk.kind == "message"):
+            left.pop(chunk.metadata["number"], None)
+        unread = {"unread": list(map(served_message, left.values()))} if left else {}
+        closing = list(_closing_chunks(chunks, self._name, usage))
+        closing[-1].metadata.update(unread)
+        lines = list(map(chunk_line, closing))
         notes = list(map(served_message, notes_in(chunks)))
-        summary = to_line(summary_of("failed", usage) | {"messages": notes})
+        summary = to_line(summary_of("failed", usage) | {"messages": notes} | unread)
         # If the store refuses this, another reader was quicker, or the replica is alive after all.
         await with_retries(self._logs.append, run_id, header.length, lines, summary, True)
 
@@ -137,9 +164,13 @@ def _closing_chunks(
     for (_, call_id), call in left_open.calls.items():
         data = {"tool": call.metadata["tool"], "call_id": call_id, **result_metadata("interrupted")}
         yield attrs.evolve(call, kind="tool_result", content="result unknown", metadata=data)
-    for node in reversed(left_open.nodes.values()):
-        text, data = "".join(node.parts), UNKNOWN_USAGE.to_dict()
-        yield attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=data)
+    yield from cancelled_nodes(left_open)
     yield error_chunk(GONE, "ReplicaLost", name, usage)
     outputs = {agent: "".join(node.parts) for agent, node in latest.items()}
     yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))
+
+
+def cancelled_nodes(left_open: OpenNodes) -> Iterator[StreamChunk]:
+    for node in reversed(left_open.nodes.values()):
+        text, data = "".join(node.parts), UNKNOWN_USAGE.to_dict()
+        yield attrs.evolve(node.start, kind="node_cancelled", content=text, metadata=data)

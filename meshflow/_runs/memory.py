@@ -11,6 +11,7 @@ import attrs
 
 from meshflow._runs.store import (
     LogHeader,
+    Posted,
     RunLogs,
     Store,
     StoreError,
@@ -34,6 +35,10 @@ class _Log:
     finished: bool = False
     stop_requested: bool = False
     grown: anyio.Event | None = None
+    inbox: dict[int, str] | None = None
+    """It has the unsettled messages by number, once it has been opened."""
+    posted: int = 0
+    is_inbox_closed: bool = False
 
     @property
     def leased(self) -> bool:
@@ -69,6 +74,11 @@ class _MemoryLogs(RunLogs):
         self._make_room(size)
         self._logs[run_id] = _Log(owner, anyio.current_time(), summary, size=size)
         self._size += size
+
+    async def create_once(self, run_id: str, owner: str, summary: str, creator: str) -> bool:
+        if is_new := self._find(run_id) is None:
+            await self.create(run_id, owner, summary)
+        return is_new
 
     async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
@@ -124,6 +134,26 @@ class _MemoryLogs(RunLogs):
     async def request_stop(self, run_id: str) -> None:
         if (log := self._find(run_id)) is not None:
             log.stop_requested = True
+
+    async def post(self, run_id: str, post_id: str, message: str, limit: int) -> Posted:
+        if (log := self._touch(run_id)) is None or log.is_inbox_closed:
+            return "ended"
+        if log.inbox is None or len(log.inbox) >= limit:
+            return "unopened" if log.inbox is None else "full"
+        self._make_room(len(message))
+        log.posted += 1
+        log.inbox[log.posted] = message
+        self._size, log.size = self._size + len(message), log.size + len(message)
+        return "accepted"
+
+    async def inbox(self, run_id: str, after: int, settled: int, closes: bool) -> dict[int, str]:
+        if (log := self._logs.get(run_id)) is None:
+            return {}
+        inbox = log.inbox = log.inbox or {}
+        log.is_inbox_closed |= closes
+        freed = sum(len(inbox.pop(number)) for number in list(inbox) if number <= settled)
+        self._size, log.size = self._size - freed, log.size - freed
+        return {number: message for number, message in inbox.items() if number > after}
 
     async def delete(self, run_id: str) -> None:
         if (log := self._logs.pop(run_id, None)) is not None:

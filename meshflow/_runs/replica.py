@@ -49,6 +49,7 @@ class ServiceConfig(abc.ABC):
     prepare_resume: Callable[[str, str], Any] | None
     queue: RunQueue | None
     debug: bool
+    enable: frozenset[str]
 
     @property
     @abc.abstractmethod
@@ -75,6 +76,9 @@ class Replica:
         self._tasks = tasks
         self._closing = anyio.Event()
         self._starting: set[str] = set()
+        self._waiting: set[str] = set()
+        """These runners wait in their threads' lines, and have no slot."""
+        self._freed = anyio.Event()
         self._is_renewing = False
         self._idle = anyio.CancelScope()
         """It is around the wait between two renewals, which a shutdown need not sit out."""
@@ -84,7 +88,7 @@ class Replica:
     @property
     def room(self) -> int:
         """How many more runs it would take."""
-        taken = len(self._starting) + len(self.runners)
+        taken = len(self._starting) + len(self.runners) - len(self._waiting)
         return 0 if self._closing.is_set() else max(self.config.max_runs - taken, 0)
 
     def has(self, run_id: str) -> bool:
@@ -101,10 +105,40 @@ class Replica:
         finally:
             self._starting.remove(run_id)
 
+    def refusal_of_turn(self) -> Refusal | None:
+        """Returns why a new turn cannot run now. This raises if it could not wait here either."""
+        if self.room:
+            return None
+        refusal = self._refusal("runs", self.config.max_runs)
+        if self._closing.is_set() or len(self._waiting) >= self.config.max_runs * FOLLOWERS_PER_RUN:
+            raise refusal
+        return refusal
+
+    @asynccontextmanager
+    async def _without_slot(self, run_id: str) -> AsyncIterator[None]:
+        self._waiting.add(run_id)
+        try:
+            yield
+            while not (self.room or self._closing.is_set()):
+                with anyio.move_on_after(timings.poll):
+                    await self._freed.wait()
+        finally:
+            self._waiting.remove(run_id)
+
     def launch(self, attempt: ServedAttempt, run: Run, *, could_pause: bool = False) -> Runner:
         debug, seen = self.config.debug, Seen(attempt.shown) if attempt.number else None
-        view = ClientView(run, attempt.run_id, debug=debug, could_pause=could_pause, seen=seen)
+        view = ClientView(
+            run,
+            attempt.run_id,
+            debug=debug,
+            could_pause=could_pause,
+            is_in_journal=not attempt.table.needs_log,
+            seen=seen,
+        )
         runner = self.runners[attempt.run_id] = Runner(attempt, view)
+        run.recorder.while_queued = partial(self._without_slot, runner.id)
+        if run.job.takes_messages:
+            run.inbox.fetch = attempt.table.fetcher(attempt, run)
         self._tasks.start_soon(self._keep, runner, name="meshflow served run")
         if not self._is_renewing:
             self._is_renewing = True
@@ -118,11 +152,20 @@ class Replica:
         if row.is_stopped and (runner := self.runners.get(row.id)) is not None:
             runner.stop(STOPPED)
 
+    async def hear(self, run_id: str) -> None:
+        """If the run waits here for an approver, have it look for a message that ends that wait."""
+        if (runner := self.runners.get(run_id)) is not None and runner.attempt.table.needs_log:
+            inbox = runner.run.inbox
+            if inbox.waits and inbox.fetch is not None:
+                await inbox.fetch()
+
     async def _keep(self, runner: Runner) -> None:
         try:
             await runner.main()
         finally:
             del self.runners[runner.id]
+            self._freed.set()
+            self._freed = anyio.Event()
             self.on_attempt_end(runner)
             if self._closing.is_set() and not self.runners:
                 self._idle.cancel()
@@ -148,6 +191,8 @@ class Replica:
                 held = [runner.attempt for runner in self.runners.values()]
                 for row in (await self.log_table.poll(held, ())).stopped:
                     self.obey(row)
+                for run_id in list(self.runners):
+                    await self.hear(run_id)
             for runner in self.runners.values():
                 runner.check()
         self._is_renewing = False

@@ -28,6 +28,7 @@ from meshflow._util.host import current_loop
 from meshflow._util.timings import timings
 
 MAX_LOG_BYTES = 64 * 2**20
+_IN_SUMMARY = (*SAID, "value", "unread", "next_run")
 STOPPED = "a client asked to stop"
 
 
@@ -142,10 +143,11 @@ class Runner:
         summary = summary_of(result.status, result.total_usage) | {"output": result.output}
         end = AttemptEnd(
             state="due" if result.status == "paused" and was_interrupted else result.status,
-            summary=summary | {k: v for k, v in done.metadata.items() if k in (*SAID, "value")},
+            summary=summary | {k: v for k, v in done.metadata.items() if k in _IN_SUMMARY},
             end_state=view.ending,
             lines=lines,
             pending=[call.id for call in result.pending],
+            for_next_turn=result.unread if "next_run" in done.metadata else (),
         )
         self.row = await self.attempt.table.finish(self.attempt, end)
 

@@ -2,44 +2,40 @@
 
 from __future__ import annotations
 
-import re
-import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import anyio
 import attrs
 
 from meshflow._data.files import checked_files
-from meshflow._data.messages import Message, ToolCall
+from meshflow._data.messages import Message
 from meshflow._engine.job import Job
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.queue import open_queue
 from meshflow._journal.schema import create_served_tables
 from meshflow._nodes.crew.crew import Crew, missing_inputs
-from meshflow._nodes.node import start
+from meshflow._nodes.node import start, work_of
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import Conflict, InvalidInput, ShuttingDown, UnknownRun
 from meshflow._runs.follower import Follower, Position
-from meshflow._runs.inputs import Input, Stop, Verdict
+from meshflow._runs.ids import RUN_ID, keyed_run_id, new_run_id
+from meshflow._runs.inputs import Input, Stop, Verdict, with_approver
 from meshflow._runs.log import notes_in, parse_lines, read_log
 from meshflow._runs.replica import Replica, ServiceConfig, open_replica
 from meshflow._runs.retries import Listing, RefusedTasks
 from meshflow._runs.runner import Runner
 from meshflow._runs.table import RunTable, StoredRun
+from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
     from meshflow._runs.dispatcher import Dispatcher
 
 MEMORY_TTL = 3600
 
-_RUN_ID = re.compile(r"[\w-]{24}", re.ASCII)
-
-
-def new_run_id() -> str:
-    run_id = secrets.token_urlsafe(18)
-    return new_run_id() if run_id.startswith("-") else run_id  # which a command takes for a flag
+_OF_A_TURN = ("thread", "when_busy", "replaces")
 
 
 class Runs:
@@ -64,38 +60,67 @@ class Runs:
     async def start(
         self, job: Job, owner: str, settings: RunOptions, *, attached: bool, durable: bool
     ) -> tuple[str, Runner | None]:
-        """Returns the run's id, and with `attached` its runner, which the caller must `leave`.
+        """Returns the run's id, and its runner if that is attached. The caller must `leave` that.
 
-        Without `durable`, the client could neither answer a pause nor read a resume. So a call
-        that needs approval is denied, and the run is spared the cost of a journal.
+        A repeat of a job's key has no runner. Without `durable`, the client could neither answer a
+        pause nor read a resume. So a call that needs approval is denied, and the run is spared the
+        cost of a journal, unless that is what lets all of an owner's text be forgotten.
         """
-        replica, table = self.replica, self._tables[0 if durable else -1]
-        if not durable:
-            settings["approve"] = settings.get("approve") or _deny
+        config, replica = self._config, self.replica
+        table = self._tables[0 if durable or "threads" in config.enable else -1]
         if not attached and settings.get("timeout") is None:
-            settings["timeout"] = self._config.background_timeout
-        asked, job = job, self._completed(await self._with_true_history(job, owner), settings)
-        attempt = table.new_attempt(run_id := new_run_id(), owner, settings, is_attached=attached)
-        # This comes before anything is stored, since it finds fault with the settings.
-        run = start(self._config.node, job, settings, attempt.recorder)
-        if self._config.queue is not None and durable and not attached:
-            self.dispatcher.pass_on(await self.dispatcher.table.create_due(run_id, owner, job))
+            settings["timeout"] = config.background_timeout
+        asked, job = job, await self._with_true_history(job, owner)
+        job = self._completed(job, settings, attached=attached, durable=durable)
+        run_id = new_run_id() if job.key is None else keyed_run_id(config.node.name, owner, job.key)
+        if job.key is not None and await self._exists(run_id):
             return run_id, None
-        with replica.slot(run_id):
-            await table.create(attempt, owner, job)
+        attempt = table.new_attempt(run_id, owner, settings, is_attached=attached)
+        # This comes before anything is stored, since it finds fault with the settings.
+        run = start(config.node, job, with_approver(job, settings), attempt.recorder)
+        if config.queue is not None and not (attached or table.needs_log):
+            self.dispatcher.pass_on(await self.dispatcher.table.create_due(run_id, owner, job))
+            self._after_turn(job)
+            return run_id, None
+        refusal = None if job.thread is None else replica.refusal_of_turn()
+        with replica.slot(run_id, is_limited=refusal is None):
+            is_reserved = await table.create(attempt, owner, job, if_first=refusal)
+            self._after_turn(job)
+            if not is_reserved:
+                return run_id, None
             runner = replica.launch(attempt, run, could_pause=durable and table.needs_log)
-        if job.message_key:
+        if job.message_key and job.thread is None:
             runner.on_first_call = Listing.under(replica.logs, owner, job.message_key).add
         if job.resends_refused:
             refused = RefusedTasks(replica.logs, owner)
             runner.on_refused_task = partial(refused.add, asked.task or "", asked.files)
         return run_id, runner if attached else None
 
+    async def _exists(self, run_id: str) -> bool:
+        """If this replica is creating that run just now, this waits for the outcome."""
+        while await self.get(run_id) is None:
+            if not self.replica.has(run_id):
+                return False
+            await anyio.sleep(timings.poll / 50)
+        return True
+
+    def _after_turn(self, job: Job) -> None:
+        if self._dispatcher is not None and job.may_stop_turns:
+            self._dispatcher.look()
+
+    async def retry(self, run: StoredRun) -> None:
+        """Resume a run that has failed or was stopped, in the background."""
+        if run.table.needs_log:
+            raise Conflict("the run is not in the journal, so it cannot be retried")
+        table = self.dispatcher.table
+        self.dispatcher.pass_on(await table.change(run.row.id, table.rows.retry))
+
     async def send(self, run_id: str, *inputs: Input) -> None:
         """Put `inputs` in the run's inbox. If they let it go on, it does so in the background."""
         for table in self._tables:
             with suppress(UnknownRun):
                 self.replica.obey(row := await table.post(run_id, *inputs))
+                await self.replica.hear(run_id)
                 return None if table.needs_log else self.dispatcher.pass_on(row)
         raise UnknownRun
 
@@ -108,7 +133,7 @@ class Runs:
         return await self.dispatcher.send_attached(run.row, verdicts, answer_is_text)
 
     async def get(self, run_id: str) -> StoredRun | None:
-        for table in self._tables if _RUN_ID.fullmatch(run_id) else ():
+        for table in self._tables if RUN_ID.fullmatch(run_id) else ():
             if (run := await table.read(run_id)) is not None:
                 return run
         return None
@@ -137,10 +162,12 @@ class Runs:
 
     async def _with_true_history(self, job: Job, owner: str) -> Job:
         """A client's history may hold a task that was refused, or lack calls that were made."""
+        if job.thread is not None:
+            return job
         history, notes = job.history, []
         if job.resends_refused:
             history = tuple(await RefusedTasks(self.replica.logs, owner).sift(history))
-        for dropped in await self.list(owner, job.message_key) if job.replaces else ():
+        for dropped in await self.list(owner, job.message_key) if job.drops_reply else ():
             with suppress(UnknownRun):
                 await self.send(dropped.row.id, Stop())
                 if (run := await self.until_settled(dropped.row.id)) is None:
@@ -153,30 +180,42 @@ class Runs:
             history = (*history, Message("user", job.task or ""), *notes)
         return job if history is job.history else attrs.evolve(job, history=history)
 
-    def _completed(self, job: Job, settings: RunOptions) -> Job:
-        """The server's own history replaces the client's, and its files come first."""
+    def _completed(self, job: Job, settings: RunOptions, *, attached: bool, durable: bool) -> Job:
+        """The server's own history and thread replace the client's, and its files come first."""
         node, task, inputs = self._config.node, job.task, job.inputs
         if isinstance(node, Crew):
             given = {**({} if task is None else {"task": task}), **(inputs or {})}
             if missing := missing_inputs(node, given):
                 raise InvalidInput(f"`inputs` lacks {missing}")
             inputs = {key: str(value) for key, value in given.items()}
+            task, _ = work_of(node, inputs)
         elif inputs is not None:
             raise InvalidInput("`inputs` is for a Crew; send `task`")
         elif not ((task := task or "").strip() or job.files):
             raise InvalidInput("without `files`, `task` is required, and must not be blank")
+        chosen: dict[str, Any] = {key: settings.get(key) for key in _OF_A_TURN if settings.get(key)}
+        if (
+            chosen.get("thread") and not durable
+        ):  # its client has the conversation, and sends it whole
+            chosen, settings["thread"] = {}, None
+        elif chosen.get("thread"):
+            job = attrs.evolve(
+                job, history=(), message_key="" if job.thread is None else job.message_key
+            )
+        elif job.thread is None:
+            chosen = {}
         return attrs.evolve(
             job,
+            **chosen,
+            is_background=not attached,
+            can_answer=durable,
+            takes_messages="messages" in self._config.enable,
             task=task,
             inputs=inputs,
             history=settings.get("history", job.history),
             files=(*checked_files(settings.get("files", ())), *job.files),
             timeout=settings.get("timeout"),
         )
-
-
-async def _deny(call: ToolCall) -> str:
-    return "it needs a person's approval, which cannot be asked for in this chat"
 
 
 @asynccontextmanager
@@ -188,6 +227,7 @@ async def open_runs(config: ServiceConfig) -> AsyncIterator[Runs]:
         if config.can_pause:
             journal = journal or stack.enter_context(Journal(":memory:", ttl=MEMORY_TTL))
             await writer_of(journal).database.run(create_served_tables)
+            writer_of(journal).has_thread_tables = True
         if config.queue is not None:
             queue = await stack.enter_async_context(open_queue(config.queue))
         replica = await stack.enter_async_context(open_replica(config))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar, TypeVarTuple
+from typing import Literal, TypeVar, TypeVarTuple
 
 import anyio
 import attrs
@@ -15,6 +15,8 @@ from meshflow._util.timings import timings
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+Posted = Literal["accepted", "unopened", "ended", "full"]
 
 READ_BYTES = 64 * 1024
 """A read ends once it has this much, since a reader whose client has stalled holds on to it."""
@@ -55,6 +57,10 @@ class RunLogs(abc.ABC):
         """Begin an empty log, with a lease."""
 
     @abc.abstractmethod
+    async def create_once(self, run_id: str, owner: str, summary: str, creator: str) -> bool:
+        """Like `create`, but this returns false if another `creator` has begun that log."""
+
+    @abc.abstractmethod
     async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
     ) -> bool:
@@ -83,6 +89,17 @@ class RunLogs(abc.ABC):
     @abc.abstractmethod
     async def request_stop(self, run_id: str) -> None:
         """Keep the request until the run's replica next renews its lease."""
+
+    @abc.abstractmethod
+    async def post(self, run_id: str, post_id: str, message: str, limit: int) -> Posted:
+        """Add a message to the run's inbox, unless that has `limit` unsettled ones."""
+
+    @abc.abstractmethod
+    async def inbox(self, run_id: str, after: int, settled: int, closes: bool) -> dict[int, str]:
+        """The messages past number `after`. The first call opens the inbox.
+
+        The first `settled` have been read or refused, and are dropped.
+        """
 
     @abc.abstractmethod
     async def delete(self, run_id: str) -> None:

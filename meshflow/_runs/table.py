@@ -6,13 +6,15 @@ it outlives the process, so only that table's runs can have a second attempt.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
 
+from meshflow._data.messages import Message
 from meshflow._engine.job import Job
 from meshflow._engine.recorder import RunRecorder
+from meshflow._engine.run import Run
 from meshflow._journal.rows import Question
 from meshflow._journal.served_queries import Poll, RunRow
 from meshflow._nodes.options import RunOptions
@@ -54,6 +56,8 @@ class AttemptEnd:
     """The events that the log still lacks. The last is `done`."""
     pending: Sequence[str] = ()
     """The ids of the calls that a paused attempt waits for."""
+    for_next_turn: Sequence[Message] = ()
+    """These unread messages start the thread's next turn."""
 
 
 @attrs.frozen(kw_only=True)
@@ -83,14 +87,23 @@ class RunTable(Protocol):
     ) -> ServedAttempt:
         """Returns a new run's first attempt. This stores nothing."""
 
-    async def create(self, attempt: ServedAttempt, owner: str, job: Job) -> None:
-        """Add the row, and reserve it for `attempt`."""
+    async def create(
+        self, attempt: ServedAttempt, owner: str, job: Job, *, if_first: Exception | None = None
+    ) -> bool:
+        """Add the row, and return whether it is reserved for `attempt`.
+
+        It is not if the job's key has a run already, or if a background turn is queued.
+        `if_first` is raised, and nothing is added, unless the run is a turn that must wait.
+        """
+
+    def fetcher(self, attempt: ServedAttempt, run: Run) -> Callable[[], Awaitable[None]] | None:
+        """Returns what brings the run the messages that other replicas have accepted."""
 
     async def take(self, run_id: str) -> ServedAttempt | RunRow:
         """Reserve the next attempt of a run that nobody holds. Otherwise this returns its row."""
 
     async def post(self, run_id: str, *inputs: Input) -> RunRow:
-        """Put `inputs` in the run's inbox. Raises `Conflict` if it can take no such verdict."""
+        """Put `inputs` in the run's inbox. Raises `Conflict` if it cannot take one."""
 
     async def finish(self, attempt: ServedAttempt, end: AttemptEnd) -> RunRow | None:
         """Save how the attempt ended, and log its `done`. Returns `None` if it is not saved."""

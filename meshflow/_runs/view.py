@@ -24,9 +24,11 @@ from meshflow._data.files import File, mention
 from meshflow._data.marks import shown_message
 from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, note_of, noted_id
+from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
 from meshflow._engine.run import Run
 from meshflow._runs.errors import NOBODY_MAY_ANSWER, log_failure, logger
+from meshflow._runs.ids import next_run_id
 from meshflow._util.json_values import snapshot
 
 SAID = ("messages", "transcript")
@@ -75,6 +77,10 @@ class RunView(Protocol):
         """Whether the nodes that are now being cancelled will go on."""
 
     @property
+    def waits(self) -> bool:
+        """Whether the response goes on after a pause, with the run's next attempt."""
+
+    @property
     def ending(self) -> EndState:
         """Ask for this only once the run has ended."""
 
@@ -97,9 +103,12 @@ class ClientView:
     debug: bool = attrs.field(default=False, kw_only=True)
     could_pause: bool = attrs.field(default=False, kw_only=True)
     """Whether it would wait for a person, if only its App took answers."""
+    is_in_journal: bool = attrs.field(default=False, kw_only=True)
     seen: Callable[[StreamChunk], bool] | None = attrs.field(default=None, kw_only=True)
     _calls: dict[str, bool] = attrs.field(factory=dict, init=False)
     """For each tool call that the chunks have shown, it says whether they show its agent too."""
+
+    waits = False
 
     def has_seen(self, chunk: StreamChunk) -> bool:
         return self.seen is not None and self.seen(chunk)
@@ -145,21 +154,29 @@ class ClientView:
             return chunk
         # A start's own time is replaced too, so that the times in one log never go backwards.
         head = chunk.kind, chunk.content, chunk.node_name, chunk.task_index
-        added = {"time": time.time(), **(self._messages() if chunk.is_done else {})}
+        added = {"time": time.time(), **(self._of_result() if chunk.is_done else {})}
         return StreamChunk(*head, chunk.metadata | added, node_id=chunk.node_id)
 
-    def _messages(self) -> dict[str, Any]:
-        """Returns the result's `messages`, and its `transcript` if that has more."""
+    def _of_result(self) -> dict[str, Any]:
+        """Returns what a served `done` has beside the engine's own."""
         result = self.run.result
         assert result is not None
         # An agent's own calls are in its `messages`, even those that it never came to announce.
         shown = self._calls | dict.fromkeys(call_ids(result.messages), True)
-        messages = list(map(served_message, _without_quiet_calls(result.messages, shown)))
-        said = {"messages": messages}
-        if result.transcript == result.messages:
-            return said
-        transcript = list(map(served_message, _without_quiet_calls(result.transcript, shown)))
-        return said if transcript == messages else said | {"transcript": transcript}
+        added = served_said(result.messages, result.transcript, shown)
+        if result.unread or self.run.job.takes_messages:
+            added["unread"] = list(map(served_message, result.unread))
+        # A thread in a journal that only `prepare` knows of is not the App's to go on with.
+        if (
+            result.unread
+            and result.status in FINISHED
+            and self.run.job.thread
+            and self.is_in_journal
+        ):
+            added["next_run"] = next_run_id(self.run_id)
+        if result.fatal_error is not None:
+            added["failure"] = attrs.asdict(self.failure(result.fatal_error))
+        return added
 
     def _made_safe(self, chunk: StreamChunk) -> StreamChunk:
         match chunk.kind:
@@ -220,6 +237,17 @@ class ClientView:
 def summary_of(status: str, usage: Usage) -> dict[str, Any]:
     """Returns what `GET /runs/{id}` says of a run that has no result."""
     return {"status": status, "usage": usage.to_dict(), "output": "", "messages": []}
+
+
+def served_said(
+    messages: list[Message], transcript: list[Message], shown: dict[str, bool]
+) -> dict[str, Any]:
+    """Returns the `messages`, and the `transcript` if that has more."""
+    said = {"messages": list(map(served_message, _without_quiet_calls(messages, shown)))}
+    if transcript == messages:
+        return said
+    more = list(map(served_message, _without_quiet_calls(transcript, shown)))
+    return said if more == said["messages"] else said | {"transcript": more}
 
 
 def served_message(message: Message) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+MAX_ID = 200
+
 
 def instance(name: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
@@ -59,3 +61,13 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if chosen not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
     return chosen
+
+
+def identifier(name: str, value: object) -> str:
+    """An id or a title that a person may have typed. The spaces around it are dropped."""
+    text = instance(name, value, str).strip()
+    if not (0 < len(text) <= MAX_ID and text.isprintable()):
+        raise ValueError(
+            f"{name} must be 1 to {MAX_ID} printable characters, not {text[:MAX_ID]!r}"
+        )
+    return text

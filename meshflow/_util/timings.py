@@ -39,6 +39,8 @@ class Timings:
     # The journal
     database_outage: float = 5
     """A run waits at least this long for a locked or absent database, however short its lease."""
+    line: float = 0.25
+    """A queued turn looks at its thread's line at least this often."""
     flow_idle: float = 1
     """The user's code stops keeping a run from pausing once it has made no call for this long."""
     replay_stall: float = 1

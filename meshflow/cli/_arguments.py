@@ -5,16 +5,18 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from meshflow._data.files import File
 from meshflow._journal.journal import checked_run_id
+from meshflow._util import checks
 from meshflow._util.extras import missing_extra
-from meshflow.cli import _demo, _runs
+from meshflow.cli import _demo, _runs, _threads
 from meshflow.cli._journal import VARIABLE
 from meshflow.cli._run import run
-from meshflow.cli._serve import serve, worker
+from meshflow.cli._serve import DEV_JOURNAL, dev, serve, worker
 from meshflow.cli._terminal import printable
 from meshflow.models._names import check_model, prefixes
 
@@ -31,6 +33,12 @@ def build_parser() -> argparse.ArgumentParser:
     _add_run(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
     summary = "list, show, answer and forget the runs in a journal"
     _add_runs(commands.add_parser("runs", help=summary, description=summary, allow_abbrev=False))
+    summary = "list, show and forget the threads in a journal"
+    _add_threads(
+        commands.add_parser("threads", help=summary, description=summary, allow_abbrev=False)
+    )
+    summary = "serve a node on this machine with all that a developer needs turned on"
+    _add_dev(commands.add_parser("dev", help=summary, description=summary, allow_abbrev=False))
     summary = "serve a node over HTTP, with a page to try it"
     _add_serve(commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False))
     summary = "run the background runs that `serve --temporal` has queued"
@@ -89,13 +97,22 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         "--journal",
         metavar="FILE",
         help="save the run in this SQLite file, or at a postgresql:// URL, and pause for approval "
-        f"(default with --run-id: ${VARIABLE})",
+        f"(default with --run-id or --thread: ${VARIABLE})",
     )
     parser.add_argument(
         "--run-id",
         metavar="ID",
         type=_run_id,
         help="the run's name in the journal; one that is there is resumed, and needs no TASK",
+    )
+    parser.add_argument(
+        "--thread",
+        metavar="ID",
+        type=_identifier,
+        help="make the run the next turn of this conversation in the journal",
+    )
+    parser.add_argument(
+        "--owner", metavar="NAME", type=_identifier, help="whose run and thread it is"
     )
     _add_backend(parser)
 
@@ -105,15 +122,7 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION")
 
     def add(name: str, action: _runs.Action, summary: str) -> argparse.ArgumentParser:
-        # With no defaults of its own, it keeps the flags that came before its name.
-        added = actions.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            allow_abbrev=False,
-            argument_default=argparse.SUPPRESS,
-        )
-        added.set_defaults(action=action)
+        added = _add_action(actions, name, action, summary)
         if name != "list":
             added.add_argument("run_id", metavar="RUN", type=_run_id)
         return added
@@ -138,6 +147,67 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
         each.add_argument("--status", help="only the runs with this status, such as paused")
 
 
+def _add_action(
+    actions: Any, name: str, action: _runs.Action, summary: str
+) -> argparse.ArgumentParser:
+    # With no defaults of its own, it keeps the flags that came before its name.
+    added: argparse.ArgumentParser = actions.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    added.set_defaults(action=action)
+    return added
+
+
+def _add_threads(parser: argparse.ArgumentParser) -> None:
+    add = partial(_add_action, parser.add_subparsers(metavar="ACTION"))
+    listing = add("list", _threads.list_threads, "one line for each thread (the default)")
+    show = add("show", _threads.show, "one thread's turns, and the calls that they wait for")
+    forget = add("forget", _threads.forget, "delete a thread, or all that an owner has")
+    show.add_argument("thread", metavar="THREAD", type=_identifier)
+    which = forget.add_mutually_exclusive_group(required=True)
+    which.add_argument("thread", metavar="THREAD", type=_identifier, nargs="?", default=None)
+    which.add_argument(
+        "--all", action="store_true", default=False, help="every thread and run of --owner"
+    )
+    for each in (parser, listing, show, forget):
+        each.add_argument(
+            "--journal", metavar="FILE", help=f"or a postgresql:// URL (default: ${VARIABLE})"
+        )
+        each.add_argument("--owner", metavar="NAME", type=str.strip, help="whose threads")
+    for each in (parser, listing, show):
+        each.add_argument("--json", action="store_true", help="print one a line, as JSON")
+    for each in (parser, listing):
+        each.add_argument("--limit", metavar="N", type=_count, help="the latest N (default: 50)")
+    parser.set_defaults(command=_runs.runs, action=_threads.list_threads, limit=50)
+
+
+def _add_dev(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=dev, redis=None, temporal=None, task_queue=None, fast=False)
+    _add_target(parser)
+    _add_port(parser)
+    parser.add_argument(
+        "--journal", metavar="FILE", help=f"(default: the App's, else {DEV_JOURNAL})"
+    )
+    parser.add_argument(
+        "--owner",
+        metavar="NAME",
+        type=_identifier,
+        default="dev",
+        help="every caller (default: dev)",
+    )
+    _add_backend(parser)
+
+
+def _add_port(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--port", type=_port, default=8000, help="0 picks a free one (default: 8000)"
+    )
+
+
 def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=serve)
     parser.add_argument(
@@ -145,8 +215,9 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         default="127.0.0.1",
         help="any but a loopback address needs $MESHFLOW_TOKEN (default: 127.0.0.1)",
     )
+    _add_port(parser)
     parser.add_argument(
-        "--port", type=_port, default=8000, help="0 picks a free one (default: 8000)"
+        "--owner", metavar="NAME", type=_identifier, help="make every caller this one owner"
     )
     parser.add_argument(
         "--approvals", action="store_true", help="let a run's owner answer its waiting calls"
@@ -166,11 +237,22 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
     _add_app(parser)
 
 
-def _add_app(parser: argparse.ArgumentParser) -> None:
+def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="MODULE:NAME",
         help="a node or an App, from a module in the current folder",
+    )
+
+
+def _add_app(parser: argparse.ArgumentParser) -> None:
+    _add_target(parser)
+    parser.add_argument(
+        "--enable",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also serve threads, messages or retry; give it once for each",
     )
     parser.add_argument(
         "--journal",
@@ -215,6 +297,13 @@ def _task(text: str) -> str:
 def _run_id(text: str) -> str:
     try:
         return checked_run_id(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _identifier(text: str) -> str:
+    try:
+        return checks.identifier("it", text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

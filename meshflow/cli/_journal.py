@@ -1,10 +1,11 @@
-"""What `run` and `runs` share: opening the journal, and saying what a run waits for."""
+"""What `run`, `runs` and `threads` share: opening the journal, and telling of what it has."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from meshflow._data.errors import MeshflowError, describe
@@ -53,3 +54,13 @@ def how_to_answer(journal: str | None, run_id: str, question: Question) -> Itera
         yield f"{caller} wants to call {exact(question.tool)} with {arguments}"
     for verdict in [["--value", "JSON"]] if question.is_ask else [["--approve"], ["--deny"]]:
         yield "  " + command_line(journal, ["runs", "answer", *verdict], [run_id, question.call_id])
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def when(time: float) -> str:
+    return datetime.fromtimestamp(time).astimezone().isoformat(" ", "seconds")

@@ -59,6 +59,10 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
         display, options = Approvals(_choose_display(arguments)), RunOptions(files=arguments.files)
         if journal is not None:
             options.update({"journal": journal, "run_id": arguments.run_id})
+            if arguments.thread is not None:
+                options["thread"] = arguments.thread
+            if arguments.owner is not None:
+                options["owner"] = arguments.owner
         elif can_ask():
             options["approve"] = display.approve
         stream = _open_stream(arguments, node, options)
@@ -94,6 +98,8 @@ def _open_stream(
 ) -> Stream[StreamChunk]:
     if (start := saved_start(options.get("journal"), arguments)) is not None:
         options.update({"files": start.files, "model": _choose_model(arguments, node)})
+        if start.thread is not None and arguments.thread is None:
+            options.update({"thread": start.thread, "owner": options.get("owner", start.owner)})
         if isinstance(node, Crew) and start.inputs is not None:
             return node.kickoff_stream(start.inputs, **options)
         return node.stream_chunks(start.task, **options)
@@ -110,7 +116,7 @@ def _open_stream(
     if arguments.input:
         raise ValueError(f"--input is for a Crew, and {node.name} is not one")
     if arguments.task is None and not arguments.files:
-        if "journal" in options:
+        if "journal" in options and "thread" not in options:
             raise ValueError(
                 f"the journal has no run {arguments.run_id!r}; give a TASK to start it"
             )
@@ -191,7 +197,7 @@ async def _show(
 @contextmanager
 def journal_for(arguments: argparse.Namespace) -> Iterator[Journal | None]:
     """Open the journal, if the flags ask for one. A missing `arguments.run_id` is made up."""
-    if arguments.journal is None and arguments.run_id is None:
+    if all(vars(arguments)[flag] is None for flag in ("journal", "run_id", "thread", "owner")):
         yield None
         return
     with open_journal(arguments.journal, must_exist=False) as journal:

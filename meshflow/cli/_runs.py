@@ -6,7 +6,6 @@ import argparse
 import json
 import sys
 from collections.abc import Awaitable, Callable
-from datetime import datetime
 from typing import Any
 
 import anyio
@@ -16,7 +15,7 @@ from meshflow._data.verdicts import denial
 from meshflow._journal.journal import Journal, details_of, start_of
 from meshflow._journal.rows import Question, RunInfo
 from meshflow.cli import _exits
-from meshflow.cli._journal import how_to_answer, open_journal
+from meshflow.cli._journal import how_to_answer, open_journal, print_table, when
 from meshflow.cli._terminal import exact, one_line, say
 
 Action = Callable[[Journal, argparse.Namespace], Awaitable[int]]
@@ -47,10 +46,8 @@ async def list_runs(journal: Journal, arguments: argparse.Namespace) -> int:
     rows = [("RUN", "STATUS", "PENDING", "TOKENS", "UPDATED")]
     for info, questions in found:
         numbers = str(len(questions)), str(info.usage.tokens)
-        rows.append((exact(info.id), info.status, *numbers, _when(info)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append((exact(info.id), info.status, *numbers, when(info.updated)))
+    print_table(rows)
     return _exits.OK
 
 
@@ -68,7 +65,7 @@ async def show(journal: Journal, arguments: argparse.Namespace) -> int:
     print(f"run      {exact(info.id)}")
     print(f"task     {one_line(task)}")
     print(f"status   {info.status}")
-    print(f"updated  {_when(info)}")
+    print(f"updated  {when(info.updated)}")
     print(f"usage    {usage.tokens} tokens in {usage.requests} requests{cost}")
     for each in questions:
         print("", *how_to_answer(arguments.journal, info.id, each), sep="\n")
@@ -120,10 +117,6 @@ def _verdict(arguments: argparse.Namespace) -> object:
 
 def _unknown(run_id: str) -> LookupError:
     return LookupError(f"the journal has no run {run_id!r}")
-
-
-def _when(info: RunInfo) -> str:
-    return datetime.fromtimestamp(info.updated).astimezone().isoformat(" ", "seconds")
 
 
 def _as_dict(info: RunInfo, questions: list[Question]) -> dict[str, Any]:

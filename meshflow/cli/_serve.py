@@ -8,7 +8,7 @@ import logging
 import os
 import signal
 import socket
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -29,11 +29,22 @@ if TYPE_CHECKING:
     from meshflow.serve import App
 
 
+DEV_JOURNAL = "meshflow.db"
+
+
 def serve(arguments: argparse.Namespace) -> int:
     host = arguments.host.strip().strip("[]").lower()
+    flags = {"debug": arguments.debug, "owners_may_answer": arguments.approvals}
+    return _serve_on(host, arguments, **flags)
+
+
+def dev(arguments: argparse.Namespace) -> int:
+    return _serve_on("127.0.0.1", arguments, dev_journal=DEV_JOURNAL, debug=True)
+
+
+def _serve_on(host: str, arguments: argparse.Namespace, **flags: Any) -> int:
     token = os.environ.get("MESHFLOW_TOKEN", "").strip()
-    flags = {"token": token, "debug": arguments.debug, "owners_may_answer": arguments.approvals}
-    with served_app(arguments, **flags) as app:
+    with served_app(arguments, token=token, owner=arguments.owner, **flags) as app:
         _check(app, host)
         check_models(app)
         logging.basicConfig(format=LOG_FORMAT)

@@ -29,12 +29,18 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
 @contextmanager
-def served_app(arguments: argparse.Namespace, **changes: Any) -> Iterator[App]:
-    """`changes` are settings of the App, each of which is ignored if it is not set."""
+def served_app(
+    arguments: argparse.Namespace, dev_journal: str | None = None, **changes: Any
+) -> Iterator[App]:
+    """`changes` are settings of the App, each of which is ignored if it is not set.
+
+    With `dev_journal`, everything is enabled, and that is the journal unless another is given.
+    """
     with ExitStack() as stack:
         try:
             from meshflow.serve import App
             from meshflow.serve._app import config_of, configure
+            from meshflow.serve._config import FEATURES
 
             if arguments.redis is not None:
                 from meshflow.serve.redis import RedisStore
@@ -45,9 +51,14 @@ def served_app(arguments: argparse.Namespace, **changes: Any) -> Iterator[App]:
             app = target if isinstance(target, App) else App(target)
             changes["fast"] = arguments.fast
             changes["queue"] = _queue(arguments, config_of(app).queue)
-            needs_journal = changes["queue"] and config_of(app).journal is None
+            if dev_journal is None:
+                changes["enable"] = [*config_of(app).enable, *arguments.enable]
+            else:
+                changes |= {"enable": FEATURES, "owners_may_answer": not config_of(app).may_answer}
+            needs_journal = (changes["queue"] or dev_journal) and config_of(app).journal is None
             if arguments.journal is not None or needs_journal:
-                journal = open_journal(arguments.journal, must_exist=False)
+                location = dev_journal if arguments.journal is None else arguments.journal
+                journal = open_journal(location, must_exist=False)
                 changes["journal"] = stack.enter_context(journal)
             try:
                 configure(app, **{name: value for name, value in changes.items() if value})

@@ -1,10 +1,19 @@
 """Runs that outlive a crash, a deploy or a wait for a person. docs/durable.md is the guide."""
 
-from meshflow._data.errors import RunChanged, RunPaused, RunTaken
+from meshflow._data.errors import RunChanged, RunPaused, RunTaken, ThreadBusy
 from meshflow._journal.journal import Journal
-from meshflow._journal.rows import RunInfo
+from meshflow._journal.rows import RunInfo, ThreadInfo, Turn
 from meshflow._util.exports import export_all as _export_all
 
-__all__ = ["Journal", "RunChanged", "RunInfo", "RunPaused", "RunTaken"]
+__all__ = [
+    "Journal",
+    "RunChanged",
+    "RunInfo",
+    "RunPaused",
+    "RunTaken",
+    "ThreadBusy",
+    "ThreadInfo",
+    "Turn",
+]
 
 _export_all(__name__)

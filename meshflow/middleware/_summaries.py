@@ -28,6 +28,8 @@ _FAULTS = {
 }
 _SHORTEST_TO_SPLIT = 2000
 
+KEPT_IN_THREAD = 16
+"""A thread keeps this many, since each agent of a team may cut at a place of its own."""
 MAX_CHARACTERS = 8_000_000
 _PER_ENTRY = 200
 """What an entry counts as beside its text, so that short summaries are bounded too."""
@@ -94,28 +96,43 @@ class Summaries:
             return ""
         if lines == self._lines:
             return self._summary
+        digest, in_thread = (
+            _digest(lines),
+            f"Trim {type(self._summarizer).__name__} {self._summarizer.name}",
+        )
+        if (summary := (ctx.recall(in_thread) or {}).get(digest)) is None:
+            summary = await self._new(lines, ctx, room, ctx.recall(in_thread) or {})
+            kept = [*(ctx.recall(in_thread) or {}).items(), (digest, summary)]
+            ctx.remember(in_thread, dict(kept[-KEPT_IN_THREAD:]))
+        self._lines, self._summary = lines, summary
+        return self._summary
+
+    async def _new(
+        self, lines: list[str], ctx: AgentContext[Any], room: int, kept: dict[str, str]
+    ) -> str:
+        """`kept` has the latest summaries of the run's thread, by digest."""
         if self._audience is None:
             self._audience = _audience(self._summarizer, ctx.deps)
-        digests = list(_digests(self._audience, lines))
+        audience = self._audience
+        key = audience + _digest(lines).encode()
 
         async def make() -> str:
-            return await self._in_parts(self._news(lines, digests), ctx, room)
+            return await self._in_parts(self._news(lines, audience, kept), ctx, room)
 
         async def _summarize() -> str:  # journals know the step by this name
-            return await self._cache.get_or_make(digests[-1], make)
+            return await self._cache.get_or_make(key, make)
 
         # A cached summary goes into the journal too, since another process may resume the run.
         summary: str = await ctx.step(_summarize, key=self._key(room, "\n".join(lines)))
         if not summary.strip():  # an earlier release saved blank ones
             summary = await _summarize()
-        self._cache.put(digests[-1], summary)
-        self._lines, self._summary = lines, summary
+        self._cache.put(key, summary)
         return summary
 
-    def _news(self, lines: list[str], digests: list[bytes]) -> str:
+    def _news(self, lines: list[str], audience: bytes, kept: dict[str, str]) -> str:
         """The latest summary that there is of some of `lines`, and the lines after those."""
-        for count in range(len(lines), 0, -1):
-            if (summary := self._cache.get(digests[count - 1])) is not None:
+        for count, digest in reversed(list(enumerate(_digests(lines), 1))):
+            if summary := kept.get(digest) or self._cache.get(audience + digest.encode()):
                 return "\n".join([f"user: {SUMMARY}{summary}", *lines[count:]])
         return "\n".join(lines)
 
@@ -178,12 +195,20 @@ def _audience(summarizer: Node[Any], deps: object) -> bytes:
         return os.urandom(32)
 
 
-def _digests(audience: bytes, lines: list[str]) -> Iterator[bytes]:
-    """One for each line, which covers all the lines up to it."""
-    digest = audience
+def _digest(lines: list[str]) -> str:
+    return hashlib.sha256(b"".join(map(_framed, lines))).hexdigest()
+
+
+def _digests(lines: list[str]) -> Iterator[str]:
+    """The `_digest` of the first line, that of the first two, and so on."""
+    so_far = hashlib.sha256()
     for line in lines:
-        data = line.encode(errors="surrogatepass")
-        yield (digest := hashlib.sha256(digest + hashlib.sha256(data).digest()).digest())
+        so_far.update(_framed(line))
+        yield so_far.hexdigest()
+
+
+def _framed(line: str) -> bytes:
+    return line.encode(errors="surrogatepass") + b"\xff"  # UTF-8 never has that byte
 
 
 def _lines(messages: Sequence[Message]) -> Iterator[str]:

@@ -15,6 +15,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from meshflow._data.errors import (
+    InboxFull,
+    LineFull,
+    RunEnded,
+    ThreadBusy,
+    TurnRefused,
+    UnknownTurn,
+)
 from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
@@ -25,14 +33,16 @@ from meshflow._runs.memory import MemoryStore
 from meshflow._runs.service import Runs, open_runs
 from meshflow._runs.store import Store, StoreError
 from meshflow._runs.table import StoredRun
+from meshflow._runs.threads import Threads
 from meshflow._util import checks
+from meshflow.serve import _thread_routes as thread_routes
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume
 from meshflow.serve._frontends.ag_ui import AgUi
-from meshflow.serve._frontends.chunks import Chunks, read_answer
+from meshflow.serve._frontends.chunks import Chunks, read_answer, read_message
 from meshflow.serve._frontends.front_end import FrontEnd
 from meshflow.serve._frontends.openai import ChatCompletions, models
 from meshflow.serve._frontends.vercel import Vercel
-from meshflow.serve._handler import Handler
+from meshflow.serve._handler import Handler, reading_along
 from meshflow.serve._page import routes as page
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.run_responses import Following
@@ -40,12 +50,19 @@ from meshflow.serve._web.uploads import Uploads
 
 FRONT_ENDS: tuple[type[FrontEnd], ...] = (Chunks, AgUi, Vercel, ChatCompletions)
 
-_STATUSES: dict[type, int] = {
+_STATUSES: dict[type[Exception], int] = {
     errors.InvalidPosition: 400,
     errors.UnknownRun: 404,
+    errors.UnknownThread: 404,
+    UnknownTurn: 404,
     errors.Conflict: 409,
+    RunEnded: 409,
+    ThreadBusy: 409,
+    TurnRefused: 409,
     errors.InvalidInput: 422,
     errors.Busy: 429,
+    InboxFull: 429,
+    LineFull: 429,
     errors.ShuttingDown: 503,
 }
 
@@ -69,6 +86,8 @@ class App:
         may_answer: Given a request, the run's owner and a waiting call, returns `True` if that
             request may give the verdict. Without it nobody may.
         queue: A `TemporalQueue`, whose workers then run the background runs.
+        enable: What else is served: `threads`, `messages` or `retry`. All but `messages` need a
+            journal.
         debug: Show clients the text of exceptions.
         fast: As for `Connections`, which the App opens for its runs to share.
     """
@@ -89,6 +108,7 @@ class App:
         prepare_resume: PrepareResume | None = None,
         may_answer: MayAnswer | None = None,
         queue: RunQueue | None = None,
+        enable: Iterable[str] = (),
         debug: bool = False,
         fast: bool = False,
     ) -> None:
@@ -106,13 +126,14 @@ class App:
             prepare_resume=prepare_resume,
             may_answer=may_answer,
             queue=queue,
+            enable=enable,
             debug=debug,
             fast=fast,
         )
         self._current: Runs | None = None
         self._uploads = Uploads()
         self._created = int(time.time())
-        refused = (HTTPException, errors.Refusal, StoreError, StorageError)
+        refused = (HTTPException, *_STATUSES, StoreError, StorageError)
         self._starlette = Starlette(
             routes=[
                 *(Route(each.path, self._post(each), methods=["POST"]) for each in FRONT_ENDS),
@@ -120,6 +141,11 @@ class App:
                 Route("/runs/{id}", self._delete_run, methods=["DELETE"]),
                 Route("/runs/{id}/events", self._get_events, methods=["GET"]),
                 Route("/runs/{id}/answers", self._post_answer, methods=["POST"]),
+                Route("/runs/{id}/messages", self._post_message, methods=["POST"]),
+                Route("/runs/{id}/retry", self._post_retry, methods=["POST"]),
+                Route("/threads", self._get_threads, methods=["GET"]),
+                Route("/threads/{id:path}", self._on_thread, methods=["GET", "PATCH", "DELETE"]),
+                Route("/vercel/{id:path}/stream", self._get_open_turn, methods=["GET"]),
                 Route("/node", self._get_node, methods=["GET"]),
                 Route("/v1/models", self._get_models, methods=["GET"]),
                 Route("/", page.index, methods=["GET"]),
@@ -171,8 +197,43 @@ class App:
         config = self._config
         owner, settings = await config.settings_for(request)
         body = await self._uploads.read_json(request, config.max_body_bytes, is_chat=kind.is_chat)
-        front_end = kind(config.node.name, can_pause=config.can_pause)
-        return Handler(config, self._runs, request, owner, settings, front_end), body
+        return Handler(config, self._runs, request, owner, settings, self._front_end(kind)), body
+
+    def _front_end(self, kind: type[FrontEnd]) -> FrontEnd:
+        config = self._config
+        return kind(
+            config.node.name, can_pause=config.can_pause, has_threads="threads" in config.enable
+        )
+
+    # Routes for the owner of a thread
+
+    async def _get_threads(self, request: Request) -> Response:
+        if not (owner := await self._caller(request, "threads")):
+            raise HTTPException(403, thread_routes.EVERYBODY)
+        return await thread_routes.list_threads(Threads(self._runs, owner), request)
+
+    async def _on_thread(self, request: Request) -> Response:
+        threads = Threads(self._runs, await self._caller(request, "threads"))
+        if request.method == "PATCH":
+            return await thread_routes.rename_thread(threads, request, await self._body(request))
+        if request.method == "DELETE":
+            return await thread_routes.delete_thread(threads, request)
+        return await thread_routes.get_thread(threads, request)
+
+    async def _get_open_turn(self, request: Request) -> Response:
+        threads = Threads(self._runs, await self._caller(request, "threads"))
+        if (run := await threads.open_run(thread_routes.thread_id(request))) is None:
+            return Response(None, 204)
+        return reading_along(self._runs, run, self._front_end(Vercel), waits=True)
+
+    async def _caller(self, request: Request, feature: str | None = None) -> str:
+        owner, _ = await self._config.settings_for(request)
+        if feature is not None:
+            self._config.require(feature)
+        return owner
+
+    async def _body(self, request: Request) -> object:
+        return await self._uploads.read_json(request, self._config.max_body_bytes, is_chat=False)
 
     # Routes about the node
 
@@ -195,6 +256,15 @@ class App:
         await self._runs.send(run_id, Stop())
         return json_response({"id": run_id}, 202)
 
+    async def _post_message(self, request: Request) -> Response:
+        run_id = (await self._find(request, "messages")).row.id
+        await self._runs.send(run_id, read_message(await self._body(request)))
+        return json_response({"id": run_id}, 202)
+
+    async def _post_retry(self, request: Request) -> Response:
+        await self._runs.retry(run := await self._find(request, "retry"))
+        return json_response({"id": run.row.id}, 202)
+
     async def _get_events(self, request: Request) -> Response:
         run, after = await self._find(request), request.headers.get("last-event-id", "").strip()
         if not self._runs.has_more(run, after):
@@ -205,8 +275,8 @@ class App:
         run = await self._find(request)
         return json_response(await page.render_markdown(run.summary["output"]))
 
-    async def _find(self, request: Request) -> StoredRun:
-        owner, _ = await self._config.settings_for(request)
+    async def _find(self, request: Request, feature: str | None = None) -> StoredRun:
+        owner = await self._caller(request, feature)
         run = await self._runs.get(request.path_params["id"])
         if run is None or run.row.owner != owner:
             raise errors.UnknownRun
@@ -214,9 +284,8 @@ class App:
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, errors.Refusal):
-        headers = {"Retry-After": "1"} if isinstance(error, errors.Busy) else None
-        error = HTTPException(_STATUSES[type(error)], str(error), headers)
+    if (status := _STATUSES.get(type(error))) is not None:
+        error = HTTPException(status, str(error), {"Retry-After": "1"} if status == 429 else None)
     elif not isinstance(error, HTTPException):
         errors.log_failure("a request", error)
         what = "run log" if isinstance(error, StoreError) else "journal"

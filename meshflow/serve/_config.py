@@ -16,6 +16,7 @@ from meshflow._journal.journal import Journal, is_in_memory
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
+from meshflow._runs.errors import not_enabled
 from meshflow._runs.memory import MemoryStore
 from meshflow._runs.replica import ServiceConfig
 from meshflow._runs.store import Store
@@ -23,17 +24,25 @@ from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._names import check_default_model
 
+FEATURES = ("threads", "messages", "retry")
+
 
 class RunSettings(RunOptions, total=False):
-    """What an App's `prepare` returns: any keywords of a run, and its owner."""
+    """What an App's `prepare` returns: any keywords of a run.
 
-    owner: str
-    """Only requests with the same owner can read or stop the run."""
+    Only requests with the same `owner` can read or stop that run.
+    """
 
 
 Prepare = Callable[[Request], RunSettings | Awaitable[RunSettings]]
 PrepareResume = Callable[[str, str], RunSettings | Awaitable[RunSettings]]
 MayAnswer = Callable[[Request, str, ToolCall], bool | Awaitable[bool]]
+
+
+def _features(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(
+        checks.choice("enable", name, FEATURES) for name in checks.each("enable", names, str)
+    )
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -47,8 +56,11 @@ class Config(ServiceConfig):
     max_body_bytes: int
     may_answer: MayAnswer | None
     fast: bool
+    enable: frozenset[str] = attrs.field(converter=_features)
     owners_may_answer: bool = False
     """The command's `--approvals`."""
+    owner: str | None = None
+    """The command's `--owner`, which makes every caller that one."""
     access: AccessPolicy = attrs.field(init=False)
     connections: Connections = attrs.field(init=False)
     """Open for the App's lifespan."""
@@ -74,6 +86,8 @@ class Config(ServiceConfig):
             checks.instance("journal", self.journal, Journal)
         if self.queue is not None:
             checks.instance("queue", self.queue, RunQueue)  # type: ignore[type-abstract]
+        for name in sorted(self.enable - {"messages"}) if self.journal is None else ():
+            raise ValueError(f"an App that enables {name} needs a journal=")
         if self.can_pause or self.queue is not None:
             self._check_durability()
 
@@ -129,7 +143,12 @@ class Config(ServiceConfig):
         if self.can_pause and (given.get("journal") or given.get("run_id")):
             raise ValueError(f"this App journals its runs itself, so {source} must give no other")
         settings = given | {"connections": given.get("connections") or self.connections}
-        return checks.instance("owner", settings.pop("owner", ""), str), settings
+        owner = checks.instance("owner", settings.pop("owner", ""), str)
+        return owner if self.owner is None else self.owner, settings
+
+    def require(self, feature: str) -> None:
+        if feature not in self.enable:
+            raise HTTPException(404, not_enabled(feature))
 
     async def allows(self, request: Request, caller: str, owner: str, call: ToolCall) -> bool:
         """Returns whether `caller` may give the verdict on a call of `owner`'s run."""

@@ -17,6 +17,7 @@ from meshflow._runs.catching_up import catch_up, gone, next_run, note_next_run
 from meshflow._runs.errors import NOBODY_MAY_ANSWER, Conflict, UnknownRun, log_failure
 from meshflow._runs.follower import Follower
 from meshflow._runs.inputs import Inputs, Stop, Verdict
+from meshflow._runs.reading_along import read_along
 from meshflow._runs.runner import Runner
 from meshflow._runs.service import Runs
 from meshflow._runs.table import StoredRun
@@ -45,7 +46,7 @@ class Handler:
         return await (self._start(asked) if isinstance(asked, Job) else self._answer_in_chat(asked))
 
     async def _start(self, job: Job) -> Response:
-        attached, durable = not self.front_end.is_background, self.front_end.can_answer
+        attached, durable = not job.is_background, self.front_end.can_answer
         # A browser that has been reloaded meanwhile would never learn the id by which to stop it.
         if (
             not attached
@@ -56,7 +57,15 @@ class Handler:
         run_id, runner = await self.runs.start(
             job, self.owner, self.settings, attached=attached, durable=durable
         )
-        return _accepted(run_id) if runner is None else self._attached(runner)
+        if runner is not None:
+            return self._attached(runner)
+        if not (attached or self.front_end.streams_in_background):
+            return _accepted(run_id)
+        if (run := await self.runs.get(run_id)) is None:
+            raise UnknownRun
+        if self.front_end.is_chat:
+            return reading_along(self.runs, run, self.front_end, preamble=self._preamble)
+        return Following(self.runs.follow(run), headers=run_header(run_id))
 
     def _attached(self, runner: Runner) -> Response:
         front_end = self.front_end
@@ -86,8 +95,12 @@ class Handler:
         if sent.then is not None:
             return await self._move_on(run, sent)
         verdicts = await self._allowed(run, sent.verdicts, only_pending=True)
-        runner = await self.runs.send_attached(run, verdicts, answer_is_text=sent.answer_is_text)
-        if runner is not None:
+        if sent.is_background and verdicts:
+            with suppress(Conflict):  # a repeat has overtaken this one
+                await self.runs.send(sent.run_id, *verdicts)
+        elif runner := await self.runs.send_attached(
+            run, verdicts, answer_is_text=sent.answer_is_text
+        ):
             return self._attached(runner)
         return self._catching_up(await self.runs.get(sent.run_id) or run, sent)
 
@@ -156,6 +169,19 @@ class Handler:
                 raise HTTPException(403, "you may not answer this call")
             allowed.append(verdict)
         return allowed
+
+
+def reading_along(
+    runs: Runs, run: StoredRun, front_end: FrontEnd, *, waits: bool = False, preamble: str = ""
+) -> Response:
+    """Returns the run from its start, in a response whose end leaves the run alone."""
+
+    async def produce(follower: Follower, write: Write) -> None:
+        if preamble:
+            await write(preamble)
+        await read_along(follower, front_end.renderer, write, waits=waits)
+
+    return Following(runs.follow(run), produce, {**front_end.headers, **run_header(run.row.id)})
 
 
 def _accepted(run_id: str) -> Response:

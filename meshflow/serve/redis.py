@@ -1,7 +1,9 @@
 """Run logs in Redis or Valkey, which any number of replicas share.
 
 Format 1, for each run, under `PREFIX:{ID}:`
-- `run`: a hash of `format`, `owner`, `length`, `summary`, and perhaps `finished` and `stop`
+- `run`: a hash of `format`, `owner`, `length`, `summary`, and perhaps `finished`, `stop` and
+  `creator`. If it takes messages: `posted` and `settled`, which count them, `message N` for each
+  that is not settled, `post ID` for each, and at the end `closed`
 - `events`: a stream whose entry `0-N` holds event N under `chunk`
 - `lease`: exists while the run's replica is alive
 """
@@ -11,13 +13,14 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from meshflow._data.errors import describe
 from meshflow._runs.store import (
     READ_BYTES,
     LogHeader,
+    Posted,
     RunLogs,
     Store,
     StoreError,
@@ -50,6 +53,37 @@ _CREATE = f"""
 redis.call('HSET', KEYS[1], 'format', '{FORMAT}', 'owner', ARGV[3], 'summary', ARGV[4])
 redis.call('HSETNX', KEYS[1], 'length', 0)
 {_TOUCH}
+"""
+_CREATE_ONCE = f"""
+if redis.call('EXISTS', KEYS[1]) == 1 then
+    return redis.call('HGET', KEYS[1], 'creator') == ARGV[5] and 1 or 0
+end
+redis.call('HSET', KEYS[1], 'creator', ARGV[5])
+{_CREATE}
+return 1
+"""
+_POST = """
+local run = redis.call(
+    'HMGET', KEYS[1], 'format', 'finished', 'closed', 'posted', 'settled', 'post ' .. ARGV[3])
+if run[6] then return 'accepted' end
+if not run[1] or run[2] or run[3] then return 'ended' end
+if not run[4] then return 'unopened' end
+if run[4] - run[5] >= tonumber(ARGV[5]) then return 'full' end
+local number = redis.call('HINCRBY', KEYS[1], 'posted', 1)
+redis.call('HSET', KEYS[1], 'message ' .. number, ARGV[4], 'post ' .. ARGV[3], 1)
+return 'accepted'
+"""
+_INBOX = """
+local run = redis.call('HMGET', KEYS[1], 'format', 'posted', 'settled')
+if not run[1] then return {0} end
+local posted, settled = tonumber(run[2]) or 0, tonumber(run[3]) or 0
+for n = settled + 1, tonumber(ARGV[4]) do redis.call('HDEL', KEYS[1], 'message ' .. n) end
+settled = math.max(settled, tonumber(ARGV[4]))
+redis.call('HSET', KEYS[1], 'posted', posted, 'settled', settled)
+if ARGV[5] == '1' then redis.call('HSET', KEYS[1], 'closed', 1) end
+local found = {math.max(settled, tonumber(ARGV[3])) + 1}
+for n = found[1], posted do found[#found + 1] = redis.call('HGET', KEYS[1], 'message ' .. n) end
+return found
 """
 _APPEND = f"""
 local after, count = tonumber(ARGV[3]), #ARGV - 5
@@ -152,6 +186,9 @@ class _RedisLogs(RunLogs):
     async def create(self, run_id: str, owner: str, summary: str) -> None:
         await self._run(_CREATE, [run_id], owner, summary)
 
+    async def create_once(self, run_id: str, owner: str, summary: str, creator: str) -> bool:
+        return bool(await self._run(_CREATE_ONCE, [run_id], owner, summary, creator))
+
     async def append(
         self, run_id: str, after: int, events: Sequence[str], summary: str, finished: bool
     ) -> bool:
@@ -187,6 +224,13 @@ class _RedisLogs(RunLogs):
 
     async def request_stop(self, run_id: str) -> None:
         await self._run(_STOP, [run_id])
+
+    async def post(self, run_id: str, post_id: str, message: str, limit: int) -> Posted:
+        return cast(Posted, await self._run(_POST, [run_id], post_id, message, limit))
+
+    async def inbox(self, run_id: str, after: int, settled: int, closes: bool) -> dict[int, str]:
+        first, *messages = await self._run(_INBOX, [run_id], after, settled, int(closes))
+        return dict(enumerate(messages, first))
 
     async def delete(self, run_id: str) -> None:
         await self._run("redis.call('DEL', unpack(KEYS))", [run_id])

@@ -11,10 +11,12 @@ class Call:
         self.headers = {}
         self._app, self._unsent, self._gone = app, json.dumps(body).encode(), anyio.Event()
         headers = [(b"host", b"localhost"), (b"content-type", b"application/json"), *headers]
+        path, _, query = path.partition("?")
         self._scope = {"type": "http", "method": method, "path": path, "headers": headers}
+        self._scope["query_string"] = query.encode()
 
     async def run(self):
-        await self._app({**self._scope, "query_string": b""}, self._receive, self._send)
+        await self._app(dict(self._scope), self._receive, self._send)
         return self
 
     def hang_up(self):

@@ -9,6 +9,7 @@ from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import HASTE, Redis, in_thread
 from tests.serve.shop import Shop
+from tests.support.steering import Store
 
 
 @pytest.fixture
@@ -100,3 +101,11 @@ def setup(request, monkeypatch, tmp_path, journal_files):
 def new_app(setup):
     """Makes an App, so that a test of the routes runs on every set-up."""
     return lambda node, **options: App(node, **setup | options)
+
+
+@pytest.fixture
+def store(haste, monkeypatch):
+    """The shop of `tests.support.steering`."""
+    monkeypatch.setattr(timings, "line", 0.02)
+    monkeypatch.setattr(timings, "suspend", 0.01)
+    return Store()

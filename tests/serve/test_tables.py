@@ -13,8 +13,9 @@ from meshflow._journal.schema import create_served_tables
 from meshflow._journal.served_queries import RunRow
 from meshflow._runs.errors import Conflict, UnknownRun
 from meshflow._runs.inputs import Approve, Stop
-from meshflow._runs.journal_table import JournalTable, saved_job
+from meshflow._runs.journal_table import JournalTable
 from meshflow._runs.log_table import LogTable
+from meshflow._runs.saved_jobs import saved_job
 from meshflow._runs.store import open_store
 from meshflow._runs.table import AttemptEnd
 from meshflow._runs.view import EndState, summary_of
@@ -121,7 +122,13 @@ async def test_a_journal_saves_a_job_whole(asked):
     file = File(b"1,2", "text/csv", name="sums.csv")
     call = ToolCall("add", {"a": 1}, id="c", opaque={"signature": "s"})
     history = [Message("user", "Hi", files=[file]), Message("assistant", "", "a", [call])]
-    flags = {"answer_is_text": True, "message_key": "m", "replaces": True, "resends_refused": True}
+    flags = {
+        "answer_is_text": True,
+        "message_key": "m",
+        "drops_reply": True,
+        "resends_refused": True,
+    }
+    flags |= {"is_background": True, "key": "k", "takes_messages": True, "can_answer": False}
     job = Job(**asked, history=history, files=[file], timeout=5, **flags)
     with Journal(":memory:") as journal:
         async with opened({"journal": journal}) as (table, _):

@@ -37,14 +37,15 @@ def test_a_body_that_stalls_is_refused(serve, server, upload, monkeypatch, limit
 
 def test_large_bodies_are_refused_while_others_hold_the_memory(serve, server, upload, monkeypatch):
     monkeypatch.setattr("meshflow.serve._web.uploads.BODIES_AT_ONCE", 1)
-    http = serve(App(echo("a")), server)
+    http = serve(app := App(echo("a")), server)
 
     def post(size):
         body = json.dumps({"task": "go"}) + " " * size
         return http.post("/runs", content=body, headers={"content-type": "application/json"})
 
     stalled = upload(http, 4 * MIB - 1)
-    until(lambda: post(70_000).status_code == 429)
+    until(lambda: app._uploads._held == 4 * MIB - 1)  # or a probe could push that one out
+    assert post(70_000).status_code == 429
     assert post(1000).status_code == 200
     stalled.close()
     until(lambda: post(4 * MIB - 100).status_code == 200)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import msgspec
+from starlette.exceptions import HTTPException
 
-from meshflow._data.files import UnusableFile
+from meshflow._data.files import File, UnusableFile
+from meshflow._data.sent import sent_message
 from meshflow._engine.job import Job
-from meshflow._runs.inputs import Answer, Inputs
+from meshflow._runs.errors import not_enabled
+from meshflow._runs.inputs import Answer, Inputs, Say
 from meshflow._runs.view import Render, RunView
-from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
+from meshflow.serve._frontends.front_end import FrontEnd, converted, job_with, reading
 from meshflow.serve._web.files import client_file, history_message
 from meshflow.serve._web.response import sse
 
@@ -21,6 +24,15 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
     history: list[dict[str, Any]] | None = None
     files: list[Any] | None = None
     background: bool = False
+    key: str | None = None
+    thread: str | None = None
+    when_busy: str | None = None
+    replaces: str | None = None
+
+
+class _MessageBody(msgspec.Struct, forbid_unknown_fields=True):
+    text: str = ""
+    files: list[Any] | None = None
 
 
 class _AnswerBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,20 +44,44 @@ class Chunks(FrontEnd):
     path, is_chat = "/runs", False
 
     def read(self, body: object) -> Job:
-        asked, history, files = converted(body, _Body), [], []
-        self.is_background = asked.background
+        asked, history = converted(body, _Body), []
+        if self.has_threads and asked.history:
+            raise HTTPException(
+                422, "`history`: this server keeps conversations itself; send `thread`"
+            )
+        if asked.thread is not None and not self.has_threads:
+            raise HTTPException(422, f"`thread`: {not_enabled('threads')}")
         for index, message in enumerate(asked.history or ()):
             with reading(f"history[{index}]"):
                 history.append(history_message(message, UnusableFile))
                 if history[-1].role == "system":
                     raise ValueError("a client cannot send a system message")
-        for index, file in enumerate(asked.files or ()):
-            with reading(f"files[{index}]"):
-                files.append(client_file(file))
-        return Job(task=asked.task, inputs=asked.inputs, history=history, files=files)
+        return job_with(
+            Job(task=asked.task, inputs=asked.inputs, history=history, files=_files(asked.files)),
+            is_background=asked.background,
+            key=asked.key,
+            thread=asked.thread,
+            when_busy="queue" if asked.when_busy is None else asked.when_busy,
+            replaces=asked.replaces,
+        )
 
     def renderer(self, run: RunView) -> Render:
         return lambda event: sse(event[2], event[0])
+
+
+def _files(sent: list[Any] | None) -> list[File]:
+    files = []
+    for index, file in enumerate(sent or ()):
+        with reading(f"files[{index}]"):
+            files.append(client_file(file))
+    return files
+
+
+def read_message(body: object) -> Say:
+    sent = converted(body, _MessageBody)
+    files = _files(sent.files)
+    with reading("text"):
+        return Say(sent_message(sent.text, files))
 
 
 def read_answer(run_id: str, body: object) -> Inputs:

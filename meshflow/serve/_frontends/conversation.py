@@ -15,7 +15,8 @@ from meshflow._data.pairing import NO_RESULT, paired
 from meshflow._engine.job import Job
 from meshflow._runs.inputs import Inputs, Verdict
 from meshflow._runs.view import SAID
-from meshflow.serve._frontends.front_end import reading
+from meshflow._util import checks
+from meshflow.serve._frontends.front_end import job_with, reading
 from meshflow.serve._web.files import Forgiven, require_whole
 
 
@@ -53,6 +54,23 @@ def job_from(
     return Job(
         task=text, inputs=inputs, history=history, files=files, answer_is_text=answer_is_text
     )
+
+
+def turn_from(
+    messages: Sequence[ClientMessage],
+    inputs: dict[str, Any] | None,
+    *,
+    answer_is_text: bool,
+    **fields: Any,
+) -> Job:
+    """Only the last user message is read, since the thread has the rest. `fields` are the job's."""
+    last = task_position(messages)
+    new = [] if last is None else [messages[last]]
+    with reading("messages"):
+        if len(fields["message_key"]) > checks.MAX_ID:
+            raise ValueError(f"a message's id must have at most {checks.MAX_ID} characters")
+    fields["drops_reply"] &= bool(fields["message_key"])
+    return job_with(job_from(new, inputs, answer_is_text=answer_is_text), **fields)
 
 
 def _history(messages: Iterable[ClientMessage]) -> list[Message]:
@@ -106,5 +124,12 @@ def inputs_from(verdicts: Iterable[Verdict]) -> Inputs:
 
 def client_metadata(chunk: StreamChunk) -> dict[str, Any]:
     """Returns the metadata of a closing chunk or a `done`, as a chat client keeps it."""
-    left_out = ("time", "outputs", "answered_by", *SAID, *["finish_reason"] * chunk.is_done)
+    left_out = (
+        "time",
+        "outputs",
+        "answered_by",
+        "failure",
+        *SAID,
+        *["finish_reason"] * chunk.is_done,
+    )
     return {key: value for key, value in chunk.metadata.items() if key not in left_out}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import attrs
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -27,6 +28,7 @@ class FrontEnd(abc.ABC):
     Args:
         node_name: That of the served node.
         can_pause: Whether the App's runs can wait for a verdict.
+        has_threads: Whether the server owns every conversation, and so takes no history.
     """
 
     path: ClassVar[str]
@@ -36,11 +38,12 @@ class FrontEnd(abc.ABC):
     can_answer: ClassVar[bool] = True
     """Its client can give a verdict. Otherwise a call that needs approval is denied."""
 
-    def __init__(self, node_name: str, *, can_pause: bool) -> None:
+    def __init__(self, node_name: str, *, can_pause: bool, has_threads: bool = False) -> None:
         self.node_name = node_name
         self.can_pause = can_pause
-        self.is_background = False
-        """`read` sets this if the client wants only the run's id."""
+        self.has_threads = has_threads
+        self.streams_in_background = self.is_chat
+        """Its client reads a background run in the response. Otherwise it gets only the id."""
 
     @abc.abstractmethod
     def read(self, body: object) -> Job | Inputs:
@@ -67,6 +70,14 @@ def reading(field: str) -> Iterator[None]:
     except (TypeError, ValueError, RecursionError) as error:
         status = 413 if isinstance(error, TooLarge) else 422
         raise HTTPException(status, f"`{field}`: {error}") from None
+
+
+def job_with(job: Job, **fields: Any) -> Job:
+    """Returns `job` with these of the body's fields, whose names the error of a bad one has."""
+    try:
+        return attrs.evolve(job, **fields)
+    except (TypeError, ValueError) as error:
+        raise HTTPException(422, str(error)) from None
 
 
 def converted(data: object, shape: type[T]) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message
+from meshflow._data.notes import is_note
 from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
 from meshflow._runs.log import to_line
@@ -41,6 +42,7 @@ class _Body(msgspec.Struct):
     stream_options: _StreamOptions | None = None
     n: int | None = None
     inputs: dict[str, Any] | None = None
+    background: bool | None = None
 
 
 class ChatCompletions(FrontEnd):
@@ -52,7 +54,11 @@ class ChatCompletions(FrontEnd):
             raise HTTPException(422, "`n` must be 1")
         messages = [_message(index, message) for index, message in enumerate(asked.messages)]
         job = job_from(messages, asked.inputs, answer_is_text=True)
-        return attrs.evolve(job, resends_refused=True)
+        self.streams_in_background = bool(asked.stream)
+        history = _only_words(job.history) if self.has_threads else job.history
+        return attrs.evolve(
+            job, history=history, resends_refused=True, is_background=bool(asked.background)
+        )
 
     def renderer(self, run: RunView) -> Render:
         return self._completion(run).render
@@ -61,7 +67,6 @@ class ChatCompletions(FrontEnd):
         return None if self._body.stream else self._completion(run).collect
 
     def _completion(self, run: RunView) -> _Completion:
-        assert isinstance(run, ClientView)  # its client never has to catch up
         has_usage = bool(self._body.stream_options and self._body.stream_options.include_usage)
         return _Completion(run, self._body.model or self.node_name, has_usage)
 
@@ -69,6 +74,13 @@ class ChatCompletions(FrontEnd):
     def refusal(cls, error: HTTPException) -> Response:
         status = 400 if error.status_code == 422 else error.status_code
         return json_response(_error(status, str(error.detail)), status, error.headers)
+
+
+def _only_words(history: Iterable[Message]) -> list[Message]:
+    """This protocol names no thread. Its client may tell of no tool's result, and of no sender."""
+    said = (each for each in history if each.role != "tool" and not is_note(each))
+    words = (Message(each.role, each.content, files=each.files) for each in said)
+    return [each for each in words if each.content.strip() or each.files]
 
 
 def models(name: str, created: int) -> dict[str, Any]:
@@ -95,7 +107,7 @@ def _read(index: int, role: str, data: dict[str, Any], forgiven: Forgiven) -> li
 
 
 class _Completion:
-    def __init__(self, view: ClientView, model: str, has_usage: bool) -> None:
+    def __init__(self, view: RunView, model: str, has_usage: bool) -> None:
         self._view = view
         self._head = {"id": f"chatcmpl-{view.run_id}", "created": int(time.time()), "model": model}
         self._has_usage = has_usage
@@ -109,12 +121,12 @@ class _Completion:
         if not self._is_started:
             self._is_started = True
             items.append(self._delta({"role": "assistant", "content": ""}))
-        if text := self._pick(chunk):
+        if (text := self._pick(chunk)) and not self._view.has_seen(chunk):
             items.append(self._delta({"content": text}))
         if chunk.is_done and (failure := self._failure(chunk)):
             items.append(_error(*failure))
         elif chunk.is_done:
-            items.append(self._delta(self._sender, self._finish_reason))
+            items.append(self._delta(self._sender(chunk), self._finish_reason))
             if self._has_usage:
                 items.append(self._delta({}) | {"choices": [], "usage": _usage(chunk)})
         return "".join(sse(to_line(item)) for item in items) + sse("[DONE]") * chunk.is_done
@@ -130,7 +142,7 @@ class _Completion:
             return json_response(
                 _error(*failure), failure[0], headers | {"x-should-retry": "false"}
             )
-        message = {"role": "assistant", "content": "".join(self._parts), **self._sender}
+        message = {"role": "assistant", "content": "".join(self._parts), **self._sender(chunk)}
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
         whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(chunk)}
         return json_response(self._head | whole, 200, headers)
@@ -149,13 +161,10 @@ class _Completion:
         reason = self._view.ending.finish_reason
         return reason if reason in ("length", "content_filter") else "stop"
 
-    @property
-    def _sender(self) -> dict[str, str]:
+    def _sender(self, done: StreamChunk) -> dict[str, str]:
         """The last reply's `name`. If it is sent back, a handoff team goes on with that member."""
-        result = self._view.run.result
-        assert result is not None
-        replies = [message for message in result.messages if message.role == "assistant"]
-        return {"name": replies[-1].sender} if replies else {}
+        replies = [each for each in done.metadata["messages"] if each["role"] == "assistant"]
+        return {"name": replies[-1]["sender"]} if replies else {}
 
     def _failure(self, done: StreamChunk) -> tuple[int, str, str] | None:
         """The status, message and code of a run that has no answer."""

@@ -66,16 +66,17 @@ async def file(request: Request) -> Response:
 def describe_node(config: Config, owner: str) -> dict[str, Any]:
     node = config.node
     inputs = inputs_of(node) if isinstance(node, Crew) else None
-    identity = ascii([node.name, kind_of(node), inputs, owner])
+    identity = ascii([node.name, kind_of(node), inputs, owner, *config.enable & {"threads"}])
     return {
         "name": node.name,
         "kind": kind_of(node),
         "inputs": inputs,
         "can_pause": config.can_pause,
         "takes_answers": config.takes_answers,
+        "enabled": sorted(config.enable),
         "max_body_bytes": config.max_body_bytes,
         "time": time.time(),
-        # So that a browser shows no conversation of another node, or of another user.
+        # So that a browser shows no conversation of another node or user, or from before threads.
         "conversation": hashlib.sha256(identity.encode()).hexdigest(),
     }
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import attrs
+import msgspec
 from ag_ui import core
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
@@ -25,9 +26,15 @@ from meshflow.serve._frontends.conversation import (
     inputs_from,
     job_from,
     task_position,
+    turn_from,
 )
-from meshflow.serve._frontends.front_end import FrontEnd, reading
+from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
+
+
+class _Options(msgspec.Struct):
+    background: bool = False
+    when_busy: str = "queue"
 
 
 class AgUi(FrontEnd):
@@ -38,8 +45,25 @@ class AgUi(FrontEnd):
         messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
         position = task_position(messages)
         self._translator = Translator(request, position)
+        options = _options(body, request.forwarded_props)
+
+        def job_of(known: list[ClientMessage]) -> Job:
+            if not self.has_threads:
+                job = job_from(known, inputs(), answer_is_text=False)
+                return attrs.evolve(job, is_background=options.background)
+            return turn_from(
+                known,
+                inputs(),
+                answer_is_text=False,
+                is_background=options.background,
+                thread=request.thread_id,
+                when_busy=options.when_busy,
+                message_key="" if position is None else request.messages[position].id,
+                drops_reply=True,  # the protocol says nothing else of a message that is run again
+            )
+
         if not (self.can_pause and request.resume):
-            return job_from(messages, inputs(), answer_is_text=False)
+            return job_of(messages)
         sent = inputs_from(map(_verdict, request.resume))
         asked = {client_call_id(sent.run_id, verdict.call_id) for verdict in sent.verdicts}
         asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
@@ -50,14 +74,14 @@ class AgUi(FrontEnd):
                 return _tally(run_id, request.messages[position:], chunks)
             return None if asked_at is None else _tally(run_id, request.messages[start:], chunks)
 
-        sent = attrs.evolve(sent, tally=has, must_end_well=True)
+        sent = attrs.evolve(sent, tally=has, must_end_well=True, is_background=options.background)
         if asked_at is None or position is None or position < asked_at:
             return sent
 
         def next_turn() -> Job:
             known = _as_sent(self._translator.messages())
             known.append(known.pop(position))
-            return job_from(known, inputs(), answer_is_text=False)
+            return job_of(known)
 
         next_turn()  # so that a bad message is refused before the run is touched
         gives_up = all(entry.status == "cancelled" for entry in request.resume)
@@ -121,6 +145,14 @@ def _validated(data: object) -> core.RunAgentInput:
     steps = (step for step in fault["loc"] if "[" not in str(step))  # not the names of types
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     raise HTTPException(422, f"`{path.removeprefix('.')}`: {fault['msg']}")
+
+
+def _options(*places: object) -> _Options:
+    """They may be in the body itself, or in its `forwardedProps`, which every client can set."""
+    given = {
+        key: each for place in places if isinstance(place, dict) for key, each in place.items()
+    }
+    return converted(given, _Options)
 
 
 def _inputs(props: object) -> dict[str, Any] | None:

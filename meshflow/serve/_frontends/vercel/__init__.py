@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any
 
 import attrs
 import msgspec
+from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
@@ -22,6 +23,7 @@ from meshflow.serve._frontends.conversation import (
     ClientMessage,
     inputs_from,
     job_from,
+    turn_from,
 )
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
 from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
@@ -78,10 +80,13 @@ class _Body(msgspec.Struct, rename="camel"):
     message_id: str | None = None
     trigger: str = ""
     inputs: dict[str, Any] | None = None
+    background: bool = False
+    when_busy: str = msgspec.field(default="queue", name="when_busy")
 
 
 class Vercel(FrontEnd):
     path, headers = "/vercel", HEADERS
+    _denied: Container[str] = ()
 
     def read(self, body: object) -> Job | Inputs:
         chat = converted(body, _Body)
@@ -91,17 +96,38 @@ class Vercel(FrontEnd):
         self._denied = {approval.id for approval in approvals if not approval.approved}
         if approvals:
             sent = inputs_from(map(_verdict, approvals))
-            return attrs.evolve(sent, answer_is_text=True, tally=lambda *_: _tally(parts))
-        job = job_from(list(_messages(chat.messages)), chat.inputs, answer_is_text=True)
+            return attrs.evolve(
+                sent,
+                answer_is_text=True,
+                is_background=chat.background,
+                tally=lambda *_: _tally(parts),
+            )
+        messages = list(_messages(chat.messages))
         task_id = next((each.id for each in reversed(chat.messages) if each.role == "user"), "")
+        replaces = chat.trigger == "regenerate-message" or chat.message_id == task_id  # an edit
+        if self.has_threads:
+            if chat.id is None:
+                raise HTTPException(422, "`id` is required, since it names the thread")
+            return turn_from(
+                messages,
+                chat.inputs,
+                answer_is_text=True,
+                is_background=chat.background,
+                thread=str(chat.id),
+                when_busy=chat.when_busy,
+                message_key=task_id,
+                drops_reply=replaces,
+            )
+        job = attrs.evolve(
+            job_from(messages, chat.inputs, answer_is_text=True), is_background=chat.background
+        )
         if not (chat.id and task_id):
             return job
-        replaces = chat.trigger == "regenerate-message" or chat.message_id == task_id  # an edit
-        return attrs.evolve(job, message_key=ascii((chat.id, task_id)), replaces=replaces)
+        return attrs.evolve(job, message_key=ascii((chat.id, task_id)), drops_reply=replaces)
 
     def renderer(self, run: RunView) -> Render:
-        translator = Translator(run, self._denied)
-        return lambda event: translator.render(event[1])
+        translator = Translator(run, self._denied, names_message=self.has_threads)
+        return lambda event: translator.render_served(event[1])
 
 
 def _answered_parts(body: _Body) -> list[_Part]:

@@ -13,7 +13,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
 from meshflow._nodes.answer import AnswerText
 from meshflow._runs.log import to_line
-from meshflow._runs.view import EndState, RunView
+from meshflow._runs.view import EndState, Failure, RunView
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._web.response import sse
 
@@ -34,9 +34,15 @@ class TextTakenBack(MeshflowError):
 
 
 class Translator:
-    """`denied` has the ids of the approvals that the client has just refused, if that is known."""
+    """`denied` has the ids of the approvals that the client has just refused, if that is known.
 
-    def __init__(self, view: RunView, denied: Container[str] | None = None) -> None:
+    With `names_message`, the message has the run's id, so that a replay takes that one's place.
+    """
+
+    def __init__(
+        self, view: RunView, denied: Container[str] | None = None, *, names_message: bool = False
+    ) -> None:
+        self._start = {"type": "start"} | ({"messageId": view.run_id} if names_message else {})
         self._view = view
         self._denied = denied
         self._answer = AnswerText(is_one_text=False)
@@ -48,7 +54,7 @@ class Translator:
         """The ids of the tool calls that have been sent, and have no result yet."""
         self._held: dict[str, StreamChunk] = {}
         """Calls that may wait for a verdict. See `_ask`."""
-        self._is_started = self._is_in_step = self._is_step_over = False
+        self._is_started = self._is_in_step = self._is_step_over = self._has_given_up = False
 
     def render(self, item: object) -> str:
         """For a chunk, or for any other item of a stream. Raises `TextTakenBack`."""
@@ -58,17 +64,32 @@ class Translator:
             return self._frames(self._write("text", item))
         return self._frames([{"type": "data-value", "id": "value", "data": item}])
 
+    def render_served(self, chunk: StreamChunk) -> str:
+        """A run that another front end has started may take text back, which ends this response."""
+        try:
+            if self._view.waits and chunk.is_done and self._view.is_pausing:
+                return self._frames(self._pause(chunk))
+            return "" if self._has_given_up else self.render(chunk)
+        except TextTakenBack:
+            self._has_given_up = True
+            failure = Failure(
+                "TextTakenBack", "the reply is being written again; reload the chat", {}
+            )
+            return self.finish(EndState("failed", failure=failure))
+
     def finish(self, ending: EndState) -> str:
         """For a stream that has had no `done`."""
         return self._frames(self._finish(ending, {})) + _END
 
     def _frames(self, parts: Iterable[dict[str, Any]]) -> str:
-        start = [] if self._is_started else [{"type": "start"}]
+        start = [] if self._is_started else [self._start]
         frames = "".join(sse(to_line(part)) for part in itertools.chain(start, parts))
         self._is_started = True
         return frames
 
     def _chunk(self, chunk: StreamChunk) -> Parts:
+        if chunk.kind == "restart":
+            self._answer, self._sent_lengths = AnswerText(is_one_text=False), {}
         text, node = self._answer.pick(chunk), chunk.node_id
         if text:
             self._sent_lengths[node] = self._sent_lengths.get(node, 0) + len(text)
@@ -178,12 +199,18 @@ class Translator:
         asked = [self._held.pop(call_id) for call_id in pending if call_id in self._held]
         for call in self._held.values():
             yield from self._call(call)
-        self._is_step_over = True
+        self._held, self._is_step_over = {}, True
         for call in asked:
             yield from self._call(call)
             call_id = call.metadata["call_id"]
             approval = approval_id(self._view.answer_to, call_id)
             yield {"type": "tool-approval-request", "approvalId": approval, "toolCallId": call_id}
+
+    def _pause(self, done: StreamChunk) -> Parts:
+        """The response stays open, for the run's next attempt."""
+        if not self._has_given_up:
+            yield from self._ask([call["call_id"] for call in done.metadata["pending"]])
+            yield from self._end_step()
 
     # The end
 

@@ -1,4 +1,4 @@
-// The turns so far. The server keeps no conversation, so each message carries the history.
+// The turns so far. Each message names the server's thread, or else carries the history.
 
 import { causeOf } from "./server.js";
 import { Storage } from "./storage.js";
@@ -80,7 +80,8 @@ export class Conversation {
       throw new NodeChanged("The node or the user has changed. This is the new conversation.");
     }
     Object.assign(this.node, node);
-    const { body, filesLeftOut } = requestFor(message, this.turns, node);
+    const thread = threadOf(this.turns, node);
+    const { body, filesLeftOut } = requestFor(message, this.turns, node, thread);
     // To hang up may not stop a background run, so its id is waited for even after a Stop.
     const request = server.start(body, node.can_pause ? null : signal);
     const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
@@ -88,7 +89,8 @@ export class Conversation {
       request.then((late) => this.#abandon(runIdOf(late))).catch(() => {});
       notStarted(error);
     });
-    return { response, runId: runIdOf(response), isBackground: node.can_pause, filesLeftOut };
+    const started = { runId: runIdOf(response), isBackground: node.can_pause, filesLeftOut };
+    return { response, ...started, ...(thread && { thread }) };
   }
 
   stop() {
@@ -149,10 +151,15 @@ export const converses = (node) => node.inputs?.includes("task") ?? true;
 /** The server refuses half a surrogate pair, which a model may have written. */
 const wellFormed = (_key, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
+function threadOf(turns, node) {
+  if (!(node.enabled.includes("threads") && converses(node))) return undefined;
+  return turns.at(-1)?.record.thread ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
 /** Earlier files go again while they fit, and the model is told of those that do not. */
-function requestFor({ task, inputs, files }, turns, node) {
-  const history = converses(node) ? turns.flatMap(messagesWithFiles) : [];
-  const request = { task, inputs, files, history, background: node.can_pause };
+function requestFor({ task, inputs, files }, turns, node, thread) {
+  const history = converses(node) && !thread ? turns.flatMap(messagesWithFiles) : [];
+  const request = { task, inputs, files, history, thread, background: node.can_pause };
   const filesLeftOut = [];
   let bytes = new Blob([JSON.stringify(request)]).size;
   for (const file of history.flatMap((message) => message.files ?? [])) {

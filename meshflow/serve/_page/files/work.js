@@ -4,7 +4,7 @@ const TOGETHER = ["parallel team", "race team"];
 const AS_THEY_RAN = ["flow", "parallel crew", "helpers", ""];
 const FINISHES = { stop: "completed", length: "length", content_filter: "filtered" };
 
-const FAILURES = { denied: "denied", interrupted: "cancelled" };
+const FAILURES = { denied: "denied", interrupted: "cancelled", withdrawn: "cancelled" };
 
 /** The failed results that the first release stored have no `cause`. */
 function causeInFirstRelease(content, needsApproval) {

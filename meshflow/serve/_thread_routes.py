@@ -1,0 +1,71 @@
+"""The routes of the caller's threads."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from meshflow._runs.threads import Threads
+from meshflow._util import checks
+from meshflow.serve._frontends.front_end import converted, reading
+from meshflow.serve._web.response import json_response
+
+THREADS_PER_PAGE, TURNS_PER_PAGE, LARGEST_PAGE = 50, 100, 1000
+
+EVERYBODY = (
+    'the owner "" is everybody, and may not list threads: '
+    "have prepare give each caller an owner, or serve with --owner NAME"
+)
+
+
+class _Changes(msgspec.Struct, forbid_unknown_fields=True):
+    title: str
+
+
+async def list_threads(threads: Threads, request: Request) -> Response:
+    before = None
+    if text := request.query_params.get("before", "").strip():
+        before = math.nan
+        with suppress(ValueError):
+            before = float(text)
+        if math.isnan(before):
+            raise HTTPException(422, "`before` must be the `next` of an earlier page")
+    return json_response(await threads.list(_limit(request, THREADS_PER_PAGE), before))
+
+
+async def get_thread(threads: Threads, request: Request) -> Response:
+    with reading("before"):
+        text = request.query_params.get("before", "").strip()
+        before = checks.identifier("it", text) if text else None
+    limit = _limit(request, TURNS_PER_PAGE)
+    return json_response(await threads.get(thread_id(request), limit, before))
+
+
+async def rename_thread(threads: Threads, request: Request, body: object) -> Response:
+    with reading("title"):
+        title = checks.identifier("it", " ".join(converted(body, _Changes).title.split()))
+    return json_response(await threads.rename(thread_id(request), title))
+
+
+async def delete_thread(threads: Threads, request: Request) -> Response:
+    await threads.delete(thread_id(request))
+    return Response(None, 204)
+
+
+def thread_id(request: Request) -> str:
+    try:
+        return checks.identifier("a thread's id", request.path_params["id"])
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+def _limit(request: Request, usual: int) -> int:
+    text = request.query_params.get("limit", "").strip() or str(usual)
+    if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= LARGEST_PAGE):
+        raise HTTPException(422, f"`limit` must be a whole number from 1 to {LARGEST_PAGE}")
+    return int(text)

@@ -1,0 +1,134 @@
+"""One turn is at work at a time."""
+
+from contextlib import AsyncExitStack
+
+import anyio
+import pytest
+
+from meshflow import Message
+from meshflow._journal.journal import writer_of
+from meshflow.durable import Journal, RunTaken, ThreadBusy
+from tests.support.steering import said_by_user
+from tests.threads.reading import once, statuses, text_of, turns
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def elsewhere(chat, location):
+    """The same thread, as another process has it."""
+    with Journal(location) as other:
+        yield chat | {"journal": other}
+
+
+async def test_turns_wait_in_order_of_arrival_with_their_clocks_stopped(store, chat, elsewhere):
+    agent, streams = store.agent(), []
+    async with AsyncExitStack() as stack:
+        for number, task in enumerate(["hold", "b", "dropped", "d"]):
+            keywords = {**(chat, elsewhere)[number % 2], "timeout": 0.5 if task == "b" else None}
+            streams.append(await stack.enter_async_context(agent.stream_chunks(task, **keywords)))
+            await once(chat, "running", *["queued"] * number)
+        await streams[2].aclose()
+        await streams[3].send("more")
+        await anyio.sleep(0.5)
+        store.is_open = True
+        results = [await stream.wait() for stream in streams]
+    assert results[1].output == "So: hold | b"
+    assert results[3].output == "So: hold | b | dropped | d | more"
+    assert await statuses(chat) == ["completed", "completed", "cancelled", "completed"]
+
+
+async def test_reject_adds_nothing_and_the_twenty_first_may_not_wait(store, chat, journal):
+    agent = store.agent()
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(agent.stream("hold", **chat))
+        await store.until_waiting()
+        with pytest.raises(ThreadBusy, match="at work"):
+            await agent.run("no", when_busy=" Reject", **chat)
+        for _ in range(20):
+            await stack.enter_async_context(agent.stream("wait", **chat))
+        await once(chat, "running", *["queued"] * 20)
+        with pytest.raises(ThreadBusy, match="20 turns"):
+            await agent.run("no", **chat)
+        assert len(await journal.runs()) == 21
+    assert (await agent.run("yes", when_busy="reject", **chat)).status == "completed"
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+async def test_interrupt_stops_all_earlier_turns_and_knows_what_they_did(
+    store, chat, elsewhere, is_elsewhere
+):
+    agent = store.agent()
+    paused = await agent.run("refund 6", **chat)
+    async with agent.stream_chunks("look_up 7", **chat) as first:
+        await store.until_waiting()
+        async with agent.stream_chunks("ship 8", **chat) as second:
+            await once(chat, "paused", "running", "queued")
+            await agent.run("stop", when_busy="interrupt", **(elsewhere if is_elsewhere else chat))
+            assert [(await each.wait()).status for each in (first, second)] == ["cancelled"] * 2
+    assert await statuses(chat) == ["cancelled"] * 3 + ["completed"]
+    last = store.model.requests[-1]
+    assert said_by_user(last) == ["refund 6", "look_up 7", "ship 8", "stop"]
+    assert "may have had some effect" in text_of(last) and "not run yet" not in text_of(last)
+    assert not await chat["journal"].answer(paused.run_id, paused.pending[0].id, True)
+    assert store.effects == ["look_up 7"]
+
+
+async def test_a_suspended_turn_keeps_the_thread(store, chat):
+    agent = store.agent()
+    async with agent.stream_chunks("hold, ship 7", run_id="1", **chat) as stream:
+        await store.until_waiting()
+        stream.suspend()
+        store.is_open = True
+        assert (await stream.wait()).status == "paused"
+    async with agent.stream_chunks("next", run_id="2", **chat) as later:
+        await once(chat, "paused", "queued")
+        later.suspend()
+        assert (await later.wait()).status == "paused"
+    await agent.run("hold, ship 7", run_id="1", **chat)
+    await agent.run("next", run_id="2", **chat)
+    assert "shipped 7" in text_of(store.model.requests[-1])
+
+
+async def test_an_answered_turn_waits_behind_the_one_at_work_which_cannot_repeat_its_call(
+    store, chat
+):
+    agent = store.agent()
+    paused = await agent.run("refund 7", run_id="1", **chat)
+    async with agent.stream_chunks("hold, refund 7", **chat) as second:
+        await store.until_waiting()
+        await chat["journal"].answer("1", paused.pending[0].id, True)
+        async with agent.stream_chunks("refund 7", run_id="1", **chat) as first:
+            await once(chat, "queued", "running")
+            assert store.effects == []
+            store.is_open = True
+            assert [(await each.wait()).status for each in (second, first)] == ["completed"] * 2
+    assert store.effects == ["refund 7"]
+
+
+async def test_the_next_turn_ends_one_whose_holder_has_gone(store, chat, location):
+    agent = store.agent()
+    with Journal(location, lease=0.1) as dying:
+        async with agent.stream_chunks("look_up 7", **chat | {"journal": dying}) as stream:
+            await store.until_waiting()
+            await stream.send("unheard")
+            writer = writer_of(dying)
+            writer.schedule = lambda lease, waiter=None: None  # it is frozen
+            await agent.run("and?", **chat)
+            del writer.schedule
+            assert isinstance((await stream.wait()).fatal_error, RunTaken)
+    dead, _ = await turns(chat)
+    assert (dead.status, dead.unread) == ("failed", [Message("user", "unheard")])
+    assert "may have had some effect" in text_of(store.model.requests[-1])
+    assert [info.status for info in await chat["journal"].runs()] == ["failed", "completed"]
+
+
+async def test_many_callers_on_two_journals_each_see_all_earlier_turns(store, chat, elsewhere):
+    async def say(number):
+        await store.agent().run(f"m{number}", **(chat, elsewhere)[number % 2])
+
+    async with anyio.create_task_group() as tasks:
+        for number in range(12):
+            tasks.start_soon(say, number)
+    tasks = [turn.messages[0].content for turn in await turns(chat)]
+    assert [said_by_user(r) for r in store.model.requests] == [tasks[: n + 1] for n in range(12)]
