@@ -73,24 +73,32 @@ class Points:
         self.log(point=name, ends=True, fails=not self._job.signal)
         return os.kill(os.getpid(), self._job.signal)
 
+    def in_transaction(self, names):
+        """Each of `names` is a point now, and again once the transaction has been committed."""
+        for name in names:
+            self._written.names.append(name)
+            self.point(f"before {name}")
+
+    def _of_run(self, name, serial):
+        return name
+
     def _watch_writes(self):
         """Make points of the moments before and after each commit, named for what is in it."""
         claim, write, transact = queries.claim, queries.write, Database.transact
 
-        def before(names):
-            self._written.names = names
-            for name in names:
-                self.point(f"before {name}")
-
         def watched_claim(*arguments):
             found = claim(*arguments)
             self._learn(getattr(found, "entries", {}))
-            before(["the claim"] if hasattr(found, "entries") else [])
+            self.in_transaction(
+                [self._of_run("the claim", found.serial)] if hasattr(found, "entries") else []
+            )
             return found
 
         def watched_write(tx, writes, **settings):
             outcomes = write(tx, writes, **settings)
-            before([name for each in writes for name in self._names(each)])
+            self.in_transaction(
+                self._of_run(name, each.serial) for each in writes for name in self._names(each)
+            )
             return outcomes
 
         def watched_transact(database, work, **settings):

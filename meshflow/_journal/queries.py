@@ -21,6 +21,7 @@ from meshflow._data.usage import Usage
 from meshflow._data.verdicts import check_verdict
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import FILE, compact, dumps, load, load_message, loads
+from meshflow._journal.packing import PACKED, unpack
 from meshflow._journal.rows import (
     ENDED,
     RUN_NODE,
@@ -159,7 +160,7 @@ def _read(
         status=status,
         reported=reported,
         usage=load(Usage, loads(usage)),
-        entries={(node, key): load_entry(tx, key, value) for node, key, value in rows},
+        entries={(node, key): load_entry(tx, serial, key, value) for node, key, value in rows},
         questions=_questions(tx, serial),
         verdicts=_verdicts(tx, [serial], "")[serial],
         messages=list(messages_after(tx, serial, 0, fingerprint).values()),
@@ -306,16 +307,17 @@ def entry(tx: Transaction, serial: int, key: str) -> Any:
     """Returns one of those, or `None`."""
     sql = "SELECT value FROM meshflow_entries WHERE run = ? AND node = ? AND key = ?"
     row = tx.execute(sql, serial, RUN_NODE, key).fetchone()
-    return row and load_entry(tx, key, row[0])
+    return row and load_entry(tx, serial, key, row[0])
 
 
 def _file(tx: Transaction, serial: int, key: str) -> File:
     return File.from_dict(entry(tx, serial, key))
 
 
-def load_entry(tx: Transaction, key: str, data: bytes) -> Any:
-    """The entry of a turn's file only names the thread, which has that file for all its turns."""
-    value = loads(data)
+def load_entry(tx: Transaction, serial: int, key: str, data: bytes) -> Any:
+    """A turn's entry may be packed. That of a file only names the thread, which has the file."""
+    if PACKED in (value := loads(data)):
+        return unpack(tx, serial, value[PACKED])
     if not (key.startswith(FILE) and "thread" in value):
         return value
     sql = "SELECT value FROM meshflow_thread_entries WHERE thread = ? AND key = ? AND turn = ?"
@@ -438,11 +440,11 @@ def start_of(tx: Transaction, run_id: str) -> Start | None:
 def run_entry(tx: Transaction, run_id: str, key: str) -> Any:
     """One of the entries that are about the whole run, or `None`."""
     row = tx.execute(
-        "SELECT value FROM meshflow_entries JOIN meshflow_runs ON run = serial"
+        "SELECT value, serial FROM meshflow_entries JOIN meshflow_runs ON run = serial"
         f" WHERE id = ? AND node = ? AND key = ? AND {KEPT}",
         *(run_id, RUN_NODE, key),
     ).fetchone()
-    return row and load_entry(tx, key, row[0])
+    return row and load_entry(tx, row[1], key, row[0])
 
 
 def delete_if_expired(tx: Transaction, run_id: str) -> None:

@@ -350,7 +350,7 @@ def take(
     tries, seconds = tx.execute(sql, run.serial).fetchone()
     sql = "SELECT key, value FROM meshflow_entries WHERE run = ? AND node = ?"
     entries = {
-        key: queries.load_entry(tx, key, value)
+        key: queries.load_entry(tx, run.serial, key, value)
         for key, value in tx.execute(sql, run.serial, RUN_NODE).fetchall()
     }
     return Taken(

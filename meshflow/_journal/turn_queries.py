@@ -103,12 +103,9 @@ def replaced(tx: Transaction, thread: int) -> set[int]:
 
 
 def answering(tx: Transaction, thread: int, message_id: str) -> TurnRow | None:
-    """Returns the turn that a chat client's message began. The run's own id stands for one too."""
+    """Returns the turn that a chat client's message began."""
     condition = "thread = ? AND is_replaced = 0 AND message_id = ? ORDER BY position DESC LIMIT 1"
-    found = select(tx, condition, thread, dumps(message_id))
-    if not found and message_id.isprintable():
-        found = select(tx, "id = ? AND thread = ? AND is_replaced = 0", message_id, thread)
-    return next(iter(found), None)
+    return next(iter(select(tx, condition, thread, dumps(message_id))), None)
 
 
 def stopped(tx: Transaction) -> set[str]:

@@ -78,10 +78,8 @@ def join(tx: Transaction, writer: Writer, run_id: str, serial: int, arrival: Arr
             f"history= only seeds a new thread, and {arrival.thread!r} has turns; leave it out"
         )
     _make_way(tx, thread, arrival)
-    title = _title_of(arrival.task)
-    turn = turn_queries.add(
-        tx, thread, run_id, serial, title, arrival.message_id, arrival.is_served
-    )
+    title, message_id = _title_of(arrival.task), arrival.message_id or f"{run_id}-task"
+    turn = turn_queries.add(tx, thread, run_id, serial, title, message_id, arrival.is_served)
     transcripts.put_record(tx, thread, turn.position, TurnRecord(transcript=[arrival.task]))
     return turn
 

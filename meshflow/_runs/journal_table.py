@@ -19,6 +19,7 @@ from meshflow._journal import queries, served_queries
 from meshflow._journal.database import StorageError, Transaction
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
+from meshflow._journal.packing import pack
 from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
@@ -177,8 +178,10 @@ class JournalTable:
             if row.state == "running":
                 is_delayed = CHANGE in entries and not row.is_stopped
                 state, ttl = "running" if is_delayed else end.state, self.writer.ttl
+                is_turn = attempt.recorder.turn is not None
+                saved = pack(tx, row.serial, entries) if is_turn else entries
                 state = served_queries.settle(
-                    tx, row, state, end.pending, entries, ttl, attempt.by_worker
+                    tx, row, state, end.pending, saved, ttl, attempt.by_worker
                 )
                 self.rows.end_turn(tx, row, state, end.for_next_turn)
                 if is_delayed:

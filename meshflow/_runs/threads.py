@@ -117,7 +117,7 @@ def _served(details: TurnDetails) -> dict[str, Any]:
     turn = details.turn
     return {
         "run_id": turn.run_id,
-        "message_id": details.message_id or turn.run_id,
+        "message_id": details.message_id,
         "status": turn.status,
         **served_said(turn.messages, turn.transcript, details.shown),
         "output": turn.output,

@@ -1,6 +1,5 @@
 """An App that owns every conversation."""
 
-
 import pytest
 
 from meshflow import Crew, Flow, Message, ModelError, Task, ToolCall

@@ -15,8 +15,8 @@ def said_by_user(messages):
 class Obedient(Model):
     """It calls `TOOL N` if the user's latest message says so and that has no result yet.
 
-    Otherwise it repeats all that the user has said. With `hold` in that message, it stops after its
-    first token until the shop's gate opens.
+    It heeds the note of a replaced turn. Otherwise it repeats all that the user has said. With
+    `hold` in that message, it stops after its first token until the shop's gate opens.
     """
 
     name = "obedient"
@@ -32,6 +32,14 @@ class Obedient(Model):
         if "hold" in latest and not since:
             await self._shop.wait()
         order = re.search(r"(refund|ship|look_up) (\d+)", latest)
+        notes = [
+            m.content
+            for m in messages
+            if m.content.startswith("[A note") and "replaced" in m.content
+        ]
+        if order and any(f'{order[1]} with {{"order": {order[2]}}}' in note for note in notes):
+            await emit("I have.")
+            return Reply()
         if order and not any(message.role == "tool" for message in since):
             return Reply(tool_calls=[ToolCall(order[1], {"order": int(order[2])})])
         await emit(" | ".join(said))

@@ -1,0 +1,80 @@
+"""Ends a thread's server in every way at every point: `python -m benchmarks.endings.threads`.
+
+It needs the `test` extra, and exits non-zero if any case goes wrong.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.endings import witness
+from benchmarks.endings.judging import points_of
+from benchmarks.endings.sweep import Job
+from benchmarks.endings.threads import customer, judging
+from benchmarks.endings.witness import having
+
+PATIENCE = 60
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    [customer.__name__, "anyio._backends._asyncio", "anyio._backends._trio", "psycopg"]
+)
+
+
+def play(point, ending, backends, options):
+    """One process serves up to the ending, and if that is its end, another goes on."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "record")).touch()
+        place = options.postgres or str(Path(folder, "runs.db")), os.urandom(12).hex(), path, 0
+        for number, backend in enumerate(backends, 1):
+            armed = point if number == 1 else ""
+            job = Job(*place, number, "", armed, ending, customer.SIGNALS[ending], options.broken)
+            (process := _processes.Process(target=customer.run, args=(job, backend))).start()
+            process.join(PATIENCE)
+            process.kill()
+            if having(record := witness.read(path), "turns"):
+                break
+        return record
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--postgres", metavar="URL", help="in place of a SQLite file")
+    parser.add_argument("--break", dest="broken", choices=customer.BREAKS, help="to see it fail")
+    parser.add_argument("--sample", type=int, metavar="N", help="only N cases, chosen by a seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", metavar="TEXT", default="", help="the points whose names hold it")
+    parser.add_argument("--ending", action="append", choices=customer.SIGNALS, help="only these")
+    options = parser.parse_args()
+    started, random_ = time.monotonic(), random.Random(options.seed)
+
+    def try_case(case):
+        if faults := list(judging.faults(record := play(*case, options), case[1])):
+            print(case, *faults[:3], sep="\n    ", flush=True)
+        return any(event["ends"] for event in having(record, "point")), bool(faults)
+
+    points = [p for p in points_of(play("", "kill", ["asyncio"], options)) if options.only in p]
+    endings = options.ending or customer.SIGNALS
+    shuffled = [[(p, e) for p in random_.sample(points, len(points))] for e in endings]
+    cases = [
+        (*case, random_.choices(("asyncio", "trio"), k=2))
+        for case in itertools.chain(*zip(*shuffled, strict=True))
+    ][: options.sample]
+    with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
+        reached, failures = zip(*pool.map(try_case, cases), strict=True)
+    print(
+        f"{len(points)} points, {sum(reached)} endings, {reached.count(False)} runs that missed "
+        f"their point, {sum(failures)} failures, {time.monotonic() - started:.0f} s"
+    )
+    return any(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
