@@ -10,8 +10,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def sweep(*arguments):
-    command = [sys.executable, "-m", "benchmarks.endings", *arguments]
+def sweep(*arguments, module="benchmarks.endings"):
+    command = [sys.executable, "-m", module, *arguments]
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
@@ -35,4 +35,27 @@ def test_no_ending_repeats_or_forgets_an_effect(location):
 )
 def test_the_sweep_notices_a_product_that_is_broken(broken, ending, point, fault):
     done = sweep("--break", broken, "--ending", ending, "--only", point)
+    assert done.returncode == 1 and fault in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.timeout(300)
+def test_no_ending_loses_or_repeats_a_turn_or_a_message(location):
+    database = ["--postgres", location, "--seed", "1"] if location.startswith("postgresql") else []
+    done = sweep("--sample", "12", *database, module="benchmarks.endings.threads")
+    assert done.returncode == 0 and " 0 failures" in done.stdout, done.stdout + done.stderr
+    assert int(re.search(r"(\d+) endings", done.stdout)[1]) >= 9
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("broken", "ending", "fault"),
+    [
+        ("notes", "kill", "happened twice: ['ship 3']"),
+        ("waiting", "kill", "happened twice: ['refund 2']"),
+        ("messages", "message after a kill", "the message is read 0 times"),
+    ],
+)
+def test_the_sweep_of_a_thread_notices_a_product_that_is_broken(broken, ending, fault):
+    options = "--break", broken, "--ending", ending, "--only", "after the effect ship 1"
+    done = sweep(*options, module="benchmarks.endings.threads")
     assert done.returncode == 1 and fault in done.stdout, done.stdout + done.stderr

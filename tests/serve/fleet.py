@@ -23,7 +23,7 @@ def obey(request):
     messages = request.json["messages"]
     script = next(message["content"] for message in messages if message["role"] == "user").split()
     turn = sum(message["role"] == "assistant" for message in messages)
-    if turn == len(script):
+    if turn >= len(script):
         return Response([token("The "), token("end."), delta("stop"), usage(10, 2), DONE])
     steps = [token(f"{script[turn]}"), token(", ")]
     if script[turn] == "hang":

@@ -227,3 +227,39 @@ def test_heartbeats_are_rare_and_a_cancel_in_temporal_does_not_wait_for_one(make
     http.once(run_id, "cancelled")
     events = [event["eventType"] for event in temporal.workflow("show", run_id)["events"]]
     assert "EVENT_TYPE_ACTIVITY_TASK_CANCELED" not in events  # which a heartbeat would have led to
+
+
+def test_workers_take_a_threads_turns_in_order_through_a_message_a_kill_and_a_retry(make_fleet):
+    fleet = make_fleet()
+    flags = [f"--enable={name}" for name in ("threads", "messages", "retry")]
+    workers = fleet.workers(1) + fleet.workers(1, "--backend", "trio")
+    http = fleet.replica(*flags).client()
+
+    def say(task, thread="t"):
+        return http.post("/runs", json={"task": task, "thread": thread, "background": True}).json()[
+            "id"
+        ]
+
+    def said(request):
+        return [m["content"] for m in request.json["messages"] if m["role"] == "user"]
+
+    first, second, third = say("one"), say("second"), say("third")
+    pid = fleet.inside("one")
+    assert http.post(f"/runs/{first}/messages", json={"text": "more"}).status_code == 202
+    assert [t["status"] for t in http.get("/threads/t").json()["turns"]] == [
+        "running",
+        "queued",
+        "queued",
+    ]
+    http.delete(f"/runs/{second}")
+    next(worker for worker in workers if worker.popen.pid == pid).kill()
+    http.once(third, "completed")
+    assert said(fleet.upstream.requests[-1]) == ["one", "more", "second\n\nthird"]
+    assert fleet.count() == {"one": 1}
+
+    stopped = say("two", "u")
+    fleet.inside("two")
+    http.delete(f"/runs/{stopped}")
+    http.once(stopped, "cancelled")
+    assert http.post(f"/runs/{stopped}/retry").status_code == 202
+    assert http.once(stopped, "completed") and fleet.count() == {"one": 1, "two": 1}

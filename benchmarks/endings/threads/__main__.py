@@ -58,7 +58,8 @@ def main():
     def try_case(case):
         if faults := list(judging.faults(record := play(*case, options), case[1])):
             print(case, *faults[:3], sep="\n    ", flush=True)
-        return any(event["ends"] for event in having(record, "point")), bool(faults)
+        is_reached = any(event["ends"] for event in having(record, "point"))
+        return is_reached, len(having(record, "accepted")), bool(faults)
 
     points = [p for p in points_of(play("", "kill", ["asyncio"], options)) if options.only in p]
     endings = options.ending or customer.SIGNALS
@@ -68,10 +69,11 @@ def main():
         for case in itertools.chain(*zip(*shuffled, strict=True))
     ][: options.sample]
     with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
-        reached, failures = zip(*pool.map(try_case, cases), strict=True)
+        reached, accepted, failures = zip(*pool.map(try_case, cases), strict=True)
     print(
         f"{len(points)} points, {sum(reached)} endings, {reached.count(False)} runs that missed "
-        f"their point, {sum(failures)} failures, {time.monotonic() - started:.0f} s"
+        f"their point, {sum(accepted)} messages accepted, {sum(failures)} failures, "
+        f"{time.monotonic() - started:.0f} s"
     )
     return any(failures)
 

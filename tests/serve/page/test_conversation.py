@@ -265,3 +265,18 @@ def test_a_typed_answer_keeps_its_digits_and_the_order_of_its_keys(visit):
     console = visit(App(scripted("a", json.dumps(value), output_type=dict[str, int])))
     console.send()
     assert console.answers.text_content() == json.dumps(value, indent=2)
+
+
+def test_with_threads_the_server_has_the_conversation_through_a_reload_until_new(visit, journal):
+    tutor = scripted("tutor", "One", "Two", "Three")
+    console = visit(App(tutor, journal=journal, enable=["threads"]))
+    console.send("First")
+    console.page.reload()
+    console.send("Second")
+    expect(console.answers).to_have_text(["One", "Two"])
+    assert seen_by(tutor) == ["First", "One", "Second"]
+    console.button("New").click()
+    console.wait_for("Ready")
+    console.send("Anew")
+    expect(console.answers).to_have_text(["Three"])
+    assert seen_by(tutor) == ["Anew"]
