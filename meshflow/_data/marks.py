@@ -9,6 +9,7 @@
 | `parts`       | The turns of a chat that it joins, and which of them opened the chat      |
 | `relayed`     | The user did not write this user message: it tells what another agent did |
 | `task`        | In a request: this is the task, whatever middleware has added after it    |
+| `unanswered`  | In a thread's history: this is the task of a turn that has no answer      |
 | `filtered`    | The provider's filter cut this reply                                      |
 
 Marks are stored with messages, so they are a format.

@@ -25,7 +25,9 @@ def _key(key: str | None) -> str | None:
 
 
 def _thread(thread: str | None) -> str | None:
-    return None if thread is None else checks.identifier("thread", thread)
+    if thread is not None and (thread := checks.identifier("thread", thread)).endswith("/"):
+        raise ValueError("thread must not end with a slash, which its URL would lose")
+    return thread
 
 
 def _when_busy(choice: str) -> str:

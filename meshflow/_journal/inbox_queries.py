@@ -52,3 +52,8 @@ def post(
         ],
     )
     return serial
+
+
+def unread(tx: Transaction, serial: int, fingerprint: bytes | None = None) -> list[Message]:
+    sent = queries.messages_after(tx, serial, 0, fingerprint).items()
+    return [each for number, each in sent if queries.entry(tx, serial, outcome_key(number)) is None]

@@ -124,7 +124,9 @@ class Lease:
             if isinstance(found, Claim) and self.owner is not None:
                 queries.adopt(tx, self.run_id, found.serial, self.owner)
             if isinstance(found, Claim) and join is not None:
-                join(tx, found)
+                join(tx, found)  # which may give it the messages of a turn that it replaces
+                sent = queries.messages_after(tx, found.serial, len(found.messages))
+                found = attrs.evolve(found, messages=[*found.messages, *sent.values()])
             return found
 
         give_up = time.monotonic() + writer.lease

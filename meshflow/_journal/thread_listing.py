@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 
-from meshflow._data.messages import Message
 from meshflow._data.usage import Usage
-from meshflow._journal import queries, transcripts, turn_queries
+from meshflow._journal import inbox_queries, queries, transcripts, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load, loads
 from meshflow._journal.queries import KEPT
-from meshflow._journal.rows import Question, ThreadInfo, Turn, TurnDetails, outcome_key
+from meshflow._journal.rows import Question, ThreadInfo, Turn, TurnDetails
 
 _OF_IT = "FROM meshflow_turns WHERE thread = meshflow_threads.serial"
 
@@ -62,7 +61,7 @@ def turns(
     latest = dict(transcripts.versions(tx, thread))
     records = transcripts.records(tx, thread, [row[0] for row in rows])
     open_ids = {turn.id for turn in turn_queries.open_turns(tx, thread)}
-    found = []
+    kept, found = transcripts.unread(tx, thread), []
     for position, run_id, status, started, message_id, serial, fingerprint, usage in rows:
         if latest.get(position) not in records:  # it is being forgotten
             continue
@@ -76,7 +75,9 @@ def turns(
             output=record.output,
             usage=load(Usage, loads(usage)) if is_open else record.usage,
             pending=[question.call for question in questions],
-            unread=[] if serial is None else _unread(tx, serial, fingerprint),
+            unread=kept.get(position, [])
+            if serial is None
+            else inbox_queries.unread(tx, serial, fingerprint),
             started=started,
         )
         found.append(TurnDetails(turn, loads(message_id), questions, record.quiet))
@@ -87,8 +88,3 @@ def _pending(tx: Transaction, run_id: str) -> list[Question]:
     return [
         each for _, asked in queries.list_runs(tx, status=None, run_id=run_id) for each in asked
     ]
-
-
-def _unread(tx: Transaction, serial: int, fingerprint: bytes) -> list[Message]:
-    sent = queries.messages_after(tx, serial, 0, fingerprint).items()
-    return [each for number, each in sent if queries.entry(tx, serial, outcome_key(number)) is None]

@@ -129,6 +129,23 @@ def _loaded(saved: dict[str, Any], load_file: Callable[[str], File]) -> TurnReco
     )
 
 
+# The messages that each turn has left unread
+
+
+def put_unread(tx: Transaction, turn: TurnRow, messages: Sequence[Message]) -> None:
+    sql = "DELETE FROM meshflow_thread_entries WHERE thread = ? AND key = 'unread' AND turn = ?"
+    tx.execute(sql, turn.thread, turn.position)
+    if messages:  # the thread has their files already
+        saved = [save_message(message, FileSaver().save) for message in messages]
+        tx.execute(_PUT, turn.thread, "unread", turn.position, 0, dumps(saved))
+
+
+def unread(tx: Transaction, thread: int) -> dict[int, list[Message]]:
+    sql = "SELECT turn, value FROM meshflow_thread_entries WHERE thread = ? AND key = 'unread'"
+    rows, load_file = tx.execute(sql, thread).fetchall(), _file_loader(tx, thread)
+    return {turn: [load_message(each, load_file) for each in loads(value)] for turn, value in rows}
+
+
 # Files. An empty entry at a turn's position says that the turn has the file.
 
 

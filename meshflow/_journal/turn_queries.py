@@ -18,6 +18,10 @@ TICK = 1e-5
 """No two threads are updated at one time, so that a time says where a page of them ends."""
 
 
+ROOM = 16
+"""So many positions lie between two turns, for those that unread messages start."""
+
+
 # Threads
 
 
@@ -56,9 +60,9 @@ def lock(tx: Transaction, thread: int) -> int:
     return int((tx.execute(sql, thread).fetchone() or [0])[0])
 
 
-def tick(tx: Transaction, thread: int) -> int:
+def tick(tx: Transaction, thread: int, by: int = 1) -> int:
     """Lock the thread, mark it as updated, and return its clock's next number."""
-    clock = lock(tx, thread) + 1
+    clock = lock(tx, thread) + by
     now, latest = tx.execute("SELECT {now}, max(updated) FROM meshflow_threads").fetchone()
     sql = "UPDATE meshflow_threads SET clock = ?, updated = ? WHERE serial = ?"
     tx.execute(sql, clock, max(now, (latest or 0) + TICK), thread)
@@ -124,13 +128,22 @@ def add(
     title: str,
     message_id: str,
     is_served: bool,
+    follows: TurnRow | None,
 ) -> TurnRow:
-    number = tick(tx, thread)
+    """A turn that `follows` one takes its ticket, and comes before those that have yet to begin."""
+    number = ticket = tick(tx, thread, ROOM)
+    waiting = [turn.position for turn in in_line(tx, thread) if follows and turn.seen is None]
+    if follows and follows.ticket and waiting:
+        (last,) = select(
+            tx, "thread = ? AND position < ? ORDER BY position DESC LIMIT 1", thread, min(waiting)
+        )
+        if last.position + 1 < min(waiting):
+            number, ticket = last.position + 1, follows.ticket
     tx.execute(
         "INSERT INTO meshflow_turns VALUES (?, ?, ?, ?, 'queued', ?, NULL, ?, 0, 0, ?, ?, {now})",
-        *(run_id, thread, number, run, number, int(is_served), dumps(title), dumps(message_id)),
+        *(run_id, thread, number, run, ticket, int(is_served), dumps(title), dumps(message_id)),
     )
-    return TurnRow(run_id, thread, number, run, "queued", number, None, is_served, False, False)
+    return TurnRow(run_id, thread, number, run, "queued", ticket, None, is_served, False, False)
 
 
 def line_up(tx: Transaction, turn: TurnRow) -> None:
@@ -146,9 +159,9 @@ def mark_stopped(tx: Transaction, turn: TurnRow) -> None:
     tx.execute("UPDATE meshflow_turns SET is_stopped = 1 WHERE id = ?", turn.id)
 
 
-def mark_replaced(tx: Transaction, first: TurnRow) -> None:
-    sql = "UPDATE meshflow_turns SET is_replaced = 1 WHERE thread = ? AND position >= ?"
-    tx.execute(sql, first.thread, first.position)
+def mark_replaced(tx: Transaction, first: TurnRow, *, alone: bool = False) -> None:
+    sql = "UPDATE meshflow_turns SET is_replaced = 1 WHERE thread = ? AND position "
+    tx.execute(sql + ("= ?" if alone else ">= ?"), first.thread, first.position)
 
 
 def begin(tx: Transaction, turn: TurnRow) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from meshflow._data.files import File
+from meshflow._data.marks import mark_of
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._nodes.child_runs import ChildRuns
@@ -142,6 +143,13 @@ class AgentContext(Generic[Deps]):
 
         self._children.require_open()
         self._thread.remember(checks.instance("key", key, str), snapshot("the value", value))
+
+    def is_unanswered(self, message: Message) -> bool:
+        """Whether one of a request's messages is the task of an earlier turn that has no answer.
+
+        That turn may have been stopped before any guard had checked its task.
+        """
+        return bool(mark_of(message, "unanswered"))
 
     def refuse(self, message: Message, reason: str) -> NoReturn:
         """Drop one of `new_messages` from the run, with an `error` chunk that gives `reason`.

@@ -24,7 +24,7 @@ from meshflow._journal import transcripts, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.record_cache import RecordCache
 from meshflow._journal.rows import TurnRow
-from meshflow._journal.transcripts import TurnRecord
+from meshflow._journal.transcripts import SEED, TurnRecord
 
 _MEANWHILE = (
     "[This turn was waiting while the conversation went on as below. It is no new task: "
@@ -67,13 +67,15 @@ def past_of(tx: Transaction, cache: RecordCache, turn: TurnRow, seen: int) -> Pa
         if position in replaced:
             speakers = (m.sender for m in reversed(history) if m.role == "assistant")
             history += _notes_of(record.transcript, next(speakers, ""))
-        else:
+        elif position == SEED or _has_answer(record.transcript):
             history += record.transcript
-    unbegun = {t.position for t in turn_queries.in_line(tx, turn.thread) if t.seen is None}
+        else:
+            history += (marked(m, "unanswered", m.role == "user") for m in record.transcript[:1])
+            history += record.transcript[1:]
     news = [
         _notes_of(record.transcript, "") if position in replaced else record.transcript
         for position, (version, record) in latest.items()
-        if version > seen and position not in unbegun
+        if version > seen and any(message.role != "user" for message in record.transcript)
     ]
     version, memory = transcripts.memory(tx, turn.thread)
     return Past(
@@ -82,6 +84,14 @@ def past_of(tx: Transaction, cache: RecordCache, turn: TurnRow, seen: int) -> Pa
         waiting=[call for _, record in latest.values() for call in record.waiting],
         memory_version=version,
         memory=memory,
+    )
+
+
+def _has_answer(transcript: Sequence[Message]) -> bool:
+    return any(
+        last.role == "assistant"
+        and not (last.interrupted or last.tool_calls or noted_id(last) is not None)
+        for last in transcript[-1:]
     )
 
 

@@ -9,10 +9,10 @@ import attrs
 from meshflow._data.errors import LineFull, ThreadBusy, TurnRefused, UnknownTurn
 from meshflow._data.messages import Message
 from meshflow._engine.job import Job
-from meshflow._journal import queries, served_queries, transcripts, turn_queries
+from meshflow._journal import inbox_queries, queries, served_queries, transcripts, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.lease import Writer
-from meshflow._journal.rows import ENDED, TurnRow
+from meshflow._journal.rows import ENDED, TurnRow, message_key, outcome_key
 from meshflow._journal.transcripts import SEED, TurnRecord
 from meshflow._replay.turn_records import record_from_journal
 from meshflow._util import checks
@@ -36,7 +36,8 @@ class Arrival:
     drops_reply: bool = False
     """It replaces the turn that `message_id` began, if there is one."""
     is_served: bool = False
-    is_limited: bool = True
+    follows: TurnRow | None = None
+    """That turn has just ended, and this one's task is a message that it left unread."""
 
 
 def arrival_of(job: Job, node_name: str, task: Message, owner: str) -> Arrival:
@@ -62,7 +63,7 @@ def join(tx: Transaction, writer: Writer, run_id: str, serial: int, arrival: Arr
         if turn.run != serial:
             raise TurnRefused(
                 f"the run {run_id!r} is a turn whose steps have expired, so it cannot be resumed; "
-                "give a new turn a run_id of its own"
+                "give a new turn a run_id, or a key, of its own"
             )
         return turn
     if (known := turn_queries.find_thread(tx, arrival.owner, arrival.thread)) is not None:
@@ -77,11 +78,30 @@ def join(tx: Transaction, writer: Writer, run_id: str, serial: int, arrival: Arr
         raise TurnRefused(
             f"history= only seeds a new thread, and {arrival.thread!r} has turns; leave it out"
         )
-    _make_way(tx, thread, arrival)
+    replaced = _make_way(tx, thread, arrival)
     title, message_id = _title_of(arrival.task), arrival.message_id or f"{run_id}-task"
-    turn = turn_queries.add(tx, thread, run_id, serial, title, message_id, arrival.is_served)
+    turn = turn_queries.add(
+        tx, thread, run_id, serial, title, message_id, arrival.is_served, arrival.follows
+    )
     transcripts.put_record(tx, thread, turn.position, TurnRecord(transcript=[arrival.task]))
+    if replaced is not None:
+        for number, message in _amendments(tx, replaced, arrival.task).items():
+            inbox_queries.post(tx, run_id, message, f"again {number}")
     return turn
+
+
+def _amendments(tx: Transaction, replaced: TurnRow, task: Message) -> dict[int, Message]:
+    """Returns the messages that were sent to a replaced turn, if `task` is its task again."""
+    if queries.entry(tx, replaced.run, message_key(1)) is None:
+        return {}
+    records = transcripts.records(tx, replaced.thread, [replaced.position]).values()
+    if task.content not in (m.content for record, _ in records for m in record.transcript[:1]):
+        return {}
+    return {
+        number: message
+        for number, message in queries.messages_after(tx, replaced.run, 0).items()
+        if not queries.entry(tx, replaced.run, outcome_key(number))  # it was not refused
+    }
 
 
 def _title_of(task: Message) -> str:
@@ -89,7 +109,8 @@ def _title_of(task: Message) -> str:
     return " ".join(text[: 4 * TITLE_CHARACTERS].split())[:TITLE_CHARACTERS]
 
 
-def _make_way(tx: Transaction, thread: int, arrival: Arrival) -> None:
+def _make_way(tx: Transaction, thread: int, arrival: Arrival) -> TurnRow | None:
+    """Returns the turn that it replaces."""
     replaced = None
     if arrival.replaces is not None:
         replaced = turn_queries.find(tx, arrival.replaces)
@@ -107,14 +128,22 @@ def _make_way(tx: Transaction, thread: int, arrival: Arrival) -> None:
             ahead += 1
     if ahead and arrival.when_busy == "reject":
         raise ThreadBusy(f"the thread {arrival.thread!r} has a turn at work")
-    if ahead > MAX_WAITING and arrival.is_limited:
+    if ahead > MAX_WAITING and arrival.follows is None:
         raise LineFull(f"the thread {arrival.thread!r} has {MAX_WAITING} turns that wait already")
+    return replaced
 
 
 def stop(tx: Transaction, turn: TurnRow) -> None:
     turn_queries.mark_stopped(tx, turn)
     if turn.is_served:
         served_queries.stop(tx, turn.id, turn.run)
+
+
+def leave(tx: Transaction, turn: TurnRow, status: str) -> None:
+    """Free the thread, which also keeps the turn's unread messages, since it outlives the run."""
+    turn_queries.leave_line(tx, turn, status)
+    if queries.entry(tx, turn.run, message_key(1)) is not None:
+        transcripts.put_unread(tx, turn, inbox_queries.unread(tx, turn.run))
 
 
 def is_first(tx: Transaction, writer: Writer, turn: TurnRow, *, by_server: bool) -> bool:
@@ -141,7 +170,7 @@ def _end_unattended(tx: Transaction, writer: Writer, turns: list[TurnRow], by_se
         if status != "paused":
             queries.end_unattended(tx, turn.run, None if turn.is_served else status, writer.ttl)
         record_from_journal(tx, turn, status)
-        turn_queries.leave_line(tx, turn, status)
+        leave(tx, turn, status)
         count += 1
     return count
 

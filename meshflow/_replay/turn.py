@@ -136,4 +136,4 @@ def _record(
         record_from_journal(tx, turn, status)
     else:
         transcripts.put_record(tx, turn.thread, turn.position, record)
-    (turn_queries.set_status if stays else turn_queries.leave_line)(tx, turn, status)
+    (turn_queries.set_status if stays else line.leave)(tx, turn, status)

@@ -19,6 +19,7 @@ from meshflow._engine.run import Run
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._journal.served_queries import RunRow
+from meshflow._nodes.crew.crew import Crew, inputs_of
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import Busy, Refusal, ShuttingDown, log_failure
@@ -127,12 +128,13 @@ class Replica:
 
     def launch(self, attempt: ServedAttempt, run: Run, *, could_pause: bool = False) -> Runner:
         debug, seen = self.config.debug, Seen(attempt.shown) if attempt.number else None
+        takes_task = not isinstance(node := self.config.node, Crew) or "task" in inputs_of(node)
         view = ClientView(
             run,
             attempt.run_id,
             debug=debug,
             could_pause=could_pause,
-            is_in_journal=not attempt.table.needs_log,
+            can_go_on=takes_task and not attempt.table.needs_log,
             seen=seen,
         )
         runner = self.runners[attempt.run_id] = Runner(attempt, view)

@@ -40,13 +40,7 @@ class Rows:
         return turn_queries.find(tx, row.id, row.serial) if row.is_fenced else None
 
     def create(
-        self,
-        tx: Transaction,
-        run_id: str,
-        owner: str,
-        job: Job,
-        *,
-        limited: bool = True,
+        self, tx: Transaction, run_id: str, owner: str, job: Job, *, follows: TurnRow | None = None
     ) -> bool:
         """Add a row that is due, or queued behind another turn. Returns whether it is new."""
         if job.key is not None:
@@ -60,7 +54,7 @@ class Rows:
         if job.thread is not None:
             task = Message("user", job.task or "", files=job.files)
             arrival = line.arrival_of(job, self.name, task, owner)
-            arrival = attrs.evolve(arrival, is_served=True, is_limited=limited)
+            arrival = attrs.evolve(arrival, is_served=True, follows=follows)
             turn = line.join(tx, self.writer, run_id, serial, arrival)
             if not line.is_first(tx, self.writer, turn, by_server=True):
                 served_queries.set_waiting(tx, serial, "queued")
@@ -142,10 +136,17 @@ class Rows:
             return
         if turn.status != state:  # the attempt could not write it
             record_from_journal(tx, turn, state)
-        turn_queries.leave_line(tx, turn, state)
+        turn_queries.lock(tx, turn.thread)
+        turn = self.turn_of(tx, row) or turn  # a later one may have stopped it until the lock
+        line.leave(tx, turn, state)
         if unread:
             first, *others = unread
             run_id, job = next_run_id(row.id), job_after(queries.entry(tx, row.serial, JOB), first)
-            self.create(tx, run_id, row.owner, job, limited=False)
+            self.create(tx, run_id, row.owner, job, follows=turn)
             for number, message in enumerate(others):
                 inbox_queries.post(tx, run_id, message, str(number))
+            # What came too late to stop this turn would have stopped that one.
+            if turn.is_stopped and (following := turn_queries.find(tx, run_id)) is not None:
+                line.stop(tx, following)
+                if turn.is_replaced:
+                    turn_queries.mark_replaced(tx, following, alone=True)

@@ -14,13 +14,14 @@ from meshflow._journal import thread_listing, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.forgetting import Target, forget
 from meshflow._journal.queue import QueueError
-from meshflow._journal.rows import ThreadInfo, TurnDetails, TurnRow
+from meshflow._journal.rows import ThreadInfo, TurnDetails
 from meshflow._replay import line
-from meshflow._runs.errors import InvalidInput, Refusal, UnknownThread
+from meshflow._runs.errors import InvalidInput, UnknownThread
 from meshflow._runs.service import Runs
 from meshflow._runs.store import StoreError
 from meshflow._runs.table import StoredRun
 from meshflow._runs.view import served_message, served_said
+from meshflow._util.timings import timings
 
 T = TypeVar("T")
 
@@ -76,19 +77,26 @@ class Threads:
                 return await self._runs.get(latest.id)
         return None
 
+    async def has_message(self, thread: str, message_id: str) -> bool:
+        """Returns whether a chat client's message has begun one of its turns."""
+        with suppress(UnknownThread):
+            work = partial(turn_queries.answering, message_id=message_id)
+            return await self._within(thread, work, writes=False) is not None
+        return False
+
     async def delete(self, thread: str) -> None:
-        def stop_all(tx: Transaction, serial: int) -> tuple[TurnRow, ...]:
-            turn_queries.lock(tx, serial)
-            for turn in (turns := tuple(turn_queries.open_turns(tx, serial))):
-                line.stop(tx, turn)
-            return turns
+        def stop_all(tx: Transaction, serial: int) -> bool:
+            """Returns whether a served turn has yet to end. One may arrive while this waits."""
+            for turn in (turns := turn_queries.open_turns(tx, serial)):
+                if not turn.is_stopped:
+                    line.stop(tx, turn)
+            return any(turn.is_served for turn in turns)
 
         dispatcher, writer = self._runs.dispatcher, self._runs.dispatcher.table.writer
-        stopped = await self._within(thread, stop_all, writes=True)
-        dispatcher.look()
-        with anyio.move_on_after(STOP_SECONDS), suppress(Refusal):
-            for turn in stopped:
-                await self._runs.until_settled(turn.id)
+        seconds, give_up = timings.line / 8, anyio.current_time() + STOP_SECONDS
+        while await self._within(thread, stop_all, writes=True) and anyio.current_time() < give_up:
+            dispatcher.look()
+            await anyio.sleep(seconds := min(2 * seconds, timings.line))
         await forget(writer, Target(thread=thread, owner=self._owner))
         with suppress(StoreError, QueueError):  # a later poll does it
             await dispatcher.clear_forgotten()

@@ -103,7 +103,8 @@ class ClientView:
     debug: bool = attrs.field(default=False, kw_only=True)
     could_pause: bool = attrs.field(default=False, kw_only=True)
     """Whether it would wait for a person, if only its App took answers."""
-    is_in_journal: bool = attrs.field(default=False, kw_only=True)
+    can_go_on: bool = attrs.field(default=False, kw_only=True)
+    """Whether the App has the run's thread, and its node can take a message as a task."""
     seen: Callable[[StreamChunk], bool] | None = attrs.field(default=None, kw_only=True)
     _calls: dict[str, bool] = attrs.field(factory=dict, init=False)
     """For each tool call that the chunks have shown, it says whether they show its agent too."""
@@ -166,13 +167,7 @@ class ClientView:
         added = served_said(result.messages, result.transcript, shown)
         if result.unread or self.run.job.takes_messages:
             added["unread"] = list(map(served_message, result.unread))
-        # A thread in a journal that only `prepare` knows of is not the App's to go on with.
-        if (
-            result.unread
-            and result.status in FINISHED
-            and self.run.job.thread
-            and self.is_in_journal
-        ):
+        if result.unread and result.status in FINISHED and self.run.job.thread and self.can_go_on:
             added["next_run"] = next_run_id(self.run_id)
         if result.fatal_error is not None:
             added["failure"] = attrs.asdict(self.failure(result.fatal_error))

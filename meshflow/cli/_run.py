@@ -20,7 +20,6 @@ from meshflow._data.errors import MeshflowError, describe
 from meshflow._data.results import FINISHED
 from meshflow._engine.stream import Stream
 from meshflow._journal.journal import Journal, details_of, start_of
-from meshflow._journal.rows import Start
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
@@ -96,10 +95,12 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
 def _open_stream(
     arguments: argparse.Namespace, node: Node[Any], options: RunOptions
 ) -> Stream[StreamChunk]:
-    if (start := saved_start(options.get("journal"), arguments)) is not None:
+    journal = options.get("journal")
+    start = None if journal is None else anyio.run(start_of, journal, arguments.run_id)
+    if start is not None and start.thread is not None and arguments.thread is None:
+        options.update({"thread": start.thread, "owner": options.get("owner", start.owner)})
+    if start is not None and arguments.task is None and not (arguments.files or arguments.input):
         options.update({"files": start.files, "model": _choose_model(arguments, node)})
-        if start.thread is not None and arguments.thread is None:
-            options.update({"thread": start.thread, "owner": options.get("owner", start.owner)})
         if isinstance(node, Crew) and start.inputs is not None:
             return node.kickoff_stream(start.inputs, **options)
         return node.stream_chunks(start.task, **options)
@@ -205,13 +206,6 @@ def journal_for(arguments: argparse.Namespace) -> Iterator[Journal | None]:
             arguments.run_id = f"run-{os.urandom(4).hex()}"
             say(f"this run's id is {arguments.run_id}")
         yield journal
-
-
-def saved_start(journal: Journal | None, arguments: argparse.Namespace) -> Start | None:
-    """How the run was started, if the command line says nothing of that."""
-    if journal is None or arguments.task is not None or arguments.files or arguments.input:
-        return None
-    return anyio.run(start_of, journal, arguments.run_id)
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
 import anyio.lowlevel
+import attrs
 
 from meshflow import AgentContext, Blocked
 from meshflow.middleware import Middleware
@@ -21,6 +23,7 @@ class InputGuard(Middleware):
 
     A refusal cancels the request, and fails the agent with `Blocked`. A message that is sent to
     the run is checked before the request that has it, and if it is refused the agent goes on.
+    So is the task of an earlier turn of the thread, if that turn has no answer.
 
     Args:
         check: `await check(ctx, task)` returns `True`, or else `False` or a reason for the user.
@@ -35,6 +38,7 @@ class InputGuard(Middleware):
         for message in ctx.new_messages:
             if refusal := await self._refusal_of(ctx, message.content):
                 ctx.refuse(message, refusal)
+        request = await self._without_refused_turns(ctx, request)
         if self in ctx.state:  # the task has passed
             return await proceed(request, emit)
         held, key = _Held(emit), self._key(ctx)
@@ -59,6 +63,21 @@ class InputGuard(Middleware):
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    async def _without_refused_turns(self, ctx: AgentContext[Any], request: Request) -> Request:
+        """The thread keeps the verdicts, so that each such task is checked once."""
+        if not (tasks := {m.content for m in request.messages if ctx.is_unanswered(m)}):
+            return request
+        key = f"{self._key(ctx)} of {ctx.name}"
+        passed: dict[str, bool] = ctx.recall(key) or {}
+        digests = {text: hashlib.sha256(ascii(text).encode()).hexdigest()[:32] for text in tasks}
+        for text in sorted(text for text in tasks if digests[text] not in passed):
+            passed[digests[text]] = not await self._refusal_of(ctx, text)
+            ctx.remember(key, passed)
+        kept = [
+            m for m in request.messages if not ctx.is_unanswered(m) or passed[digests[m.content]]
+        ]
+        return attrs.evolve(request, messages=tuple(kept))
 
     async def _refusal_of(self, ctx: AgentContext[Any], text: str) -> str:
         """Returns why a message is refused, or nothing. Each text is checked once in a task."""

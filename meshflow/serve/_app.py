@@ -197,12 +197,16 @@ class App:
         config = self._config
         owner, settings = await config.settings_for(request)
         body = await self._uploads.read_json(request, config.max_body_bytes, is_chat=kind.is_chat)
-        return Handler(config, self._runs, request, owner, settings, self._front_end(kind)), body
+        front_end = self._front_end(kind, settings.get("thread"))
+        return Handler(config, self._runs, request, owner, settings, front_end), body
 
-    def _front_end(self, kind: type[FrontEnd]) -> FrontEnd:
+    def _front_end(self, kind: type[FrontEnd], thread: str | None = None) -> FrontEnd:
         config = self._config
         return kind(
-            config.node.name, can_pause=config.can_pause, has_threads="threads" in config.enable
+            config.node.name,
+            can_pause=config.can_pause,
+            has_threads="threads" in config.enable,
+            thread=thread,
         )
 
     # Routes for the owner of a thread
@@ -221,8 +225,10 @@ class App:
         return await thread_routes.get_thread(threads, request)
 
     async def _get_open_turn(self, request: Request) -> Response:
-        threads = Threads(self._runs, await self._caller(request, "threads"))
-        if (run := await threads.open_run(thread_routes.thread_id(request))) is None:
+        owner, settings = await self._config.settings_for(request)
+        self._config.require("threads")
+        thread = settings.get("thread") or thread_routes.thread_id(request)
+        if (run := await Threads(self._runs, owner).open_run(thread.strip())) is None:
             return Response(None, 204)
         return reading_along(self._runs, run, self._front_end(Vercel), waits=True)
 

@@ -21,6 +21,7 @@ from meshflow._runs.reading_along import read_along
 from meshflow._runs.runner import Runner
 from meshflow._runs.service import Runs
 from meshflow._runs.table import StoredRun
+from meshflow._runs.threads import Threads
 from meshflow.serve._config import Config
 from meshflow.serve._frontends.front_end import FrontEnd
 from meshflow.serve._web.response import Write, has_left, json_response
@@ -84,6 +85,8 @@ class Handler:
 
     async def _answer_in_chat(self, sent: Inputs) -> Response:
         """Give the verdicts. The run's owner also gets what follows from them."""
+        if await self._has_old_message(sent):
+            sent = attrs.evolve(sent, then=None, gives_up=False)
         run = await self._find(sent)
         if run is None or run.row.owner != self.owner:
             if sent.then is not None:
@@ -103,6 +106,13 @@ class Handler:
         ):
             return self._attached(runner)
         return self._catching_up(await self.runs.get(sent.run_id) or run, sent)
+
+    async def _has_old_message(self, sent: Inputs) -> bool:
+        """Returns whether the message beside the verdicts had begun a turn before they came."""
+        if sent.then is None or (thread := self.front_end.thread or sent.then().thread) is None:
+            return False
+        is_known = await Threads(self.runs, self.owner).has_message(thread.strip(), sent.message_id)
+        return is_known and await next_run(self.runs, sent) is None
 
     async def _move_on(self, run: StoredRun, sent: Inputs) -> Response:
         """The owner has sent a new message beside the verdicts, so the run must end first."""

@@ -47,8 +47,8 @@ async def get_thread(threads: Threads, request: Request) -> Response:
 
 
 async def rename_thread(threads: Threads, request: Request, body: object) -> Response:
-    with reading("title"):
-        title = checks.identifier("it", " ".join(converted(body, _Changes).title.split()))
+    if not 0 < len(title := " ".join(converted(body, _Changes).title.split())) <= checks.MAX_ID:
+        raise HTTPException(422, f"`title` must have 1 to {checks.MAX_ID} characters")
     return json_response(await threads.rename(thread_id(request), title))
 
 

@@ -59,6 +59,7 @@ def test_a_paused_turn_is_answered_and_resumed_by_the_commands_that_are_printed(
     assert call(approve)[0] == call(resume)[0] == 0
     (turn,) = map(json.loads, call("threads show t --owner ann --json")[1].splitlines())
     assert turn["output"] == "Hello with 1 files: sent"
+    assert call(f"run Hello --file note.txt --target desk:clerk --run-id {turn['run_id']}")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,8 @@ async def test_threads_are_listed_read_renamed_and_deleted(store, journal):
         assert second["next"] is earlier["next"] is None
         assert latest["turns"][-1]["messages"] == last.events[-1]["metadata"]["messages"]
 
-        assert (await ann.call("PATCH", "/threads/u", {"title": " A\r\nname"})).json[
-            "title"
-        ] == "A name"
+        for title, kept in [("joined\u200dwords",) * 2, (" A\r\nname", "A name")]:
+            assert (await ann.call("PATCH", "/threads/u", {"title": title})).json["title"] == kept
         assert (await ann.call("DELETE", "/threads/a/b")).status == 204
         assert [t["title"] for t in (await ann.call("GET", "/threads")).json["threads"]] == [
             "A name"
@@ -53,6 +52,7 @@ async def test_bad_input_is_refused_with_its_cause_and_adds_no_turn(store, journ
             (await ann.say("x", None, history=history), 422, "`history`"),
             (await ann.say(" "), 422, "blank"),
             (await ann.say("x", "t" * 201), 422, "thread must be 1 to 200"),
+            (await ann.say("x", "t/"), 422, "slash"),
             (await ann.say("x", when_busy="later"), 422, "when_busy must be one of"),
             (await ann.say("x", None, replaces="r"), 422, "need a `thread`"),
             (await ann.say("x", replaces="r"), 404, "no turn"),

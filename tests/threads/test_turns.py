@@ -79,6 +79,55 @@ async def test_a_stopped_turn_is_in_the_history_and_a_refused_task_is_not(store,
     assert await statuses(chat) == ["cancelled", "failed", "completed"]
 
 
+async def test_a_guard_checks_once_the_tasks_that_were_stopped_before_it_saw_them(store, chat):
+    checked = []
+
+    def check(ctx, task):
+        checked.append(task)
+        return "poem" not in task
+
+    team = Team([store.agent(middleware=[InputGuard(check)])])
+    paused = await team.run("refund 7", run_id="1", **chat)
+    async with team.stream("hold", **chat):
+        await store.until_waiting()
+        for count, task in enumerate(["a poem", "order 8"], 3):
+            async with team.stream(task, **chat):
+                await until(lambda count=count: has_turns(chat, count))
+    for task in ("do it", "thanks"):
+        output = (await team.run(task, **chat)).output
+    assert output == "So: refund 7 | hold | order 8 | do it | thanks"
+    assert checked.count("a poem") == checked.count("order 8") == checked.count("do it") == 1
+    await chat["journal"].answer("1", paused.pending[0].id, True)
+    await team.run("refund 7", run_id="1", **chat)
+    assert "thanks" in text_of(store.model.requests[-1])
+    assert not any("poem" in text_of(request) for request in store.model.requests)
+
+
+async def has_turns(chat, count):
+    return len(await turns(chat)) == count
+
+
+async def test_a_regenerated_turn_keeps_its_corrections_and_an_edited_one_does_not(store, chat):
+    agent = store.agent()
+    first = agent.stream_chunks("ship 7", **chat)
+    await first.send("no, nothing")
+    result = await first.wait()
+    for task, output in [("ship 7", "So: ship 7 | no, nothing")] * 2 + [("hi", "So: hi")]:
+        result = await agent.run(task, replaces=result.run_id, **chat)
+        assert result.output == output
+    assert store.effects == []
+
+
+async def test_a_thread_keeps_unread_messages_when_their_run_expires(store, chat, location):
+    file = File(b"order", "text/plain")
+    with Journal(location, ttl=0) as journal:
+        async with store.agent().stream("hold", **chat | {"journal": journal}) as stream:
+            await store.until_waiting()
+            await stream.send("more", files=[file])
+        assert await journal.runs() == []
+    assert (await turns(chat))[0].unread == [Message("user", "more", files=[file])]
+
+
 @pytest.mark.parametrize("is_nested", [False, True])
 async def test_later_turns_pass_a_paused_one_which_then_goes_on_in_its_place(
     store, chat, is_nested

@@ -60,7 +60,7 @@ class Chunks(FrontEnd):
             Job(task=asked.task, inputs=asked.inputs, history=history, files=_files(asked.files)),
             is_background=asked.background,
             key=asked.key,
-            thread=asked.thread,
+            thread=self.thread or asked.thread,
             when_busy="queue" if asked.when_busy is None else asked.when_busy,
             replaces=asked.replaces,
         )

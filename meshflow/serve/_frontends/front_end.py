@@ -29,6 +29,7 @@ class FrontEnd(abc.ABC):
         node_name: That of the served node.
         can_pause: Whether the App's runs can wait for a verdict.
         has_threads: Whether the server owns every conversation, and so takes no history.
+        thread: The one that `prepare` has given in place of the client's.
     """
 
     path: ClassVar[str]
@@ -38,10 +39,18 @@ class FrontEnd(abc.ABC):
     can_answer: ClassVar[bool] = True
     """Its client can give a verdict. Otherwise a call that needs approval is denied."""
 
-    def __init__(self, node_name: str, *, can_pause: bool, has_threads: bool = False) -> None:
+    def __init__(
+        self,
+        node_name: str,
+        *,
+        can_pause: bool,
+        has_threads: bool = False,
+        thread: str | None = None,
+    ) -> None:
         self.node_name = node_name
         self.can_pause = can_pause
         self.has_threads = has_threads
+        self.thread = thread if has_threads else None
         self.streams_in_background = self.is_chat
         """Its client reads a background run in the response. Otherwise it gets only the id."""
 

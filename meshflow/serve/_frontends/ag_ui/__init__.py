@@ -45,7 +45,7 @@ class AgUi(FrontEnd):
         messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
         position = task_position(messages)
         self._translator = Translator(request, position)
-        options = _options(body, request.forwarded_props)
+        options = _options(body, request.forwarded_props, self.has_threads)
 
         def job_of(known: list[ClientMessage]) -> Job:
             if not self.has_threads:
@@ -75,7 +75,9 @@ class AgUi(FrontEnd):
             return None if asked_at is None else _tally(run_id, request.messages[start:], chunks)
 
         sent = attrs.evolve(sent, tally=has, must_end_well=True, is_background=options.background)
-        if asked_at is None or position is None or position < asked_at:
+        # A client that has read a thread has its calls under other ids than those of the events.
+        after = asked_at if asked_at is not None or not self.has_threads else len(messages) - 1
+        if after is None or position is None or position < after:
             return sent
 
         def next_turn() -> Job:
@@ -147,11 +149,14 @@ def _validated(data: object) -> core.RunAgentInput:
     raise HTTPException(422, f"`{path.removeprefix('.')}`: {fault['msg']}")
 
 
-def _options(*places: object) -> _Options:
+def _options(body: object, props: object, has_threads: bool) -> _Options:
     """They may be in the body itself, or in its `forwardedProps`, which every client can set."""
-    given = {
-        key: each for place in places if isinstance(place, dict) for key, each in place.items()
-    }
+    given = dict(body) if isinstance(body, dict) else {}
+    if isinstance(props, dict):  # these are the application's own, so other values mean nothing
+        if props.get("background") is True:
+            given["background"] = True
+        if "when_busy" in props and has_threads:
+            given["when_busy"] = props["when_busy"]
     return converted(given, _Options)
 
 

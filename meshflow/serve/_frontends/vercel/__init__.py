@@ -15,6 +15,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._engine.job import Job
+from meshflow._journal.encoding import digest
 from meshflow._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
 from meshflow._runs.seen import tally
 from meshflow._runs.view import Render, RunView
@@ -108,6 +109,7 @@ class Vercel(FrontEnd):
         if self.has_threads:
             if chat.id is None:
                 raise HTTPException(422, "`id` is required, since it names the thread")
+            is_new = task_id and not replaces and chat.messages[-1].role == "user"
             return turn_from(
                 messages,
                 chat.inputs,
@@ -117,6 +119,7 @@ class Vercel(FrontEnd):
                 when_busy=chat.when_busy,
                 message_key=task_id,
                 drops_reply=replaces,
+                key=_key_of(chat) if is_new else None,
             )
         job = attrs.evolve(
             job_from(messages, chat.inputs, answer_is_text=True), is_background=chat.background
@@ -128,6 +131,11 @@ class Vercel(FrontEnd):
     def renderer(self, run: RunView) -> Render:
         translator = Translator(run, self._denied, names_message=self.has_threads)
         return lambda event: translator.render_served(event[1])
+
+
+def _key_of(chat: _Body) -> str:
+    """A repeat of the request that sent a new message gets the turn that this began."""
+    return "vercel " + digest(msgspec.to_builtins([chat.id, chat.messages[-1], chat.inputs]))
 
 
 def _answered_parts(body: _Body) -> list[_Part]:
