@@ -18,6 +18,7 @@ from meshflow.testing import FunctionModel, ScriptedModel
 from tests.serve.asgi import Call
 from tests.serve.servers import Events, Redis
 from tests.support.fakes import echo
+from tests.support.steering import until
 from tests.support.stored import survives
 
 FORMAT_1 = json.loads((Path(__file__).parents[1] / "formats/run-log-1.json").read_text())
@@ -92,6 +93,7 @@ async def test_one_trip_renews_every_lease_and_a_lost_log_stops_only_its_run(red
         logs, trips = app._runs.replica.logs, []
         renew = logs.renew
         logs.renew = lambda run_ids: (trips.append(len(run_ids)), renew(run_ids))[1]
+        await until(lambda: trips)  # an earlier one may be on its way
         lost, stopped = (app._runs.replica.runners[run_id] for run_id in runs[:2])
         redis.call("SET", f"meshflow:{{{lost.id}}}:run", "not a hash")
         await logs.request_stop(stopped.id)
