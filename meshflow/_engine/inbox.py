@@ -19,8 +19,8 @@ class Inbox:
     is_closed = False
     fetch: Callable[[], Awaitable[None]] | None = None
     """A server sets this, to get the messages that other processes have accepted."""
-    meanwhile: Message | None = None
-    """It tells a resumed turn of the thread's turns that have passed it."""
+    meanwhile: tuple[Message, ...] = ()
+    """These tell a resumed turn of the thread's turns that have passed it."""
     is_outdated = False
     """Those turns knew of no call that waited, so they may have made this turn's calls."""
 
@@ -33,6 +33,8 @@ class Inbox:
         """Each that a guard has dropped, with the reason."""
         self.waits: dict[anyio.CancelScope, int] = {}
         """Each has the number of messages that there were when it began."""
+        self.guards: dict[int, Any] = {}
+        """This has the middleware, by identity, that checks messages for all the run's agents."""
 
     def wake(self) -> None:
         """End the waits that a new message makes pointless."""
@@ -75,12 +77,17 @@ class Inbox:
 
     def merged(self, messages: list[Message], *, has_answer: bool) -> list[Message]:
         """Returns `messages` with each one that has been read, once and before the answer."""
-        merged, held = list(messages), set(map(id, messages))
+        merged, places = list(messages), {id(each): at for at, each in enumerate(messages)}
+        held = {n: places[id(m)] for n, m in enumerate(self.messages, 1) if id(m) in places}
         end = len(merged) - (bool(merged) and (has_answer or merged[-1].interrupted))
         for number, place in sorted(self.read.items(), reverse=True):
-            if id(message := self.messages[number - 1]) not in held:
-                at = end if place is None else min(place, end)
-                while at < end and messages[at].role == "tool":  # a call keeps its results
-                    at += 1
-                merged.insert(end := at, message)
+            if number in held:
+                end = min(end, held[number])
+                continue
+            # It stays between its neighbours, in the order in which they were sent.
+            start = max((at + 1 for earlier, at in held.items() if earlier < number), default=0)
+            at = end if place is None else min(max(place, start), end)
+            while at < end and messages[at].role == "tool":  # a call keeps its results
+                at += 1
+            merged.insert(end := at, self.messages[number - 1])
         return self.without_refused(merged)

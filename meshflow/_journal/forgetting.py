@@ -87,12 +87,15 @@ def _runs_of(target: Target, tx: Transaction) -> list[str]:
 
 
 def _delete(target: Target, tx: Transaction) -> bool:
+    sql = "SELECT serial FROM meshflow_runs WHERE id = ?"
+    (serial,) = tx.execute(sql, target.run_id or "").fetchone() or [None]
     was_there = _delete_runs(_runs_of(target, tx), tx)
     if threads := _threads_of(target, tx, lock=True):
         _delete_runs(_runs_of(target, tx), tx)  # a turn may have joined before the lock
         transcripts.delete_threads(tx, threads)
     elif target.run_id is not None and "meshflow_turns" in table_names(tx):
-        for turn in turn_queries.select(tx, "id = ?", target.run_id):
+        turn = turn_queries.find(tx, target.run_id, serial)
+        if turn is not None:
             transcripts.delete_turn(tx, turn)
             was_there = True
     return was_there or bool(threads)

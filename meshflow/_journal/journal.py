@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -103,6 +104,7 @@ class Journal:
         checks.count("limit", limit, minimum=1)
         at = before.updated if isinstance(before, ThreadInfo) else before
         checks.amount("before", at)
+        at = None if at is None or at > sys.maxsize else at
         listed = partial(thread_listing.threads, owner=owner, limit=min(limit, 2**31), before=at)
         return await self._database.run(
             lambda tx: listed(tx) if has_thread_tables(tx) else [], writes=False

@@ -174,14 +174,21 @@ class Lease:
             )
             self.writer.keep_renewing(self)
 
-    async def post(self, message: Message, fingerprint: Mapping[str, str]) -> None:
+    async def post(
+        self,
+        message: Message,
+        fingerprint: Mapping[str, str],
+        join: Callable[[Transaction, int], None] | None,
+    ) -> None:
         """Accept a message for the run, which need not have been claimed yet."""
         post_id, is_early, known = os.urandom(8).hex(), not self.is_claimed, len(self.messages)
 
         def work(tx: Transaction) -> dict[int, Message]:
             queries.check_owner(tx, self.run_id, self.owner)
             if is_early and not self.is_reserved:
-                queries.require_same(tx, self.run_id, fingerprint)
+                serial = queries.require_same(tx, self.run_id, fingerprint)
+                if join is not None:
+                    join(tx, serial)
             serial = inbox_queries.post(tx, self.run_id, message, post_id, is_retried=is_early)
             if self.owner is not None:
                 queries.adopt(tx, self.run_id, serial, self.owner)

@@ -119,15 +119,15 @@ def _started_with(run_id: str, changed: str) -> RunChanged:
     )
 
 
-def require_same(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> None:
-    """Create the run, or check that the one with this id is the same."""
+def require_same(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int:
+    """Create the run, or check that the one with this id is the same. Returns its serial."""
     delete_if_expired(tx, run_id)
-    if create(tx, run_id, fingerprint) is None:
-        (saved,) = tx.execute(
-            "SELECT fingerprint FROM meshflow_runs WHERE id = ?", run_id
-        ).fetchone()
-        if changed := differences(loads(saved), fingerprint):
-            raise _started_with(run_id, changed)
+    create(tx, run_id, fingerprint)
+    sql = "SELECT serial, fingerprint FROM meshflow_runs WHERE id = ?"
+    serial, saved = tx.execute(sql, run_id).fetchone()
+    if changed := differences(loads(saved), fingerprint):
+        raise _started_with(run_id, changed)
+    return int(serial)
 
 
 def look_up(tx: Transaction, run_id: str, fingerprint: Mapping[str, str] | None) -> Claim | None:

@@ -20,7 +20,7 @@ from meshflow._nodes import prompts
 from meshflow._nodes.assignment import Assignment, Handoff
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
-from meshflow._nodes.middleware import showing_of
+from meshflow._nodes.middleware import MessageChecks, message_guards, showing_of
 from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.listener import Dropped, Listener
@@ -92,6 +92,8 @@ class AgentLoop:
         """A final tool's call, while its result stands in for the model's reply."""
         self._round: ToolRound | None = None
         self._listener = Listener(ctx, node, assignment.conversation or ctx.history)
+        if agent.middleware and ctx.settings.reads_messages and not self._is_helper:
+            ctx.inbox.guards.update(message_guards(agent.middleware))
 
     async def run(self) -> Result[Any]:
         retries = 0
@@ -120,6 +122,10 @@ class AgentLoop:
     @property
     def _reply_keys(self) -> Address:
         return (f"reply {self._reply_number}",)
+
+    @property
+    def _is_helper(self) -> bool:
+        return any(key.startswith("reply ") for key in self._ctx.address)
 
     # Before the first step that is not in a journal
 
@@ -190,14 +196,16 @@ class AgentLoop:
     def _has_users_new_task(self) -> bool:
         """Whether no model has taken this task before, and no other agent's reply has set it."""
         said = self._assignment.conversation
-        is_helper = any(key.startswith("reply ") for key in self._ctx.address)
-        return self._reply_number == 1 and not is_helper and (not said or is_users(said[-1]))
+        return self._reply_number == 1 and not self._is_helper and (not said or is_users(said[-1]))
 
     async def _ask_with(
         self, opening: Request, new: tuple[Message, ...], writer: ReplyWriter
     ) -> Reply:
         ctx, listener = self._ctx, self._listener
-        if new and not self._middleware:
+        layers = self._middleware
+        if new and (layers or ctx.inbox.guards):
+            layers = (MessageChecks([*layers, *ctx.inbox.guards.values()]), *layers, listener)
+        elif new:
             await listener.accept()
         request = attrs.evolve(
             opening,
@@ -208,10 +216,9 @@ class AgentLoop:
         source: Model | FinalResult = self._model
         if self._final_call is not None and self._round is not None:
             source = FinalResult(self._final_call.result.content, self._round.settle_answer)
-        if not self._middleware:
+        if not layers:
             return await call_model(step, source, request, writer)
         context, children = self._open_context(self._reply_keys, new)
-        layers = (*self._middleware, listener) if new else self._middleware
         reply = await children.during(
             partial(call_model, step, source, request, writer, layers, context)
         )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshflow._data.marks import WITHHELD
-from meshflow._data.messages import ToolCall
+from meshflow._data.messages import Message, ToolCall
+from meshflow._steps.settings import ProceedWithModel
 from meshflow._steps.showing import Showing
 from meshflow._util import checks, tracing
 from meshflow._util.variables import Setting
@@ -58,6 +60,13 @@ class Middleware:
         """
         return await proceed()
 
+    async def check_message(self, ctx: AgentContext[Any], message: Message) -> None:
+        """Before an agent reads a message that was sent to the run. `ctx.refuse` drops it.
+
+        Once an agent with this middleware has begun, every agent of the run has this called,
+        with its own `ctx`. But that of an agent beneath a tool call checks only for that agent.
+        """
+
     def show(self, call: ToolCall, text: str) -> str:
         """What readers get of `text`, which is the call's arguments, its progress or its result.
 
@@ -69,6 +78,24 @@ class Middleware:
     async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
         """Whether readers may get a text at all, before it is given to `show`. It may take time."""
         return True
+
+
+class MessageChecks:
+    """This is the outermost layer of a request that has new messages."""
+
+    def __init__(self, middleware: Iterable[Middleware]) -> None:
+        self._guards = message_guards(middleware).values()
+
+    async def model(
+        self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: ProceedWithModel
+    ) -> Reply:
+        for message, guard in itertools.product(ctx.new_messages, self._guards):
+            await guard.check_message(ctx, message)
+        return await proceed(request, emit)
+
+
+def message_guards(middleware: Iterable[Middleware]) -> dict[int, Middleware]:
+    return {id(each): each for each in middleware if _overrides(each, "check_message")}
 
 
 def showing_of(

@@ -204,7 +204,8 @@ class Attempt(RunRecorder):
     # Messages
 
     async def post(self, inbox: Inbox, message: Message) -> None:
-        await self.lease.post(message, self._identity)
+        join = None if self.turn is None else self.turn.join_early
+        await self.lease.post(message, self._identity, join)
 
     async def refresh(self) -> None:
         """Each write brings any new messages, so this makes one only if the last is not recent."""

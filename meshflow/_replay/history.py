@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import attrs
 
 from meshflow._data.marks import marked
-from meshflow._data.messages import Message, ToolCall
+from meshflow._data.messages import Message, ToolCall, call_ids
 from meshflow._data.notes import (
     RESULT_CHARACTERS,
     MadeCall,
@@ -35,8 +36,10 @@ _MEANWHILE = (
 @attrs.frozen(kw_only=True)
 class Past:
     history: tuple[Message, ...]
-    meanwhile: Message | None
-    """It tells of what has been recorded since the history was fixed."""
+    meanwhile: tuple[Message, ...]
+    """Each tells of a turn that the history lacks, so that `Trim` can cut them one by one."""
+    later_ids: set[str]
+    """These are the ids of those turns' calls."""
     waiting: list[ToolCall]
     """These calls of other turns wait for a verdict, or to run after one."""
     memory_version: int
@@ -75,12 +78,14 @@ def past_of(tx: Transaction, cache: RecordCache, turn: TurnRow, seen: int) -> Pa
     news = [
         _notes_of(record.transcript, "") if position in replaced else record.transcript
         for position, (version, record) in latest.items()
-        if version > seen and any(message.role != "user" for message in record.transcript)
+        if (version > seen or position > turn.position)
+        and any(message.role != "user" for message in record.transcript)
     ]
     version, memory = transcripts.memory(tx, turn.thread)
     return Past(
         history=tuple(history),
-        meanwhile=_meanwhile(news),
+        meanwhile=tuple(_meanwhile(transcript) for transcript in news if transcript),
+        later_ids=call_ids(itertools.chain(*news)),
         waiting=[call for _, record in latest.values() for call in record.waiting],
         memory_version=version,
         memory=memory,
@@ -108,19 +113,15 @@ def _notes_of(transcript: Sequence[Message], sender: str) -> list[Message]:
     return [as_replaced(note, sender) for note in notes]
 
 
-def _meanwhile(turns: Iterable[Sequence[Message]]) -> Message | None:
-    lines: list[str] = []
-    for transcript in turns:
-        results = {message.call_id: message for message in transcript}
-        for message in (message for message in transcript if message.role != "tool"):
-            who = "The user" if message.role == "user" else message.sender
-            if noted_id(message) is not None:
-                lines += message.content.splitlines()[1:]
-            elif message.content:
-                lines.append(f"{who} said: {quoted(message.content)}")
-            lines += (f"{who} sent the file {quoted(file.name)}" for file in message.files)
-            for call in _calls_in(message, results):
-                lines += told(call, RESULT_CHARACTERS)
-    return (
-        marked(Message("user", as_lines([_MEANWHILE, *lines])), "relayed", True) if lines else None
-    )
+def _meanwhile(transcript: Sequence[Message]) -> Message:
+    lines, results = [_MEANWHILE], {message.call_id: message for message in transcript}
+    for message in (message for message in transcript if message.role != "tool"):
+        who = "The user" if message.role == "user" else message.sender
+        if noted_id(message) is not None:
+            lines += message.content.splitlines()[1:]
+        elif message.content:
+            lines.append(f"{who} said: {quoted(message.content)}")
+        lines += (f"{who} sent the file {quoted(file.name)}" for file in message.files)
+        for call in _calls_in(message, results):
+            lines += told(call, RESULT_CHARACTERS)
+    return marked(Message("user", as_lines(lines)), "relayed", True)

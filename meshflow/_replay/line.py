@@ -133,6 +133,13 @@ def _make_way(tx: Transaction, thread: int, arrival: Arrival) -> TurnRow | None:
     return replaced
 
 
+def require_free(tx: Transaction, writer: Writer, turn: TurnRow, arrival: Arrival) -> None:
+    """A turn that is resumed lines up like a new one, and so may be rejected too."""
+    if arrival.when_busy == "reject":
+        _end_unattended(tx, writer, turn_queries.in_line(tx, turn.thread), by_server=False)
+        _make_way(tx, turn.thread, attrs.evolve(arrival, replaces=None))
+
+
 def stop(tx: Transaction, turn: TurnRow) -> None:
     turn_queries.mark_stopped(tx, turn)
     if turn.is_served:

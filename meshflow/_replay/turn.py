@@ -53,7 +53,14 @@ class TurnKeeper:
         elif turn.is_replaced and not (turn.is_stopped or lease.is_reserved):
             raise TurnRefused(f"the turn {turn.id!r} has been replaced, so it cannot be resumed")
         elif not lease.is_for_ending:
+            if turn.ticket is None and not lease.is_reserved:
+                line.require_free(tx, self._writer, turn, self.arrival)
             self.past = self._move_up(tx)
+
+    def join_early(self, tx: Transaction, serial: int) -> None:
+        """A message has come before the claim. The turn counts as cancelled until it starts."""
+        if turn_queries.find(tx, run_id := self._lease.run_id, serial) is None:
+            line.leave(tx, line.join(tx, self._writer, run_id, serial, self.arrival), "cancelled")
 
     def _move_up(self, tx: Transaction) -> Past | None:
         lease = self._lease
@@ -75,6 +82,7 @@ class TurnKeeper:
             return
         if self.past is None:
             self._writer.read_stops()  # this turn may have stopped one that is at work here
+        if self.past is None and not run.is_stopping():
             with run.clock_stopped(), attempt.until_suspended():
                 async with attempt.while_queued():
                     await self._wait()
@@ -82,15 +90,17 @@ class TurnKeeper:
             await attempt.wait_until(lambda: False)
             raise Unwinding
         root.history, run.inbox.meanwhile = self.past.history, self.past.meanwhile
-        run.inbox.is_outdated = self._is_reopened and self.past.meanwhile is not None
-        attempt.settings.call_ids.update(call_ids(root.history))
+        run.inbox.is_outdated = self._is_reopened and bool(self.past.meanwhile)
+        attempt.settings.call_ids.update(call_ids(root.history), self.past.later_ids)
 
     async def _wait(self) -> None:
         attempt, seconds = self._attempt, timings.line / 8
-        while self.past is None and not attempt.is_suspended:
+        while self.past is None and not (attempt.is_suspended or attempt.run.is_stopping()):
             self.review()
             self._moved = anyio.Event()
             try:
+                if seconds == timings.line:  # by now, a tool that only started it has returned
+                    self._require_not_nested()
                 self.past = await self._writer.database.run(self._move_up)
             except MeshflowError as error:
                 self._lease.has_failed |= isinstance(error, StorageError)
@@ -98,6 +108,15 @@ class TurnKeeper:
             if self.past is None:
                 with anyio.move_on_after(seconds := min(2 * seconds, timings.line)):
                     await self._moved.wait()
+
+    def _require_not_nested(self) -> None:
+        for run in self._attempt.run.runs_around():
+            outer = getattr(run.recorder, "lease", None)
+            if outer and outer.turn and outer.turn.thread == getattr(self._lease.turn, "thread", 0):
+                raise TurnRefused(
+                    f"this turn would wait for ever for {outer.run_id!r}, a turn of the same thread"
+                    " that has started it; leave `thread` out, or start it once that has ended"
+                )
 
     def review(self) -> None:
         """The line may have moved, or a later turn may have stopped this one."""

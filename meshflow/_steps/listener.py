@@ -86,8 +86,8 @@ class Listener:
     def conversation(self, opening: tuple[Message, ...]) -> tuple[Message, ...]:
         """Returns the messages of the next request."""
         inbox, own = self._inbox, self._ctx.messages[1:]
-        if inbox.meanwhile is not None and self._resumed_at and self._ctx.settings.reads_messages:
-            own.insert(self._resumed_at - 1, inbox.meanwhile)
+        if inbox.meanwhile and self._resumed_at and self._ctx.settings.reads_messages:
+            own[self._resumed_at - 1 : self._resumed_at - 1] = inbox.meanwhile
         if not inbox.messages:
             return (*opening, *own)
         return tuple(inbox.without_refused([*opening, *own, *self._not_given(self._new.values())]))

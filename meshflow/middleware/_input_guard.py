@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 import attrs
 
-from meshflow import AgentContext, Blocked
+from meshflow import AgentContext, Blocked, Message
 from meshflow.middleware import Middleware
 from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
 from meshflow.middleware._shared import MAX_HELD, Proceed
@@ -32,12 +32,15 @@ class InputGuard(Middleware):
     def __init__(self, check: Check) -> None:
         self._check = checked(check)
 
+    async def check_message(self, ctx: AgentContext[Any], message: Message) -> None:
+        if refusal := await self._refusal_of(ctx, message.content):
+            ctx.refuse(message, refusal)
+
     async def model(
         self, ctx: AgentContext[Any], request: Request, emit: Emit, proceed: Proceed
     ) -> Reply:
-        for message in ctx.new_messages:
-            if refusal := await self._refusal_of(ctx, message.content):
-                ctx.refuse(message, refusal)
+        for message in ctx.new_messages:  # middleware that wraps this one may call only `model`
+            await self.check_message(ctx, message)
         request = await self._without_refused_turns(ctx, request)
         if self in ctx.state:  # the task has passed
             return await proceed(request, emit)

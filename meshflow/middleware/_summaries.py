@@ -96,14 +96,12 @@ class Summaries:
             return ""
         if lines == self._lines:
             return self._summary
-        digest, in_thread = (
-            _digest(lines),
-            f"Trim {type(self._summarizer).__name__} {self._summarizer.name}",
-        )
-        if (summary := (ctx.recall(in_thread) or {}).get(digest)) is None:
-            summary = await self._new(lines, ctx, room, ctx.recall(in_thread) or {})
-            kept = [*(ctx.recall(in_thread) or {}).items(), (digest, summary)]
-            ctx.remember(in_thread, dict(kept[-KEPT_IN_THREAD:]))
+        in_thread = f"Trim {type(self._summarizer).__name__} {self._summarizer.name}"
+        kept = ctx.recall(in_thread) or {}
+        if (summary := kept.get(digest := _digest(lines))) is None:
+            summary = await self._new(lines, ctx, room, kept)
+            kept = (ctx.recall(in_thread) or {}) | {digest: summary}  # others may have added some
+            ctx.remember(in_thread, dict([*kept.items()][-KEPT_IN_THREAD:]))
         self._lines, self._summary = lines, summary
         return self._summary
 

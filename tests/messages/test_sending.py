@@ -244,6 +244,40 @@ async def test_a_later_members_guard_checks_what_a_handoff_brings(store):
     assert "poem" not in str([guarded.model.requests, result.messages])
 
 
+@pytest.mark.parametrize("pattern", ["sequential", "hierarchical"])
+async def test_the_guard_of_the_first_agent_checks_for_the_others(store, keywords, pattern):
+    calls = [ToolCall("clerk", {"task": "hold"})] * (pattern == "hierarchical")
+    team = Team([scripted("first", *calls, "Ok.", middleware=[guard()]), store.agent()], pattern)
+    result, _ = await steer(store, team, "hold", "a poem, and ship 7", **keywords)
+    assert (result.status, result.unread, store.effects) == ("partial", [], [])
+    assert "poem" not in str(store.model.requests)
+
+
+async def test_the_guard_of_an_agent_that_was_a_tool_checks_for_no_other(store):
+    calls = ToolCall("helper", {"task": "go"}), ToolCall("look_up", {"order": 1})
+    helper = scripted("helper", "Ok.", middleware=[guard()])
+    lead = scripted("lead", *calls, "Roses.", tools=[helper, store.look_up])
+    result, _ = await steer(store, lead, "go", "a poem")
+    assert (result.status, said_by_user(result.messages)) == ("completed", ["go", "a poem"])
+
+
+async def test_messages_keep_their_order_if_the_deciding_agent_read_only_the_first(store, keywords):
+    @Flow
+    async def flow(ctx, task):
+        draft = await ctx.run(store.agent("writer"), task)
+        await stream.send("second")
+        await ctx.run(store.agent("critic"), "check")
+        return draft
+
+    async with flow.stream("look_up 7", **keywords) as stream:
+        await store.until_waiting()
+        await stream.send("first")
+        store.is_open = True
+        result = await stream.wait()
+    for messages in (result.messages, result.transcript):
+        assert said_by_user(messages) == ["look_up 7", "first", "second"]
+
+
 async def test_middleware_gets_each_as_new_once(store):
     seen = []
 

@@ -96,3 +96,12 @@ async def test_a_file_that_comes_with_every_turn_is_stored_once(store, tmp_path)
             await store.agent().run("read", files=[pdf], journal=journal, thread="t")
     assert (tmp_path / "runs.db").stat().st_size < 2 * len(pdf.data)
     assert [message.files for message in store.model.requests[-1][::2]] == [(pdf,)] * 5
+
+
+async def test_forgetting_a_run_leaves_an_expired_turn_that_had_its_id(store, chat, location):
+    with Journal(location, ttl=0) as expiring:
+        await store.agent().run("Ann's", run_id="r", **chat | {"journal": expiring})
+    await store.agent().run("Bob's", journal=chat["journal"], run_id="r", owner="bob")
+    assert await chat["journal"].forget("r")
+    assert len(await chat["journal"].turns("t", owner="ann")) == 1
+    assert len(await chat["journal"].threads(before=10**30)) == 1

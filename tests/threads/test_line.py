@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from meshflow import Message
+from meshflow import Flow, Message
 from meshflow._journal.journal import writer_of
 from meshflow.durable import Journal, RunTaken, ThreadBusy
 from tests.support.steering import said_by_user
@@ -132,3 +132,63 @@ async def test_many_callers_on_two_journals_each_see_all_earlier_turns(store, ch
             tasks.start_soon(say, number)
     tasks = [turn.messages[0].content for turn in await turns(chat)]
     assert [said_by_user(r) for r in store.model.requests] == [tasks[: n + 1] for n in range(12)]
+
+
+@pytest.mark.parametrize("how", ["leave", "cancel"])
+async def test_a_turn_that_is_stopped_before_its_first_step_does_not_wait(store, chat, how):
+    agent = store.agent()
+    async with agent.stream("hold", **chat):
+        await store.until_waiting()
+        async with agent.stream("two", **chat) as stream:
+            if how == "cancel":
+                stream.cancel()
+                await stream.wait()
+        assert stream.result.status == "cancelled"
+        assert (await agent.run("three", when_busy="interrupt", **chat)).status == "completed"
+
+
+async def test_a_turn_that_never_began_is_shown_the_later_ones_when_it_is_repeated(store, chat):
+    agent = store.agent()
+    async with agent.stream("hold", **chat):
+        await store.until_waiting()
+        async with agent.stream("hello", run_id="2", **chat):
+            await once(chat, "running", "queued")
+    await agent.run("ship 7", **chat)
+    await agent.run("hello", run_id="2", **chat)
+    assert "shipped 7" in store.model.requests[-1][-1].content
+
+
+async def test_a_resumed_turn_may_be_rejected_like_a_new_one(store, chat):
+    agent = store.agent()
+    paused = await agent.run("refund 7", run_id="1", **chat)
+    await chat["journal"].answer("1", paused.pending[0].id, True)
+    async with agent.stream("hold", **chat):
+        await store.until_waiting()
+        with pytest.raises(ThreadBusy):
+            await agent.run("refund 7", run_id="1", when_busy="reject", **chat)
+        assert await statuses(chat) == ["paused", "running"]
+    await agent.run("refund 7", run_id="1", when_busy="reject", **chat)
+    assert store.effects == ["refund 7"]
+
+
+async def test_a_turn_does_not_wait_for_the_turn_that_has_started_it(store, chat):
+    @Flow
+    async def outer(ctx, task):
+        return await store.agent().run("inner", **chat)
+
+    with pytest.raises(ValueError, match="would wait for ever"):
+        await outer.run("outer", **chat)
+    assert await statuses(chat) == ["failed", "failed"]
+
+
+async def test_a_message_to_a_turn_that_never_starts_belongs_to_its_thread(store, chat, journal):
+    agent = store.agent()
+    async with agent.stream("hold", **chat):
+        await store.until_waiting()
+        with pytest.raises(ThreadBusy):
+            await agent.stream("rejected", when_busy="reject", **chat).send("more")
+    await (stream := agent.stream("two", **chat)).send("more")
+    await stream.aclose()
+    (_, turn) = await turns(chat)
+    assert (turn.status, turn.unread) == ("cancelled", [Message("user", "more")])
+    assert await journal.forget(thread="t", owner="ann") and await journal.runs() == []

@@ -145,7 +145,7 @@ async def test_later_turns_pass_a_paused_one_which_then_goes_on_in_its_place(
 
     await chat["journal"].answer("1", paused.pending[0].id, True)
     resumed = await node.run("refund 7", run_id="1", **chat)
-    *own, meanwhile = store.model.requests[-1]
+    *own, _, meanwhile = store.model.requests[-1]
     assert said_by_user(own) == ["refund 7"] and own[-1].content == "refunded 7"
     assert 'The user said: "ship 8"' in meanwhile.content and "shipped 8" in meanwhile.content
     assert store.effects == ["ship 8", "refund 7"] and "ship" not in text_of(resumed.transcript)
