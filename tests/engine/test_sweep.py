@@ -35,7 +35,10 @@ async def test_scenario_has_the_stated_length(build, length):
 
 
 @pytest.mark.anyio
-@both_forms
+@pytest.mark.parametrize(
+    "scoped",
+    [pytest.param(True, id="scoped"), pytest.param(False, id="bare", marks=pytest.mark.slow)],
+)
 @each_scenario
 @pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
 async def test_leaving_stops_everything_and_loses_nothing(leave, build, length, scoped):

@@ -57,7 +57,13 @@ def url(folder):
         yield url
 
 
-@pytest.fixture(params=[pytest.param("stdio", marks=pytest.mark.slow), "http", "old http"])
+@pytest.fixture(
+    params=[
+        pytest.param("stdio", marks=pytest.mark.slow),
+        "http",
+        pytest.param("old http", marks=pytest.mark.slow),
+    ]
+)
 def server(request, url, folder):
     if request.param == "stdio":
         return MCPServer.stdio(sys.executable, SDK, "stdio", cwd=folder, env={"KEY": KEY})
