@@ -7,6 +7,7 @@ their records. A transaction locks any run's row before the thread's.
 
 from __future__ import annotations
 
+import itertools
 import secrets
 from typing import Any
 
@@ -16,7 +17,6 @@ from meshflow._journal.rows import ENDED, ThreadRow, TurnRow
 
 TICK = 1e-5
 """No two threads are updated at one time, so that a time says where a page of them ends."""
-
 
 ROOM = 16
 """So many positions lie between two turns, for those that unread messages start."""
@@ -132,13 +132,15 @@ def add(
 ) -> TurnRow:
     """A turn that `follows` one takes its ticket, and comes before those that have yet to begin."""
     number = ticket = tick(tx, thread, ROOM)
-    waiting = [turn.position for turn in in_line(tx, thread) if follows and turn.seen is None]
-    if follows and follows.ticket and waiting:
-        (last,) = select(
-            tx, "thread = ? AND position < ? ORDER BY position DESC LIMIT 1", thread, min(waiting)
+    if follows is not None and follows.ticket is not None:
+        later = select(
+            tx, "thread = ? AND position > ? ORDER BY position", thread, follows.position
         )
-        if last.position + 1 < min(waiting):
-            number, ticket = last.position + 1, follows.ticket
+        for before, turn in itertools.pairwise([follows, *later]):
+            if turn.ticket is not None and turn.seen is None:
+                if before.position + 1 < turn.position:
+                    number, ticket = before.position + 1, follows.ticket
+                break
     tx.execute(
         "INSERT INTO meshflow_turns VALUES (?, ?, ?, ?, 'queued', ?, NULL, ?, 0, 0, ?, ?, {now})",
         *(run_id, thread, number, run, ticket, int(is_served), dumps(title), dumps(message_id)),
