@@ -100,7 +100,9 @@ def _disagreements(case, record):
         ]
         if not stream["is_valid"] or streamed != [*served[:2], finals[-1]["outputs"]]:
             yield f"the stream is broken, or ends with {streamed} and not as {finals[-1]}"
-        totals = {summary["usage"]["requests"], done["metadata"]["requests"], reports[-1]["total"]}
+        # A process that was frozen just before its `on_end` of a pause makes that call once thawed.
+        last = (finals if case.ending == "freeze" else reports)[-1]
+        totals = {summary["usage"]["requests"], done["metadata"]["requests"], last["total"]}
         if len(totals) > 1:
             yield f"the last on_end, GET and the stream count {totals} requests"
         history = summary.get("transcript", summary["messages"])
