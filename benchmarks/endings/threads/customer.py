@@ -192,8 +192,9 @@ class Customer:
             self._log(approved=True)
             await self._ann.approve({"id": waiting[0]["run_id"], **waiting[0]})
         retried = await self._start("retried")
-        if (await self._settled())[-1]["status"] in ("failed", "cancelled"):
-            await self._ann.call("POST", f"/runs/{retried}/retry")
+        for _ in range(2):  # it may be stopped first, and meet its model's failure only then
+            if (await self._settled())[-1]["status"] in ("failed", "cancelled"):
+                await self._ann.call("POST", f"/runs/{retried}/retry")
         await self._start("last")
         await self._settled()
 
