@@ -99,7 +99,16 @@ class Outcome:
             pending = [question.call for question in attempt.waits_for]
             return attrs.evolve(result, messages=[], transcript=[], pending=pending, unread=[])
         if found is not None:
-            return self._with_saved_messages(result, Contents(self._lease, found))
+            contents = Contents(self._lease, found)
+            root, is_told_all = self._saved_root(contents), found.messages == self._lease.messages
+            if (
+                result.status in FINISHED
+                and root
+                and root.output() == result.output
+                and is_told_all
+            ):
+                return result  # the other attempt has only replayed this one
+            return self._with_saved_messages(result, contents)
         if result.status not in FINISHED and attempt.has_begun and attempt.has_only_replayed:
             result = attrs.evolve(result, outputs=result.outputs | self._retold().outputs)
             return self._with_saved_messages(result, attempt.contents)
