@@ -93,11 +93,9 @@ def past_of(tx: Transaction, cache: RecordCache, turn: TurnRow, seen: int) -> Pa
 
 
 def _has_answer(transcript: Sequence[Message]) -> bool:
-    return any(
-        last.role == "assistant"
-        and not (last.interrupted or last.tool_calls or noted_id(last) is not None)
-        for last in transcript[-1:]
-    )
+    if not transcript or (last := transcript[-1]).role != "assistant":
+        return False
+    return not (last.interrupted or last.tool_calls or (last.opaque and noted_id(last) is not None))
 
 
 def _calls_in(message: Message, results: dict[str, Message]) -> Iterator[MadeCall]:

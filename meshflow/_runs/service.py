@@ -32,6 +32,7 @@ from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
     from meshflow._runs.dispatcher import Dispatcher
+    from meshflow._runs.threads import Threads
 
 MEMORY_TTL = 3600
 
@@ -56,6 +57,11 @@ class Runs:
         if self._dispatcher is None:
             raise Conflict("this server's runs cannot wait for a verdict")
         return self._dispatcher
+
+    def threads(self, owner: str) -> Threads:
+        from meshflow._runs.threads import Threads
+
+        return Threads(self, owner)
 
     async def start(
         self, job: Job, owner: str, settings: RunOptions, *, attached: bool, durable: bool

@@ -33,7 +33,6 @@ from meshflow._runs.memory import MemoryStore
 from meshflow._runs.service import Runs, open_runs
 from meshflow._runs.store import Store, StoreError
 from meshflow._runs.table import StoredRun
-from meshflow._runs.threads import Threads
 from meshflow._util import checks
 from meshflow.serve import _thread_routes as thread_routes
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume
@@ -214,10 +213,10 @@ class App:
     async def _get_threads(self, request: Request) -> Response:
         if not (owner := await self._caller(request, "threads")):
             raise HTTPException(403, thread_routes.EVERYBODY)
-        return await thread_routes.list_threads(Threads(self._runs, owner), request)
+        return await thread_routes.list_threads(self._runs.threads(owner), request)
 
     async def _on_thread(self, request: Request) -> Response:
-        threads = Threads(self._runs, await self._caller(request, "threads"))
+        threads = self._runs.threads(await self._caller(request, "threads"))
         if request.method == "PATCH":
             return await thread_routes.rename_thread(threads, request, await self._body(request))
         if request.method == "DELETE":
@@ -228,7 +227,7 @@ class App:
         owner, settings = await self._config.settings_for(request)
         self._config.require("threads")
         thread = settings.get("thread") or thread_routes.thread_id(request)
-        if (run := await Threads(self._runs, owner).open_run(thread.strip())) is None:
+        if (run := await self._runs.threads(owner).open_run(thread.strip())) is None:
             return Response(None, 204)
         return reading_along(self._runs, run, self._front_end(Vercel), waits=True)
 

@@ -21,7 +21,6 @@ from meshflow._runs.reading_along import read_along
 from meshflow._runs.runner import Runner
 from meshflow._runs.service import Runs
 from meshflow._runs.table import StoredRun
-from meshflow._runs.threads import Threads
 from meshflow.serve._config import Config
 from meshflow.serve._frontends.front_end import FrontEnd
 from meshflow.serve._web.response import Write, has_left, json_response
@@ -111,7 +110,7 @@ class Handler:
         """Returns whether the message beside the verdicts had begun a turn before they came."""
         if sent.then is None or (thread := self.front_end.thread or sent.then().thread) is None:
             return False
-        is_known = await Threads(self.runs, self.owner).has_message(thread.strip(), sent.message_id)
+        is_known = await self.runs.threads(self.owner).has_message(thread.strip(), sent.message_id)
         return is_known and await next_run(self.runs, sent) is None
 
     async def _move_on(self, run: StoredRun, sent: Inputs) -> Response:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from meshflow._runs.threads import Threads
 from meshflow._util import checks
 from meshflow.serve._frontends.front_end import converted, reading
 from meshflow.serve._web.response import json_response
+
+if TYPE_CHECKING:
+    from meshflow._runs.threads import Threads
 
 THREADS_PER_PAGE, TURNS_PER_PAGE, LARGEST_PAGE = 50, 100, 1000
 
