@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.server import HANG, Response, Server, answer, refusal, token
 
+pytestmark = pytest.mark.slow
+
 both_backends = pytest.mark.parametrize("backend", ["asyncio", "trio"])
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
 

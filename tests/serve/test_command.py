@@ -15,6 +15,8 @@ from tests.serve.shop import by
 from tests.serve.test_answers import paused
 from tests.support.server import HANG, Response, Server, token
 
+pytestmark = pytest.mark.slow
+
 MOUNTED = """
 import fastapi, meshflow, meshflow.serve
 inner = meshflow.serve.App(meshflow.Agent("writer"))

@@ -27,6 +27,8 @@ from tests.serve.shop import by, on_each_database, refund
 from tests.serve.test_answers import paused
 from tests.serve.test_files import SENT
 
+pytestmark = pytest.mark.slow
+
 LOOK_UP = ToolCall("look_up")
 
 

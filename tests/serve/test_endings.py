@@ -21,6 +21,8 @@ from tests.serve.test_answers import paused
 from tests.serve.test_vercel import Chat
 from tests.support.fakes import scripted
 
+pytestmark = pytest.mark.slow
+
 LOOK_UP = ToolCall("look_up")
 
 
