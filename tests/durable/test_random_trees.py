@@ -140,6 +140,7 @@ def test_nothing_is_done_twice_and_usage_adds_up(tree, stops):
     check_resumes(tree, stops, ":memory:")
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(trees, stops)
 def test_the_same_holds_when_writes_take_time(tmp_path_factory, tree, stops):

@@ -96,6 +96,7 @@ WAYS = [read_to_the_end] * 3 + [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @settings(max_examples=400)
 @given(trees, st.sampled_from(WAYS), st.integers(1, 25), st.booleans(), st.sampled_from([1, 2, 64]))

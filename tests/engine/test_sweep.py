@@ -152,6 +152,7 @@ def test_asyncio_ending_closes_a_scoped_run_in_a_background_task(build, length):
         assert talker.at_work == 0
 
 
+@pytest.mark.slow
 @both_forms
 @each_scenario
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

@@ -148,6 +148,7 @@ async def test_it_is_nowhere_whatever_the_protocol_and_wherever_it_stands(leaks,
             assert await leaks(NODES["agent"], agent_on(server, protocol, guard)) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", NODES.values(), ids=NODES)
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
 async def test_it_is_nowhere_whatever_the_node_and_whenever_the_run_is_stopped(leaks, guard, build):

@@ -72,6 +72,7 @@ def some_model(rng, url):
     return MODELS[protocol](provider or "m", provider=provider, base_url=url, max_retries=0)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_any_history_of_our_own_makes_a_valid_request():
     faults, statuses, openings = [], collections.Counter(), collections.Counter()

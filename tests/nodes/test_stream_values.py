@@ -125,6 +125,7 @@ def grows_into(part, whole):
     return whole.startswith(part) if isinstance(part, str) else True
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.dictionaries(st.text(), data), st.booleans())
 def test_snapshots_only_grow(value, in_ascii):
