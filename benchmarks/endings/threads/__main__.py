@@ -3,8 +3,6 @@
 It needs the `test` extra, and exits non-zero if any case goes wrong.
 """
 
-import argparse
-import itertools
 import multiprocessing
 import os
 import random
@@ -14,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.endings import witness
+from benchmarks.endings import choosing, witness
 from benchmarks.endings.judging import points_of
 from benchmarks.endings.sweep import Job
 from benchmarks.endings.threads import customer, judging
@@ -45,14 +43,7 @@ def play(point, ending, backends, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--postgres", metavar="URL", help="in place of a SQLite file")
-    parser.add_argument("--break", dest="broken", choices=customer.BREAKS, help="to see it fail")
-    parser.add_argument("--sample", type=int, metavar="N", help="only N cases, chosen by a seed")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", metavar="TEXT", default="", help="the points whose names hold it")
-    parser.add_argument("--ending", action="append", choices=customer.SIGNALS, help="only these")
-    options = parser.parse_args()
+    options = choosing.parse_options(__doc__, customer.BREAKS, customer.SIGNALS)
     started, random_ = time.monotonic(), random.Random(options.seed)
 
     def try_case(case):
@@ -62,11 +53,9 @@ def main():
         return is_reached, len(having(record, "accepted")), bool(faults)
 
     points = [p for p in points_of(play("", "kill", ["asyncio"], options)) if options.only in p]
-    endings = options.ending or customer.SIGNALS
-    shuffled = [[(p, e) for p in random_.sample(points, len(points))] for e in endings]
     cases = [
         (*case, random_.choices(("asyncio", "trio"), k=2))
-        for case in itertools.chain(*zip(*shuffled, strict=True))
+        for case in choosing.pairs(points, options.ending, random_)
     ][: options.sample]
     with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
         reached, accepted, failures = zip(*pool.map(try_case, cases), strict=True)
