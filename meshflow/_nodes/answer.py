@@ -14,6 +14,7 @@ class AnswerText:
     def __init__(self, *, is_one_text: bool = True) -> None:
         self._is_one_text = is_one_text
         self._live_node: int | None = None
+        self._live_length = 0
         self._is_shown = False
         self._last = self._before_last = ""
         """The latest two pieces, which tell how the text so far ends."""
@@ -23,16 +24,21 @@ class AnswerText:
         kind = chunk.kind
         if chunk.node_id == self._live_node:
             if kind == "token":
+                self._live_length += len(chunk.content)
                 return self._next(chunk.content)
             if kind in ("tool_call", "message"):
                 self._is_between = self._is_one_text and bool(self._last)
             elif kind in ("node_end", "task_end"):
                 self._is_shown = chunk.metadata["finish_reason"] != "handoff"
         elif kind in ("node_start", "task_start") and chunk.metadata.get("answers"):
-            self._live_node = chunk.node_id
+            self._live_node, self._live_length = chunk.node_id, 0
         elif kind == "done" and not self._is_shown and chunk.content:
             return self._next(chunk.content)
         return None
+
+    def is_taken_back_by(self, reset: StreamChunk) -> bool:
+        """Returns whether a `reset` chunk drops some of the text that has been picked."""
+        return reset.node_id == self._live_node and len(reset.content) < self._live_length
 
     def _next(self, text: str) -> str:
         if self._is_between:

@@ -62,20 +62,29 @@ class _LoggedView:
         if self._seen is None and self._counts:
             self._seen = Seen(self._counts, is_saved=is_saved)
         if chunk.kind == "restart":
-            self._held += cancelled_nodes(self._nodes)
+            ends = [*self._held, *cancelled_nodes(self._nodes)]
+            self._stream.add(resets := list(self._resets(ends)))
+            self._held = [*resets, *ends]
             self._counts |= tally(self._stream.chunks())
             self._nodes, self._seen = OpenNodes(), None
-        self._stream.add([chunk])
         self._nodes.add(chunk)
         if chunk.kind == "node_cancelled":
             self._held.append(chunk)
             return
+        self._stream.add([chunk])
         self._error = chunk if chunk.is_error else self._error
         self.is_pausing = chunk.is_done and chunk.metadata["status"] == "paused"
         if chunk.is_done:
             self.ending = self._ending(chunk)
         held, self._held = self._held, []
         yield from (*held, chunk)
+
+    def _resets(self, ends: list[StreamChunk]) -> Iterator[StreamChunk]:
+        """Take back the replies that were cut off, since the next attempt writes them again."""
+        for end in ends:
+            if cut := self._stream.open_reply(end.node_id):
+                kept, data = end.content.removesuffix(cut), {"reason": "the run has been resumed"}
+                yield attrs.evolve(end, kind="reset", content=kept, metadata=data)
 
     def _ending(self, done: StreamChunk) -> EndState:
         status, failure = done.metadata["status"], None

@@ -40,6 +40,10 @@ class SavedStream:
             if chunk.is_token:
                 self._replies[chunk.node_id] = parts
 
+    def open_reply(self, node_id: int) -> str:
+        """Returns what a node has written since its last chunk of another kind."""
+        return "".join(self._replies.get(node_id, ()))
+
     def chunks(self) -> list[StreamChunk]:
         return [attrs.evolve(item, content="".join(parts)) for item, parts in self._items if parts]
 

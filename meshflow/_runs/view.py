@@ -47,6 +47,10 @@ class Failure:
     metadata: dict[str, Any]
 
 
+TAKEN_BACK = Failure("TextTakenBack", "the reply is being written again; reload the chat", {})
+"""This ends a response whose protocol cannot take back text that it has sent."""
+
+
 @attrs.frozen
 class EndState:
     status: str

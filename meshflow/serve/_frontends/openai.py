@@ -18,7 +18,7 @@ from meshflow._data.notes import is_note
 from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
 from meshflow._runs.log import to_line
-from meshflow._runs.view import ClientView, Render, RunEvent, RunView
+from meshflow._runs.view import TAKEN_BACK, ClientView, Render, RunEvent, RunView
 from meshflow.serve._frontends.conversation import ClientMessage, job_from
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
 from meshflow.serve._web.files import Forgiven, history_message
@@ -114,10 +114,15 @@ class _Completion:
         self._answer = AnswerText()
         self._parts: list[str] = []
         self._why_cancelled = "cancelled"
-        self._is_started = False
+        self._is_started = self._has_given_up = False
 
     def render(self, event: RunEvent) -> str:
         chunk, items = event[1], []
+        if self._has_given_up:
+            return ""
+        if chunk.kind == "reset" and self._answer.is_taken_back_by(chunk):
+            self._has_given_up = True
+            return sse(to_line(_error(500, TAKEN_BACK.message, TAKEN_BACK.type))) + sse("[DONE]")
         if not self._is_started:
             self._is_started = True
             items.append(self._delta({"role": "assistant", "content": ""}))

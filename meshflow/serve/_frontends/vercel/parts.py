@@ -13,7 +13,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
 from meshflow._nodes.answer import AnswerText
 from meshflow._runs.log import to_line
-from meshflow._runs.view import EndState, Failure, RunView
+from meshflow._runs.view import TAKEN_BACK, EndState, RunView
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._web.response import sse
 
@@ -49,7 +49,6 @@ class Translator:
         self._ids = map(str, itertools.count(1))
         self._open: dict[tuple[str, int], str] = {}
         """The id of each text or reasoning part that is open, by its type and its node."""
-        self._sent_lengths: dict[int, int] = {}
         self._calls: set[str] = set()
         """The ids of the tool calls that have been sent, and have no result yet."""
         self._held: dict[str, StreamChunk] = {}
@@ -65,17 +64,14 @@ class Translator:
         return self._frames([{"type": "data-value", "id": "value", "data": item}])
 
     def render_served(self, chunk: StreamChunk) -> str:
-        """A run that another front end has started may take text back, which ends this response."""
+        """A resumed run, or one of another front end's, may take text back. That ends this."""
         try:
             if self._view.waits and chunk.is_done and self._view.is_pausing:
                 return self._frames(self._pause(chunk))
             return "" if self._has_given_up else self.render(chunk)
         except TextTakenBack:
             self._has_given_up = True
-            failure = Failure(
-                "TextTakenBack", "the reply is being written again; reload the chat", {}
-            )
-            return self.finish(EndState("failed", failure=failure))
+            return self.finish(EndState("failed", failure=TAKEN_BACK))
 
     def finish(self, ending: EndState) -> str:
         """For a stream that has had no `done`."""
@@ -89,13 +85,11 @@ class Translator:
 
     def _chunk(self, chunk: StreamChunk) -> Parts:
         if chunk.kind == "restart":
-            self._answer, self._sent_lengths = AnswerText(is_one_text=False), {}
+            self._answer = AnswerText(is_one_text=False)
         text, node = self._answer.pick(chunk), chunk.node_id
-        if text:
-            self._sent_lengths[node] = self._sent_lengths.get(node, 0) + len(text)
         if chunk.kind == "request_failed" or self._view.has_seen(chunk):
             return
-        if chunk.kind == "reset" and len(chunk.content) < self._sent_lengths.get(node, 0):
+        if chunk.kind == "reset" and self._answer.is_taken_back_by(chunk):
             raise TextTakenBack
         for kind, goes_on in (("reasoning", chunk.kind == "reasoning"), ("text", chunk.is_token)):
             if not goes_on:
