@@ -5,9 +5,10 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from meshflow import Flow, Message
+from meshflow import Flow, Message, ToolCall
 from meshflow._journal.journal import writer_of
 from meshflow.durable import Journal, RunTaken, ThreadBusy
+from meshflow.testing import ScriptedModel
 from tests.support.steering import said_by_user
 from tests.threads.reading import once, statuses, text_of, turns
 
@@ -192,3 +193,48 @@ async def test_a_message_to_a_turn_that_never_starts_belongs_to_its_thread(store
     (_, turn) = await turns(chat)
     assert (turn.status, turn.unread) == ("cancelled", [Message("user", "more")])
     assert await journal.forget(thread="t", owner="ann") and await journal.runs() == []
+
+
+@pytest.mark.parametrize("how", ["deny", "withdraw"])
+async def test_a_call_that_will_never_run_keeps_no_later_turn_from_making_it(store, chat, how):
+    agent = store.agent()
+    paused = await agent.run("refund 7", run_id="1", **chat)
+    if how == "deny":
+        await chat["journal"].answer("1", paused.pending[0].id, False)
+    else:
+        await (stream := agent.stream("refund 7", run_id="1", **chat)).send("no")
+        await stream.aclose()
+    await agent.run("now refund 7", approve=lambda call: True, **chat)
+    assert store.effects == ["refund 7"]
+    await agent.run("refund 7", run_id="1", **chat)
+    assert store.effects == ["refund 7"] and await statuses(chat) == ["completed"] * 2
+
+
+async def test_a_denied_call_that_is_asked_about_again_still_waits(store, chat):
+    agent, calls = store.agent(), [ToolCall("refund", {"order": 7}) for _ in range(2)]
+    first = chat | {"run_id": "1", "model": ScriptedModel(*calls)}
+    paused = await agent.run("refund 7", **first)
+    await chat["journal"].answer("1", paused.pending[0].id, False)
+    assert (await agent.run("refund 7", **first)).status == "paused"
+    await agent.run("now refund 7", approve=lambda call: True, **chat)
+    assert store.effects == []
+
+
+@pytest.mark.parametrize("how", ["cancel", "timeout"])
+async def test_a_turn_that_is_left_while_it_waits_never_runs(store, chat, how):
+    agent = store.agent()
+    async with agent.stream("hold", **chat) as first:
+        await store.until_waiting()
+        with anyio.move_on_after(20) as outer:
+            async with agent.stream("ship 7", **chat) as second:
+                await once(chat, "running", "queued")
+                if how == "cancel":
+                    second.cancel()
+                else:
+                    outer.deadline = anyio.current_time()
+                await second.wait()
+        assert outer.cancelled_caught == (how == "timeout")
+        store.is_open = True
+        await first.wait()
+    await agent.run("last", **chat)
+    assert await statuses(chat) == ["completed", "cancelled", "completed"] and store.effects == []
