@@ -18,9 +18,9 @@ def sweep(*arguments, module="benchmarks.endings"):
 @pytest.mark.timeout(300)
 def test_no_ending_repeats_or_forgets_an_effect(location):
     database = ["--postgres", location, "--seed", "1"] if location.startswith("postgresql") else []
-    done = sweep("--sample", "14", *database)
+    done = sweep("--sample", "21", *database)
     assert done.returncode == 0 and " 0 failures" in done.stdout, done.stdout + done.stderr
-    assert int(re.search(r"(\d+) endings", done.stdout)[1]) >= 11
+    assert int(re.search(r"(\d+) endings", done.stdout)[1]) >= 17
 
 
 @pytest.mark.timeout(120)
