@@ -23,7 +23,9 @@ def _drop(is_dropped):
 
 
 def _skip_the_check_before_a_step():
-    commit = Attempt.commit
+    """A renewal must not stop the run either, or on a busy machine it would hide this break."""
+    commit, review = Attempt.commit, Attempt.review
+    Attempt.review = lambda attempt: attempt.lease.lost or review(attempt)
 
     async def unless_empty(attempt):
         if (
