@@ -13,6 +13,8 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import is_cancelled_exception
 
 WORKFLOW, ATTEMPT, STOP, WAKE = "meshflow.run", "meshflow.attempt", "meshflow.stop", "wake"
+STOPPED_IN_JOURNAL = "the run was stopped in its journal"
+"""A server gives this reason when it cancels a workflow."""
 
 # The journal counts a run's tries, and a run has a deadline of its own.
 _FOR_EVER = timedelta(days=3650)
@@ -33,11 +35,12 @@ class RunWorkflow:
     @workflow.run
     async def run(self, run_id: str) -> None:
         try:
-            while await self._attempt(run_id) != "ended":
+            while await self._attempt(run_id) != "ended" or self._may_be_retried():
                 if workflow.info().is_continue_as_new_suggested():
                     workflow.continue_as_new(run_id)
         except BaseException as error:
-            if is_cancelled_exception(error):  # perhaps in Temporal's own UI
+            # A second stop might come so late that it would hit a retry of the run.
+            if is_cancelled_exception(error) and not _is_stopped_in_journal():
                 await _stop(run_id)
             raise
 
@@ -46,6 +49,15 @@ class RunWorkflow:
         if (state := await _execute(ATTEMPT, run_id)) == "paused":
             await workflow.wait_condition(lambda: self._is_woken)
         return state
+
+    def _may_be_retried(self) -> bool:
+        """A run can be retried before its worker has reported that it ended."""
+        return self._is_woken and workflow.patched("retry")
+
+
+def _is_stopped_in_journal() -> bool:
+    """Otherwise somebody has cancelled the workflow, perhaps in Temporal's own UI."""
+    return workflow.cancellation_reason() == STOPPED_IN_JOURNAL and workflow.patched("one stop")
 
 
 async def _execute(activity: str, run_id: str) -> str:

@@ -28,7 +28,7 @@ with needing_extra("temporal"):
     from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
     from meshflow.durable._activities import HEARTBEAT_SECONDS, Activities, asyncio_thread, call
-    from meshflow.durable._workflow import WAKE, WORKFLOW, RunWorkflow
+    from meshflow.durable._workflow import STOPPED_IN_JOURNAL, WAKE, WORKFLOW, RunWorkflow
 
 __all__ = ["TemporalQueue"]
 
@@ -120,7 +120,7 @@ class _OpenTemporal:
         async def signal() -> None:
             handle = await self._start(run_id, WAKE)
             if is_stopped:
-                await handle.cancel()
+                await handle.cancel(reason=STOPPED_IN_JOURNAL)
 
         await self._call(signal, CALL_SECONDS)
 

@@ -63,8 +63,8 @@ class Fleet:
     def replica(self, *flags, port=0, **options):
         return self.start("serve", "--approvals", "--port", str(port), *flags, **options)
 
-    def workers(self, count=1, *flags):
-        workers = [self.start("worker", *flags) for _ in range(count)]
+    def workers(self, count=1, *flags, **options):
+        workers = [self.start("worker", *flags, **options) for _ in range(count)]
         for worker in workers:
             until(lambda w=worker: "working on" in w.stderr or w.popen.poll() is not None)
             assert worker.popen.poll() is None, worker.stderr

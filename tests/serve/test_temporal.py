@@ -16,13 +16,36 @@ from meshflow.durable import Journal
 from tests.serve.fleet import Fleet, Reader, Temporal, obey, text_of
 from tests.serve.servers import Redis, until
 from tests.serve.test_answers import paused
-from tests.support.server import Server
+from tests.support.server import Response, Server, answer
 
 pytestmark = pytest.mark.slow
 
 DIES_BEFORE_TELLING = (
     "import meshflow.durable.temporal as t\nt._OpenTemporal.tell = lambda *_, **__: os._exit(9)"
 )
+DELAY = """
+import anyio
+from meshflow._runs.dispatcher import Dispatcher
+from meshflow.durable.temporal import _OpenTemporal
+attempt, tell = Dispatcher.attempt, _OpenTemporal.tell
+async def delay():
+    while not os.path.exists("delay"):
+        await anyio.sleep(0.01)
+"""
+CANCELS_LATE = f"""{DELAY}
+async def tell_late(self, run_id, *, is_stopped):
+    if is_stopped:
+        await delay()
+    await tell(self, run_id, is_stopped=is_stopped)
+_OpenTemporal.tell = tell_late
+"""
+REPORTS_LATE = f"""{DELAY}
+async def attempt_late(self, run_id):
+    state = await attempt(self, run_id)
+    await delay()
+    return state
+Dispatcher.attempt = attempt_late
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +57,11 @@ def temporal(tmp_path_factory):
 @pytest.fixture
 def make_fleet(stack, tmp_path, temporal, postgres):
     redis = stack.enter_context(Redis(tmp_path))
-    upstream, location = stack.enter_context(Server(obey)), postgres.new_location()
+    location = postgres.new_location()
     flags = ["--temporal", temporal.address, "--task-queue", str(tmp_path), "--redis", redis.url]
 
-    def make(lease=2):
+    def make(lease=2, model=obey):
+        upstream = stack.enter_context(Server(model))
         fleet = Fleet(stack, tmp_path, upstream, *flags, "--journal", location, lease=lease)
         fleet.redis, fleet.location = redis, location
         return fleet
@@ -263,3 +287,33 @@ def test_workers_take_a_threads_turns_in_order_through_a_message_a_kill_and_a_re
     http.once(stopped, "cancelled")
     assert http.post(f"/runs/{stopped}/retry").status_code == 202
     assert http.once(stopped, "completed") and fleet.count() == {"one": 1, "two": 1}
+
+
+def test_a_stop_that_reaches_temporal_late_does_not_stop_the_retry(make_fleet, temporal):
+    fleet = make_fleet(lease=60)
+    _, http = fleet.workers(), fleet.replica("--enable=retry", setup=CANCELS_LATE).client()
+    run_id = http.start("one two")
+    fleet.inside("one")
+    http.delete(f"/runs/{run_id}")
+    http.once(run_id, "cancelled")
+    until(lambda: temporal.status(run_id) != "running")
+    assert http.post(f"/runs/{run_id}/retry").status_code == 202
+    fleet.inside("two")
+    fleet.finish("delay")
+    until(lambda: temporal.status(run_id) == "canceled")
+    fleet.finish("two")
+    assert http.once(run_id, "completed") and fleet.count() == {"one": 1, "two": 1}
+
+
+def test_a_retry_wakes_a_workflow_that_has_yet_to_hear_of_the_end(make_fleet, temporal):
+    replies = [Response([b"{}"], status=400), answer("The end.")]
+    # The lease is so long that no check of the queue makes up for a lost wake.
+    fleet = make_fleet(lease=60, model=lambda request: replies.pop(0))
+    fleet.workers(setup=REPORTS_LATE)
+    http = fleet.replica("--enable=retry").client()
+    run_id = http.start()
+    http.once(run_id, "failed")
+    assert http.post(f"/runs/{run_id}/retry").status_code == 202
+    until(lambda: str(temporal.workflow("show", run_id)).count("EXECUTION_SIGNALED") >= 2)
+    fleet.finish("delay")
+    assert http.once(run_id, "completed")["output"] == "The end."
