@@ -151,7 +151,9 @@ class Replica:
 
     def obey(self, row: RunRow) -> None:
         """Stop the run if `row` says so and it is at work here."""
-        if row.is_stopped and (runner := self.runners.get(row.id)) is not None:
+        runner = self.runners.get(row.id)
+        # A later attempt has read the stop for itself, or is a retry that the stop is not for.
+        if row.is_stopped and runner is not None and runner.attempt.number <= row.attempt:
             runner.stop(STOPPED)
 
     async def hear(self, run_id: str) -> None:

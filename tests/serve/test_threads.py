@@ -1,8 +1,10 @@
 """An App that owns every conversation."""
 
+import anyio
 import pytest
 
 from meshflow import Crew, Flow, Message, ModelError, Task, ToolCall
+from meshflow._runs.journal_table import JournalTable
 from meshflow.testing import ScriptedModel
 from tests.serve.desk import open_desk
 from tests.serve.shop import on_each_database
@@ -205,6 +207,29 @@ async def test_a_retry_resumes_the_last_turn_and_repeats_no_effect(store, journa
         passed = await ann.say("again")
         await ann.say("later")
         assert b"a later turn follows" in (await retry(passed.id)).body
+
+
+async def test_a_stop_that_its_server_obeys_late_does_not_stop_the_retry(
+    store, journal, monkeypatch
+):
+    async def post_slowly(*args):
+        row = await post(*args)
+        await is_retried.wait()
+        return row
+
+    post, is_retried = JournalTable.post, anyio.Event()
+    monkeypatch.setattr(JournalTable, "post", post_slowly)
+    async with open_desk(store.agent(), journal=journal) as ann:
+        run_id = await ann.start("hold")
+        await store.until_waiting()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ann.call, "DELETE", f"/runs/{run_id}")
+            await ann.once(run_id, "cancelled")  # the poll has found the stop
+            await ann.call("POST", f"/runs/{run_id}/retry")
+            await store.until_waiting()
+            is_retried.set()
+        store.is_open = True
+        await ann.turns("completed")
 
 
 async def test_a_run_that_was_stopped_while_it_waited_asks_again_when_retried(store, journal):
