@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import threading
 from collections import Counter
@@ -13,6 +12,7 @@ import httpx2
 import pytest
 
 from tests.serve.servers import Client, Events, Process, model_of, until
+from tests.support.ports import free_port
 from tests.support.server import DONE, HANG, Response, delta, token, usage
 
 ROOT = Path(__file__).parent.parent.parent
@@ -37,11 +37,6 @@ def obey(request):
 
 def text_of(script):
     return "".join(f"{word}, " for word in script.split()) + "The end."
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
 
 
 class Fleet:

@@ -18,6 +18,7 @@ import pytest
 
 from meshflow import StreamChunk
 from tests.support.grammar import check_grammar
+from tests.support.ports import free_port
 
 PATIENCE = 20
 
@@ -233,8 +234,7 @@ class Redis:
         self._program = shutil.which("redis-server")
         if self._program is None:
             pytest.skip("redis-server is not on PATH")
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            self.port = spare.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._log = folder / "redis.log"
         self._options = ["--bind", "127.0.0.1", "--dir", folder, "--save", "", *options]

@@ -9,12 +9,13 @@ import pytest
 
 from meshflow._runs.inputs import Stop
 from meshflow.durable import Journal
-from tests.serve.fleet import ROOT, Fleet, Reader, free_port, obey, text_of
+from tests.serve.fleet import ROOT, Fleet, Reader, obey, text_of
 from tests.serve.servers import Events, Process, model_of, until, with_timings
 from tests.serve.test_answers import paused
 from tests.serve.test_durable import table_of
 from tests.serve.worker_team import agent
 from tests.support.grammar import check_grammar
+from tests.support.ports import free_port
 from tests.support.server import Server
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ import trustme
 from meshflow._runs.store import StoreError, open_store
 from meshflow._util.timings import timings
 from meshflow.serve.redis import RedisStore
-from tests.serve.fleet import free_port
 from tests.serve.servers import Redis, until
 from tests.serve.test_stores import with_a_log
+from tests.support.ports import free_port
 
 pytestmark = [
     pytest.mark.slow,

@@ -3,13 +3,14 @@
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.support.ports import free_port
 
 PASSWORD = "sw0rd-fish"
 
@@ -25,8 +26,7 @@ class Postgres:
         self._programs = find_programs()
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         self._numbers = itertools.count()
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_port()
 
     def __enter__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="meshflow-postgres-"))
@@ -79,8 +79,7 @@ def pgbouncer(postgres, database):
     """The URL of a pooler in transaction mode, which lends out one connection to `database`."""
     if (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")) is None:
         pytest.skip("pgbouncer is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         Path(folder, "users").write_text(f'"meshflow" "{PASSWORD}"\n')

@@ -1,7 +1,6 @@
 """Approvals, and a Flow's questions."""
 
 import math
-import socket
 from pathlib import Path
 
 import anyio
@@ -15,6 +14,7 @@ from tests.serve.servers import command
 from tests.serve.shop import refund
 from tests.serve.test_ag_ui import Thinker
 from tests.support.fakes import scripted
+from tests.support.ports import free_port
 
 pytestmark = in_chromium
 
@@ -134,8 +134,7 @@ def test_a_server_that_takes_no_answers_names_the_flag(visit, shop, journal, has
 
 
 def test_a_waiting_call_outlives_its_server(visit, tmp_path, stack):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = str(spare.getsockname()[1])
+    port = str(free_port())
     flags = "--port", port, "--journal", "runs.db", "--approvals"
     setup = "import team, tests.serve.shop as s; team.agent = s.Shop().clerk()"
     root = str(Path(__file__).parents[3])
