@@ -350,14 +350,14 @@ def _verdicts(tx: Transaction, serials: Sequence[int], condition: str) -> dict[i
     return found
 
 
-def refused_calls(tx: Transaction, serial: int) -> set[tuple[str, str]]:
-    """Returns each tool and its arguments that were denied or withdrawn whenever the run asked."""
+def refused(tx: Transaction, serial: int) -> set[Key]:
+    """Returns the keys of the calls that were denied or withdrawn."""
     verdicts = _verdicts(tx, [serial], "")[serial]
-    refused, others = set[tuple[str, str]](), set[tuple[str, str]]()
-    for key, (question, _) in _questions(tx, serial).items():
-        calls = others if verdicts.get(key, True) is True else refused
-        calls.add((question.tool, question.arguments))
-    return refused - others
+    return {
+        key
+        for key, (question, _) in _questions(tx, serial).items()
+        if not question.is_ask and verdicts.get(key, True) is not True
+    }
 
 
 def placeholders(values: Sequence[object]) -> str:

@@ -21,7 +21,7 @@ from meshflow._data.notes import (
     quoted,
     told,
 )
-from meshflow._journal import queries, transcripts, turn_queries
+from meshflow._journal import transcripts, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.record_cache import RecordCache
 from meshflow._journal.rows import TurnRow
@@ -86,24 +86,10 @@ def past_of(tx: Transaction, cache: RecordCache, turn: TurnRow, seen: int) -> Pa
         history=tuple(history),
         meanwhile=tuple(_meanwhile(transcript) for transcript in news if transcript),
         later_ids=call_ids(itertools.chain(*news)),
-        waiting=[
-            call
-            for position, (_, record) in latest.items()
-            if record.waiting
-            for call in _may_yet_run(tx, turn.thread, position, record.waiting)
-        ],
+        waiting=[call for _, record in latest.values() for call in record.waiting],
         memory_version=version,
         memory=memory,
     )
-
-
-def _may_yet_run(
-    tx: Transaction, thread: int, position: int, waiting: Sequence[ToolCall]
-) -> Iterator[ToolCall]:
-    """A call may have been denied or withdrawn since its turn was recorded."""
-    for turn in turn_queries.select(tx, "thread = ? AND position = ?", thread, position):
-        refused = queries.refused_calls(tx, turn.run)
-        yield from (call for call in waiting if (call.name, call.arguments) not in refused)
 
 
 def _has_answer(transcript: Sequence[Message]) -> bool:

@@ -24,6 +24,7 @@ WAITS = (
     "given; do not make it again"
 )
 _GOES_ON = "not finished yet: this call goes on when its own turn does; do not make it again"
+_REFUSED = "not run: this call was denied or withdrawn, so its own turn will not run it"
 
 
 @attrs.frozen
@@ -72,6 +73,8 @@ class SavedNode:
     drafts: Callable[[str], str] = lambda name: ""
     waiting: Container[Key] | None = None
     """If the run is paused, this has the keys of the calls that wait."""
+    refused: Container[Key] = ()
+    """A paused run has yet to read that these calls were denied or withdrawn."""
 
     def get(self, key: str) -> Any:
         return self.contents.get(self.number, key)
@@ -86,7 +89,7 @@ class SavedNode:
 
     def _child(self, number: int) -> SavedNode:
         name = self.contents.get(number, "node")["fingerprint"].get("name", self.name)
-        return SavedNode(self.contents, number, name, self.drafts, self.waiting)
+        return SavedNode(self.contents, number, name, self.drafts, self.waiting, self.refused)
 
     def children(self) -> list[SavedNode]:
         """Those of a team, a chat or a Flow. What an agent's own code has run is part of a step."""
@@ -115,6 +118,8 @@ class SavedNode:
         entry = self.get(key := " / ".join(keys)) or {}
         beneath = list(map(self._child, self.contents.beneath_step(self.number, keys)))
         result = self.contents.load_message(entry["message"]) if "message" in entry else None
+        if result is None and (self.number, key) in self.refused:
+            result = tool_message(request, _REFUSED, failed=True)
         if self.waiting is None or result is not None:
             return SavedTool(key, request, entry, beneath, result, None, False)
         waits = (self.number, key) in self.waiting

@@ -18,7 +18,7 @@ from meshflow._journal.rows import ENDED, Claim, TurnRow
 from meshflow._replay import line
 from meshflow._replay.history import Past, past_of
 from meshflow._replay.line import Arrival
-from meshflow._replay.turn_records import record_from_journal, record_of
+from meshflow._replay.turn_records import record_from_journal, record_of, record_refusals
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ class TurnKeeper:
             return None
         if lease.is_reserved and lease.is_claimed:
             served_queries.restart_clock(tx, turn.run)
+        record_refusals(tx, turn)
         return past_of(tx, self._writer.records, turn, turn_queries.begin(tx, turn))
 
     async def begin(self, root: Call) -> None:

@@ -33,6 +33,28 @@ def record_of(result: Result[Any], contents: Contents, asked: set[Key]) -> TurnR
 def record_from_journal(tx: Transaction, turn: TurnRow, status: str) -> None:
     """Record a turn that has no result, or a paused one, with none of the user's code."""
     turn_queries.set_status(tx, turn, status)
+    _put_record(tx, turn, status)
+
+
+def record_refusals(tx: Transaction, first: TurnRow) -> None:
+    """Before `first` works, tell in other turns' records of calls that were refused meanwhile."""
+
+    def outdated() -> list[TurnRow]:
+        others = (turn for turn in turn_queries.open_turns(tx, first.thread) if turn.id != first.id)
+        return [turn for turn in others if queries.refused(tx, turn.run) and _is_waiting(tx, turn)]
+
+    if outdated():
+        turn_queries.lock(tx, first.thread)  # a stop may be ending one of them
+        for turn in outdated():
+            _put_record(tx, turn, "paused")
+
+
+def _is_waiting(tx: Transaction, turn: TurnRow) -> bool:
+    records = transcripts.records(tx, turn.thread, [turn.position])
+    return bool(records and records[max(records)][0].waiting)
+
+
+def _put_record(tx: Transaction, turn: TurnRow, status: str) -> None:
     claim = queries.look_up(tx, turn.id, None)
     if claim is None or claim.serial != turn.run:
         return
@@ -46,9 +68,9 @@ def record_from_journal(tx: Transaction, turn: TurnRow, status: str) -> None:
         for key, (question, is_open) in claim.questions.items()
         if status == "paused" and (claim.verdicts.get(key, is_open) is True)
     }
-    root = SavedNode(
-        contents, numbers[0], claim.name, waiting=questions if status == "paused" else None
-    )
+    root = SavedNode(contents, numbers[0], claim.name)
+    if status == "paused":
+        root = attrs.evolve(root, waiting=questions, refused=queries.refused(tx, turn.run))
     asks = [
         MadeCall(question.node_name, question.call, tool_message(question.call, WAITS, failed=True))
         for key, question in questions.items()

@@ -206,6 +206,8 @@ async def test_a_call_that_will_never_run_keeps_no_later_turn_from_making_it(sto
         await stream.aclose()
     await agent.run("now refund 7", approve=lambda call: True, **chat)
     assert store.effects == ["refund 7"]
+    told = text_of(store.model.requests[-1])
+    assert "denied or withdrawn" in told and "waits" not in told
     await agent.run("refund 7", run_id="1", **chat)
     assert store.effects == ["refund 7"] and await statuses(chat) == ["completed"] * 2
 
@@ -238,3 +240,17 @@ async def test_a_turn_that_is_left_while_it_waits_never_runs(store, chat, how):
         await first.wait()
     await agent.run("last", **chat)
     assert await statuses(chat) == ["completed", "cancelled", "completed"] and store.effects == []
+
+
+async def test_a_turn_keeps_its_history_when_an_earlier_call_is_denied_meanwhile(store, chat):
+    agent, journal = store.agent(), chat["journal"]
+    first = await agent.run("refund 7", run_id="1", **chat)
+    second = await agent.run("refund 8", run_id="2", **chat)
+    history = store.model.requests[-1]
+    await journal.answer("1", first.pending[0].id, False)
+    await journal.answer("2", second.pending[0].id, True)
+    await agent.run("refund 8", run_id="2", **chat)
+    resumed = store.model.requests[-1]
+    assert resumed[: len(history)] == history and store.effects == ["refund 8"]
+    assert "denied or withdrawn" in text_of(resumed[len(history) :])
+    assert await statuses(chat) == ["paused", "completed"]
