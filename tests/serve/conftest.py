@@ -13,14 +13,14 @@ from tests.support.steering import Store
 
 
 @pytest.fixture
-def journal_files():
+def storage():
     """Closed after the servers in `stack`."""
     with ExitStack() as stack:
         yield stack
 
 
 @pytest.fixture
-def stack(journal_files):
+def stack(storage):
     with ExitStack() as stack:
         yield stack
 
@@ -60,11 +60,11 @@ def database():
 
 
 @pytest.fixture
-def journal(request, database, tmp_path, journal_files, haste):
+def journal(request, database, tmp_path, storage, haste):
     location = tmp_path / "runs.db"
     if database == "postgres":
         location = request.getfixturevalue("postgres").new_location()
-    return journal_files.enter_context(Journal(location, lease=1))
+    return storage.enter_context(Journal(location, lease=1))
 
 
 @pytest.fixture(scope="session")
@@ -81,7 +81,7 @@ def shared_redis(tmp_path_factory):
         pytest.param("postgres", marks=pytest.mark.slow),
     ]
 )
-def setup(request, monkeypatch, tmp_path, journal_files):
+def setup(request, monkeypatch, tmp_path, storage):
     """The keywords of an App that say where it keeps its runs. PostgreSQL comes with Redis."""
     monkeypatch.setattr(timings, "suspend", 0.01)  # tests leave runs that never end
     keywords = {}
@@ -92,7 +92,7 @@ def setup(request, monkeypatch, tmp_path, journal_files):
         location = tmp_path / "setup.db"
         if request.param == "postgres":
             location = request.getfixturevalue("postgres").new_location()
-        keywords["journal"] = journal_files.enter_context(Journal(location))
+        keywords["journal"] = storage.enter_context(Journal(location))
         keywords["prepare_resume"] = lambda owner, run_id: {}
     return keywords
 

@@ -290,9 +290,9 @@ def test_the_served_runs_of_format_1_open_and_resume(tmp_path, shop, haste, has_
     assert [(m.content, len(m.files)) for m in request.messages[:2]] == [("Hello", 1), ("go", 1)]
 
 
-def test_a_paused_run_of_format_1_can_be_stopped(serve, tmp_path, shop, haste, journal_files):
+def test_a_paused_run_of_format_1_can_be_stopped(serve, tmp_path, shop, haste, storage):
     path = shutil.copy(Path(__file__).parent.parent / "formats/journal-1-served.db", tmp_path)
-    (run,) = anyio.run((journal := journal_files.enter_context(Journal(path))).runs, "paused")
+    (run,) = anyio.run((journal := storage.enter_context(Journal(path))).runs, "paused")
     http = serve(App(shop.clerk(), journal=journal, **shop.settings()))
     http.delete(f"/runs/{run.id}")
     said = [message["content"] for message in http.once(run.id, "cancelled")["messages"]]

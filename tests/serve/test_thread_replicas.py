@@ -90,10 +90,10 @@ def test_nothing_of_a_forgotten_owner_stays_in_the_file_or_in_redis(
 
 
 def test_servers_that_start_at_once_upgrade_a_journal_of_format_1(
-    serve, shop, haste, tmp_path, journal_files
+    serve, shop, haste, tmp_path, storage
 ):
     path = shutil.copy(FORMATS / "journal-1-served.db", tmp_path)
-    journals = [journal_files.enter_context(Journal(path)) for _ in range(3)]
+    journals = [storage.enter_context(Journal(path)) for _ in range(3)]
     (run,) = anyio.run(journals[0].runs, "paused")
     first, second, third = [serve(desk_app(shop.clerk(), journal=each)) for each in journals]
     assert first.post("/runs", json={"task": "go", "thread": "t"}).is_success
