@@ -14,7 +14,7 @@ from tests.support.steering import Store
 
 @pytest.fixture
 def storage():
-    """Closed after the servers in `stack`."""
+    """It holds journals and Redis, and closes them after the servers in `stack` have stopped."""
     with ExitStack() as stack:
         yield stack
 
@@ -37,9 +37,8 @@ def serve(stack):
 
 
 @pytest.fixture
-def redis(tmp_path):
-    with Redis(tmp_path) as redis:
-        yield redis
+def redis(tmp_path, storage):
+    return storage.enter_context(Redis(tmp_path))
 
 
 @pytest.fixture
