@@ -28,10 +28,11 @@ HASTE = {"store_outage": 1.5, "log_lease": 2, "poll": 0.05, "log_read": 0.1}
 
 def until(condition):
     """Poll for a state of another thread or process, and return it."""
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, "gave up waiting"
+        time.sleep(0.01 + min(waited / 10, 0.2))  # a long wait leaves the CPU to other tests
     return value
 
 
