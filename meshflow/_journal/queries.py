@@ -350,14 +350,20 @@ def _verdicts(tx: Transaction, serials: Sequence[int], condition: str) -> dict[i
     return found
 
 
-def refused(tx: Transaction, serial: int) -> set[Key]:
+def refused(
+    questions: Mapping[Key, tuple[Question, bool]], verdicts: Mapping[Key, Any]
+) -> set[Key]:
     """Returns the keys of the calls that were denied or withdrawn."""
-    verdicts = _verdicts(tx, [serial], "")[serial]
     return {
         key
-        for key, (question, _) in _questions(tx, serial).items()
+        for key, (question, _) in questions.items()
         if not question.is_ask and verdicts.get(key, True) is not True
     }
+
+
+def has_refused(tx: Transaction, serial: int) -> bool:
+    verdicts = _verdicts(tx, [serial], "")[serial]
+    return bool(verdicts and refused(_questions(tx, serial), verdicts))
 
 
 def placeholders(values: Sequence[object]) -> str:

@@ -41,7 +41,9 @@ def record_refusals(tx: Transaction, first: TurnRow) -> None:
 
     def outdated() -> list[TurnRow]:
         others = (turn for turn in turn_queries.open_turns(tx, first.thread) if turn.id != first.id)
-        return [turn for turn in others if queries.refused(tx, turn.run) and _is_waiting(tx, turn)]
+        return [
+            turn for turn in others if queries.has_refused(tx, turn.run) and _is_waiting(tx, turn)
+        ]
 
     if outdated():
         turn_queries.lock(tx, first.thread)  # a stop may be ending one of them
@@ -70,7 +72,8 @@ def _put_record(tx: Transaction, turn: TurnRow, status: str) -> None:
     }
     root = SavedNode(contents, numbers[0], claim.name)
     if status == "paused":
-        root = attrs.evolve(root, waiting=questions, refused=queries.refused(tx, turn.run))
+        refused = queries.refused(claim.questions, claim.verdicts)
+        root = attrs.evolve(root, waiting=questions, refused=refused)
     asks = [
         MadeCall(question.node_name, question.call, tool_message(question.call, WAITS, failed=True))
         for key, question in questions.items()
