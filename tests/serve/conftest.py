@@ -37,8 +37,8 @@ def serve(stack):
 
 
 @pytest.fixture
-def redis(tmp_path, storage):
-    return storage.enter_context(Redis(tmp_path))
+def redis(request, tmp_path, storage):
+    return storage.enter_context(Redis(tmp_path, *getattr(request, "param", ())))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from meshflow import Agent, ToolCall
 from meshflow.models import OpenAIChat
 from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
-from tests.serve.servers import IN_HASTE, Events, Redis, command, model_of, until
+from tests.serve.servers import IN_HASTE, Events, command, model_of, until
 from tests.support.server import DONE, Response, Server, delta, token
 
 pytestmark = [
@@ -37,11 +37,6 @@ def upstream(stack, go_on):
     """A model that says one token, and the rest after `go_on`."""
     steps = [token("Hi "), go_on, *map(token, WORDS), delta("stop"), DONE]
     return stack.enter_context(Server(Response(steps)))
-
-
-@pytest.fixture
-def redis(request, tmp_path, stack):
-    return stack.enter_context(Redis(tmp_path, *getattr(request, "param", ())))
 
 
 @pytest.fixture
