@@ -211,13 +211,15 @@ def test_a_token_that_expires_can_be_replaced_and_new_loses_no_run_meanwhile(vis
     settings, right = shop.settings(), {"token": None}
 
     def prepare(request):
+        # Only the first 401 moves the focus, so the page's own requests must not get it.
+        if request.url.path.endswith("/answers"):
+            right["token"] = "Bearer renewed"
         if request.headers.get("authorization") != right["token"]:
             raise HTTPException(401, "expired")
         return settings["prepare"](request)
 
     console = visit(App(shop.clerk(), **settings | {"prepare": prepare}))
     console.send(until="Waiting for you")
-    right["token"] = "Bearer renewed"
     console.button("Approve").click()
     expect(console.page.get_by_label("Token")).to_be_focused()
     console.page.keyboard.type("ren")
