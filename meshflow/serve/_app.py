@@ -43,6 +43,7 @@ from meshflow.serve._frontends.openai import ChatCompletions, models
 from meshflow.serve._frontends.vercel import Vercel
 from meshflow.serve._handler import Handler, reading_along
 from meshflow.serve._page import routes as page
+from meshflow.serve._web.exchange import Exchange
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.run_responses import Following
 from meshflow.serve._web.uploads import Uploads
@@ -157,8 +158,11 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope = dict(scope)
-        if scope["type"] == "http" and scope["path"] != scope.get("root_path", "") + "/":
-            scope["path"] = scope["path"].removesuffix("/") or "/"
+        if scope["type"] == "http":
+            if scope["path"] != scope.get("root_path", "") + "/":
+                scope["path"] = scope["path"].removesuffix("/") or "/"
+            exchange = Exchange(receive, send)
+            receive, send = exchange.receive, exchange.send
         await self._starlette(scope, receive, send)
 
     @asynccontextmanager

@@ -2,12 +2,17 @@
 
 import json
 import socket
+import struct
+import threading
+from contextlib import suppress
 
+import anyio
 import pytest
+from starlette.exceptions import HTTPException
 
 from meshflow._util.timings import timings
 from meshflow.serve import App
-from tests.serve.servers import until
+from tests.serve.servers import PATIENCE, until
 from tests.support.fakes import echo
 
 MIB = 2**20
@@ -49,6 +54,61 @@ def test_large_bodies_are_refused_while_others_hold_the_memory(serve, server, up
     assert post(1000).status_code == 200
     stalled.close()
     until(lambda: post(4 * MIB - 100).status_code == 200)
+
+
+@pytest.mark.parametrize("client", ["waits", "has left"])
+@pytest.mark.parametrize(
+    ("request_line", "error", "status"),
+    [
+        ("POST /runs", HTTPException(401), 401),
+        ("POST /runs", ValueError(), 500),
+        ("GET /node", None, 200),
+    ],
+    ids=["refused", "failed", "ignored"],
+)
+def test_a_request_ends_though_its_body_is_not_read(
+    serve, server, request_line, error, status, client
+):
+    has_piled_up, gate, has_ended = (threading.Event() for _ in range(3))
+
+    async def prepare(request):
+        await anyio.wait_all_tasks_blocked()
+        has_piled_up.set()
+        await anyio.to_thread.run_sync(gate.wait, PATIENCE)
+        if error:
+            raise error
+        return {}
+
+    async def watched(scope, receive, send):
+        with suppress(ValueError):
+            await app(scope, receive, send)
+        has_ended.set()
+
+    app = App(echo("a"), prepare=prepare)
+    address = "127.0.0.1", serve(watched, server).base_url.port
+    with socket.create_connection(address, PATIENCE) as connection:
+        head = f"{request_line} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        connection.sendall(head.encode() + b"1\r\n \r\n" * 100)
+        assert has_piled_up.wait(PATIENCE)
+        if client == "has left":
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.close()
+        gate.set()
+        assert has_ended.wait(PATIENCE)
+        if client == "waits":
+            assert connection.recv(100).startswith(b"HTTP/1.1 %d" % status)
+
+
+def test_a_middleware_can_refuse_a_body_as_it_is_read(serve, server):
+    async def refuse():
+        raise HTTPException(413, "not here")
+
+    async def limited(scope, receive, send):
+        await app(scope, refuse if scope["type"] == "http" else receive, send)
+
+    app = App(echo("a"))
+    response = serve(limited, server).post("/runs", json={"task": "go"})
+    assert (response.status_code, response.json()) == (413, {"detail": "not here"})
 
 
 @pytest.mark.parametrize("path", ["/runs", "/vercel", "/ag-ui", "/v1/chat/completions"])
