@@ -36,6 +36,7 @@ RED, BLUE = as_file(square("red")), as_file(square("blue"))
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)  # it may have to download the model
 @pytest.mark.parametrize(
     ("anyio_backend", "file", "colour"),
     [("asyncio", RED, "red"), ("trio", BLUE, "blue")],

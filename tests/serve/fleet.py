@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.serve.servers import Client, Events, Process, model_of, until
+from tests.serve.servers import STARTUP, Client, Events, Process, model_of, until
 from tests.support.ports import free_port
 from tests.support.server import DONE, HANG, Response, delta, token, usage
 
@@ -61,7 +61,7 @@ class Fleet:
     def workers(self, count=1, *flags, **options):
         workers = [self.start("worker", *flags, **options) for _ in range(count)]
         for worker in workers:
-            until(lambda w=worker: "working on" in w.stderr or w.popen.poll() is not None)
+            until(lambda w=worker: "working on" in w.stderr or w.popen.poll() is not None, STARTUP)
             assert worker.popen.poll() is None, worker.stderr
         return workers
 
@@ -143,7 +143,7 @@ class Temporal:
                 stdout=log,
                 stderr=log,
             )
-        until(lambda: "Metrics:" in self._log.read_text() or self.popen.poll() is not None)
+        until(lambda: "Metrics:" in self._log.read_text() or self.popen.poll() is not None, STARTUP)
         assert self.popen.poll() is None, self._log.read_text()
 
     def kill(self):

@@ -21,17 +21,19 @@ from tests.support.grammar import check_grammar
 from tests.support.ports import free_port
 
 PATIENCE = 20
+STARTUP = 60
+"""A new process takes seconds of CPU, for which it may compete with many others."""
 
 # The product's times, shortened but in the same order.
 HASTE = {"store_outage": 1.5, "log_lease": 2, "poll": 0.05, "log_read": 0.1}
 
 
-def until(condition):
+def until(condition, patience=PATIENCE):
     """Poll for a state of another thread or process, and return it."""
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
-        assert waited < PATIENCE, "gave up waiting"
+        assert waited < patience, "gave up waiting"
         time.sleep(0.01 + min(waited / 10, 0.2))  # a long wait leaves the CPU to other tests
     return value
 
@@ -198,7 +200,7 @@ class Process:
             assert self.popen.poll() is None, self.stderr
             return re.search(r"http://127\.0\.0\.1:\d+(?=\s)", self.stderr)
 
-        return self._stack.enter_context(Client(until(address)[0]))
+        return self._stack.enter_context(Client(until(address, STARTUP)[0]))
 
     def kill(self):
         self.popen.kill()

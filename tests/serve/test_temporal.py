@@ -14,7 +14,7 @@ import pytest
 
 from meshflow.durable import Journal
 from tests.serve.fleet import Fleet, Reader, Temporal, obey, text_of
-from tests.serve.servers import Redis, until
+from tests.serve.servers import STARTUP, Redis, until
 from tests.serve.test_answers import paused
 from tests.support.server import Response, Server, answer
 
@@ -199,7 +199,7 @@ def test_a_replica_that_dies_before_it_tells_temporal_loses_nothing(make_fleet):
 )
 def test_settings_come_from_the_environment_and_a_wrong_one_is_a_line(make_fleet, variable, value):
     worker = make_fleet().start("worker", **{variable: value})  # a key turns TLS on
-    assert worker.wait() == 1
+    assert worker.popen.wait(STARTUP) == 1
     assert "Temporal at 127.0.0.1" in worker.stderr.splitlines()[-1]
     assert "hunter2" not in worker.stderr and "Traceback" not in worker.stderr
 
