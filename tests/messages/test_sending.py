@@ -302,12 +302,18 @@ async def test_trim_keeps_the_message_through_a_long_loop(store):
 
 @pytest.mark.parametrize("how", ["cancel", "fail"])
 async def test_a_run_without_an_answer_hands_it_back(store, keywords, how):
-    agent, file = store.agent(timeout=0.2 if how == "fail" else None), File(b"x", "text/plain")
+    class Failing(Middleware):
+        async def tool(self, ctx, call, proceed):
+            await proceed()
+            raise ValueError
+
+    agent, file = store.agent(middleware=[Failing()]), File(b"x", "text/plain")
     async with agent.stream_chunks("look_up 7", **keywords) as stream:
         await store.until_waiting()
         await stream.send("", files=[file])
         if how == "fail":
-            await stream.wait()
+            store.is_open = True
+            assert (await stream.wait()).status == "failed"
     assert stream.result.unread == [Message("user", files=[file])]
     assert said_by_user(stream.result.messages) == ["look_up 7"]
 

@@ -26,12 +26,12 @@ async def test_turns_wait_in_order_of_arrival_with_their_clocks_stopped(store, c
     agent, streams = store.agent(), []
     async with AsyncExitStack() as stack:
         for number, task in enumerate(["hold", "b", "dropped", "d"]):
-            keywords = {**(chat, elsewhere)[number % 2], "timeout": 0.5 if task == "b" else None}
+            keywords = {**(chat, elsewhere)[number % 2], "timeout": 3 if task == "b" else None}
             streams.append(await stack.enter_async_context(agent.stream_chunks(task, **keywords)))
             await once(chat, "running", *["queued"] * number)
         await streams[2].aclose()
         await streams[3].send("more")
-        await anyio.sleep(0.5)
+        await anyio.sleep(3)  # all of that timeout, which must be ample for a busy machine
         store.is_open = True
         results = [await stream.wait() for stream in streams]
     assert results[1].output == "So: hold | b"

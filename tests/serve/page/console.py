@@ -68,7 +68,11 @@ class Console:
     def question(self, text):
         return self.page.get_by_role("form", name=text)
 
+    def wait_until_loaded(self):
+        expect(self.page.locator("#welcome:visible, .turn").first).to_be_attached()
+
     def attach(self, name, data, media_type="text/plain"):
+        self.wait_until_loaded()  # the page learns the limit of a file from the server
         with self.page.expect_file_chooser() as chooser:
             self.button("Attach files").click()
         chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": data})
@@ -79,7 +83,7 @@ class Console:
 
     def send(self, text="Go", until="Completed"):
         """Send a message that the server takes, and wait for a status of its turn."""
-        expect(self.page.locator("#welcome:visible, .turn").first).to_be_attached()
+        self.wait_until_loaded()
         earlier = self.turns.count()
         self.submit(text)
         expect(self.turns).to_have_count(earlier + 1)
