@@ -99,6 +99,24 @@ def test_a_request_ends_though_its_body_is_not_read(
             assert connection.recv(100).startswith(b"HTTP/1.1 %d" % status)
 
 
+def test_a_hook_can_ask_whether_its_client_has_left(serve):
+    """On Uvicorn, since Starlette never finds a disconnect on trio."""
+    seen = []
+
+    async def prepare(request):
+        while True:
+            seen.append(await request.is_disconnected())
+            if seen[-1] or len(seen) > 100 * PATIENCE:
+                return {}
+            await anyio.sleep(0.01)
+
+    http = serve(App(echo("a"), prepare=prepare), "uvicorn")
+    with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
+        connection.sendall(b"GET /node HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        until(lambda: seen)
+    until(lambda: seen[-1])
+
+
 def test_a_middleware_can_refuse_a_body_as_it_is_read(serve, server):
     async def refuse():
         raise HTTPException(413, "not here")

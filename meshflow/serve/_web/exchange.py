@@ -26,16 +26,23 @@ class Exchange:
         self._send = send
         self._is_read = self._has_left = False
         # A live response also waits for the disconnect, which the server reports only once.
-        self._receiving = anyio.Lock(fast_acquire=True)
+        self._receiving = anyio.Lock()
 
     async def receive(self) -> Message:
-        async with self._receiving:
+        try:
+            # Starlette's `is_disconnected` reads in a cancelled scope, so it must not wait here.
+            self._receiving.acquire_nowait()
+        except anyio.WouldBlock:
+            await self._receiving.acquire()
+        try:
             if self._has_left:
                 return {"type": "http.disconnect"}
             message = await self._receive()
             self._is_read = not message.get("more_body")
             self._has_left = message["type"] == "http.disconnect"
             return message
+        finally:
+            self._receiving.release()
 
     def send(self, message: Message) -> Awaitable[None]:
         if self._is_read:
