@@ -300,19 +300,22 @@ async def test_trim_keeps_the_message_through_a_long_loop(store):
     assert said_by_user(last) == ["go", "mind this"] and len(last) < 16
 
 
-@pytest.mark.parametrize("how", ["cancel", "fail"])
+@pytest.mark.parametrize(
+    "how", ["cancel", "fail", pytest.param("time out", marks=pytest.mark.slow)]
+)
 async def test_a_run_without_an_answer_hands_it_back(store, keywords, how):
     class Failing(Middleware):
         async def tool(self, ctx, call, proceed):
             await proceed()
             raise ValueError
 
-    agent, file = store.agent(middleware=[Failing()]), File(b"x", "text/plain")
+    agent = store.agent(middleware=[Failing()], timeout=3 if how == "time out" else None)
+    file = File(b"x", "text/plain")
     async with agent.stream_chunks("look_up 7", **keywords) as stream:
         await store.until_waiting()
         await stream.send("", files=[file])
-        if how == "fail":
-            store.is_open = True
+        store.is_open = how == "fail"
+        if how != "cancel":
             assert (await stream.wait()).status == "failed"
     assert stream.result.unread == [Message("user", files=[file])]
     assert said_by_user(stream.result.messages) == ["look_up 7"]
