@@ -12,7 +12,9 @@ def log(path, **event):
 
 def read(path):
     with open(path, encoding="utf-8") as file:
-        return [json.loads(line) for line in file if line.endswith("\n")]
+        # One read, or the rest of a line that is being written could pass for a line of its own.
+        *lines, _ = file.read().split("\n")
+    return [json.loads(line) for line in lines]
 
 
 def having(record, key):
