@@ -29,6 +29,8 @@ class Timings:
     """A request's body may pause for this long."""
     body: float = 120
     """A body may take this long for each 4 MiB that it is allowed."""
+    linger: float = 5
+    """A body that was answered early may go on arriving for this long, and is discarded."""
     write: float = 60
     """A client that reads nothing for this long counts as gone."""
 

@@ -161,7 +161,7 @@ class App:
         if scope["type"] == "http":
             if scope["path"] != scope.get("root_path", "") + "/":
                 scope["path"] = scope["path"].removesuffix("/") or "/"
-            exchange = Exchange(receive, send)
+            exchange = Exchange(scope, receive, send)
             receive, send = exchange.receive, exchange.send
         await self._starlette(scope, receive, send)
 

@@ -1,10 +1,12 @@
 """The limits on receiving a body."""
 
 import json
+import math
 import socket
 import struct
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import anyio
 import pytest
@@ -67,8 +69,9 @@ def test_large_bodies_are_refused_while_others_hold_the_memory(serve, server, up
     ids=["refused", "failed", "ignored"],
 )
 def test_a_request_ends_though_its_body_is_not_read(
-    serve, server, request_line, error, status, client
+    serve, server, monkeypatch, request_line, error, status, client
 ):
+    monkeypatch.setattr(timings, "linger", 0.01 if client == "waits" else math.inf)
     has_piled_up, gate, has_ended = (threading.Event() for _ in range(3))
 
     async def prepare(request):
@@ -97,6 +100,31 @@ def test_a_request_ends_though_its_body_is_not_read(
         assert has_ended.wait(PATIENCE)
         if client == "waits":
             assert connection.recv(100).startswith(b"HTTP/1.1 %d" % status)
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "body", "status"),
+    [
+        ("/runs", {"Content-Length": "2", "Authorization": "Bearer guess"}, b"{}", 401),
+        ("/nowhere", {"Transfer-Encoding": "chunked"}, b"2\r\n{}\r\n0\r\n\r\n", 404),
+        ("/runs", {"Content-Length": str(5 * MIB)}, b" " * 5 * MIB, 413),
+    ],
+    ids=["small", "chunked", "large"],
+)
+def test_a_connection_outlives_a_refusal_that_comes_before_the_body(
+    serve, server, monkeypatch, path, headers, body, status
+):
+    monkeypatch.setattr(timings, "linger", math.inf)
+    http, token = serve(App(echo("a"), token="s3cret"), server), {"Authorization": "Bearer s3cret"}
+    with closing(HTTPConnection("127.0.0.1", http.base_url.port, timeout=PATIENCE)) as connection:
+        connection.request("POST", path, headers=token | headers)
+        with connection.getresponse() as refusal:
+            assert refusal.status == status and refusal.read() and not refusal.will_close
+        assert http.get("/node", headers=token).is_success  # so the server has had time to close
+        connection.send(body)
+        connection.request("GET", "/node", headers=token)
+        with connection.getresponse() as response:
+            assert json.load(response)["name"] == "a"
 
 
 def test_a_hook_can_ask_whether_its_client_has_left(serve):

@@ -7,24 +7,33 @@ from contextlib import suppress
 from functools import partial
 
 import anyio
-from starlette.types import Message, Receive, Send
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
 
 from meshflow._util.task_group import with_background_task
+from meshflow._util.timings import timings
 from meshflow.serve._web.response import disconnect
 
 
 class Exchange:
-    """Works around a fault in Hypercorn 0.18, and can go once that is fixed.
+    """Works around two faults in Hypercorn 0.18, and can go once they are fixed.
 
     Hypercorn queues the body's parts for the app, and a `send` that ends the response, or finds
     the client gone, queues a disconnect behind them. If the queue is full, that `send` waits for
     good. So each `send` discards what arrives meanwhile, until the body has been read.
+
+    If the response ends before the body does, Hypercorn closes the connection without having said
+    so, and the client's next request on it fails. So the client gets the response's content at
+    once, but the response ends only after the body has.
     """
 
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope = scope
         self._receive = receive
         self._send = send
-        self._is_read = self._has_left = False
+        self._has_left = False
+        self._read = anyio.Event()
+        """Set once no more of the body is to come."""
         # A live response also waits for the disconnect, which the server reports only once.
         self._receiving = anyio.Lock()
 
@@ -38,17 +47,33 @@ class Exchange:
             if self._has_left:
                 return {"type": "http.disconnect"}
             message = await self._receive()
-            self._is_read = not message.get("more_body")
+            if not message.get("more_body"):
+                self._read.set()
             self._has_left = message["type"] == "http.disconnect"
             return message
         finally:
             self._receiving.release()
 
     def send(self, message: Message) -> Awaitable[None]:
-        if self._is_read:
+        if self._read.is_set():
             return self._send(message)
-        return with_background_task(self._discard, partial(self._send, message))
+        return with_background_task(self._discard, partial(self._send_early, message))
+
+    async def _send_early(self, message: Message) -> None:
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if is_last and _has_body(self._scope):
+            await self._send({**message, "more_body": True})
+            with anyio.move_on_after(timings.linger):
+                await self._read.wait()
+            message = {**message, "body": b""}
+        await self._send(message)
 
     async def _discard(self) -> None:
         with suppress(Exception):  # a middleware may raise to refuse the body
             await disconnect(self.receive)
+        self._read.set()
+
+
+def _has_body(scope: Scope) -> bool:
+    headers = Headers(scope=scope)
+    return "content-length" in headers or "transfer-encoding" in headers
