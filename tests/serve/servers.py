@@ -40,7 +40,11 @@ def until(condition, patience=PATIENCE):
 
 class Client(httpx2.Client):
     def __init__(self, url):
-        super().__init__(base_url=url, timeout=PATIENCE, verify=False, trust_env=False)
+        # A server closes an idle connection after 5 s, and a request sent just then would be lost.
+        limits = httpx2.Limits(keepalive_expiry=2)
+        super().__init__(
+            base_url=url, timeout=PATIENCE, limits=limits, verify=False, trust_env=False
+        )
 
     def start(self, task="go", **options):
         """The id of a new background run."""

@@ -107,6 +107,7 @@ def respond_with(serve):
 
     def start(make):
         async def endpoint(request):
+            await request.body()  # or Hypercorn may close the connection
             return StreamResponse(make(), format="Vercel")
 
         return Chat(serve(Starlette(routes=[Route("/", endpoint, methods=["POST"])])), "/")
