@@ -59,11 +59,17 @@ def database():
 
 
 @pytest.fixture
-def journal(request, database, tmp_path, storage, haste):
+def lease():
+    """Unless the test has `with_a_short_lease`."""
+    return 10
+
+
+@pytest.fixture
+def journal(request, database, lease, tmp_path, storage, haste):
     location = tmp_path / "runs.db"
     if database == "postgres":
         location = request.getfixturevalue("postgres").new_location()
-    return storage.enter_context(Journal(location, lease=1))
+    return storage.enter_context(Journal(location, lease=lease))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ from meshflow.testing import ScriptedModel
 on_each_database = pytest.mark.parametrize(
     "database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)]
 )
+with_a_short_lease = pytest.mark.parametrize("lease", [1], ids=["short lease"])
+"""Only for a test that waits for a lease to lapse, since a stall that long causes a takeover."""
 
 
 class Play(Model):

@@ -23,7 +23,7 @@ from meshflow.serve import App, MemoryStore
 from meshflow.serve.redis import RedisStore
 from tests.durable.test_formats import add_unknown_keys
 from tests.serve.servers import Events, in_thread, until
-from tests.serve.shop import by, on_each_database, refund
+from tests.serve.shop import by, on_each_database, refund, with_a_short_lease
 from tests.serve.test_answers import paused
 from tests.serve.test_files import SENT
 
@@ -145,6 +145,7 @@ def test_a_run_goes_on_without_its_log_and_its_reader_still_gets_all(serve, jour
 
 
 @on_each_database
+@with_a_short_lease
 def test_only_this_nodes_background_runs_are_taken_up(serve, journal, shop):
     clerk = shop.agent("Hello.")
     anyio.run(lambda: shop.clerk().run("go", journal=journal, run_id="x" * 24))
@@ -162,6 +163,7 @@ def test_only_this_nodes_background_runs_are_taken_up(serve, journal, shop):
 
 
 @on_each_database
+@with_a_short_lease
 def test_two_servers_take_each_run_up_once(serve, journal, shop):
     clerk, run_ids = shop.agent("Hello."), [orphan(journal) for _ in range(10)]
     one, _ = (serve(App(clerk, journal=journal, **shop.settings())) for _ in range(2))
@@ -171,6 +173,7 @@ def test_two_servers_take_each_run_up_once(serve, journal, shop):
 
 
 @pytest.mark.parametrize("ending", ["failed", "stopped", "stopped elsewhere", "left"])
+@with_a_short_lease
 def test_a_run_that_has_ended_is_final(serve, journal, shop, ending):
     clerk = shop.agent(["Half", ModelError("x") if ending == "failed" else math.inf])
     http, other = (serve(App(clerk, journal=journal, **shop.settings())) for _ in range(2))
@@ -193,6 +196,7 @@ def test_a_run_that_has_ended_is_final(serve, journal, shop, ending):
     assert len(clerk.model.requests) == 1
 
 
+@with_a_short_lease
 def test_a_run_that_is_stopped_while_its_server_is_dead_never_comes_back(serve, journal, shop):
     clerk = shop.agent("Hello.")
     anyio.run(table_of(journal).post, run_id := orphan(journal, owner=""), Stop())
@@ -235,6 +239,7 @@ def test_the_deadline_spans_attempts_but_not_pauses(serve, journal, shop, tmp_pa
     assert http.log(run_id).status == "failed"
 
 
+@with_a_short_lease
 def test_a_resume_has_only_the_time_that_is_left(serve, journal, shop):
     run_id = orphan(journal, timeout=1.5, owner="")  # of which the lease takes a second
     http = serve(App(shop.agent([math.inf]), journal=journal, background_timeout=1000))
@@ -323,6 +328,7 @@ def test_a_stop_while_the_settings_are_fetched_runs_nothing(serve, journal, shop
     assert (http.once(run_id, "cancelled")["usage"]["requests"], shop.refunds) == (1, [])
 
 
+@with_a_short_lease
 def test_the_lease_is_kept_while_the_settings_are_fetched(serve, journal, shop):
     slow, run_id = SlowSettings(shop), orphan(journal, owner="")
     http, _ = (serve(App(shop.agent("Hi"), journal=journal, prepare_resume=slow)) for _ in range(2))
@@ -333,6 +339,7 @@ def test_the_lease_is_kept_while_the_settings_are_fetched(serve, journal, shop):
     assert (http.log(run_id).positions[-1][0], slow.calls) == ("2", 2)
 
 
+@with_a_short_lease
 def test_a_run_that_died_with_its_client_ends_even_if_the_first_try_is_cut(journal, shop):
     slow, clerk = SlowSettings(shop), shop.agent("Hi")
     run_id = orphan(journal, is_attached=True, owner="")
@@ -342,6 +349,7 @@ def test_a_run_that_died_with_its_client_ends_even_if_the_first_try_is_cut(journ
         assert (http.log(run_id).ending, clerk.model.requests) == (("ReplicaLost", "failed"), [])
 
 
+@with_a_short_lease
 def test_a_fault_in_taking_up_one_run_leaves_the_others_alone(
     serve, server, journal, shop, monkeypatch, caplog
 ):
@@ -371,6 +379,7 @@ def test_a_run_can_be_stopped_after_a_deploy_has_changed_its_node(journal, shop)
         assert http.once(run_id, "cancelled")["usage"]["requests"] == 1
 
 
+@with_a_short_lease
 def test_a_run_that_is_postponed_can_still_be_stopped(serve, journal, shop):
     table, run_id = table_of(journal), orphan(journal, owner="")
     while isinstance(attempt := anyio.run(table.take, run_id), RunRow):
@@ -382,6 +391,7 @@ def test_a_run_that_is_postponed_can_still_be_stopped(serve, journal, shop):
     assert http.log(run_id).status == "cancelled"
 
 
+@with_a_short_lease
 def test_a_dead_servers_run_is_resumed_even_if_the_clock_was_set_back(
     serve, journal, shop, tmp_path
 ):

@@ -15,7 +15,7 @@ from meshflow.middleware import InputGuard
 from meshflow.models import Reply
 from meshflow.serve import App
 from tests.serve.servers import Events, in_thread, until
-from tests.serve.shop import by, on_each_database, refund
+from tests.serve.shop import by, on_each_database, refund, with_a_short_lease
 from tests.serve.test_ag_ui import Client, body
 from tests.serve.test_answers import paused
 from tests.serve.test_vercel import Chat
@@ -393,6 +393,7 @@ def test_a_run_waits_for_code_that_can_resume_it(tmp_path, shop, haste, then):
 
 @pytest.mark.parametrize("route", ["vercel", "ag-ui"])
 @pytest.mark.parametrize("mishap", ["deploy", "lost response"])
+@with_a_short_lease
 def test_a_front_end_catches_up_by_sending_its_verdict_again(journal, shop, route, mishap):
     old, new = (App(worded(shop, p), journal=journal, **shop.settings()) for p in "AB")
     with in_thread(old, "uvicorn") as http:

@@ -8,6 +8,7 @@ from meshflow._util.timings import timings
 from meshflow.serve import App
 from meshflow.serve.redis import RedisStore
 from tests.serve.servers import until
+from tests.serve.shop import with_a_short_lease
 from tests.serve.test_durable import orphan
 
 
@@ -28,6 +29,7 @@ class Flaky(RunQueue):
         self.told.append(run_id)
 
 
+@with_a_short_lease
 def test_runs_are_accepted_and_stopped_and_the_queue_hears_later(
     serve, journal, shop, redis, monkeypatch
 ):
