@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 import anyio
+import h2.connection
+import h2.events
 import pytest
 from starlette.exceptions import HTTPException
 
@@ -125,6 +127,32 @@ def test_a_connection_outlives_a_refusal_that_comes_before_the_body(
         connection.request("GET", "/node", headers=token)
         with connection.getresponse() as response:
             assert json.load(response)["name"] == "a"
+
+
+def late_body_on_http2(http):
+    """Send a body after its refusal, and then a request. Yields the status of each response."""
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+    common = [(":scheme", "http"), (":authority", "localhost")]
+    client.send_headers(1, [(":method", "POST"), (":path", "/nowhere"), *common])
+    with socket.create_connection(("127.0.0.1", http.base_url.port), PATIENCE) as connection:
+        connection.sendall(client.data_to_send())
+        while data := connection.recv(MIB):
+            for event in client.receive_data(data):
+                if not isinstance(event, h2.events.ResponseReceived):
+                    continue
+                yield int(dict(event.headers)[b":status"])
+                if event.stream_id == 3:
+                    return
+                assert http.get("/node").is_success  # so the server has had time to end the stream
+                client.send_data(1, b"{}", end_stream=True)
+                client.send_headers(3, [(":method", "GET"), (":path", "/node"), *common], True)
+                connection.sendall(client.data_to_send())
+
+
+def test_on_http2_such_a_body_need_not_have_a_length(serve, monkeypatch):
+    monkeypatch.setattr(timings, "linger", math.inf)
+    assert list(late_body_on_http2(serve(App(echo("a"))))) == [404, 200]
 
 
 def test_a_hook_can_ask_whether_its_client_has_left(serve):

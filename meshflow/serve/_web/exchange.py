@@ -23,7 +23,7 @@ class Exchange:
     good. So each `send` discards what arrives meanwhile, until the body has been read.
 
     If the response ends before the body does, Hypercorn closes the connection without having said
-    so, and the client's next request on it fails. So the client gets the response's content at
+    so, and the client's other requests on it fail. So the client gets the response's content at
     once, but the response ends only after the body has.
     """
 
@@ -61,7 +61,7 @@ class Exchange:
 
     async def _send_early(self, message: Message) -> None:
         is_last = message["type"] == "http.response.body" and not message.get("more_body")
-        if is_last and _has_body(self._scope):
+        if is_last and _may_have_body(self._scope):
             await self._send({**message, "more_body": True})
             with anyio.move_on_after(timings.linger):
                 await self._read.wait()
@@ -74,6 +74,6 @@ class Exchange:
         self._read.set()
 
 
-def _has_body(scope: Scope) -> bool:
-    headers = Headers(scope=scope)
-    return "content-length" in headers or "transfer-encoding" in headers
+def _may_have_body(scope: Scope) -> bool:
+    headers, is_http1 = Headers(scope=scope), scope.get("http_version", "1.1").startswith("1")
+    return not is_http1 or "content-length" in headers or "transfer-encoding" in headers
