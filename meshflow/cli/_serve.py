@@ -91,6 +91,8 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
     config.graceful_timeout = 2 * GRACE_SECONDS  # ours comes first
     config.errorlog = logging.getLogger("hypercorn.error")
     server = importlib.import_module(f"hypercorn.{backend}")
+    if backend == "trio":
+        _isolate_connections()
     # The lifespan is entered here so that a failure to start is one line, not a traceback.
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with TaskGroup() as watch:
@@ -99,6 +101,26 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
             async with app.lifespan(), TaskGroup() as tasks:
                 tasks.start_soon(run_server, name="hypercorn")
             watch.cancel_scope.cancel()
+
+
+def _isolate_connections() -> None:
+    """Works around a fault in Hypercorn 0.18, and can go once that is fixed.
+
+    On trio an error in one connection ends the server, and any client can cause one, such as by
+    sending a body over HTTP/2 after its response has ended.
+    """
+    from hypercorn.trio import run, tcp_server
+
+    from meshflow._runs.errors import log_failure
+
+    class Connection(tcp_server.TCPServer):
+        async def run(self) -> None:
+            try:
+                await super().run()
+            except* Exception as error:
+                log_failure("a connection", error)
+
+    vars(run).update(TCPServer=Connection)
 
 
 def _without_lifespan(app: App) -> object:

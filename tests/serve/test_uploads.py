@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from meshflow._util.timings import timings
 from meshflow.serve import App
-from tests.serve.servers import PATIENCE, until
+from tests.serve.servers import PATIENCE, command, until, with_timings
 from tests.support.fakes import echo
 
 MIB = 2**20
@@ -153,6 +153,18 @@ def late_body_on_http2(http):
 def test_on_http2_such_a_body_need_not_have_a_length(serve, monkeypatch):
     monkeypatch.setattr(timings, "linger", math.inf)
     assert list(late_body_on_http2(serve(App(echo("a"))))) == [404, 200]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_body_that_comes_after_the_wait_for_it_does_not_end_the_command(tmp_path, backend):
+    with command(tmp_path, "--backend", backend, setup=with_timings(linger=0)) as process:
+        http = process.client()
+        with suppress(ConnectionResetError):  # it may cost its own connection
+            assert 404 in list(late_body_on_http2(http))
+        assert http.get("/node").is_success
+        process.popen.terminate()
+        assert process.wait() == 0
 
 
 def test_a_hook_can_ask_whether_its_client_has_left(serve):
