@@ -138,6 +138,16 @@ def test_a_reload_while_a_background_run_is_starting_starts_none(visit, server, 
     console.until(lambda: ("POST", 400) in statuses)
 
 
+def test_what_is_typed_before_the_server_has_answered_lasts_a_reload(visit):
+    console = visit(App(echo("a"), token="s3cret"))  # so the page cannot learn what is served
+    expect(console.page.get_by_label("Token")).to_be_focused()
+    console.box.fill("Not lost")
+    console.page.reload()
+    (field := console.page.get_by_label("Token")).fill("s3cret")
+    field.press("Enter")
+    expect(console.box).to_have_value("Not lost")
+
+
 def test_a_server_that_has_changed_is_noticed_at_the_next_message(visit, shop):
     clerk = shop.clerk()
     apps = [App(clerk), App(clerk, may_answer=lambda *_: True), App(other := scripted("b", "Hi"))]
