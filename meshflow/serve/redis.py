@@ -16,6 +16,8 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, cast
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
 from meshflow._data.errors import describe
 from meshflow._runs.store import (
     READ_BYTES,
@@ -156,6 +158,7 @@ class RedisStore(Store):
             decode_responses=True,
             max_connections=MAX_CONNECTIONS,
         )
+        pool.connection_class = type("Connection", (_ClosingQueues, pool.connection_class), {})
         client = coredis.Redis(connection_pool=pool, decode_responses=True)
         async with client:
             logs = _RedisLogs(client, self._prefix, self._ttl)
@@ -256,6 +259,22 @@ class _Pool(coredis.ConnectionPool[Any]):
         while len(self._available_connections) < SPARE_CONNECTIONS:
             self._available_connections.append_nowait(None)
         return await super().get_connection(**options)
+
+
+class _ClosingQueues(coredis.BaseConnection):
+    """Works around a fault in coredis 6.9, and can go once that is fixed.
+
+    A connection that is refused, or cancelled while it connects, leaves its queues open. Each then
+    gives a `ResourceWarning`.
+    """
+
+    async def run(self, **options: Any) -> None:
+        try:
+            await super().run(**options)
+        finally:
+            for queue in vars(self).values():
+                if isinstance(queue, MemoryObjectSendStream | MemoryObjectReceiveStream):
+                    queue.close()
 
 
 def _checked_url(url: str) -> str:

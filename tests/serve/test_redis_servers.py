@@ -12,16 +12,11 @@ from tests.serve.servers import Redis, until
 from tests.serve.test_stores import with_a_log
 from tests.support.ports import free_port
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.anyio,
-    # coredis does not close the queues of a connection that was refused.
-    pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 
 @pytest.fixture(autouse=True)
-def _collected_while_that_is_ignored(monkeypatch):
+def _hasty_and_leaving_nothing_open(monkeypatch):
     monkeypatch.setattr(timings, "store_outage", 0.5)
     yield
     gc.collect()

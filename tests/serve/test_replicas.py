@@ -12,17 +12,13 @@ from meshflow.serve.redis import RedisStore
 from tests.serve.servers import IN_HASTE, Events, command, model_of, until
 from tests.support.server import DONE, Response, Server, delta, token
 
-pytestmark = [
-    pytest.mark.slow,
-    # coredis does not close the queues of a connection that was refused.
-    pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning"),
-]
+pytestmark = pytest.mark.slow
 
 WORDS = [f"{number} " for number in range(700)]  # more than one read of the log takes
 
 
 @pytest.fixture(autouse=True)
-def _collected_while_that_is_ignored(haste):
+def _hasty_and_leaving_nothing_open(haste):
     yield
     gc.collect()
 

@@ -1,8 +1,10 @@
 """What every store promises, the bounds of the one in memory, and Redis's stored format."""
 
+import gc
 import json
 import math
 import time
+import warnings
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -131,6 +133,24 @@ async def test_readers_who_leave_do_not_use_up_the_connections(redis, monkeypatc
                 await store.read("r", 0, 1000)
         with anyio.fail_after(5):
             assert await store.append("r", 0, ["a"], "", False)
+
+
+@pytest.mark.anyio
+async def test_a_reader_who_leaves_while_it_connects_leaves_nothing_open(redis, monkeypatch):
+    async def leave(*address, **options):
+        reader.cancel()
+        await anyio.sleep_forever()
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        async with with_a_log(RedisStore(redis.url)) as store, anyio.create_task_group() as tasks:
+            monkeypatch.setattr("coredis.connection._tcp.connect_tcp", leave)
+            tasks.start_soon(store.read, "r", 0, 1000)  # it holds the only connection
+            await anyio.wait_all_tasks_blocked()
+            reader = tasks.cancel_scope
+            await store.read("r", 0, 1000)
+        del store, tasks
+        gc.collect()
+    assert (reader.cancelled_caught, caught) == (True, [])
 
 
 @pytest.mark.anyio
