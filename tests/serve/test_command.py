@@ -5,6 +5,8 @@ import socket
 import sys
 from types import ModuleType, SimpleNamespace
 
+import h2.connection
+import h2.settings
 import pytest
 
 from meshflow import Agent
@@ -88,6 +90,22 @@ def test_a_client_that_does_not_read_cannot_keep_the_server_up(tmp_path, stack, 
         process.popen.terminate()
         assert process.wait() in (0, 1)
     assert "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_request_ends_if_its_http2_client_leaves_before_the_response_is_sent(tmp_path, backend):
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+    client.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: 0})  # so no body is sent
+    head = {":method": "GET", ":path": "/node", ":scheme": "http", ":authority": "localhost"}
+    client.send_headers(1, list(head.items()), end_stream=True)
+    with command(tmp_path, "--backend", backend) as process:
+        http = process.client()
+        with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
+            connection.sendall(client.data_to_send())
+            assert connection.recv(1000) and http.get("/node").is_success
+        process.popen.terminate()
+        assert process.wait() == 0
 
 
 def test_the_token_comes_from_the_environment(tmp_path, upstream):

@@ -129,12 +129,12 @@ def test_a_connection_outlives_a_refusal_that_comes_before_the_body(
             assert json.load(response)["name"] == "a"
 
 
-def late_body_on_http2(http):
+def late_body_on_http2(http, path="/nowhere"):
     """Send a body after its refusal, and then a request. Yields the status of each response."""
     client = h2.connection.H2Connection()
     client.initiate_connection()
     common = [(":scheme", "http"), (":authority", "localhost")]
-    client.send_headers(1, [(":method", "POST"), (":path", "/nowhere"), *common])
+    client.send_headers(1, [(":method", "POST"), (":path", path), *common])
     with socket.create_connection(("127.0.0.1", http.base_url.port), PATIENCE) as connection:
         connection.sendall(client.data_to_send())
         while data := connection.recv(MIB):
@@ -157,11 +157,12 @@ def test_on_http2_such_a_body_need_not_have_a_length(serve, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_a_body_that_comes_after_the_wait_for_it_does_not_end_the_command(tmp_path, backend):
+def test_neither_a_later_body_nor_a_failed_connection_costs_the_command_more(tmp_path, backend):
     with command(tmp_path, "--backend", backend, setup=with_timings(linger=0)) as process:
         http = process.client()
-        with suppress(ConnectionResetError):  # it may cost its own connection
-            assert 404 in list(late_body_on_http2(http))
+        assert list(late_body_on_http2(http)) == [404, 200]
+        with suppress(ConnectionResetError):
+            assert list(late_body_on_http2(http, "/é")) == []  # Hypercorn cannot decode that path
         assert http.get("/node").is_success
         process.popen.terminate()
         assert process.wait() == 0
