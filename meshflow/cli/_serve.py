@@ -15,7 +15,7 @@ import anyio
 from meshflow._data.errors import describe
 from meshflow._util.extras import missing_extra
 from meshflow._util.task_group import TaskGroup
-from meshflow.cli import _exits
+from meshflow.cli import _exits, _hypercorn
 from meshflow.cli._served_app import (
     GRACE_SECONDS,
     LOG_FORMAT,
@@ -91,9 +91,9 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
     config.graceful_timeout = 2 * GRACE_SECONDS  # ours comes first
     config.errorlog = logging.getLogger("hypercorn.error")
     server = importlib.import_module(f"hypercorn.{backend}")
-    _mend_http2()
+    _hypercorn.mend_http2()
     if backend == "trio":
-        _isolate_connections()
+        _hypercorn.isolate_connections()
     # The lifespan is entered here so that a failure to start is one line, not a traceback.
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with TaskGroup() as watch:
@@ -102,58 +102,6 @@ async def _serve(app: App, listener: socket.socket, backend: str) -> None:
             async with app.lifespan(), TaskGroup() as tasks:
                 tasks.start_soon(run_server, name="hypercorn")
             watch.cancel_scope.cancel()
-
-
-def _mend_http2() -> None:
-    """Works around two faults in Hypercorn 0.18, and can go once they are fixed.
-
-    It forgets a stream once its response has ended. A later part of the request's body then fails
-    the connection, with the runs on all its other streams. And a response waits for good for its
-    buffer to be sent, if the connection has closed.
-    """
-    from hypercorn import protocol
-    from hypercorn.protocol.h2 import H2Protocol
-
-    class Ended:
-        async def handle(self, event: object) -> None:
-            pass
-
-    class Streams(dict[int, Any]):
-        def __missing__(self, stream_id: int) -> Ended:
-            return Ended()
-
-    class Protocol(H2Protocol):
-        def __init__(self, *arguments: Any) -> None:
-            super().__init__(*arguments)
-            self.streams = Streams()
-
-        async def handle(self, event: Any) -> None:
-            await super().handle(event)
-            if self.closed:
-                for buffer in list(self.stream_buffers.values()):
-                    await buffer.close()
-
-    vars(protocol).update(H2Protocol=Protocol)
-
-
-def _isolate_connections() -> None:
-    """Works around a fault in Hypercorn 0.18, and can go once that is fixed.
-
-    On trio an error in one connection ends the server, and any client can cause one, such as with
-    a path over HTTP/2 that is not ASCII.
-    """
-    from hypercorn.trio import run, tcp_server
-
-    from meshflow._runs.errors import log_failure
-
-    class Connection(tcp_server.TCPServer):
-        async def run(self) -> None:
-            try:
-                await super().run()
-            except* Exception as error:
-                log_failure("a connection", error)
-
-    vars(run).update(TCPServer=Connection)
 
 
 def _without_lifespan(app: App) -> object:
