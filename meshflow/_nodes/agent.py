@@ -25,7 +25,7 @@ from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 from meshflow.models._base import Model
 from meshflow.models._names import check_model
-from meshflow.tools._base import Tool, Toolset, by_name
+from meshflow.tools._base import Tool, ToolProvider, by_name
 from meshflow.tools._function import tool
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Agent(Node[T_co]):
 
     @_own_tools.default
     def _make_tools(self) -> dict[str, Tool]:
-        given = (each for each in self.tools if not isinstance(each, Toolset))
+        given = (each for each in self.tools if not isinstance(each, ToolProvider))
         return by_name(each if isinstance(each, Tool) else tool(each) for each in given)
 
     @_helpers.default

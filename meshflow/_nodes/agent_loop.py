@@ -34,7 +34,7 @@ from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Model, Reply, Request
 from meshflow.models._billing import takes_schemas
-from meshflow.tools._base import Tool, Toolset, by_name, checked_choice, tools_of
+from meshflow.tools._base import Tool, ToolProvider, by_name, checked_choice, tools_of
 
 if TYPE_CHECKING:
     from meshflow._nodes.agent import Agent
@@ -80,7 +80,7 @@ class AgentLoop:
         self._middleware: tuple[Any, ...] = (*ctx.settings.middleware, *agent.middleware)
         self._showing = showing_of(ctx.settings.middleware, agent.middleware, self._check)
         self._tools = by_name([*own_tools.values(), *assignment.tools])
-        self._toolsets = [each for each in agent.tools if isinstance(each, Toolset)]
+        self._providers = [each for each in agent.tools if isinstance(each, ToolProvider)]
         """Those whose tools are not in `_tools` yet."""
         self._filter_memory = filter_memory
         self._suspects: Suspects | None = None
@@ -130,8 +130,8 @@ class AgentLoop:
     # Before the first step that is not in a journal
 
     async def _list_tools(self) -> None:
-        while self._toolsets:
-            listed = await tools_of(self._toolsets.pop(0), self._ctx.resource)
+        while self._providers:
+            listed = await tools_of(self._providers.pop(0), self._ctx.resource)
             self._tools = by_name([*self._tools.values(), *listed])
 
     async def _make_opening(self) -> Request:
@@ -283,7 +283,9 @@ class AgentLoop:
     async def _run_calls(self, reply: Reply) -> PendingCall | None:
         """Returns the call that ends the agent's turn, if one does."""
         agent, ctx, is_models = self._agent, self._ctx, self._final_call is None
-        if self._toolsets and not ctx.recorder.has_results(self._reply_keys, len(reply.tool_calls)):
+        if self._providers and not ctx.recorder.has_results(
+            self._reply_keys, len(reply.tool_calls)
+        ):
             await self._list_tools()
         tools = self._tools
         is_last_step = self._steps == agent.max_steps

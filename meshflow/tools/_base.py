@@ -80,7 +80,7 @@ class GetResource(Protocol):
         """The run's one resource under `key`: entered on first use, left when the run ends."""
 
 
-class Toolset(abc.ABC):
+class ToolProvider(abc.ABC):
     """Tools that are known only once a connection is open."""
 
     __slots__ = ()
@@ -90,8 +90,8 @@ class Toolset(abc.ABC):
         """Called each time that an agent starts."""
 
 
-async def tools_of(toolset: Toolset, resource: GetResource) -> Iterable[Tool]:
-    return await toolset._tools(resource)
+async def tools_of(provider: ToolProvider, resource: GetResource) -> Iterable[Tool]:
+    return await provider._tools(resource)
 
 
 class ToolSource(abc.ABC):

@@ -19,7 +19,7 @@ from meshflow.tools._base import (
     Action,
     GetResource,
     Tool,
-    Toolset,
+    ToolProvider,
     wire_name,
     with_checksum,
     with_name,
@@ -47,7 +47,7 @@ def _approval(names: bool | Iterable[str]) -> bool | tuple[str, ...]:
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
-class MCPServer(Toolset):
+class MCPServer(ToolProvider):
     """How to reach an MCP server, and which of its tools to offer. Made by `stdio` or `http`.
 
     Each run opens a connection of its own and closes it, unless this came from `connect`.
