@@ -14,7 +14,7 @@ from meshflow._data.usage import Usage
 from meshflow._engine.call import Call
 from meshflow._engine.run import Run
 from meshflow._steps.account import RequestAccount
-from meshflow._steps.tool_call import PendingCall
+from meshflow._steps.pending_call import PendingCall
 from meshflow._util import checks, tracing
 from meshflow._util.extras import needing_extra
 from meshflow.models._base import Reply

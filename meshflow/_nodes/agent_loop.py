@@ -25,10 +25,10 @@ from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.listener import Dropped, Listener
 from meshflow._steps.model_call import FinalResult, call_model
+from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
 from meshflow._steps.step import Step
-from meshflow._steps.tool_call import PendingCall
 from meshflow._steps.tool_round import ToolRound, refuse_calls
 from meshflow._util import checks
 from meshflow._util.awaitables import settled

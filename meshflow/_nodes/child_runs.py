@@ -18,8 +18,8 @@ from meshflow._engine.job import checked_history
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address, ChildRun, Recorder
 from meshflow._nodes.node import Node, kind_of, with_values, work_of
+from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.settings import NodeContext, Settings
-from meshflow._steps.tool_call import PendingCall
 from meshflow._util import checks
 from meshflow._util.host import current_loop
 from meshflow._util.surrogates import fix_surrogates

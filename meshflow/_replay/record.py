@@ -33,9 +33,9 @@ from meshflow._replay.saved_steps import SavedCall, saved_or_new_reply
 from meshflow._replay.user_calls import saved_user_calls
 from meshflow._replay.user_steps import UserCode
 from meshflow._replay.values import as_saved
+from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext
-from meshflow._steps.tool_call import PendingCall
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Reply
 

@@ -12,8 +12,8 @@ from meshflow._engine.recorder import Address
 from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
 from meshflow._replay.saved_run import INTERRUPTED
+from meshflow._steps.pending_call import CallRecorder, PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
-from meshflow._steps.tool_call import CallRecorder, PendingCall
 from meshflow.models._base import Reply
 
 if TYPE_CHECKING:

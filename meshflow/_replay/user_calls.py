@@ -18,8 +18,8 @@ from meshflow._replay.fingerprints import Identity
 from meshflow._replay.return_order import ReturnOrder, Timeouts
 from meshflow._replay.unreached import Unreached
 from meshflow._replay.user_steps import SavedUserCalls, UserCode, is_in_step_of
+from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.step import current_step
-from meshflow._steps.tool_call import PendingCall
 from meshflow._util.task_group import with_background_task
 from meshflow._util.timings import timings
 

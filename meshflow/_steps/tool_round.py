@@ -13,9 +13,10 @@ from meshflow._data.pairing import tool_message
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address
 from meshflow._steps.listener import Listener
+from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.settings import Layer, NodeContext
 from meshflow._steps.showing import Showing, as_shown
-from meshflow._steps.tool_call import PendingCall, call_tool
+from meshflow._steps.tool_call import call_tool
 from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
 from meshflow.tools._context import CallHost
