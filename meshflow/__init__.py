@@ -15,6 +15,7 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.stream import Stream
 from meshflow._http.connections import Connections
 from meshflow._nodes.agent import Agent
@@ -36,12 +37,14 @@ from meshflow.tools._function import tool
 __all__ = [
     "Agent",
     "AgentContext",
+    "Approve",
     "Blocked",
     "Budget",
     "BudgetExceeded",
     "ChatMessage",
     "Connections",
     "Crew",
+    "Deny",
     "File",
     "Flow",
     "FlowContext",

@@ -51,7 +51,7 @@ def test_a_value_that_would_fail_later_is_refused(make, name, value):
     ("make", "name"),
     [
         (tool, "final"),
-        (tool, "needs_approval"),
+        (tool, "editable"),
         (tool, "idempotent"),
         (tool, "shield"),
         (tool, "abandon_on_cancel"),
@@ -66,6 +66,8 @@ def test_a_flag_is_true_or_false(make, name, value):
         make(**{name: value})
 
 
-def test_a_function_for_needs_approval_is_pointed_to_approve():
-    with pytest.raises(TypeError, match=r"not a function.*approve="):
-        tool(len, needs_approval=lambda call: False)
+def test_approval_is_a_flag_or_a_function_and_only_an_approver_edits():
+    with pytest.raises(TypeError, match="needs_approval must be"):
+        tool(len, needs_approval="no")
+    with pytest.raises(ValueError, match="editable= needs needs_approval="):
+        tool(len, editable=True)

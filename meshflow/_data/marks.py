@@ -11,6 +11,8 @@
 | `task`        | In a request: this is the task, whatever middleware has added after it    |
 | `unanswered`  | In a thread's history: this is the task of a turn that has no answer      |
 | `filtered`    | The provider's filter cut this reply                                      |
+| `edited`      | An approver edited this call, and its result begins with these words      |
+| `edit_error`  | On a call that waits: why the last edit of it did not fit                 |
 
 Marks are stored with messages, so they are a format.
 """

@@ -75,6 +75,11 @@ class ToolCall:
             raise ValueError("the arguments must be a JSON object")
         return parsed or {}
 
+    @property
+    def edit_error(self) -> str:
+        """For a call that still waits after an approver's edit, why that edit did not fit."""
+        return str(self.opaque.get("meshflow", {}).get("edit_error", ""))
+
 
 def new_call_id() -> str:
     return f"call_{os.urandom(12).hex()}"

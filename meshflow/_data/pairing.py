@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from meshflow._data.marks import shown_call, with_shown
+from meshflow._data.marks import mark_of, shown_call, with_shown
 from meshflow._data.messages import Message, ToolCall
 from meshflow._util.surrogates import fix_surrogates
 
@@ -15,8 +15,13 @@ NOT_STARTED = "cancelled before it started"
 NO_RESULT = "The call was interrupted, and has no result. It may have had some effect."
 
 
+def edit_notice(call: ToolCall) -> str:
+    return mark_of(call, "edited") or ""
+
+
 def tool_message(call: ToolCall, content: str, *, failed: bool) -> Message:
-    message = Message("tool", fix_surrogates(content), call.name, call_id=call.id, failed=failed)
+    content = fix_surrogates(edit_notice(call) + content)
+    message = Message("tool", content, call.name, call_id=call.id, failed=failed)
     return with_shown(message, sender=shown_call(call).name) if call.opaque else message
 
 

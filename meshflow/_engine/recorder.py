@@ -91,7 +91,7 @@ class RunRecorder:
     def amend(self, result: Result[Any]) -> Result[Any]:
         return result if self.run_id is None else attrs.evolve(result, run_id=self.run_id)
 
-    def pending(self) -> list[dict[str, str]]:
+    def pending(self) -> list[dict[str, Any]]:
         """Returns the calls that a paused run waits for, as its `done` lists them."""
         return []
 
@@ -175,8 +175,11 @@ class Recorder:
         """Returns the reply at `keys`, which `proceed` gets from the model if it is not saved."""
         return proceed()
 
-    async def tool_calls(self, calls: Sequence[Any], name: str, *, has_approver: bool) -> None:
-        """Give each call of one reply its recorder, and save the questions that they raise."""
+    def tool_calls(self, calls: Sequence[Any]) -> None:
+        """Give each call of one reply its recorder."""
+
+    async def ask(self, calls: Sequence[Any], name: str, *, has_approver: bool) -> None:
+        """Save the questions that those calls of the agent `name` raise."""
 
     def has_results(self, keys: Address, count: int) -> bool:
         """Returns whether all the calls of the reply at `keys` have saved results."""

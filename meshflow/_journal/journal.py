@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 import attrs
 
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._util import checks
 from meshflow._util.timings import timings
 
@@ -64,16 +65,17 @@ class Journal:
         Raises `LookupError` if there is no such run or call.
 
         Args:
-            verdict: For a tool, `True` to run it, or else `False` or a reason for the model. For
-                `FlowContext.ask`, any JSON that is nested at most 100 levels deep.
+            verdict: For a tool, `True` or an `Approve` to run it, or else `False`, a reason or a
+                `Deny`. For `FlowContext.ask`, any JSON that is nested at most 100 levels deep.
         """
-        from meshflow._journal import queries
+        from meshflow._journal import question_queries
         from meshflow._util.json_values import require_shallow, snapshot
 
         run_id = checked_run_id(run_id)
-        require_shallow("the verdict", verdict := snapshot("the verdict", verdict))
+        if not isinstance(verdict, Approve | Deny):
+            require_shallow("the verdict", verdict := snapshot("the verdict", verdict))
         work = partial(
-            queries.answer,
+            question_queries.answer,
             run_id=run_id,
             call_id=checks.instance("call_id", call_id, str),
             verdict=verdict,

@@ -22,7 +22,14 @@ import attrs
 from meshflow._data.errors import MeshflowError, RunTaken
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED
-from meshflow._journal import inbox_queries, queries, transcripts, turn_queries
+from meshflow._journal import (
+    inbox_queries,
+    queries,
+    question_queries,
+    served_queries,
+    transcripts,
+    turn_queries,
+)
 from meshflow._journal.database import RETRY_SECONDS, Database, StorageError, Transaction, finished
 from meshflow._journal.encoding import dumps
 from meshflow._journal.record_cache import RecordCache
@@ -95,6 +102,7 @@ class Lease:
         self.is_stopped = False
         """A later turn has asked for that."""
         self.writer = writer
+        self._is_fenced = False
 
     @property
     def is_claimed(self) -> bool:
@@ -235,6 +243,20 @@ class Lease:
         with self.writer.lock:
             self.changes.verdicts[key] = dumps(verdict)
 
+    def reopen_question(self, key: Key, question: Question) -> None:
+        serial, verdict = self.claimed.serial, self.verdicts[key]
+        self.also(lambda tx: question_queries.reopen(tx, serial, key, question, verdict))
+
+    def forget_verdict(self, key: Key) -> None:
+        with self.writer.lock:
+            self.verdicts = {each: value for each, value in self.verdicts.items() if each != key}
+
+    def fence(self) -> None:
+        """Keep the run from releases that could not resume it as it is."""
+        if not self._is_fenced:
+            self._is_fenced = True
+            self.also(partial(served_queries.fence_run, serial=self.claimed.serial))
+
     async def commit(self, *, retry: bool = True) -> None:
         """Wait until all that is queued has been written. After a failure it is still queued."""
         future = Future[None]()
@@ -362,7 +384,8 @@ class Writer:
             lease.on_news()
         elif news.messages or any(key not in lease.verdicts for key in news.verdicts):
             lease.add_messages(news.messages)  # first, since a withdrawal sends its agent to read
-            lease.verdicts = lease.verdicts | news.verdicts
+            with self.lock:
+                lease.verdicts = lease.verdicts | news.verdicts
             lease.on_news()
         for future in waiters:
             if lease.lost:

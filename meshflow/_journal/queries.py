@@ -18,7 +18,7 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
-from meshflow._data.verdicts import check_verdict
+from meshflow._data.verdicts import allows
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import FILE, compact, dumps, load, load_message, loads
 from meshflow._journal.packing import PACKED, unpack
@@ -48,6 +48,8 @@ SHARED = -1
 """What a thread keeps for all its turns is at this position."""
 MESSAGES = "messages"
 """A run's fingerprint has the number of its messages under this key, if it has any."""
+FENCE = "tools"
+"""It has this key once the run uses edits, background calls or a client's tools."""
 
 
 # For the holder of a run's lease
@@ -230,7 +232,7 @@ def cap_lease(tx: Transaction, serial: int, left: float, usual: float) -> float:
 def differences(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> str:
     """Words such as `a different task`. Empty if two fingerprints agree."""
     parts = [part for part in {**saved, **fingerprint} if saved.get(part) != fingerprint.get(part)]
-    parts = [part for part in parts if part != MESSAGES]
+    parts = [part for part in parts if part not in (MESSAGES, FENCE)]
     if plain := [part for part in parts if part in ("kind", "name")]:
         return " and ".join(f"the {p} {saved.get(p)!r}, not {fingerprint.get(p)!r}" for p in plain)
     return " and ".join(f"different {p}" if p[-1] == "s" else f"a different {p}" for p in parts)
@@ -357,7 +359,7 @@ def refused(
     return {
         key
         for key, (question, _) in questions.items()
-        if not question.is_ask and verdicts.get(key, True) is not True
+        if not question.is_ask and not allows(verdicts.get(key, True))
     }
 
 
@@ -398,27 +400,6 @@ def end_unattended(tx: Transaction, serial: int, status: str | None, ttl: float 
             " expires = {now} + CAST(? AS DOUBLE PRECISION) WHERE serial = ?",
             *(status, ttl, serial),
         )
-
-
-def answer(tx: Transaction, run_id: str, call_id: str, verdict: object, verdict_id: str) -> bool:
-    # The lock puts this before or after the write with which an attempt pauses, never within it.
-    sql = f"SELECT serial FROM meshflow_runs WHERE id = ? AND {KEPT} {{for_update}}"
-    if (run := tx.execute(sql, run_id).fetchone()) is None:
-        raise LookupError(f"the journal has no run {run_id!r}")
-    which, call = "run = ? AND call_id = ?", (*run, dumps(call_id))
-    sql = f"SELECT question, verdict_id FROM meshflow_questions WHERE {which}"
-    if (row := tx.execute(sql, *call).fetchone()) is None:
-        raise LookupError(f"the run {run_id!r} has not asked about a call {call_id!r}")
-    question = load(Question, loads(row[0]))
-    if not (question.is_ask or isinstance(verdict, bool | str)):
-        raise TypeError(
-            f"the verdict on a call of {question.tool} must be True, False or a reason, "
-            f"not {type(verdict).__name__}"
-        )
-    if not question.is_ask:
-        check_verdict(verdict)
-    sql = f"UPDATE meshflow_questions SET verdict = ?, verdict_id = ? WHERE {which} AND {PENDING}"
-    return bool(row[1] == verdict_id or tx.execute(sql, dumps(verdict), verdict_id, *call).rowcount)
 
 
 def list_runs(

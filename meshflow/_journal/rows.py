@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from meshflow._data.files import File
+from meshflow._data.marks import marked
 from meshflow._data.messages import Message, ToolCall, call_ids
 from meshflow._data.notes import noted_id
 from meshflow._data.results import FINISHED
 from meshflow._data.usage import Usage
+from meshflow._data.verdicts import Approve, Deny, Verdict, edit_in, saved_verdict
 
 Key: TypeAlias = tuple[int, str]
 """The number of a node within its run, and the name of one of its entries."""
@@ -43,15 +45,36 @@ class Question:
     is_ask: bool
     number: int
     """Counts the run's questions, in the order in which they were first asked."""
+    editable: bool = False
+    edit_error: str = ""
+    """Why the last edit did not fit."""
+    since: float = 0
+    """When it was first asked. The first release did not save that."""
 
     @property
     def call(self) -> ToolCall:
-        return ToolCall(self.tool, self.arguments, id=self.call_id)
+        call = ToolCall(self.tool, self.arguments, id=self.call_id)
+        return marked(call, "edit_error", self.edit_error)
 
-    def to_dict(self) -> dict[str, str]:
+    def to_dict(self) -> dict[str, Any]:
         """As it is in a `done` chunk."""
-        fields = ("call_id", "tool", "arguments", "node_name")
-        return {name: getattr(self, name) for name in fields}
+        always = {key: getattr(self, key) for key in ("call_id", "tool", "arguments", "node_name")}
+        return always | {k: v for k in ("editable", "edit_error") if (v := getattr(self, k))}
+
+    def saved_answer(self, answer: object) -> object:
+        """Returns `answer` as the journal keeps it. Raises if this question cannot take it."""
+        if self.is_ask:
+            if isinstance(answer, Approve | Deny):
+                raise TypeError("a question takes JSON as its answer, and not a tool's verdict")
+            return answer
+        if not isinstance(answer, Verdict):
+            raise TypeError(
+                f"the verdict on a call of {self.tool} must be True, False or a reason, "
+                f"not {type(answer).__name__}"
+            )
+        if edit_in(saved := saved_verdict(answer, self.call)) is not None and not self.editable:
+            raise ValueError(f"the tool {self.tool} is not editable, so its arguments must stand")
+        return saved
 
 
 @attrs.frozen(kw_only=True)

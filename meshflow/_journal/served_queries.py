@@ -14,8 +14,8 @@ A served run is in one of these states:
 The column `untold_since` is an outbox. A change that a queue must hear of sets it, and a server
 clears it only once it has notified the queue. So that server may die in between.
 
-A run that uses threads or messages is *fenced*: its node's name is stored within a list, where no
-release that lacks those looks for runs to take.
+A run that uses threads, messages, edits, background calls or a client's tools is *fenced*: its
+node's name is stored within a list, where no release that lacks those looks for runs to take.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import dumps, load, loads
 from meshflow._journal.queries import CLOCK_SLACK, KEPT, PENDING, placeholders
 from meshflow._journal.rows import ENDED, RUN_NODE, Question
+from meshflow._journal.schema import table_names
 from meshflow._util.timings import timings
 
 NOBODY = ""
@@ -277,10 +278,18 @@ def set_waiting(tx: Transaction, serial: int, state: str) -> None:
     tx.execute(sql, state, serial)
 
 
-def fence(tx: Transaction, node: str, run: RunRow) -> None:
-    tx.execute(
-        "UPDATE meshflow_served SET node_name = ? WHERE run = ?", _names(node)[1], run.serial
-    )
+def fence(tx: Transaction, node: str, serial: int) -> None:
+    tx.execute("UPDATE meshflow_served SET node_name = ? WHERE run = ?", _names(node)[1], serial)
+
+
+def fence_run(tx: Transaction, serial: int) -> None:
+    """Fence a run that may or may not be served. Its holder has locked the row."""
+    sql = "SELECT fingerprint FROM meshflow_runs WHERE serial = ?"
+    fingerprint = loads(tx.execute(sql, serial).fetchone()[0]) | {queries.FENCE: 1}
+    sql = "UPDATE meshflow_runs SET fingerprint = ? WHERE serial = ?"
+    tx.execute(sql, dumps(fingerprint), serial)
+    if "meshflow_served" in table_names(tx):
+        fence(tx, fingerprint["name"], serial)
 
 
 def reopen(tx: Transaction, run: RunRow) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -168,6 +168,11 @@ async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeCont
                 ).run()
         finally:
             ctx.record_text("".join(node.parts))
+
+
+def own_tools_of(agent: Agent[Any]) -> Mapping[str, Tool]:
+    """Returns those that are known before a run."""
+    return agent._own_tools
 
 
 def check_room_for(agent: Agent[Any], tools: Iterable[Tool]) -> None:

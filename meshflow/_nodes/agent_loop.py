@@ -215,7 +215,7 @@ class AgentLoop:
         step = Step(ctx, self._reply_keys, self._node.parts)
         source: Model | FinalResult = self._model
         if self._final_call is not None and self._round is not None:
-            source = FinalResult(self._final_call.result.content, self._round.settle_answer)
+            source = FinalResult(self._final_call.output, self._round.settle_answer)
         if not layers:
             return await call_model(step, source, request, writer)
         context, children = self._open_context(self._reply_keys, new)
@@ -378,7 +378,7 @@ class AgentLoop:
         call = self._final_call
         if call is None or call.is_node:
             return shape.read(text)  # a model wrote it: the agent's, or that of a node tool
-        if text != call.result.content and not isinstance(call.value, str):
+        if text != call.output and not isinstance(call.value, str):
             return shape.read_result(text, None)  # middleware has changed it, as Redact does
         return shape.read_result(text, call.value)
 

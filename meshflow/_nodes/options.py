@@ -34,7 +34,8 @@ class RunOptions(TypedDict, total=False):
             each, or return `None` to leave it its own.
         timeout: Wall-clock seconds for the whole run.
         budget: Limits on what the run may spend.
-        approve: Awaited for each call that needs approval. Returns `True`, or `False` or a reason.
+        approve: Awaited for each call that needs approval. It returns `True` or an `Approve`,
+            or else `False`, a reason or a `Deny`.
         middleware: Around every agent's model calls and tool calls, outside that agent's own.
         on_chunk: A plain function that sees every chunk in order, even once the reader has gone.
         on_end: Awaited once before `done`, however the run ends, and shielded from cancellation.

@@ -239,7 +239,7 @@ class Attempt(RunRecorder):
     def amend(self, result: Result[Any]) -> Result[Any]:
         return self.outcome.amend(result)
 
-    def pending(self) -> list[dict[str, str]]:
+    def pending(self) -> list[dict[str, Any]]:
         return [question.to_dict() for question in self.waits_for]
 
     async def save(self, result: Result[Any], *, is_last: bool) -> Exception | None:

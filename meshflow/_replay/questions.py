@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
+
+import attrs
 
 from meshflow._data.messages import ToolCall
 from meshflow._journal.lease import Lease
@@ -20,7 +23,15 @@ class Questions:
     def get(self, key: Key) -> Question | None:
         return self._asked.get(key)
 
-    def ask(self, key: Key, call: ToolCall, node_name: str, *, is_ask: bool = False) -> bool:
+    def ask(
+        self,
+        key: Key,
+        call: ToolCall,
+        node_name: str,
+        *,
+        is_ask: bool = False,
+        editable: bool = False,
+    ) -> bool:
         """Queue the question, unless it is open or answered. If this returns true, commit."""
         if key in self._open or self.has_verdict(key):
             return False
@@ -31,11 +42,27 @@ class Questions:
             node_name=node_name,
             is_ask=is_ask,
             number=len(self._asked),
+            editable=editable,
+            since=time.time(),
         )
+        if editable:
+            self._lease.fence()
         self._open.add(key)
         self._lease.reads_verdicts = True
         self._lease.put_question(key, self._asked.setdefault(key, question), is_open=True)
         return True
+
+    async def reopen(
+        self, key: Key, edit_error: str, commit: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Have the call wait again, since its verdict is an edit that does not fit."""
+        self.close(key)
+        self._asked[key] = attrs.evolve(self._asked[key], edit_error=edit_error)
+        self._lease.reopen_question(key, self._asked[key])
+        await commit()  # an earlier write could still bring that verdict back
+        self._lease.forget_verdict(key)
+        self._open.add(key)
+        self._lease.reads_verdicts = True
 
     def has_verdict(self, key: Key) -> bool:
         return key in self._lease.verdicts

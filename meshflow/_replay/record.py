@@ -302,17 +302,16 @@ class Record(Recorder):
     def reply(self, keys: Keys, writer: ReplyWriter, proceed: Work[Reply]) -> Awaitable[Reply]:
         return saved_or_new_reply(self, keys, writer, proceed)
 
-    async def tool_calls(
-        self, calls: Sequence[PendingCall], name: str, *, has_approver: bool
-    ) -> None:
-        """Questions are saved before they are announced, so that a reader can answer at once."""
-        saved = []
+    def tool_calls(self, calls: Sequence[PendingCall]) -> None:
         for call in calls:
             if self.attempt.waits_elsewhere(call.request) and self._is_new_work(call):
                 call.action, call.needs_approval = ToolError(WAITS_ELSEWHERE), False
             if self.number is not None:
-                call.recorder = each = SavedCall(self, call)
-                saved.append(each)
+                call.recorder = SavedCall(self, call)
+
+    async def ask(self, calls: Sequence[PendingCall], name: str, *, has_approver: bool) -> None:
+        """Questions are saved before they are announced, so that a reader can answer at once."""
+        saved = [call.recorder for call in calls if isinstance(call.recorder, SavedCall)]
         if (self.can_pause or has_approver) and any([await each.ask(name) for each in saved]):
             await self.attempt.commit()
 

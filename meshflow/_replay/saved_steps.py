@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+import attrs
+
 from meshflow._data.errors import ToolError
 from meshflow._data.messages import Message
 from meshflow._engine.recorder import Address
@@ -67,7 +69,8 @@ class SavedCall(CallRecorder):
         beneath = self._attempt.contents.beneath_step(record.number, call.keys)
         self.has_begun = self._saved is not None or bool(beneath)
         self._skipped: list[playback.Branch] = []
-        was_asked = self._attempt.questions.get(self._key) is not None
+        question = self._attempt.questions.get(self._key)
+        was_asked, call.edit_error = question is not None, question.edit_error if question else ""
         if self._saved is not None and self.has_result:  # the run may stop before it is replayed
             call.result = self._attempt.contents.load_message(self._saved["message"])
             call.cause = load_cause(self._saved, call.result.content)
@@ -107,18 +110,33 @@ class SavedCall(CallRecorder):
         self._record.require_unfinished(self._call.keys)
         if self._attempt.questions.get(self._key) is None:
             await self._record.before_effect(self._call.request)
-        return self._attempt.questions.ask(self._key, self._call.request, node_name)
+        editable = self._call.tool is not None and self._call.tool.editable
+        return self._attempt.questions.ask(
+            self._key, self._call.request, node_name, editable=editable
+        )
 
     async def verdict(self, approve: Callable[[], Awaitable[object]] | None) -> object:
         attempt, key, can_pause = self._attempt, self._key, self._record.can_pause
         needs_verdict = self.needs_verdict(self._call)
         if approve is not None and needs_verdict and not (can_pause and attempt.is_suspended):
             with attempt.until_suspended() if can_pause else nullcontext():
-                given = await approve()
-                attempt.lease.put_verdict(key, given if isinstance(given, str) else given is True)
+                attempt.lease.put_verdict(key, await approve())
                 await attempt.commit()
         await attempt.wait_until(lambda: attempt.questions.has_verdict(key))
         return attempt.questions.verdict(key)
+
+    async def ask_again(self) -> None:
+        # A server ends a run whose attempts save nothing, and this one may do no more than this.
+        self._record.put(f"misfit {self._attempt.lease.claimed.attempt}", {})
+        await self._attempt.questions.reopen(self._key, self._call.edit_error, self._attempt.commit)
+
+    def save_edit(self) -> None:
+        """The saved reply gets the call as it runs. Its question keeps the model's arguments."""
+        contents, request, key = self._attempt.contents, self._call.request, self._call.keys[0]
+        reply = contents.load_message((saved := self._record.get(key))["message"])
+        calls = [request if each.id == request.id else each for each in reply.tool_calls]
+        message = contents.save_message(attrs.evolve(reply, tool_calls=calls))
+        self._record.put(key, saved | {"message": message})
 
     # Running it
 
@@ -129,7 +147,7 @@ class SavedCall(CallRecorder):
             raise self._attempt.changed(f"the conversation was handed to {saved['transfers_to']}")
         await playback.play_all(self._record, saved.get("branches", ()))
         call.is_final = "final" in saved
-        call.value = call.result.content if saved.get("final") == "text" else None
+        call.value = call.output if saved.get("final") == "text" else None
 
     async def around(self, run: Callable[[], Awaitable[None]]) -> None:
         record, call = self._record, self._call

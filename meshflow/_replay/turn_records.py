@@ -11,6 +11,7 @@ from meshflow._data.messages import Message, call_ids
 from meshflow._data.notes import MadeCall, noted_id, with_notes
 from meshflow._data.pairing import tool_message
 from meshflow._data.results import FINISHED, Result
+from meshflow._data.verdicts import allows
 from meshflow._journal import queries, transcripts, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.rows import RUN_NODE, Key, TurnRow
@@ -68,7 +69,7 @@ def _put_record(tx: Transaction, turn: TurnRow, status: str) -> None:
     questions = {
         key: question
         for key, (question, is_open) in claim.questions.items()
-        if status == "paused" and (claim.verdicts.get(key, is_open) is True)
+        if status == "paused" and allows(claim.verdicts.get(key, is_open))
     }
     root = SavedNode(contents, numbers[0], claim.name)
     if status == "paused":

@@ -16,7 +16,7 @@ from meshflow._journal.served_queries import ROWS_AT_ONCE, RunRow
 from meshflow._runs.arrears import keep_reporting
 from meshflow._runs.attempts import Resumer
 from meshflow._runs.errors import Conflict, UnknownRun, log_failure, logger
-from meshflow._runs.inputs import Stop, Verdict
+from meshflow._runs.inputs import Answer, Stop
 from meshflow._runs.journal_table import MAX_TRIES, JournalAttempt, JournalTable
 from meshflow._runs.log import log_id
 from meshflow._runs.replica import Replica
@@ -75,7 +75,7 @@ class Dispatcher:
             self.pass_on(run)
 
     async def send_attached(
-        self, run: RunRow, verdicts: Sequence[Verdict], answer_is_text: bool
+        self, run: RunRow, verdicts: Sequence[Answer], answer_is_text: bool
     ) -> Runner | None:
         """Post the verdicts. Returns `None` if this request does not get the next attempt."""
         replica, before = self._replica, self._replica.runners.get(run.id)

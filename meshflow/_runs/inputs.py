@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.messages import Message, ToolCall
-from meshflow._data.verdicts import check_verdict, denial
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.job import Job
+from meshflow._journal.rows import Question
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import InvalidInput
 from meshflow._util.json_values import require_shallow
 
 
 @attrs.frozen
-class Approve:
-    """Lets a tool's call run. If the call is a Flow's question, that gets `value`."""
-
-    call_id: str
-    value: object = True
-
-
-@attrs.frozen
-class Deny:
-    """Refuses a tool's call. If the call is a Flow's question, that gets `value`."""
-
-    call_id: str
-    reason: object = ""
-    value: object = False
-
-
-@attrs.frozen
 class Answer:
-    """Gives a Flow's question any JSON. For a tool's call, `value` must be a verdict."""
+    """Answers one call that waits. A chat client may not say which kind of call that is."""
 
     call_id: str
     value: object
+    """A Flow's question gets this. So does a tool's call, if there is no `verdict`."""
+    verdict: Approve | Deny | None = None
+
+    def to(self, question: Question) -> object:
+        """Returns what `question` gets. Raises `InvalidInput` if it cannot take that."""
+        given = self.value if question.is_ask or self.verdict is None else self.verdict
+        try:
+            require_shallow("it", question.saved_answer(given))
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"`answer`: {error}") from None
+        return given
 
 
 @attrs.frozen
@@ -53,8 +48,7 @@ class Stop:
     """Ends the run for good."""
 
 
-Verdict: TypeAlias = Approve | Deny | Answer
-Input: TypeAlias = Verdict | Say | Stop
+Input: TypeAlias = Answer | Say | Stop
 
 Tally = Callable[[str, list[StreamChunk]], Mapping[str, int] | None]
 """Given a run's id and its saved stream, it counts what the client's own messages have of that."""
@@ -65,7 +59,7 @@ class Inputs:
     """A client's verdicts for one run, and what the response to them depends on."""
 
     run_id: str
-    verdicts: Sequence[Verdict]
+    verdicts: Sequence[Answer]
     answer_is_text: bool = attrs.field(default=False, kw_only=True)
     tally: Tally = attrs.field(default=lambda run_id, chunks: None, kw_only=True)
     is_background: bool = attrs.field(default=False, kw_only=True)
@@ -79,31 +73,14 @@ class Inputs:
     """The client has dismissed the calls, and has answered none."""
 
 
-def values_of(inputs: Iterable[Input], questions: Container[str]) -> dict[str, object]:
-    """Returns what the journal saves for each call. `questions` has the ids of a Flow's."""
+def values_of(inputs: Iterable[Input], questions: Mapping[str, Question]) -> dict[str, object]:
+    """Returns what each call gets, by its id."""
     values: dict[str, object] = {}
-    for each in inputs:
-        if not isinstance(each, Say | Stop):
-            try:
-                value = each.value if each.call_id in questions else _for_tool(each)
-                require_shallow("it", value)
-            except (TypeError, ValueError) as error:
-                raise InvalidInput(f"`answer`: {error}") from None
-            if values.setdefault(each.call_id, value) != value:
-                raise InvalidInput("one call has been given two different answers")
+    for each in (each for each in inputs if isinstance(each, Answer)):
+        value = each.to(questions[each.call_id])
+        if values.setdefault(each.call_id, value) != value:
+            raise InvalidInput("one call has been given two different answers")
     return values
-
-
-def _for_tool(verdict: Verdict) -> object:
-    if not isinstance(verdict, Answer):
-        return isinstance(verdict, Approve) or denial(verdict.reason)
-    if not isinstance(verdict.value, bool | str):
-        raise InvalidInput(
-            "the answer to a tool's call must be true, false or the reason for a denial, "
-            "and cannot change its arguments"
-        )
-    check_verdict(verdict.value)
-    return verdict.value
 
 
 def with_approver(job: Job, options: RunOptions) -> RunOptions:

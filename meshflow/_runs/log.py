@@ -124,5 +124,7 @@ def notes_in(chunks: Iterable[StreamChunk]) -> list[Message]:
             calls[request.id] = MadeCall(chunk.node_name, request, None)
         elif chunk.kind == "tool_result" and (call := calls.get(chunk.metadata["call_id"])):
             result = Message("tool", chunk.content, failed=chunk.metadata["failed"])
-            calls[call.request.id] = attrs.evolve(call, result=result)
+            as_run = chunk.metadata.get("arguments", call.request.arguments)
+            request = attrs.evolve(call.request, arguments=as_run)
+            calls[request.id] = MadeCall(call.caller, request, result)
     return [note_of(call, call.caller) for call in calls.values()]

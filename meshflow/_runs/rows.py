@@ -9,7 +9,14 @@ import attrs
 from meshflow._data.errors import RunEnded
 from meshflow._data.messages import Message
 from meshflow._engine.job import Job
-from meshflow._journal import inbox_queries, queries, served_queries, transcripts, turn_queries
+from meshflow._journal import (
+    inbox_queries,
+    queries,
+    question_queries,
+    served_queries,
+    transcripts,
+    turn_queries,
+)
 from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import digest
 from meshflow._journal.lease import Writer
@@ -19,7 +26,7 @@ from meshflow._replay import line
 from meshflow._replay.turn_records import record_from_journal
 from meshflow._runs.errors import TAKES_NO_MESSAGES, Conflict, UnknownRun
 from meshflow._runs.ids import next_run_id
-from meshflow._runs.inputs import Input, Say, Stop, values_of
+from meshflow._runs.inputs import Answer, Input, Say, Stop, values_of
 from meshflow._runs.saved_jobs import job_after, job_entries
 from meshflow._runs.table import JOB
 
@@ -87,11 +94,14 @@ class Rows:
                 served_queries.set_waiting(tx, row.serial, state)
 
     def post(self, inputs: Sequence[Input], post_id: str, tx: Transaction, row: RunRow) -> None:
-        questions = {each.call_id for each, _ in served_queries.questions(tx, row) if each.is_ask}
-        if values := values_of(inputs, questions):
+        questions = {each.call_id: each for each, _ in served_queries.questions(tx, row)}
+        if any(isinstance(each, Answer) for each in inputs):
             if row.has_ended or row.is_stopped:
                 raise Conflict("the run has ended, or has been stopped")
-            firsts = [queries.answer(tx, row.id, *each, post_id) for each in values.items()]
+            values = values_of(inputs, questions)
+            firsts = [
+                question_queries.answer(tx, row.id, *each, post_id) for each in values.items()
+            ]
             if not any(firsts):
                 raise Conflict("the call has its verdict already, or has been withdrawn")
         for position, each in enumerate(inputs):
@@ -110,7 +120,7 @@ class Rows:
         if not row.is_fenced and row.lease_left > 0:  # its holder may be an earlier release
             raise Conflict(TAKES_NO_MESSAGES)
         inbox_queries.post(tx, row.id, message, post_id)
-        served_queries.fence(tx, self.name, row)
+        served_queries.fence(tx, self.name, row.serial)
 
     def wake(self, tx: Transaction, row: RunRow) -> None:
         """A paused run that has its verdict becomes due, and lines up like a new turn."""

@@ -22,7 +22,7 @@ from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import Conflict, InvalidInput, ShuttingDown, UnknownRun
 from meshflow._runs.follower import Follower, Position
 from meshflow._runs.ids import RUN_ID, keyed_run_id, new_run_id
-from meshflow._runs.inputs import Input, Stop, Verdict, with_approver
+from meshflow._runs.inputs import Answer, Input, Stop, with_approver
 from meshflow._runs.log import notes_in, parse_lines, read_log
 from meshflow._runs.replica import Replica, ServiceConfig, open_replica
 from meshflow._runs.retries import Listing, RefusedTasks
@@ -131,7 +131,7 @@ class Runs:
         raise UnknownRun
 
     async def send_attached(
-        self, run: StoredRun, verdicts: Sequence[Verdict], *, answer_is_text: bool
+        self, run: StoredRun, verdicts: Sequence[Answer], *, answer_is_text: bool
     ) -> Runner | None:
         """Like `send`, but this returns the next attempt's runner if the sender gets to read it."""
         if not verdicts:

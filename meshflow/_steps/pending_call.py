@@ -9,7 +9,7 @@ from meshflow._data.chunks import Cause
 from meshflow._data.errors import ToolError
 from meshflow._data.marks import shown_call
 from meshflow._data.messages import Message, ToolCall
-from meshflow._data.pairing import NOT_STARTED, tool_message
+from meshflow._data.pairing import NOT_STARTED, edit_notice, tool_message
 from meshflow._engine.recorder import Address
 from meshflow._steps.listener import Listener
 from meshflow._steps.showing import Showing, withheld
@@ -37,6 +37,12 @@ class CallRecorder:
     async def verdict(self, approve: Callable[[], Awaitable[object]] | None) -> object:
         assert approve is not None
         return await approve()
+
+    async def ask_again(self) -> None:
+        """Drop the verdict, since it is an edit that does not fit."""
+
+    def save_edit(self) -> None:
+        """The call has an approver's arguments now."""
 
     async def replay(self) -> None:
         """Play back what the call sent, if it `has_result`."""
@@ -75,6 +81,7 @@ class PendingCall:
         self.keys = keys
         self.tool = tools.get(request.name)
         self.needs_approval = False
+        self.edit_error = ""
         self.action: Action | Exception
         """Set by `check`: what runs it, or why it cannot run."""
         self.stage = "the call did not start, since checking it"
@@ -100,6 +107,11 @@ class PendingCall:
         return (self.is_final or bool(self.transfers_to)) and not self.result.failed
 
     @property
+    def output(self) -> str:
+        """The result as the tool gave it, which is the answer if the tool is final."""
+        return self.result.content.removeprefix(edit_notice(self.request))
+
+    @property
     def is_node(self) -> bool:
         return self.tool is not None and isinstance(self.tool.source, ToolSource)
 
@@ -116,7 +128,7 @@ class PendingCall:
                 name, known = shown_call(self.request).name, ", ".join(self._tools) or "none"
                 raise ToolError(f"there is no tool {name!r}; the tools are: {known}")
             self.action = self.tool.prepare(self.request)
-            self.needs_approval = self.tool.needs_approval
+            self.needs_approval = self.tool.needs_approval is True
         except ValueError as error:
             self.action = ToolError(f"invalid arguments: {error}")
         except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import attrs
 
 from meshflow._data.messages import ToolCall
+from meshflow._data.verdicts import Verdict
 from meshflow._engine.context import Context
 from meshflow._http.connections import Connections
 from meshflow._steps.budget import Budget
@@ -17,7 +18,7 @@ from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._names import check_model, resolve_model
 from meshflow.tools._context import ToolContext
 
-Approver = Callable[[ToolCall], Awaitable[bool | str]]
+Approver = Callable[[ToolCall], Awaitable[Verdict]]
 ProceedWithModel = Callable[[Request, Emit], Awaitable[Reply]]
 ProceedWithTool = Callable[[], Awaitable[object]]
 

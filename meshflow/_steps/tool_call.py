@@ -14,18 +14,15 @@ import attrs
 from meshflow._data.errors import ToolError, describe, leaves
 from meshflow._data.files import File
 from meshflow._data.pairing import tool_message
-from meshflow._data.verdicts import WITHDRAWAL, check_verdict
+from meshflow._steps.approval import require_approval
 from meshflow._steps.chain import chain
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.settings import Layer, NodeContext, ProceedWithTool
 from meshflow._steps.step import Step
 from meshflow._util import tracing
-from meshflow._util.awaitables import settled
 from meshflow.tools._base import Action, CallSite, Tool
 from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
-
-DENIED = "the call was denied"
 
 
 async def call_tool(
@@ -40,8 +37,7 @@ async def call_tool(
                 raise call.action
             assert call.tool is not None
             await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
-            await call.require_still_wanted()
-            await _get_approval(ctx, call)
+            await require_approval(ctx, call)
             execution = _Execution(step, call, call.tool, call.action, host)
             run = partial(host.during, partial(execution.through, middleware))
             await call.recorder.around(run)
@@ -66,27 +62,6 @@ async def call_tool(
     finally:
         await call.recorder.save_result()
     return None
-
-
-async def _get_approval(ctx: NodeContext, call: PendingCall) -> None:
-    if call.needs_approval:
-        approve = ctx.settings.approve
-
-        async def ask() -> object:
-            assert approve is not None
-            given: object = await settled(approve(call.request))
-            check_verdict(given)
-            return given
-
-        verdict: object = WITHDRAWAL
-        with nullcontext() if call.recorder.has_begun else call.listener.until_news():
-            verdict = await call.recorder.verdict(approve and ask)
-        if verdict is WITHDRAWAL or (call.recorder.is_saved and verdict == WITHDRAWAL):
-            raise call.withdrawn()
-        if verdict is not True:
-            reason = f": {verdict}" if verdict and isinstance(verdict, str) else ""
-            call.refusal = "denied"
-            raise ToolError(DENIED + reason)
 
 
 class _Execution:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import attrs
+
 from meshflow._data.chunks import result_metadata
 from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.marks import marked, shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
-from meshflow._data.pairing import tool_message
+from meshflow._data.pairing import edit_notice, tool_message
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address
+from meshflow._steps.approval import apply_rule
 from meshflow._steps.listener import Listener
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.settings import Layer, NodeContext
@@ -78,8 +81,10 @@ class ToolRound:
                 else:
                     call.check()
             self._is_replayed = ctx.recorder.is_replaying
-            has_approver = ctx.settings.approve is not None
-            await ctx.recorder.tool_calls(pending, ctx.name, has_approver=has_approver)
+            ctx.recorder.tool_calls(pending)
+            for call in pending:
+                await apply_rule(ctx, call)
+            await ctx.recorder.ask(pending, ctx.name, has_approver=ctx.settings.approve is not None)
             for call in pending:
                 await self._announce(call)
             self._require_approver(pending)
@@ -98,6 +103,8 @@ class ToolRound:
             self._answer = last if last is not None and self._awaits_reply(last) else None
             return last
         finally:
+            if (as_run := tuple(call.request for call in pending)) != reply.tool_calls:
+                ctx.messages[-1] = attrs.evolve(ctx.messages[-1], tool_calls=as_run)
             ctx.messages.extend(call.result for call in pending)
             self._close([call for call in pending if call is not self._answer])
 
@@ -172,6 +179,8 @@ class ToolRound:
             result, summaries = shown_message(call.result)
             files = {"files": summaries} if summaries else {}
             about = result_metadata(call.cause if result.failed else None) | files
+            if edit_notice(call.request):
+                about["arguments"] = shown_call(call.request).arguments
             self._send(call, "tool_result", result.content, call.recorder.has_result, **about)
 
     def _send(

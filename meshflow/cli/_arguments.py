@@ -136,6 +136,9 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
     verdict.add_argument("--approve", action="store_true", default=False, help="let the call run")
     verdict.add_argument("--deny", action="store_true", default=False, help="do not let it run")
     verdict.add_argument("--value", metavar="JSON", default=None, help="answer a Flow's question")
+    answer.add_argument(
+        "--arguments", metavar="JSON", default=None, help="with --approve: run it with these"
+    )
     answer.add_argument("--reason", default=None, help="with --deny: what the model is told")
     for each in (parser, listing, show, answer, forget):
         each.add_argument(

@@ -52,7 +52,14 @@ def how_to_answer(journal: str | None, run_id: str, question: Question) -> Itera
         yield f"{caller} asks {arguments}"
     else:
         yield f"{caller} wants to call {exact(question.tool)} with {arguments}"
-    for verdict in [["--value", "JSON"]] if question.is_ask else [["--approve"], ["--deny"]]:
+    if question.edit_error:
+        yield f"  the last edit failed: {exact(question.edit_error)}"
+    verdicts = [
+        ["--approve"],
+        *[["--approve", "--arguments", "JSON"]] * question.editable,
+        ["--deny"],
+    ]
+    for verdict in [["--value", "JSON"]] if question.is_ask else verdicts:
         yield "  " + command_line(journal, ["runs", "answer", *verdict], [run_id, question.call_id])
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import anyio
 
 from meshflow._data.errors import MeshflowError, describe
-from meshflow._data.verdicts import denial
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._journal.journal import Journal, details_of, start_of
 from meshflow._journal.rows import Question, RunInfo
+from meshflow._util import checks
 from meshflow.cli import _exits
 from meshflow.cli._journal import how_to_answer, open_journal, print_table, when
 from meshflow.cli._terminal import exact, one_line, say
@@ -105,14 +106,23 @@ async def _pending(journal: Journal, run_id: str, typed: str) -> Question | None
 def _verdict(arguments: argparse.Namespace) -> object:
     if arguments.reason is not None and not arguments.deny:
         raise ValueError("--reason goes with --deny")
-    if arguments.value is None:
-        return arguments.approve or denial(arguments.reason)
+    if arguments.arguments is not None:
+        if not arguments.approve:
+            raise ValueError("--arguments goes with --approve")
+        return Approve(
+            checks.instance("--arguments", _json("--arguments", arguments.arguments), dict)
+        )
+    if arguments.value is not None:
+        return _json("--value", arguments.value)
+    return Approve() if arguments.approve else Deny(arguments.reason or "")
+
+
+def _json(flag: str, text: str) -> object:
     try:
-        return json.loads(arguments.value)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        raise ValueError(
-            f"--value must be JSON, such as 3, true or '\"a text\"'; not {arguments.value[:100]!r}"
-        ) from None
+        example = "3, true or '\"a text\"'" if flag == "--value" else """'{"cents": 500}'"""
+        raise ValueError(f"{flag} must be JSON, such as {example}; not {text[:100]!r}") from None
 
 
 def _unknown(run_id: str) -> LookupError:

@@ -16,7 +16,7 @@ from meshflow._journal.journal import Journal, is_in_memory
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
-from meshflow._runs.errors import not_enabled
+from meshflow._runs.errors import log_failure, not_enabled
 from meshflow._runs.memory import MemoryStore
 from meshflow._runs.replica import ServiceConfig
 from meshflow._runs.store import Store
@@ -156,6 +156,16 @@ class Config(ServiceConfig):
             return self.owners_may_answer and caller == owner
         # Anything but `True` refuses, since the reason for a refusal would be truthy too.
         return await settled(self.may_answer(request, owner, call)) is True
+
+    async def would_allow(self, request: Request, caller: str, owner: str, call: ToolCall) -> bool:
+        """Like `allows`, for a request or a call that `may_answer` may not expect."""
+        try:
+            return await self.allows(request, caller, owner, call)
+        except HTTPException:
+            return False
+        except Exception as error:
+            log_failure("may_answer", error)
+            return False
 
 
 class AccessPolicy:

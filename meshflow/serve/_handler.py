@@ -10,13 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from meshflow._data.messages import ToolCall
+from meshflow._data.verdicts import edit_in
 from meshflow._engine.job import Job
 from meshflow._journal.database import StorageError
+from meshflow._journal.rows import Question
+from meshflow._nodes.agent import own_tools_of
+from meshflow._nodes.node import agents_of
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.catching_up import catch_up, gone, next_run, note_next_run
 from meshflow._runs.errors import NOBODY_MAY_ANSWER, Conflict, UnknownRun, log_failure
 from meshflow._runs.follower import Follower
-from meshflow._runs.inputs import Inputs, Stop, Verdict
+from meshflow._runs.inputs import Answer, Inputs, Stop
 from meshflow._runs.reading_along import read_along
 from meshflow._runs.runner import Runner
 from meshflow._runs.service import Runs
@@ -161,8 +166,8 @@ class Handler:
         return run if run and run.questions else None  # no approver need know of any other run
 
     async def _allowed(
-        self, run: StoredRun, verdicts: Sequence[Verdict], *, only_pending: bool = False
-    ) -> list[Verdict]:
+        self, run: StoredRun, verdicts: Sequence[Answer], *, only_pending: bool = False
+    ) -> list[Answer]:
         """`may_answer` is asked about the saved call: a client says only which one it means.
 
         With `only_pending`, this drops a verdict that comes too late, without asking `may_answer`.
@@ -176,8 +181,21 @@ class Handler:
                 continue
             if not await self.config.allows(self.request, self.owner, run.row.owner, question.call):
                 raise HTTPException(403, "you may not answer this call")
+            if not question.is_ask:
+                await self._check_edit(run, question, question.saved_answer(verdict.to(question)))
             allowed.append(verdict)
         return allowed
+
+    async def _check_edit(self, run: StoredRun, question: Question, verdict: object) -> None:
+        """Refuse a misfit now, if the node lists that tool. The run checks every edit again."""
+        if (arguments := edit_in(verdict)) is None:
+            return
+        call = ToolCall(question.tool, arguments, id=question.call_id)
+        agent = agents_of(self.config.node).get(question.node_name)
+        if agent and (tool := own_tools_of(agent).get(call.name)) and (misfit := tool.misfit(call)):
+            raise HTTPException(422, misfit)
+        if not await self.config.would_allow(self.request, self.owner, run.row.owner, call):
+            raise HTTPException(403, "you may not allow this call with those arguments")
 
 
 def reading_along(

@@ -37,6 +37,9 @@ class CallSite:
 Action = Callable[[CallSite], Awaitable[object]]
 """A call whose arguments are valid. What it returns goes to the model, as text or as JSON."""
 
+ApprovalRule = Callable[[ToolContext[Any], ToolCall], bool | Awaitable[bool]]
+"""Says whether one call needs approval."""
+
 
 @attrs.frozen(eq=False)
 class Tool:
@@ -48,7 +51,8 @@ class Tool:
     source: Any = attrs.field(default=None, kw_only=True, repr=False)
     """The function or node that it was made from."""
     timeout: float | None = attrs.field(default=None, kw_only=True)
-    needs_approval: bool = attrs.field(default=False, kw_only=True)
+    needs_approval: bool | ApprovalRule = attrs.field(default=False, kw_only=True)
+    editable: bool = attrs.field(default=False, kw_only=True)
     idempotent: bool = attrs.field(default=False, kw_only=True)
     shield: bool = attrs.field(default=False, kw_only=True)
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
@@ -67,6 +71,19 @@ class Tool:
     def ends_turn(self) -> bool:
         """Whether the model is asked nothing more once a call of it has succeeded."""
         return self.final or bool(self.transfers_to)
+
+    def misfit(self, call: ToolCall) -> str:
+        """Returns why an approver's edit cannot run, or nothing if it can."""
+        try:
+            self.prepare(call)
+        except Exception as error:  # the text of any but a `ValueError` may hold anything
+            cause = (
+                error
+                if isinstance(error, ValueError)
+                else f"checking them raised {type(error).__name__}"
+            )
+            return f"invalid arguments: {cause}"
+        return ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, as a test might."""

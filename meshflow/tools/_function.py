@@ -11,7 +11,16 @@ import attrs
 
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._util import checks
-from meshflow.tools._base import Action, CallSite, Tool, ToolSource, tool_from, wire_name, with_name
+from meshflow.tools._base import (
+    Action,
+    ApprovalRule,
+    CallSite,
+    Tool,
+    ToolSource,
+    tool_from,
+    wire_name,
+    with_name,
+)
 
 
 class _Settings(TypedDict, total=False):
@@ -20,7 +29,8 @@ class _Settings(TypedDict, total=False):
     parameters: Mapping[str, Any] | None
     final: bool
     timeout: float | None
-    needs_approval: bool
+    needs_approval: bool | ApprovalRule
+    editable: bool
     idempotent: bool
     shield: bool
     abandon_on_cancel: bool
@@ -38,7 +48,8 @@ def tool(
     parameters: Mapping[str, Any] | None = None,
     final: bool = False,
     timeout: float | None = None,
-    needs_approval: bool = False,
+    needs_approval: bool | ApprovalRule = False,
+    editable: bool = False,
     idempotent: bool = False,
     shield: bool = False,
     abandon_on_cancel: bool = False,
@@ -54,18 +65,19 @@ def tool(
         final: A successful result is the agent's answer, and the model is not asked again.
         timeout: Seconds after which the model is told that the call failed.
         needs_approval: Each call waits for the run's `approve` or, with a journal, for a verdict.
+            A function of a `ToolContext` and the `ToolCall`, plain or async, decides for each call.
+        editable: An approver may give the call other arguments.
         idempotent: A call that was interrupted may run again when the run is resumed.
         shield: A call that has started finishes despite a cancel.
         abandon_on_cancel: A cancel or timeout does not wait for a plain function's thread.
     """
-    if callable(needs_approval):
-        raise TypeError(
-            "needs_approval must be True or False, not a function; "
-            "pass True, and let the run's approve= decide about each call"
-        )
+    if not callable(needs_approval):
+        checks.flags(needs_approval=needs_approval)
+    if editable is True and needs_approval is False:
+        raise ValueError("only an approver can edit a call, so editable= needs needs_approval=")
     checks.flags(
         final=final,
-        needs_approval=needs_approval,
+        editable=editable,
         idempotent=idempotent,
         shield=shield,
         abandon_on_cancel=abandon_on_cancel,
@@ -77,7 +89,10 @@ def tool(
         if not isinstance(fn, ToolSource):
             # An approver reads the JSON itself, so there "3" must not pass for 3.
             made = _of_function(
-                fn, parameters, abandon_on_cancel=abandon_on_cancel, strict=needs_approval
+                fn,
+                parameters,
+                abandon_on_cancel=abandon_on_cancel,
+                strict=needs_approval is not False,
             )
         elif parameters is None:
             made = tool_from(fn)
@@ -94,6 +109,7 @@ def tool(
             final=final,
             timeout=timeout,
             needs_approval=needs_approval,
+            editable=editable,
             idempotent=idempotent,
             shield=shield,
         )

@@ -35,6 +35,7 @@ def send(to: str) -> str:
     return "sent"
 
 clerk = Agent("clerk", model=Clerk(), tools=[tool(send, needs_approval=True)])
+editor = Agent("editor", model=Clerk(), tools=[tool(send, needs_approval=True, editable=True)])
 trusted = Agent("trusted", model=Clerk(), tools=[send])
 crew = Crew([Task("Write to {who}", agent=clerk)])
 
@@ -125,6 +126,15 @@ def test_runs_lists_shows_answers_and_forgets(meshflow, monkeypatch):
         1,
         1,
     ]
+
+
+def test_an_edit_is_checked_when_the_run_resumes(meshflow):
+    _, edit, _, resume = commands(meshflow("run Hello --target desk:editor --journal runs.db")[2])
+    assert meshflow(edit.replace("JSON", "'[1]'"))[0] == 2
+    assert meshflow(edit.replace("JSON", """'{"to": 1}'"""))[0] == 0
+    assert "the last edit failed: invalid arguments: Expected `str`" in meshflow(resume)[2]
+    assert meshflow(edit.replace("JSON", """'{"to": "bob"}'"""))[0] == 0
+    assert meshflow(resume)[0] == 0 and sys.modules["desk"].sent == ["bob"]
 
 
 def test_a_run_without_an_id_is_given_one(meshflow):

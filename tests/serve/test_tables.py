@@ -12,7 +12,7 @@ from meshflow._journal.journal import writer_of
 from meshflow._journal.schema import create_served_tables
 from meshflow._journal.served_queries import RunRow
 from meshflow._runs.errors import Conflict, UnknownRun
-from meshflow._runs.inputs import Approve, Stop
+from meshflow._runs.inputs import Answer, Stop
 from meshflow._runs.journal_table import JournalTable
 from meshflow._runs.log_table import LogTable
 from meshflow._runs.saved_jobs import saved_job
@@ -90,7 +90,7 @@ async def test_an_ending_is_saved_with_its_done_and_is_final(setup):
 
         assert not (await table.post("r", Stop())).is_stopped
         with pytest.raises(Conflict):
-            await table.post("r", Approve("call"))
+            await table.post("r", Answer("call", True))
         assert (await table.take("r")).has_ended
         await table.finish(attempt, end("failed", "again"))
         run = await table.read("r")

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from meshflow._data.files import File, UnusableFile
 from meshflow._data.sent import sent_message
+from meshflow._data.verdicts import Approve
 from meshflow._engine.job import Job
 from meshflow._runs.errors import not_enabled
 from meshflow._runs.inputs import Answer, Inputs, Say
@@ -38,6 +39,7 @@ class _MessageBody(msgspec.Struct, forbid_unknown_fields=True):
 class _AnswerBody(msgspec.Struct, forbid_unknown_fields=True):
     call_id: str
     answer: Any
+    arguments: dict[str, Any] | None = None
 
 
 class Chunks(FrontEnd):
@@ -85,5 +87,10 @@ def read_message(body: object) -> Say:
 
 
 def read_answer(run_id: str, body: object) -> Inputs:
-    sent = converted(body, _AnswerBody)
-    return Inputs(run_id, [Answer(sent.call_id.strip(), sent.answer)])
+    sent, edit = converted(body, _AnswerBody), None
+    if sent.arguments is not None:
+        with reading("arguments"):
+            if sent.answer is not True:
+                raise ValueError("they go with an `answer` that is true")
+            edit = Approve(sent.arguments)
+    return Inputs(run_id, [Answer(sent.call_id.strip(), edit or sent.answer)])

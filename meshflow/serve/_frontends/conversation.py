@@ -13,7 +13,7 @@ from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
 from meshflow._engine.job import Job
-from meshflow._runs.inputs import Inputs, Verdict
+from meshflow._runs.inputs import Answer, Inputs
 from meshflow._runs.view import SAID
 from meshflow._util import checks
 from meshflow.serve._frontends.front_end import job_with, reading
@@ -110,7 +110,7 @@ def approval_id(run_id: str, call_id: str) -> str:
     return f"{run_id}:{call_id}"
 
 
-def inputs_from(verdicts: Iterable[Verdict]) -> Inputs:
+def inputs_from(verdicts: Iterable[Answer]) -> Inputs:
     """Each of `verdicts` has an `approval_id` where its call's id belongs."""
     run_ids, inputs = set(), []
     for verdict in verdicts:

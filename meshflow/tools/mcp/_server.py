@@ -17,6 +17,7 @@ from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._util import checks
 from meshflow.tools._base import (
     Action,
+    ApprovalRule,
     GetResource,
     Tool,
     ToolProvider,
@@ -33,7 +34,8 @@ class _Settings(TypedDict, total=False):
     name: str
     only: Iterable[str] | None
     prefix: str
-    needs_approval: bool | Iterable[str]
+    needs_approval: bool | Iterable[str] | ApprovalRule
+    editable: bool
     timeout: float | None
     connect_timeout: float | None
 
@@ -42,8 +44,10 @@ def _only(names: Iterable[str] | None) -> tuple[str, ...] | None:
     return None if names is None else checks.each("only", names, str)
 
 
-def _approval(names: bool | Iterable[str]) -> bool | tuple[str, ...]:
-    return names if isinstance(names, bool) else checks.each("needs_approval", names, str)
+def _approval(given: bool | Iterable[str] | ApprovalRule) -> bool | tuple[str, ...] | ApprovalRule:
+    if isinstance(given, bool) or callable(given):
+        return given
+    return checks.each("needs_approval", given, str)
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
@@ -58,7 +62,8 @@ class MCPServer(ToolProvider):
         name: What errors call the server.
         only: The tools to offer, by the server's own names. By default, all.
         prefix: Put before each tool's name, to keep two servers apart.
-        needs_approval: `True`, or the tools whose calls wait for the run's `approve`.
+        needs_approval: `True`, the tools whose calls need it, or a function as for `tool`.
+        editable: An approver may give those calls other arguments.
         timeout: Seconds for each call, or `None`.
         connect_timeout: Seconds to start and list the tools, or `None`.
     """
@@ -67,13 +72,17 @@ class MCPServer(ToolProvider):
     name: str
     _only: tuple[str, ...] | None = attrs.field(default=None, converter=_only)
     _prefix: str = ""
-    _needs_approval: bool | tuple[str, ...] = attrs.field(default=False, converter=_approval)
+    _needs_approval: bool | tuple[str, ...] | ApprovalRule = attrs.field(
+        default=False, converter=_approval
+    )
+    _editable: bool = False
     _timeout: float | None = 300
     _connect_timeout: float | None = 60
     _shared: Link | None = None
 
     def __attrs_post_init__(self) -> None:
         checks.instance("name", self.name, str)
+        checks.flags(editable=self._editable)
         checks.amount("timeout", self._timeout)
         checks.amount("connect_timeout", self._connect_timeout)
         if not re.fullmatch(r"[A-Za-z0-9_-]{0,32}", checks.instance("prefix", self._prefix, str)):
@@ -157,13 +166,13 @@ class MCPServer(ToolProvider):
     def _tool(self, link: Link, listed: types.Tool, alias: str) -> Tool:
         def prepare(call: ToolCall) -> Action:
             # Half a surrogate pair, say, would bring down the SDK's writer and the connection.
-            if from_json(call.arguments.encode(), allow_inf_nan=False) is None and is_guarded:
+            if from_json(call.arguments.encode(), allow_inf_nan=False) is None and guard:
                 raise ValueError("the arguments must be a JSON object")
             arguments = call.args
             return lambda site: link.call(listed.name, arguments)
 
-        guarded = self._needs_approval
-        is_guarded = guarded if isinstance(guarded, bool) else listed.name in guarded
+        given = self._needs_approval
+        guard = listed.name in given if isinstance(given, tuple) else given
         description = listed.description or listed.title or ""
         if not listed.name.isascii():
             description = with_name(listed.name, description)
@@ -171,7 +180,8 @@ class MCPServer(ToolProvider):
             ToolSpec(alias, description, listed.input_schema),
             prepare,
             timeout=self._timeout,
-            needs_approval=is_guarded,
+            needs_approval=guard,
+            editable=self._editable,
         )
 
 

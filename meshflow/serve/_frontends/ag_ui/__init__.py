@@ -16,8 +16,9 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.job import Job
-from meshflow._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
+from meshflow._runs.inputs import Answer, Inputs
 from meshflow._runs.seen import tally
 from meshflow._runs.view import Render, RunView
 from meshflow.serve._frontends.ag_ui.events import Translator, client_call_id
@@ -121,17 +122,21 @@ def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk])
     return counts + texts
 
 
-def _verdict(entry: core.ResumeEntry) -> Verdict:
+def _verdict(entry: core.ResumeEntry) -> Answer:
     if entry.status == "cancelled":
-        return Deny(entry.interrupt_id, value=None)
+        return Answer(entry.interrupt_id, None, Deny())
+    verdict: Approve | Deny | None = None
     match entry.payload:
-        case {"editedArgs": edited} if edited is not None:
-            pass  # a tool's call refuses this, since to run it unchanged would be a surprise
+        case {"approved": True, "editedArgs": arguments}:
+            with reading("editedArgs"):
+                verdict = Approve(arguments)
         case {"approved": True}:
-            return Approve(entry.interrupt_id, entry.payload)
-        case {"approved": False, **rest}:
-            return Deny(entry.interrupt_id, rest.get("reason"), entry.payload)
-    return Answer(entry.interrupt_id, entry.payload)
+            verdict = Approve()
+        case {"approved": False, "reason": str(reason)}:
+            verdict = Deny(reason)
+        case {"approved": False}:
+            verdict = Deny()
+    return Answer(entry.interrupt_id, entry.payload, verdict)
 
 
 def _validated(data: object) -> core.RunAgentInput:

@@ -22,11 +22,7 @@ Fields = dict[str, object]
 
 Events = Iterator[core.BaseEvent | Fields]
 
-_VERDICT = {
-    "type": "object",
-    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
-    "required": ["approved"],
-}
+_OF_A_VERDICT = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
 
 
 @attrs.define
@@ -305,9 +301,18 @@ class Translator:
             },
             "subagent_run_id": speaker.id,
         }
+        if "arguments" in chunk.metadata:
+            self._correct(self._call_id(chunk.metadata["call_id"]), chunk.metadata["arguments"])
         message = core.ToolMessage.model_validate({"id": next(self._ids), **fields})
         reply.results.append(message)
         return core.ToolCallResultEvent.model_validate({"message_id": message.id, **fields})
+
+    def _correct(self, call_id: str, arguments: str) -> None:
+        """Give the client's copy of a call the arguments with which it ran."""
+        for message in self.messages():
+            for call in getattr(message, "tool_calls", None) or ():
+                if call.id == call_id:
+                    call.function.arguments, self._owes_snapshot = arguments, True
 
     def _reset(self, speaker: _Speaker, kept: int) -> Events:
         yield from speaker.end_message()
@@ -389,12 +394,17 @@ class Translator:
     def _interrupt(self, call: dict[str, str]) -> core.Interrupt:
         is_question = call["call_id"] in self._questions
         asks = "asks" if is_question else f"wants to call {call['tool']} with"
+        misfit = f" (the last edit failed: {call['edit_error']})" if "edit_error" in call else ""
+        fields = _OF_A_VERDICT | (
+            {"editedArgs": {"type": "object"}} if call.get("editable") else {}
+        )
+        verdict = {"type": "object", "properties": fields, "required": ["approved"]}
         return core.Interrupt(
             id=approval_id(self._view.answer_to, call["call_id"]),
             reason="input_required" if is_question else "tool_call",
-            message=f"{call['node_name']} {asks} {call['arguments']}",
+            message=f"{call['node_name']} {asks} {call['arguments']}{misfit}",
             tool_call_id=self._call_id(call["call_id"]),
-            response_schema=None if is_question else _VERDICT,
+            response_schema=None if is_question else verdict,
         )
 
 

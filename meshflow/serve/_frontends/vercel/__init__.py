@@ -14,12 +14,13 @@ from starlette.exceptions import HTTPException
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.job import Job
 from meshflow._journal.encoding import digest
-from meshflow._runs.inputs import Answer, Approve, Deny, Inputs, Verdict
+from meshflow._runs.inputs import Answer, Inputs
 from meshflow._runs.seen import tally
 from meshflow._runs.view import Render, RunView
-from meshflow._steps.tool_call import DENIED
+from meshflow._steps.approval import DENIED
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     inputs_from,
@@ -40,6 +41,8 @@ class _Approval(msgspec.Struct):
 class _Ours(msgspec.Struct):
     sender: str = ""
     files: list[Any] = msgspec.field(default_factory=list)
+    arguments: str = ""
+    """The call ran with these, which an approver gave it."""
 
 
 class _ProviderMetadata(msgspec.Struct):
@@ -62,6 +65,10 @@ class _Part(msgspec.Struct, rename="camel"):
     provider_metadata: _ProviderMetadata | None = None
     call_provider_metadata: _ProviderMetadata | None = None
     result_provider_metadata: _ProviderMetadata | None = None
+
+    @property
+    def about_result(self) -> _Ours:
+        return (self.result_provider_metadata or _ProviderMetadata()).meshflow
 
     @property
     def is_call(self) -> bool:
@@ -157,13 +164,13 @@ def _tally(parts: list[_Part]) -> Counter[str]:
     return tally(chunks)
 
 
-def _verdict(approval: _Approval) -> Verdict:
+def _verdict(approval: _Approval) -> Answer:
     """A Flow's question gets the reason for an approval as its answer."""
     if approval.approved is None:
         return Answer(approval.id, None)
     if approval.approved:
-        return Approve(approval.id, approval.reason or True)
-    return Deny(approval.id, approval.reason)
+        return Answer(approval.id, approval.reason or True, Approve())
+    return Answer(approval.id, False, Deny(approval.reason or ""))
 
 
 def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:
@@ -214,8 +221,7 @@ def _reply(parts: list[_Part]) -> Iterator[Message]:
     yield Message("assistant", text, _sender(parts[0]), list(map(_call, calls)))
     for part in calls:
         if part.state == "output-available":
-            ours = (part.result_provider_metadata or _ProviderMetadata()).meshflow
-            content = with_notes(_as_text(part.output), ours.files)
+            content = with_notes(_as_text(part.output), part.about_result.files)
             yield Message("tool", content, call_id=part.tool_call_id)
         elif part.state in ("output-error", "output-denied"):
             reason = None if part.approval is None else part.approval.reason
@@ -225,7 +231,8 @@ def _reply(parts: list[_Part]) -> Iterator[Message]:
 
 def _call(part: _Part) -> ToolCall:
     name = part.tool_name if part.type == "dynamic-tool" else part.type.removeprefix("tool-")
-    return ToolCall(name, _as_text({} if part.input is None else part.input), id=part.tool_call_id)
+    arguments = part.about_result.arguments or _as_text({} if part.input is None else part.input)
+    return ToolCall(name, arguments, id=part.tool_call_id)
 
 
 def _sender(part: _Part) -> str:

@@ -167,13 +167,13 @@ class Translator:
         is_denied = call_id not in self._calls and self._is_denial(chunk)
         self._calls.discard(call_id)
         self._is_step_over = not self._calls
-        part = {"toolCallId": call_id, "providerExecuted": True}
+        part: dict[str, Any] = {"toolCallId": call_id, "providerExecuted": True}
+        if ours := {k: chunk.metadata[k] for k in ("files", "arguments") if k in chunk.metadata}:
+            part["providerMetadata"] = {"meshflow": ours}
         if is_denied:
             yield {"type": "tool-output-denied", "toolCallId": call_id}
         elif not chunk.metadata["failed"]:
-            files = chunk.metadata.get("files")
-            extra = {"providerMetadata": {"meshflow": {"files": files}}} if files else {}
-            yield {"type": "tool-output-available", **part, "output": chunk.content, **extra}
+            yield {"type": "tool-output-available", **part, "output": chunk.content}
         else:
             yield {"type": "tool-output-error", **part, "errorText": chunk.content}
 
