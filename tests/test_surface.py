@@ -21,7 +21,9 @@ PUBLIC = {
         AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply
         Request ToolSpec ask
     """,
-    "meshflow.durable": "Journal RunChanged RunInfo RunPaused RunTaken ThreadBusy ThreadInfo Turn",
+    "meshflow.durable": """
+        Journal RunChanged RunInfo RunPaused RunTaken ThreadBusy ThreadInfo Turn WaitingCall
+    """,
     "meshflow.durable.temporal": "TemporalQueue",
     "meshflow.middleware": "InputGuard Middleware OutputGuard Redact Trim",
     "meshflow.otel": "instrument uninstrument",

@@ -19,7 +19,15 @@ from meshflow._util.timings import timings
 if TYPE_CHECKING:
     from meshflow._journal.database import Database, Transaction
     from meshflow._journal.lease import Lease, Writer
-    from meshflow._journal.rows import Question, RunInfo, Start, ThreadInfo, Turn, TurnDetails
+    from meshflow._journal.rows import (
+        Question,
+        RunInfo,
+        Start,
+        ThreadInfo,
+        Turn,
+        TurnDetails,
+        WaitingCall,
+    )
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
 # What may hold a password: a URL even in quotes or through `Path`, or libpq's `host=... user=...`.
@@ -86,6 +94,16 @@ class Journal:
     async def runs(self, status: str | None = None) -> list[RunInfo]:
         """All the runs, or those with `status`. The most recently updated is last."""
         return [info for info, _ in await details_of(self, status=status)]
+
+    async def waiting(
+        self, owner: str | None = None, *, limit: int = 100, after: WaitingCall | None = None
+    ) -> list[WaitingCall]:
+        """The calls that wait in one owner's runs, or in everybody's. The oldest is first.
+
+        For the next page, give the last of this one as `after`.
+        """
+        checks.count("limit", limit, minimum=1)
+        return [call for call, _ in (await waiting_in(self, owner, after))[:limit]]
 
     async def threads(
         self,
@@ -212,6 +230,17 @@ async def details_of(
     status = None if status is None else checks.choice("status", status, STATUSES)
     work = partial(queries.list_runs, status=status, run_id=run_id)
     return await journal._database.run(work, writes=False)
+
+
+async def waiting_in(
+    journal: Journal, owner: str | None, after: WaitingCall | None = None
+) -> list[tuple[WaitingCall, Question]]:
+    from meshflow._journal.question_queries import order_of, waiting
+    from meshflow._journal.rows import WaitingCall
+
+    owner = None if owner is None else checks.instance("owner", owner, str)
+    start = None if after is None else order_of(checks.instance("after", after, WaitingCall))
+    return await journal._database.run(partial(waiting, owner=owner, after=start), writes=False)
 
 
 async def turns_of(journal: Journal, thread: str, owner: str) -> list[TurnDetails]:

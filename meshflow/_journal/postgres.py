@@ -37,7 +37,8 @@ _TRANSIENT = (
 
 class Postgres(Database):
     list_tables = (
-        "SELECT tablename::text FROM pg_tables WHERE schemaname = ANY(current_schemas(false))"
+        "SELECT relname::text FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace"
+        " WHERE nspname = ANY(current_schemas(false))"
     )
     lock_schema = "SELECT pg_advisory_xact_lock(hashtext('meshflow_format'))"
     is_shared = True

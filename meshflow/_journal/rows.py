@@ -199,6 +199,27 @@ class RunInfo:
     updated: float
 
 
+@attrs.frozen(kw_only=True)
+class WaitingCall:
+    """A call that waits for an answer, in a run that is paused or at work.
+
+    Args:
+        run_id: That of its run.
+        owner: Whose run that is.
+        thread: The id of the run's thread, or `None`.
+        call: The call. A Flow's question is a call of `ask`.
+        node_name: The node that made it.
+        since: When it began to wait, in seconds as `time.time()` gives them.
+    """
+
+    run_id: str
+    owner: str
+    thread: str | None
+    call: ToolCall
+    node_name: str
+    since: float
+
+
 class ThreadRow(NamedTuple):
     serial: int
     node_name: str

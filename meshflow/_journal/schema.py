@@ -6,6 +6,10 @@ from meshflow._journal.database import StorageError, Transaction
 
 FORMAT = 1
 
+# The first release's journals lack this until an App starts, and only list their calls more slowly.
+_PENDING_INDEX = """CREATE INDEX meshflow_pending_questions ON meshflow_questions (run)
+    WHERE is_open = 1 AND verdict IS NULL"""
+
 _TABLES = (
     "CREATE TABLE meshflow_format (version INTEGER NOT NULL)",
     """CREATE TABLE meshflow_runs (
@@ -42,6 +46,7 @@ _TABLES = (
     )""",
     """CREATE INDEX meshflow_unread_verdicts ON meshflow_questions (run)
         WHERE is_open = 1 AND verdict IS NOT NULL""",
+    _PENDING_INDEX,
 )
 
 # Only an App creates these, so a journal that is never served needs no further right or upgrade.
@@ -155,6 +160,8 @@ def create_served_tables(tx: Transaction) -> None:
             tx.execute(statement)
     if "meshflow_forgotten" not in tables:
         tx.execute(_FORGOTTEN_TABLE)
+    if "meshflow_pending_questions" not in tables:
+        tx.execute(_PENDING_INDEX)
     create_thread_tables(tx)
 
 
@@ -175,4 +182,5 @@ def _lock(tx: Transaction) -> None:
 
 
 def table_names(tx: Transaction) -> set[str]:
+    """Those of the indexes are among them."""
     return {name for (name,) in tx.execute(tx.database.list_tables).fetchall()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -15,11 +15,13 @@ import attrs
 
 from meshflow._engine.job import Job
 from meshflow._engine.run import Run
-from meshflow._journal import queries, served_queries
+from meshflow._journal import queries, question_queries, served_queries
 from meshflow._journal.database import StorageError, Transaction
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.packing import pack
+from meshflow._journal.question_queries import Order
+from meshflow._journal.rows import Question, WaitingCall
 from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
@@ -246,6 +248,19 @@ class JournalTable:
         return await self.writer.database.run(
             lambda tx: queries.run_entry(tx, run_id, key), writes=False
         )
+
+    async def waiting(
+        self, owner: str | None, after: Order | None
+    ) -> list[tuple[WaitingCall, Question]]:
+        work = partial(question_queries.waiting, owner=owner, after=after, node=self._name)
+        return await self.writer.database.run(work, writes=False)
+
+    async def tasks_of(self, run_ids: Collection[str]) -> dict[str, str]:
+        def work(tx: Transaction) -> dict[str, str]:
+            starts = ((each, queries.run_entry(tx, each, "start")) for each in run_ids)
+            return {run_id: start["task"] if start else "" for run_id, start in starts}
+
+        return await self.writer.database.run(work, writes=False)
 
     async def select(self, query: Callable[..., T], *args: object) -> T:
         """Call a query of `served_queries` about this node's runs."""

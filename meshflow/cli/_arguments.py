@@ -123,11 +123,13 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
 
     def add(name: str, action: _runs.Action, summary: str) -> argparse.ArgumentParser:
         added = _add_action(actions, name, action, summary)
-        if name != "list":
+        if name not in ("list", "waiting"):
             added.add_argument("run_id", metavar="RUN", type=_run_id)
         return added
 
     listing = add("list", _runs.list_runs, "one line for each run (the default)")
+    waiting = add("waiting", _runs.waiting, "the calls that wait in any run, the oldest first")
+    waiting.add_argument("--owner", metavar="NAME", type=str.strip, default=None, help="whose runs")
     show = add("show", _runs.show, "one run, and the calls that it waits for")
     answer = add("answer", _runs.answer, "give a call its verdict; `meshflow run` then resumes")
     forget = add("forget", _runs.forget, "delete a run")
@@ -140,12 +142,12 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
         "--arguments", metavar="JSON", default=None, help="with --approve: run it with these"
     )
     answer.add_argument("--reason", default=None, help="with --deny: what the model is told")
-    for each in (parser, listing, show, answer, forget):
+    for each in (parser, listing, waiting, show, answer, forget):
         each.add_argument(
             "--journal", metavar="FILE", help=f"or a postgresql:// URL (default: ${VARIABLE})"
         )
-    for each in (parser, listing, show):
-        each.add_argument("--json", action="store_true", help="print one run a line, as JSON")
+    for each in (parser, listing, waiting, show):
+        each.add_argument("--json", action="store_true", help="print each as one line of JSON")
     for each in (parser, listing):
         each.add_argument("--status", help="only the runs with this status, such as paused")
 

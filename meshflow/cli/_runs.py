@@ -1,4 +1,4 @@
-"""`meshflow runs`: list the runs in a journal, show one, answer its calls, or forget it."""
+"""`meshflow runs`: list a journal's runs or waiting calls, show or forget a run, or answer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import anyio
 
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._data.verdicts import Approve, Deny
-from meshflow._journal.journal import Journal, details_of, start_of
+from meshflow._journal.journal import Journal, details_of, start_of, waiting_in
 from meshflow._journal.rows import Question, RunInfo
 from meshflow._util import checks
 from meshflow.cli import _exits
@@ -49,6 +49,17 @@ async def list_runs(journal: Journal, arguments: argparse.Namespace) -> int:
         numbers = str(len(questions)), str(info.usage.tokens)
         rows.append((exact(info.id), info.status, *numbers, when(info.updated)))
     print_table(rows)
+    return _exits.OK
+
+
+async def waiting(journal: Journal, arguments: argparse.Namespace) -> int:
+    for call, question in await waiting_in(journal, arguments.owner):
+        if arguments.json:
+            about = {"run_id": call.run_id, "owner": call.owner, "thread": call.thread}
+            print(json.dumps(about | question.to_dict() | {"since": call.since}))
+        else:
+            print(f"run {exact(call.run_id)}, since {when(call.since)}")
+            print(*how_to_answer(arguments.journal, call.run_id, question), "", sep="\n")
     return _exits.OK
 
 

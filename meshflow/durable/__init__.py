@@ -2,7 +2,7 @@
 
 from meshflow._data.errors import RunChanged, RunPaused, RunTaken, ThreadBusy
 from meshflow._journal.journal import Journal
-from meshflow._journal.rows import RunInfo, ThreadInfo, Turn
+from meshflow._journal.rows import RunInfo, ThreadInfo, Turn, WaitingCall
 from meshflow._util.exports import export_all as _export_all
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "ThreadBusy",
     "ThreadInfo",
     "Turn",
+    "WaitingCall",
 ]
 
 _export_all(__name__)

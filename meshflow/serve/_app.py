@@ -35,6 +35,7 @@ from meshflow._runs.store import Store, StoreError
 from meshflow._runs.table import StoredRun
 from meshflow._util import checks
 from meshflow.serve import _thread_routes as thread_routes
+from meshflow.serve._approvals import Approvals
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume
 from meshflow.serve._frontends.ag_ui import AgUi
 from meshflow.serve._frontends.chunks import Chunks, read_answer, read_message
@@ -44,6 +45,7 @@ from meshflow.serve._frontends.vercel import Vercel
 from meshflow.serve._handler import Handler, reading_along
 from meshflow.serve._page import routes as page
 from meshflow.serve._web.exchange import Exchange
+from meshflow.serve._web.listing import require_named
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.run_responses import Following
 from meshflow.serve._web.uploads import Uploads
@@ -143,6 +145,7 @@ class App:
                 Route("/runs/{id}/answers", self._post_answer, methods=["POST"]),
                 Route("/runs/{id}/messages", self._post_message, methods=["POST"]),
                 Route("/runs/{id}/retry", self._post_retry, methods=["POST"]),
+                Route("/approvals", self._get_approvals, methods=["GET"]),
                 Route("/threads", self._get_threads, methods=["GET"]),
                 Route("/threads/{id:path}", self._on_thread, methods=["GET", "PATCH", "DELETE"]),
                 Route("/vercel/{id:path}/stream", self._get_open_turn, methods=["GET"]),
@@ -196,6 +199,12 @@ class App:
         handler, body = await self._read(request, Chunks)
         return await handler.answer(read_answer(request.path_params["id"], body))
 
+    async def _get_approvals(self, request: Request) -> Response:
+        return await self._approvals(request, await self._caller(request)).page()
+
+    def _approvals(self, request: Request, caller: str) -> Approvals:
+        return Approvals(self._config, self._runs, request, caller)
+
     async def _read(self, request: Request, kind: type[FrontEnd]) -> tuple[Handler, object]:
         config = self._config
         owner, settings = await config.settings_for(request)
@@ -215,17 +224,18 @@ class App:
     # Routes for the owner of a thread
 
     async def _get_threads(self, request: Request) -> Response:
-        if not (owner := await self._caller(request, "threads")):
-            raise HTTPException(403, thread_routes.EVERYBODY)
+        require_named(owner := await self._caller(request, "threads"), "threads")
         return await thread_routes.list_threads(self._runs.threads(owner), request)
 
     async def _on_thread(self, request: Request) -> Response:
-        threads = self._runs.threads(await self._caller(request, "threads"))
+        threads = self._runs.threads(owner := await self._caller(request, "threads"))
         if request.method == "PATCH":
             return await thread_routes.rename_thread(threads, request, await self._body(request))
         if request.method == "DELETE":
             return await thread_routes.delete_thread(threads, request)
-        return await thread_routes.get_thread(threads, request)
+        thread = await thread_routes.read_thread(threads, request)
+        await self._approvals(request, owner).mark(thread["turns"])
+        return json_response(thread)
 
     async def _get_open_turn(self, request: Request) -> Response:
         owner, settings = await self._config.settings_for(request)
@@ -258,6 +268,7 @@ class App:
 
     async def _get_run(self, request: Request) -> Response:
         run = await self._find(request)
+        await self._approvals(request, run.row.owner).mark([run.summary])
         return json_response({"id": run.row.id, **run.summary})
 
     async def _delete_run(self, request: Request) -> Response:

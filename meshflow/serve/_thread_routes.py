@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -13,17 +13,13 @@ from starlette.responses import Response
 
 from meshflow._util import checks
 from meshflow.serve._frontends.front_end import converted, reading
+from meshflow.serve._web.listing import page_limit
 from meshflow.serve._web.response import json_response
 
 if TYPE_CHECKING:
     from meshflow._runs.threads import Threads
 
-THREADS_PER_PAGE, TURNS_PER_PAGE, LARGEST_PAGE = 50, 100, 1000
-
-EVERYBODY = (
-    'the owner "" is everybody, and may not list threads: '
-    "have prepare give each caller an owner, or serve with --owner NAME"
-)
+THREADS_PER_PAGE, TURNS_PER_PAGE = 50, 100
 
 
 class _Changes(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,15 +34,15 @@ async def list_threads(threads: Threads, request: Request) -> Response:
             before = float(text)
         if math.isnan(before):
             raise HTTPException(422, "`before` must be the `next` of an earlier page")
-    return json_response(await threads.list(_limit(request, THREADS_PER_PAGE), before))
+    return json_response(await threads.list(page_limit(request, THREADS_PER_PAGE), before))
 
 
-async def get_thread(threads: Threads, request: Request) -> Response:
+async def read_thread(threads: Threads, request: Request) -> dict[str, Any]:
     with reading("before"):
         text = request.query_params.get("before", "").strip()
         before = checks.identifier("it", text) if text else None
-    limit = _limit(request, TURNS_PER_PAGE)
-    return json_response(await threads.get(thread_id(request), limit, before))
+    limit = page_limit(request, TURNS_PER_PAGE)
+    return await threads.get(thread_id(request), limit, before)
 
 
 async def rename_thread(threads: Threads, request: Request, body: object) -> Response:
@@ -65,10 +61,3 @@ def thread_id(request: Request) -> str:
         return checks.identifier("a thread's id", request.path_params["id"])
     except ValueError as error:
         raise HTTPException(422, str(error)) from None
-
-
-def _limit(request: Request, usual: int) -> int:
-    text = request.query_params.get("limit", "").strip() or str(usual)
-    if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= LARGEST_PAGE):
-        raise HTTPException(422, f"`limit` must be a whole number from 1 to {LARGEST_PAGE}")
-    return int(text)

@@ -112,7 +112,12 @@ def test_runs_lists_shows_answers_and_forgets(meshflow, monkeypatch):
         assert one["pending"][0]["tool"] == "send" and one["usage"]["requests"] == 1
     assert json.loads(meshflow("runs show two --json")[1]) == {**two, "task": "Hello"}
 
+    waiting = map(json.loads, meshflow("runs waiting --json")[1].splitlines())
+    assert [(call["run_id"], call["tool"]) for call in waiting] == [("one", "send"), ("two", "ask")]
+    assert meshflow("runs waiting --owner ann")[1] == ""
+
     shown = meshflow("runs show two")[1]
+    assert commands(meshflow("runs waiting")[1])[2:] == commands(shown)
     assert 'curious asks {"question": "How many?"}' in shown and "task     Hello" in shown
     assert meshflow(commands(shown)[0].replace("JSON", "'[3]'"))[0] == 0
     assert "[3]" in meshflow("run --target desk:curious --run-id two")[1]

@@ -26,6 +26,7 @@ def test_a_background_run_pauses_and_goes_on_after_its_verdict(serve, server, jo
     run_id = http.start()
     first = http.log(run_id)
     (call,) = http.once(run_id, "paused")["pending"]
+    assert call.pop("may_answer") is True
     assert (first.status, first.chunks[-1].metadata["pending"]) == ("paused", [call])
     assert (call["tool"], call["arguments"]) == ("refund", '{"cents": 900}')
 
@@ -66,7 +67,8 @@ def test_may_answer_alone_decides_who_answers(serve, journal, shop):
     asked = []
 
     async def may_answer(request, owner, call):
-        asked.append((owner, call.name, call.args))
+        if request.method == "POST":
+            asked.append((owner, call.name, call.args))
         return {"boss": True, "eve": "no, never"}.get(request.headers.get("x-user"), False)
 
     settings = shop.settings() | {"may_answer": may_answer}

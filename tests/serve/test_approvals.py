@@ -1,10 +1,13 @@
 """Edits over HTTP, and the list of the calls that wait."""
 
-import pytest
+from functools import partial
 
-from meshflow import Agent, Flow, tool
+import pytest
+from starlette.exceptions import HTTPException
+
+from meshflow import Agent, Flow, ToolCall, tool
 from tests.serve.desk import open_desk
-from tests.serve.shop import Play, refund, user_of
+from tests.serve.shop import Play, on_each_database, refund, user_of
 from tests.support.steering import until
 
 pytestmark = pytest.mark.anyio
@@ -70,3 +73,57 @@ async def test_within_a_flow_the_run_refuses_any_number_of_misfits(shop, journal
         await edit(ann, run, {"cents": 60})
         await ann.once(run["id"], "completed")
     assert shop.refunds == [60]
+
+
+@on_each_database
+async def test_a_manager_finds_what_they_may_answer_even_in_a_run_at_work(shop, journal):
+    def may_answer(request, owner, call):
+        if user_of(request) == "mallory":
+            raise HTTPException(401)
+        return user_of(request) == "boss" and owner != "cy"
+
+    async def listed(user="boss", query=""):
+        return (await ann.named(user).call("GET", f"/approvals{query}")).json
+
+    async with open_desk(
+        clerk(shop, ToolCall("look_up")), journal=journal, may_answer=may_answer
+    ) as ann:
+        runs = {}
+        for name in ("ann", "cy", "bob", "dan"):
+            runs[name] = await ann.named(name).start(f"refund {name}")
+            await until(partial(journal.waiting, name))
+        first = await listed(query="?limit=2")
+        rest = await listed(query=f"?limit=2&after={first['next']}")
+        found = [*first["approvals"], *rest["approvals"]]
+        assert [(each["run_id"], each["owner"], each["task"]) for each in found] == [
+            (runs[name], name, f"refund {name}") for name in ("ann", "bob", "dan")
+        ]
+        assert rest["next"] is None and (found[0]["thread"], found[0]["tool"]) == ("t", "refund")
+        assert await listed("ann") == await listed("mallory") == {"approvals": [], "next": None}
+        assert "`after` must be" in (await listed(query="?after=x"))["detail"]
+        assert "everybody" in (await listed(""))["detail"]
+
+        await ann.named("bob").call("DELETE", f"/runs/{runs['bob']}")
+        await edit(ann, {"id": runs["ann"], "pending": found}, None)
+        assert [each["owner"] for each in (await listed())["approvals"]] == ["dan"]
+        (cys,) = await journal.waiting(limit=1)
+        (dans,) = await journal.waiting(after=cys)
+        assert (cys.owner, cys.thread, dans.run_id) == ("cy", "t", runs["dan"])
+        shop.gate.set()
+
+
+async def test_pending_says_whether_the_caller_may_answer(shop, journal):
+    async with open_desk(clerk(shop), journal=journal, may_answer=up_to_100) as ann:
+        for customer, may in ((ann, False), (ann.named("boss"), True)):
+            run, (turn,) = await paused(customer), await customer.turns("paused")
+            assert run["pending"] == turn["pending"] and run["pending"][0]["may_answer"] is may
+
+
+async def test_an_app_lists_neither_another_nodes_calls_nor_any_without_may_answer(shop, journal):
+    await clerk(shop).run("go", journal=journal, run_id="own", owner="ann")
+    async with open_desk(shop.clerk("other"), journal=journal, may_answer=None) as ann:
+        await paused(ann)
+        assert (await ann.call("GET", "/approvals")).status == 403
+    async with open_desk(clerk(shop), journal=journal) as ann:
+        assert (await ann.call("GET", "/approvals")).json["approvals"] == []
+    assert [call.thread for call in await journal.waiting("ann")] == [None, "t"]
