@@ -12,10 +12,10 @@ ROOT = Path(__file__).parent.parent
 
 PUBLIC = {
     "meshflow": """
-        Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage Connections Crew Deny
-        File Flow FlowContext GroupChat GroupChatManager MeshflowError Message ModelError Node
-        OutputError Result RunEnded RunOptions RunTimeout Stream StreamChunk Task Team ToolCall
-        ToolContext ToolError Usage tool
+        Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage Connections
+        Crew Deny File Flow FlowContext GroupChat GroupChatManager MeshflowError Message ModelError
+        Node OutputError Result RunEnded RunOptions RunTimeout Stream StreamChunk Task Team ToolCall
+        ToolContext ToolError Toolset Usage tool
     """,
     "meshflow.models": """
         AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply

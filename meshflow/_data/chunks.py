@@ -15,6 +15,9 @@ from meshflow._util import checks
 Cause = Literal["denied", "withdrawn", "interrupted", "error"]
 """Why a tool call has failed."""
 
+BETWEEN_REPLIES = ("tool_call", "message", "results_read")
+"""After a chunk of one of these kinds, a node's next token belongs to another reply."""
+
 
 @attrs.frozen(weakref_slot=False)
 class StreamChunk:

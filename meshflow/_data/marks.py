@@ -54,7 +54,7 @@ def with_mark(opaque: dict[str, Any], name: str, value: object) -> dict[str, Any
 
 
 def is_users(message: Message) -> bool:
-    return message.role == "user" and not mark_of(message, "relayed")
+    return message.role == "user" and not (message.call_id or mark_of(message, "relayed"))
 
 
 def task_position(messages: Sequence[Message]) -> int | None:

@@ -140,7 +140,8 @@ class Message(Picklable):
         content: Its text.
         sender: The node that wrote it, or the tool that returned it.
         tool_calls: On an `assistant` message, the calls that it makes.
-        call_id: On a `tool` message, the call that it answers.
+        call_id: On a `tool` message, the call that it answers. On a `user` message, the
+            background call whose result it holds.
         failed: On a `tool` message: the content says why there is no result.
         interrupted: On an `assistant` message: the reply was cut off, and this is how far it got.
         opaque: JSON-safe data that a provider wants back unchanged, under a key that names it.

@@ -79,11 +79,17 @@ def told(call: MadeCall, limit: int | None = None) -> Iterator[str]:
     if result is None:
         yield f"{name} was interrupted before it had a result; it may have had some effect"
         return
+    yield outcome_of(name, result, limit)
+
+
+def outcome_of(name: str, result: Message, limit: int | None = None) -> str:
     text, outcome = result.content[:limit], "failed" if result.failed else "returned"
-    left_out = len(result.content) - len(text)
-    yield f"{name} {outcome}: {quoted(text)}" + f" and {left_out:,} more characters" * bool(
-        left_out
+    rest = (
+        f" and {left_out:,} more characters"
+        if (left_out := len(result.content) - len(text))
+        else ""
     )
+    return f"{name} {outcome}: {quoted(text)}{rest}"
 
 
 def as_lines(parts: Sequence[str]) -> str:

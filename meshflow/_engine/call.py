@@ -251,7 +251,7 @@ class Call:
         for call in self._listeners():
             # A model wrote any task beneath a tool call. That may contain an outer task, such as
             # a user's "ok", by chance, so from there upwards only an exact match counts.
-            is_by_a_model |= call is not self and bool(call.messages[-1].tool_calls)
+            is_by_a_model |= any(k.startswith("call ") for k in self.address[len(call.address) :])
             task = call.task.strip().casefold()
             call.task_is_blocked |= task == blocked or (task in blocked and not is_by_a_model)
 
@@ -335,4 +335,4 @@ class Call:
 
 
 def _is_tool_use(message: Message) -> bool:
-    return message.role == "tool" or bool(message.tool_calls)
+    return message.role == "tool" or bool(message.tool_calls or message.call_id)

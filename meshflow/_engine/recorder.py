@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
@@ -84,6 +84,10 @@ class RunRecorder:
 
     def review(self) -> None:
         """Wake the tasks whose wait is over, after a stop or news from the journal."""
+
+    def idle(self, is_over: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Within the block the task waits for others of the run, and so is not at work."""
+        return nullcontext()
 
     def suspend(self, run: Run) -> None:
         raise RuntimeError("only a run with a journal= can be suspended; use cancel()")

@@ -21,12 +21,12 @@ from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._nodes.node import AgentMap, Node, start
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._nodes.suspects import FilterMemory
+from meshflow._nodes.toolsets import known_tools
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 from meshflow.models._base import Model
 from meshflow.models._names import check_model
-from meshflow.tools._base import Tool, ToolProvider, by_name
-from meshflow.tools._function import tool
+from meshflow.tools._base import Tool, by_name
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -55,7 +55,7 @@ class Agent(Node[T_co]):
         instructions: Its system message, or a function of an `AgentContext` that returns it. That
             may be plain or async, and is called once for each task.
         description: What it is good for, as told to a model that chooses between nodes.
-        tools: Typed functions, what `tool()` makes, nodes and MCP servers.
+        tools: Typed functions, what `tool()` makes, nodes, MCP servers and `Toolset`s.
         output_type: The type that its last reply must fit, which becomes `Result.value`.
         validate: A function of an `AgentContext` and the value, or the text if there is no
             `output_type`. It may be plain or async, and raises `OutputError` to refuse the reply.
@@ -95,8 +95,7 @@ class Agent(Node[T_co]):
 
     @_own_tools.default
     def _make_tools(self) -> dict[str, Tool]:
-        given = (each for each in self.tools if not isinstance(each, ToolProvider))
-        return by_name(each if isinstance(each, Tool) else tool(each) for each in given)
+        return by_name(known_tools(self.tools))
 
     @_helpers.default
     def _gather_agents(self) -> AgentMap:

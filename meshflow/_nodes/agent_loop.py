@@ -22,7 +22,9 @@ from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
 from meshflow._nodes.middleware import MessageChecks, message_guards, showing_of
 from meshflow._nodes.suspects import FilterMemory, Suspects
+from meshflow._nodes.toolsets import AgentTools
 from meshflow._nodes.views import as_handed_to, as_history_of
+from meshflow._steps.background import Background
 from meshflow._steps.listener import Dropped, Listener
 from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.pending_call import PendingCall
@@ -34,7 +36,7 @@ from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Model, Reply, Request
 from meshflow.models._billing import takes_schemas
-from meshflow.tools._base import Tool, ToolProvider, by_name, checked_choice, tools_of
+from meshflow.tools._base import Tool, checked_choice
 
 if TYPE_CHECKING:
     from meshflow._nodes.agent import Agent
@@ -79,9 +81,6 @@ class AgentLoop:
         self._shape = shape_of(assignment.output_type)
         self._middleware: tuple[Any, ...] = (*ctx.settings.middleware, *agent.middleware)
         self._showing = showing_of(ctx.settings.middleware, agent.middleware, self._check)
-        self._tools = by_name([*own_tools.values(), *assignment.tools])
-        self._providers = [each for each in agent.tools if isinstance(each, ToolProvider)]
-        """Those whose tools are not in `_tools` yet."""
         self._filter_memory = filter_memory
         self._suspects: Suspects | None = None
         self._state: dict[Any, Any] = {}
@@ -92,10 +91,20 @@ class AgentLoop:
         """A final tool's call, while its result stands in for the model's reply."""
         self._round: ToolRound | None = None
         self._listener = Listener(ctx, node, assignment.conversation or ctx.history)
+        self._background = Background(ctx, node, self._listener)
+        known = (*own_tools.values(), *assignment.tools)
+        self._tools = AgentTools(ctx, known, agent.tools, self._background, self._call_function)
         if agent.middleware and ctx.settings.reads_messages and not self._is_helper:
             ctx.inbox.guards.update(message_guards(agent.middleware))
 
     async def run(self) -> Result[Any]:
+        try:
+            async with self._background:
+                return await self._run()
+        finally:
+            del self._tools  # which refers back to this
+
+    async def _run(self) -> Result[Any]:
         retries = 0
         while True:
             writer, reply = await self._next_reply()
@@ -129,15 +138,9 @@ class AgentLoop:
 
     # Before the first step that is not in a journal
 
-    async def _list_tools(self) -> None:
-        while self._providers:
-            listed = await tools_of(self._providers.pop(0), self._ctx.resource)
-            self._tools = by_name([*self._tools.values(), *listed])
-
     async def _make_opening(self) -> Request:
         """What every request begins with."""
-        await self._list_tools()
-        tools = self._tools
+        tools = self._tools.named
         agent, ctx, schema = self._agent, self._ctx, self._assignment.schema_hint
         choice = agent.tool_choice and checked_choice(agent.name, agent.tool_choice, tools)
         if callable(instructions := agent.instructions):
@@ -159,7 +162,6 @@ class AgentLoop:
             messages = (Message("system", text), *messages)
         return Request(
             messages,
-            tools=tuple(tool.spec for tool in tools.values()),
             output_schema=schema,
             tool_choice=choice,
             parallel_tools=agent.parallel_tools,
@@ -169,6 +171,9 @@ class AgentLoop:
 
     async def _ask(self, writer: ReplyWriter, needs_news: bool) -> Reply:
         """Ask again without a part of the history, for as long as that may cure a refusal."""
+        if self._final_call is None or not self._tools.is_gathered:
+            await self._tools.gather()
+        self._background.read(self._reply_number)
         if (suspects := self._suspects) is None:
             suspects = self._suspects = Suspects(await self._make_opening(), self._filter_memory)
         with closing(writer):
@@ -210,6 +215,7 @@ class AgentLoop:
         request = attrs.evolve(
             opening,
             messages=listener.conversation(opening.messages),
+            tools=self._tools.specs,
             tool_choice=opening.tool_choice if self._reply_number == 1 else None,
         )
         step = Step(ctx, self._reply_keys, self._node.parts)
@@ -225,7 +231,8 @@ class AgentLoop:
         await listener.accept()  # middleware may have replied by itself
         if (showing := self._showing) is None:
             return reply
-        calls = [await showing.call(c, is_known=c.name in self._tools) for c in reply.tool_calls]
+        known = self._tools.named
+        calls = [await showing.call(c, is_known=c.name in known) for c in reply.tool_calls]
         return attrs.evolve(reply, tool_calls=calls)
 
     async def _next_reply(self, *, needs_news: bool = False) -> tuple[ReplyWriter, Reply]:
@@ -236,7 +243,12 @@ class AgentLoop:
         if self._is_replayed:
             if self._round is not None:
                 self._round.settle_answer()
+            await self._background.replay(self._reply_number)
             self._listener.replay(self._reply_number)
+        elif self._background.unread and self._steps >= self._agent.max_steps:
+            await self._background.wait_for_all()
+        elif self._background.unread and needs_news:
+            await self._background.wait_for_next()
         try:
             ask = partial(self._ask, writer, needs_news)
             reply: Reply = await ctx.recorder.reply(self._reply_keys, writer, ask)
@@ -257,20 +269,23 @@ class AgentLoop:
         return writer, reply
 
     async def _reply_again(self) -> tuple[ReplyWriter, Reply] | None:
-        """If a message has come since the reply that would be the answer, another follows that."""
-        if not await self._is_followed():
-            return None
-        before = self._reply_number, self._steps, self._final_call
-        self._reply_number, self._steps, self._final_call = before[0] + 1, before[1] + 1, None
-        try:
-            return await self._next_reply(needs_news=True)
-        except _NothingNew:
-            self._listener.forget(self._reply_number)
-            self._reply_number, self._steps, self._final_call = before
-            return None
+        """A reply is not the answer if a message has come since, or a call's result is to come."""
+        while await self._is_followed():
+            before = self._reply_number, self._steps, self._final_call
+            self._reply_number, self._steps, self._final_call = before[0] + 1, before[1] + 1, None
+            try:
+                return await self._next_reply(needs_news=True)
+            except _NothingNew:
+                self._listener.forget(self._reply_number)
+                self._reply_number, self._steps, self._final_call = before
+                if not self._background.unread:
+                    break
+        return None
 
     async def _is_followed(self) -> bool:
         recorder, number = self._ctx.recorder, self._reply_number
+        if self._background.unread:
+            return True
         if self._is_replayed:
             if recorder.get(f"reply {number} / verdict") is not None:
                 return False
@@ -283,20 +298,27 @@ class AgentLoop:
     async def _run_calls(self, reply: Reply) -> PendingCall | None:
         """Returns the call that ends the agent's turn, if one does."""
         agent, ctx, is_models = self._agent, self._ctx, self._final_call is None
-        if self._providers and not ctx.recorder.has_results(
-            self._reply_keys, len(reply.tool_calls)
-        ):
-            await self._list_tools()
-        tools = self._tools
+        keys, count = self._reply_keys, len(reply.tool_calls)
+        if not (self._tools.is_gathered or ctx.recorder.has_results(keys, count)):
+            await self._tools.gather()
+        tools = self._tools.named
         is_last_step = self._steps == agent.max_steps
         called = (tools[call.name] for call in reply.tool_calls if call.name in tools)
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
             refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
         else:
             self._round = ToolRound(
-                ctx, self._node, self._middleware, self._showing, self._listener, ToolCallHost
+                ctx,
+                self._node,
+                self._middleware,
+                self._showing,
+                self._listener,
+                self._background,
+                ToolCallHost,
+                is_replayed=self._is_replayed,
+                is_last=is_last_step,
             )
-            last = await self._round.answer(self._reply_keys, reply, tools, agent.parallel_tools)
+            last = await self._round.answer(keys, reply, tools, agent.parallel_tools)
             if last is None or not is_models:
                 self._steps += 1
             if last is not None or not is_last_step:

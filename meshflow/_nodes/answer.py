@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import BETWEEN_REPLIES, StreamChunk
 
 
 class AnswerText:
@@ -26,7 +26,7 @@ class AnswerText:
             if kind == "token":
                 self._live_length += len(chunk.content)
                 return self._next(chunk.content)
-            if kind in ("tool_call", "message"):
+            if kind in BETWEEN_REPLIES:
                 self._is_between = self._is_one_text and bool(self._last)
             elif kind in ("node_end", "task_end"):
                 self._is_shown = chunk.metadata["finish_reason"] != "handoff"

@@ -37,7 +37,7 @@ def node_tool(
 
         async def act(site: CallSite) -> str:
             return await delegate(
-                partial(site.call_child, node.name, body, task, files=(), kind=kind)
+                partial(site.call_child, node.name, body, task, files=site.files, kind=kind)
             )
 
         return act

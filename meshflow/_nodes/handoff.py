@@ -64,7 +64,7 @@ def _holder(history: Sequence[Message], names: Collection[str]) -> str | None:
     for message in reversed(history):
         if message.role == "tool" and not message.failed:
             succeeded.add(message.call_id)
-        elif message.role == "user" and has_replies:
+        elif message.role == "user" and not message.call_id and has_replies:
             break
         elif message.role == "assistant" and message.sender in names:
             # A stranger has written since. That is a sub-agent only if this reply made calls.

@@ -8,7 +8,7 @@ from typing import Any
 
 import jiter
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import BETWEEN_REPLIES, StreamChunk
 from meshflow._data.results import FINISHED, Result
 from meshflow._engine.reader import NONE_ITEM
 
@@ -44,11 +44,7 @@ class Snapshots:
         if chunk.node_id == 1:
             if chunk.kind == "token":
                 return self._add(chunk.content)
-            if chunk.kind in (
-                "reset",
-                "tool_call",
-                "message",
-            ):  # what came before was not the answer
+            if chunk.kind == "reset" or chunk.kind in BETWEEN_REPLIES:  # that was not the answer
                 self._start_again()
         elif chunk.kind == "done":
             result = self._result()

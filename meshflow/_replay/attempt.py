@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -261,17 +261,25 @@ class Attempt(RunRecorder):
     async def wait_until(self, is_over: Callable[[], bool]) -> None:
         """Wait for something from outside the run, and let the run pause meanwhile."""
         if not (is_over() or self.run.is_stopping()):
-            activity = current_activity() or self._activity
-            self._waiters.add(waiter := _Waiter(is_over))
-            activity.add(-1, 1)
-            try:
+            with self._not_at_work(waiter := _Waiter(is_over), waiting=1):
                 await waiter.woken.wait()
-            finally:
-                activity.add(1, -1)
-                self._waiters.remove(waiter)
         await self.run.raise_if_stopped()
         if not is_over():
             raise Unwinding
+
+    def idle(self, is_over: Callable[[], bool]) -> AbstractContextManager[None]:
+        return self._not_at_work(_Waiter(is_over), waiting=0)
+
+    @contextmanager
+    def _not_at_work(self, waiter: _Waiter, *, waiting: int) -> Iterator[None]:
+        activity = current_activity() or self._activity
+        self._waiters.add(waiter)
+        activity.add(-1, waiting)
+        try:
+            yield
+        finally:
+            activity.add(1, -waiting)
+            self._waiters.remove(waiter)
 
     def review(self) -> None:
         if not self._is_at_work:

@@ -113,7 +113,7 @@ def _notes_of(transcript: Sequence[Message], sender: str) -> list[Message]:
 
 def _meanwhile(transcript: Sequence[Message]) -> Message:
     lines, results = [_MEANWHILE], {message.call_id: message for message in transcript}
-    for message in (message for message in transcript if message.role != "tool"):
+    for message in (message for message in transcript if not message.call_id):
         who = "The user" if message.role == "user" else message.sender
         if noted_id(message) is not None:
             lines += message.content.splitlines()[1:]

@@ -28,7 +28,7 @@ from meshflow._replay.arguments import differ
 from meshflow._replay.contents import Keys
 from meshflow._replay.fingerprints import Fingerprint, Identity, fingerprint
 from meshflow._replay.playback import STARTS
-from meshflow._replay.saved_run import SavedNode
+from meshflow._replay.saved_run import STARTED, SavedNode
 from meshflow._replay.saved_steps import SavedCall, saved_or_new_reply
 from meshflow._replay.user_calls import saved_user_calls
 from meshflow._replay.user_steps import UserCode
@@ -318,7 +318,9 @@ class Record(Recorder):
     def _is_new_work(self, call: PendingCall) -> bool:
         contents, number = self.attempt.contents, self.number
         has_begun = number is not None and contents.beneath_step(number, call.keys)
-        return not (call.transfers_to or has_begun or self.get(" / ".join(call.keys)))
+        key = " / ".join(call.keys)
+        is_started = self.get(f"{key} / {STARTED}") is not None
+        return not (call.transfers_to or has_begun or is_started or self.get(key))
 
     def has_results(self, keys: Keys, count: int) -> bool:
         names = (" / ".join((*keys, f"call {number}")) for number in range(count))

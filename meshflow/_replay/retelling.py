@@ -126,6 +126,8 @@ class Retelling:
     def _reply(
         self, node: SavedNode, reply: SavedReply, voice: StreamChunk, is_quiet: bool
     ) -> None:
+        if reply.results and not is_quiet:
+            self._send(voice, "results_read", "", call_ids=reply.results)
         for number, message in () if is_quiet else reply.read.items():
             self._send(voice, "message", message.content, **about_message(number, message))
         self._play(reply.entry.get("branches", ()), voice, is_quiet)

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.background import result_message, started_message
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
@@ -23,6 +24,8 @@ WAITS = (
     "not run yet: this call waits for a person's answer, and its own turn goes on once that is "
     "given; do not make it again"
 )
+STARTED = "background"
+"""Beneath a call's key, this entry says that the model was told of its start."""
 _GOES_ON = "not finished yet: this call goes on when its own turn does; do not make it again"
 _REFUSED = "not run: this call was denied or withdrawn, so its own turn will not run it"
 
@@ -40,6 +43,7 @@ class SavedTool:
     so_far: Message | None
     """In a paused turn, this stands in for a result that is yet to come."""
     waits: bool
+    is_started: bool
 
     @property
     def has_begun(self) -> bool:
@@ -61,6 +65,8 @@ class SavedReply:
     """What the model was told, if the reply was refused as an answer."""
     read: dict[int, Message]
     """The messages to the run that the agent read before it, by number."""
+    results: list[str]
+    """The ids of the background calls whose results it read before those."""
 
 
 @attrs.frozen
@@ -107,7 +113,10 @@ class SavedNode:
             message = attrs.evolve(self.contents.load_message(entry["message"]), sender=self.name)
             tools = [self._tool(key, *each) for each in enumerate(message.tool_calls)]
             refusal = (self.get(f"{key} / verdict") or {}).get("value")
-            yield SavedReply(message, entry, tools, refusal and refusal[1], self._read(key))
+            results = (self.get(f"{key} / results") or {}).get("read", [])
+            yield SavedReply(
+                message, entry, tools, refusal and refusal[1], self._read(key), results
+            )
 
     def _read(self, reply: str) -> dict[int, Message]:
         numbers = (self.get(f"{reply} / inbox") or {}).get("read", ())
@@ -120,11 +129,12 @@ class SavedNode:
         result = self.contents.load_message(entry["message"]) if "message" in entry else None
         if result is None and (self.number, key) in self.refused:
             result = tool_message(request, _REFUSED, failed=True)
+        is_started = self.get(f"{key} / {STARTED}") is not None
         if self.waiting is None or result is not None:
-            return SavedTool(key, request, entry, beneath, result, None, False)
+            return SavedTool(key, request, entry, beneath, result, None, False, is_started)
         waits = (self.number, key) in self.waiting
         so_far = tool_message(request, WAITS if waits else _GOES_ON, failed=True)
-        return SavedTool(key, request, entry, beneath, None, so_far, waits)
+        return SavedTool(key, request, entry, beneath, None, so_far, waits, is_started)
 
     # What it amounts to
 
@@ -150,7 +160,9 @@ class SavedNode:
         if any("transfers_to" in tool.entry for tool in last.tools):
             return ""
         is_followed = last.correction is not None or self._read(f"reply {len(replies) + 1}")
-        return None if last.tools or is_followed else last.message.content
+        starts = sum(tool.is_started for reply in replies for tool in reply.tools)
+        has_unread = starts > sum(len(reply.results) for reply in replies)
+        return None if last.tools or is_followed or has_unread else last.message.content
 
     def text(self) -> str:
         """What its saved replies have sent."""
@@ -204,11 +216,17 @@ class SavedNode:
             yield Message("assistant", draft, self.name, interrupted=True)
 
     def _exchange(self) -> Iterator[Message]:
+        unread: dict[str, Message] = {}
         for reply in self.replies():
+            yield from map(unread.pop, reply.results)
             yield from reply.read.values()
             yield reply.message
-            yield from (tool.message for tool in reply.tools)
+            for tool in reply.tools:
+                if tool.is_started:
+                    unread[tool.request.id] = result_message(tool.request, tool.message)
+                yield started_message(tool.request) if tool.is_started else tool.message
             if reply.correction is not None:
                 yield Message("user", reply.correction)
+        yield from unread.values()
         if text := self.unsaved_text():
             yield Message("assistant", text, self.name, interrupted=True)

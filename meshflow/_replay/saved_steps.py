@@ -13,7 +13,7 @@ from meshflow._data.messages import Message
 from meshflow._engine.recorder import Address
 from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
-from meshflow._replay.saved_run import INTERRUPTED
+from meshflow._replay.saved_run import INTERRUPTED, STARTED
 from meshflow._steps.pending_call import CallRecorder, PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow.models._base import Reply
@@ -68,6 +68,9 @@ class SavedCall(CallRecorder):
         self.has_result = self._saved is not None and "message" in self._saved
         beneath = self._attempt.contents.beneath_step(record.number, call.keys)
         self.has_begun = self._saved is not None or bool(beneath)
+        # What the model was told stands, whatever a deploy has made of the tool.
+        call.is_started = record.get(f"{self._name} / {STARTED}") is not None
+        call.is_background = call.is_started or (call.is_background and not self.has_begun)
         self._skipped: list[playback.Branch] = []
         question = self._attempt.questions.get(self._key)
         was_asked, call.edit_error = question is not None, question.edit_error if question else ""
@@ -79,7 +82,9 @@ class SavedCall(CallRecorder):
             if self._saved is not None and (call.is_node or not call.may_repeat):
                 call.action, call.refusal = ToolError(INTERRUPTED), "interrupted"
         self._may_run = not (self.has_result or isinstance(call.action, Exception))
-        call.needs_approval = was_asked or (call.needs_approval and self._may_run)
+        call.needs_approval = was_asked or (
+            call.needs_approval and self._may_run and not call.is_started
+        )
 
     def _check_what_ran_beneath(self, number: int) -> None:
         """A node's steps and those of a function's nodes have different addresses."""
@@ -137,6 +142,18 @@ class SavedCall(CallRecorder):
         calls = [request if each.id == request.id else each for each in reply.tool_calls]
         message = contents.save_message(attrs.evolve(reply, tool_calls=calls))
         self._record.put(key, saved | {"message": message})
+
+    # In the background
+
+    def save_start(self) -> None:
+        self._attempt.lease.fence()
+        self._record.put(f"{self._name} / {STARTED}", {})
+
+    def save_stop(self) -> None:
+        """Queue the result as it stands. The call replaces that once it has unwound."""
+        self._withdraw_questions()
+        message = self._attempt.contents.save_message(self._call.result)
+        self._record.put(self._name, {"message": message, "cause": self._call.cause})
 
     # Running it
 
@@ -210,7 +227,12 @@ class SavedCall(CallRecorder):
             saved["final"] = (
                 "text" if isinstance(call.value, str) else "model" if is_model else "json"
             )
-        attempt.questions.close(self._key)
-        for child in children:
-            child.withdraw_questions()
+        self._withdraw_questions()
         await record.save(self._name, saved)
+
+    def _withdraw_questions(self) -> None:
+        """Close the call's own question and those beneath it, whichever attempt asked them."""
+        contents, questions = self._attempt.contents, self._attempt.questions
+        questions.close(self._key)
+        if beneath := set(contents.beneath_step(self._key[0], self._call.keys)):
+            questions.withdraw(lambda key: not beneath.isdisjoint(contents.lineage(key[0])))

@@ -36,9 +36,10 @@ class SavedStream:
             self._replies.pop(chunk.node_id, []).clear()
         elif chunk.kind not in ("reasoning", "progress", "request_failed"):
             self._items.append((chunk, parts := [chunk.content]))
-            self._replies.pop(chunk.node_id, None)
             if chunk.is_token:
                 self._replies[chunk.node_id] = parts
+            elif chunk.kind != "tool_result":  # that of a background call comes at any time
+                self._replies.pop(chunk.node_id, None)
 
     def open_reply(self, node_id: int) -> str:
         """Returns what a node has written since its last chunk of another kind."""

@@ -22,7 +22,8 @@ async def apply_rule(ctx: NodeContext, call: PendingCall) -> None:
     """Ask the tool's `needs_approval` function, unless an earlier attempt acted on its answer."""
     if call.tool is None or not callable(rule := call.tool.needs_approval):
         return
-    if call.needs_approval or call.recorder.has_begun or isinstance(call.action, Exception):
+    is_decided = call.needs_approval or call.is_started or call.recorder.has_begun
+    if is_decided or isinstance(call.action, Exception):
         return
     try:
         with Step(ctx, call.keys):

@@ -49,6 +49,11 @@ class Listener:
     async def has_news(self) -> bool:
         if self._inbox.fetch is not None:
             await self._inbox.fetch()
+        return self.has_unread
+
+    @property
+    def has_unread(self) -> bool:
+        """Like `has_news`, but of the messages that this process knows of."""
         return bool(self._news())
 
     # For its tool calls

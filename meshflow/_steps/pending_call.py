@@ -44,6 +44,12 @@ class CallRecorder:
     def save_edit(self) -> None:
         """The call has an approver's arguments now."""
 
+    def save_start(self) -> None:
+        """The model is told that the call has started in the background."""
+
+    def save_stop(self) -> None:
+        """The model has stopped the call, so no resume may run it."""
+
     async def replay(self) -> None:
         """Play back what the call sent, if it `has_result`."""
 
@@ -89,6 +95,9 @@ class PendingCall:
         self.value: object = None
         """What the tool returned, without its files. Kept only for a final tool."""
         self.is_final = self.tool is not None and self.tool.final
+        self.is_background = self.tool is not None and self.tool.background
+        self.is_started = False
+        """The model has been told that the call works in the background."""
         self.may_have_acted = False
         self.has_result = False
         """Whether `result` is the call's own, and not what stands in for one."""
@@ -136,7 +145,7 @@ class PendingCall:
 
     async def require_still_wanted(self) -> None:
         """Withdraw the call if it has not begun, and a message has come since its reply."""
-        has_begun = self.may_have_acted or self.recorder.has_begun
+        has_begun = self.may_have_acted or self.is_started or self.recorder.has_begun
         if not has_begun and await self.listener.is_behind():
             raise self.withdrawn()
 

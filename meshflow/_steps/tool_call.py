@@ -37,7 +37,8 @@ async def call_tool(
                 raise call.action
             assert call.tool is not None
             await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
-            await require_approval(ctx, call)
+            if not call.is_started:
+                await require_approval(ctx, call)
             execution = _Execution(step, call, call.tool, call.action, host)
             run = partial(host.during, partial(execution.through, middleware))
             await call.recorder.around(run)
@@ -106,6 +107,7 @@ class _Execution:
         action = self._action if number == 1 else tool.prepare(call.request)
         quiet = call.showing is not None and call.showing.hides(tool.source)
         call_child = partial(ctx.call, (*call.keys, f"run {number}"), quiet=quiet)
+        files = ctx.files if tool.files else ()
         seconds = math.inf if tool.timeout is None else tool.timeout
         # Waiting for a thread is no part of the call, so it is neither timed nor shielded.
         async with WorkerThread(seconds) if tool.needs_thread else nullcontext() as thread:
@@ -114,7 +116,7 @@ class _Execution:
             call.stage, call.may_have_acted = "the tool", True
             call.fail("cancelled before it finished; it may have had some effect", "interrupted")
             with anyio.move_on_after(seconds, shield=tool.shield) as scope:
-                value = await action(CallSite(self._context, call_child, thread))
+                value = await action(CallSite(self._context, call_child, thread, files))
         if scope.cancelled_caught:
             raise ToolError(f"timed out after {seconds:g} s")
         if scope.cancel_called:  # it could not be interrupted, as a thread cannot

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 
+import anyio
 import attrs
 
+from meshflow._data.background import started_message
 from meshflow._data.chunks import result_metadata
 from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.marks import marked, shown_call, shown_message
@@ -14,11 +17,13 @@ from meshflow._data.notes import MadeCall
 from meshflow._data.pairing import edit_notice, tool_message
 from meshflow._engine.open_node import OpenNode
 from meshflow._engine.recorder import Address
-from meshflow._steps.approval import apply_rule
+from meshflow._steps.approval import apply_rule, require_approval
+from meshflow._steps.background import Background, Started
 from meshflow._steps.listener import Listener
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.settings import Layer, NodeContext
 from meshflow._steps.showing import Showing, as_shown
+from meshflow._steps.step import Step
 from meshflow._steps.tool_call import call_tool
 from meshflow.models._base import Reply
 from meshflow.tools._base import Tool
@@ -36,8 +41,12 @@ _CUT_SHORT = {
     "incomplete": "was cut short by the provider",
 }
 
+_TOO_EARLY = "not run: background calls have results to come; wait for those, or stop them, first"
+
 
 class ToolRound:
+    """`is_replayed` says that the journal had the reply, and `is_last` that no other may follow."""
+
     def __init__(
         self,
         ctx: NodeContext,
@@ -45,20 +54,25 @@ class ToolRound:
         middleware: Sequence[Layer],
         showing: Showing | None,
         listener: Listener,
+        background: Background,
         new_host: Callable[[NodeContext, OpenNode, PendingCall], CallHost],
+        *,
+        is_replayed: bool,
+        is_last: bool,
     ) -> None:
         self._ctx = ctx
         self._node = node
         self._middleware = middleware
         self._showing = showing
         self._listener = listener
+        self._background = background
         self._new_host = new_host
         self._answer: PendingCall | None = None
         """A final tool's call, until middleware has made a reply of its result."""
         self._announced: set[PendingCall] = set()
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
-        self._is_replayed = False
-        """The reply came from the journal."""
+        self._is_replayed = is_replayed
+        self._is_last = is_last
 
     async def answer(
         self, reply_keys: Address, reply: Reply, tools: Mapping[str, Tool], parallel: bool
@@ -80,8 +94,13 @@ class ToolRound:
                     call.action = ToolError(f"not run: the reply that made this call {cause}")
                 else:
                     call.check()
-            self._is_replayed = ctx.recorder.is_replaying
+                call.is_background &= not self._is_last
+            if self._background.unread or any(call.is_background for call in pending):
+                for call in (call for call in pending if call.tool and call.tool.ends_turn):
+                    call.action, call.needs_approval = ToolError(_TOO_EARLY), False
             ctx.recorder.tool_calls(pending)
+            if any(call.is_background for call in pending):
+                await self._background.open()
             for call in pending:
                 await apply_rule(ctx, call)
             await ctx.recorder.ask(pending, ctx.name, has_approver=ctx.settings.approve is not None)
@@ -105,8 +124,12 @@ class ToolRound:
         finally:
             if (as_run := tuple(call.request for call in pending)) != reply.tool_calls:
                 ctx.messages[-1] = attrs.evolve(ctx.messages[-1], tool_calls=as_run)
-            ctx.messages.extend(call.result for call in pending)
-            self._close([call for call in pending if call is not self._answer])
+            started = {call for call in pending if call.request.id in self._background.unread}
+            ctx.messages.extend(
+                started_message(call.request) if call in started else call.result
+                for call in pending
+            )
+            self._close([c for c in pending if c is not self._answer and c not in started])
 
     def _awaits_reply(self, call: PendingCall) -> bool:
         return bool(self._middleware) and call.is_final and not call.result.failed
@@ -167,8 +190,32 @@ class ToolRound:
             group.start_each(self._perform, calls)
 
     async def _perform(self, call: PendingCall) -> None:
+        if call.is_background and await self._may_start(call):
+            await self._background.start(Started(call, self._perform_within, self._close))
+        else:
+            await self._perform_within(call, None)
+
+    async def _may_start(self, call: PendingCall) -> bool:
+        """The agent waits for the approval. A call that lacks it fails like any other."""
+        if not (call.is_started or isinstance(call.action, Exception)):
+            try:
+                with Step(self._ctx, call.keys):
+                    await self._ctx.checkpoint()
+                    await require_approval(self._ctx, call)
+            except Exception as error:
+                call.action = error
+            else:
+                call.is_started = True
+                call.recorder.save_start()
+        return call.is_started
+
+    async def _perform_within(self, call: PendingCall, stop: anyio.CancelScope | None) -> None:
         host = self._new_host(self._ctx, self._node, call)
-        await call_tool(self._ctx, call, self._middleware, host)
+        with stop or nullcontext():
+            await call_tool(self._ctx, call, self._middleware, host)
+        if stop is not None and stop.cancelled_caught and not call.has_result:
+            call.has_result = True
+            await call.recorder.save_result()
         if call in self._announced and not self._awaits_reply(call):
             await self._ctx.wait_for_room()
             self._report(call)

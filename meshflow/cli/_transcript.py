@@ -74,6 +74,8 @@ class Section:
                 files = (f"[{f['name'] or f['media_type']}]" for f in metadata.get("files", ()))
                 result = " ".join([*files, content])
                 yield from self._note(f"{metadata.get('tool', '')} {verb}: {result}")
+            case "results_read" if self._mid_line:
+                yield from self._write("answer", "\n")
             case "reset":
                 yield from self._note(f"starts again: {metadata.get('reason', '')}")
                 yield from self._write("answer", content)

@@ -47,7 +47,7 @@ class Conversation:
         self._pinned: set[int] = set()
         """The units that stay whole wherever the cut is: the tasks, and what was `sent` since."""
         self._gather(request.messages, _position_of(task, request.messages), sent)
-        self._users = [i for i, unit in enumerate(self._units) if unit[0].role == "user"]
+        self._users = [i for i, unit in enumerate(self._units) if _opens_turn(unit[0])]
         self._sizes = [size_of(unit) for unit in self._units]
         self._fixed = attrs.evolve(request, messages=self._system).estimate() + 1
         self.least_size = self._fixed + sum(self._sizes[index] for index in self._pinned)
@@ -170,11 +170,15 @@ class Conversation:
         unit = self._units[index]
         if index in self._pinned or self._sizes[index] <= tokens:
             return unit
-        if is_latest or unit[0].role != "user":
+        if is_latest or not _opens_turn(unit[0]):
             return shortened(unit, tokens)
         # What a user wrote stays whole, unless it is huge and no summary would tell of it.
         is_huge = size_of([Message("user", unit[0].content)]) > (self._tokens - self._fixed) // 2
         return shortened(unit, tokens, keep_text=self._summarizes or not is_huge)
+
+
+def _opens_turn(message: Message) -> bool:
+    return message.role == "user" and not message.call_id
 
 
 def _position_of(task: str, messages: Sequence[Message]) -> int | None:

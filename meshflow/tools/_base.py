@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from meshflow._data.files import File
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._data.results import Result
 from meshflow._util import checks
@@ -32,6 +33,8 @@ class CallSite:
     """The calling agent's `Context.call`, with this call's keys filled in."""
     thread: WorkerThread | None
     """Set if the tool has `needs_thread`."""
+    files: tuple[File, ...] = ()
+    """Those of the calling agent's task, if the tool has `files`."""
 
 
 Action = Callable[[CallSite], Awaitable[object]]
@@ -54,6 +57,8 @@ class Tool:
     needs_approval: bool | ApprovalRule = attrs.field(default=False, kw_only=True)
     editable: bool = attrs.field(default=False, kw_only=True)
     idempotent: bool = attrs.field(default=False, kw_only=True)
+    background: bool = attrs.field(default=False, kw_only=True)
+    files: bool = attrs.field(default=False, kw_only=True)
     shield: bool = attrs.field(default=False, kw_only=True)
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
     final: bool = attrs.field(default=False, kw_only=True)
@@ -104,7 +109,7 @@ class ToolProvider(abc.ABC):
 
     @abc.abstractmethod
     async def _tools(self, resource: GetResource) -> Iterable[Tool]:
-        """Called each time that an agent starts."""
+        """Called before each request of an agent."""
 
 
 async def tools_of(provider: ToolProvider, resource: GetResource) -> Iterable[Tool]:

@@ -31,6 +31,8 @@ class _Settings(TypedDict, total=False):
     timeout: float | None
     needs_approval: bool | ApprovalRule
     editable: bool
+    background: bool
+    files: bool
     idempotent: bool
     shield: bool
     abandon_on_cancel: bool
@@ -50,6 +52,8 @@ def tool(
     timeout: float | None = None,
     needs_approval: bool | ApprovalRule = False,
     editable: bool = False,
+    background: bool = False,
+    files: bool = False,
     idempotent: bool = False,
     shield: bool = False,
     abandon_on_cancel: bool = False,
@@ -67,6 +71,8 @@ def tool(
         needs_approval: Each call waits for the run's `approve` or, with a journal, for a verdict.
             A function of a `ToolContext` and the `ToolCall`, plain or async, decides for each call.
         editable: An approver may give the call other arguments.
+        background: The agent goes on while a call works, and reads its result later.
+        files: A node gets the files that came with the calling agent's task.
         idempotent: A call that was interrupted may run again when the run is resumed.
         shield: A call that has started finishes despite a cancel.
         abandon_on_cancel: A cancel or timeout does not wait for a plain function's thread.
@@ -78,15 +84,21 @@ def tool(
     checks.flags(
         final=final,
         editable=editable,
+        background=background,
+        files=files,
         idempotent=idempotent,
         shield=shield,
         abandon_on_cancel=abandon_on_cancel,
     )
+    if background and final:
+        raise ValueError("an agent goes on from a background call, so that cannot be final")
 
     def make(fn: Any) -> Tool:
         if isinstance(fn, Tool):
             raise TypeError(f"{fn.spec.name} is a tool already; give all its settings at once")
         if not isinstance(fn, ToolSource):
+            if files:
+                raise TypeError("files= is for a node; a function can get files through its deps")
             # An approver reads the JSON itself, so there "3" must not pass for 3.
             made = _of_function(
                 fn,
@@ -110,6 +122,8 @@ def tool(
             timeout=timeout,
             needs_approval=needs_approval,
             editable=editable,
+            background=background,
+            files=files,
             idempotent=idempotent,
             shield=shield,
         )

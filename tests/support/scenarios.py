@@ -125,6 +125,22 @@ def guards(talker):
     return with_a_history
 
 
+def background(talker):
+    async def watch(ctx: ToolContext):
+        await ctx.progress("watching")
+        await ctx.run(talker.agent("d", 1, then=FOREVER), "x", quiet=True)
+
+    async def idle():
+        await anyio.sleep_forever()
+
+    calls = [ToolCall("c", {"task": "x"}), ToolCall("watch"), ToolCall("idle", id="i")]
+    replies = calls, ToolCall("stop_call", {"call_id": "i"}), "Waiting."
+    tools = [
+        tool(each, background=True) for each in (talker.agent("c", 1, then=FOREVER), watch, idle)
+    ]
+    return Team([scripted("a", *replies, tools=tools), talker.agent("never")])
+
+
 # Each with the number of chunks that it sends before it falls silent.
 SCENARIOS = {
     "teams": (teams, 19),
@@ -134,4 +150,5 @@ SCENARIOS = {
     "middleware": (middleware, 11),
     "handoff": (handoff, 15),
     "guards": (guards, 14),
+    "background": (background, 12),
 }

@@ -207,7 +207,7 @@ class Translator:
             case "tool_result", None:
                 caller = self._quiet_callers.pop(chunk.metadata["call_id"], _Speaker(None, ""))
                 yield self._result(caller, chunk)
-            case "message", _Speaker() as speaker:
+            case "message" | "results_read", _Speaker() as speaker:
                 yield from speaker.end_message()
             case "reset", _Speaker() as speaker:
                 yield from self._reset(speaker, len(chunk.content) - speaker.seen_length)

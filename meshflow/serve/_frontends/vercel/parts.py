@@ -92,7 +92,7 @@ class Translator:
         if chunk.kind == "reset" and self._answer.is_taken_back_by(chunk):
             raise TextTakenBack
         for kind, goes_on in (("reasoning", chunk.kind == "reasoning"), ("text", chunk.is_token)):
-            if not goes_on:
+            if not (goes_on or chunk.kind in ("tool_result", "progress")):  # a background call's
                 yield from self._end_part(kind, node)
         if text:
             yield from self._write("text", text, chunk)
@@ -107,6 +107,8 @@ class Translator:
                 yield from self._call(chunk)
             case "tool_result":
                 yield from self._result(chunk)
+            case "results_read":
+                self._is_step_over = not self._calls
             case "progress":
                 call_id = chunk.metadata["call_id"]
                 data = {
@@ -166,7 +168,7 @@ class Translator:
             yield from self._call(call)
         is_denied = call_id not in self._calls and self._is_denial(chunk)
         self._calls.discard(call_id)
-        self._is_step_over = not self._calls
+        self._is_step_over = not (self._calls or self._open)
         part: dict[str, Any] = {"toolCallId": call_id, "providerExecuted": True}
         if ours := {k: chunk.metadata[k] for k in ("files", "arguments") if k in chunk.metadata}:
             part["providerMetadata"] = {"meshflow": ours}

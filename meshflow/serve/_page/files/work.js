@@ -81,8 +81,13 @@ class Agent {
 
   write(type, text) {
     const last = this.parts.at(-1);
-    if (last?.type === type) last.text += text;
+    if (last?.type === type && !last.isWhole) last.text += text;
     else this.parts.push({ type, text, callsBefore: this.calls.length });
+  }
+
+  endReply() {
+    const last = this.parts.at(-1);
+    if (last?.type === "text") last.isWhole = true;
   }
 
   /** A `reset` keeps the first `length` characters, which are always whole replies. */
@@ -187,6 +192,9 @@ export class Work {
         break;
       case "reasoning":
         agent?.write("reasoning", content);
+        break;
+      case "results_read":
+        agent?.endReply();
         break;
       case "reset":
         agent?.takeBack(content.length, metadata.reason);
