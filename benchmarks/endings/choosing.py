@@ -1,4 +1,4 @@
-"""The options of both sweeps, and the order of their cases."""
+"""The options of the sweeps, and the order of their cases."""
 
 import argparse
 import itertools

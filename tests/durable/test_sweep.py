@@ -59,3 +59,18 @@ def test_the_sweep_of_a_thread_notices_a_product_that_is_broken(broken, ending, 
     options = "--break", broken, "--ending", ending, "--only", "after the effect ship 1"
     done = sweep(*options, module="benchmarks.endings.threads")
     assert done.returncode == 1 and fault in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.timeout(300)
+def test_no_ending_loses_or_repeats_a_background_call(location):
+    database = ["--postgres", location, "--seed", "1"] if location.startswith("postgresql") else []
+    done = sweep("--sample", "7", *database, module="benchmarks.endings.background")
+    assert done.returncode == 0 and " 0 failures" in done.stdout, done.stdout + done.stderr
+    assert int(re.search(r"(\d+) endings", done.stdout)[1]) >= 3
+
+
+@pytest.mark.timeout(120)
+def test_the_sweep_of_background_calls_notices_a_product_that_is_broken():
+    options = "--break", "starts", "--ending", "stop after a kill", "--only", "after the effect pay"
+    done = sweep(*options, module="benchmarks.endings.background")
+    assert done.returncode == 1 and " 1 failures" in done.stdout, done.stdout + done.stderr

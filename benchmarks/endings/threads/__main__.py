@@ -3,69 +3,10 @@
 It needs the `test` extra, and exits non-zero if any case goes wrong.
 """
 
-import multiprocessing
-import os
-import random
 import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from benchmarks.endings import choosing, witness
-from benchmarks.endings.judging import points_of
-from benchmarks.endings.sweep import Job
+from benchmarks.endings import two_processes
 from benchmarks.endings.threads import customer, judging
-from benchmarks.endings.witness import having
-
-PATIENCE = 60
-
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    [customer.__name__, "anyio._backends._asyncio", "anyio._backends._trio", "psycopg"]
-)
-
-
-def play(point, ending, backends, options):
-    """One process serves up to the ending, and if that is its end, another goes on."""
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "record")).touch()
-        place = options.postgres or str(Path(folder, "runs.db")), os.urandom(12).hex(), path, 0
-        for number, backend in enumerate(backends, 1):
-            armed = point if number == 1 else ""
-            job = Job(*place, number, "", armed, ending, customer.SIGNALS[ending], options.broken)
-            (process := _processes.Process(target=customer.run, args=(job, backend))).start()
-            process.join(PATIENCE)
-            process.kill()
-            if having(record := witness.read(path), "turns"):
-                break
-        return record
-
-
-def main():
-    options = choosing.parse_options(__doc__, customer.BREAKS, customer.SIGNALS)
-    started, random_ = time.monotonic(), random.Random(options.seed)
-
-    def try_case(case):
-        if faults := list(judging.faults(record := play(*case, options), case[1])):
-            print(case, *faults[:3], sep="\n    ", flush=True)
-        is_reached = any(event["ends"] for event in having(record, "point"))
-        return is_reached, len(having(record, "accepted")), bool(faults)
-
-    points = [p for p in points_of(play("", "kill", ["asyncio"], options)) if options.only in p]
-    cases = [
-        (*case, random_.choices(("asyncio", "trio"), k=2))
-        for case in choosing.pairs(points, options.ending, random_)
-    ][: options.sample]
-    with ThreadPoolExecutor(os.cpu_count() + 1) as pool:
-        reached, accepted, failures = zip(*pool.map(try_case, cases), strict=True)
-    print(
-        f"{len(points)} points, {sum(reached)} endings, {reached.count(False)} runs that missed "
-        f"their point, {sum(accepted)} messages accepted, {sum(failures)} failures, "
-        f"{time.monotonic() - started:.0f} s"
-    )
-    return any(failures)
-
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(two_processes.main(__doc__, customer, judging.faults))
