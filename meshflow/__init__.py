@@ -28,7 +28,7 @@ from meshflow._nodes.flow import Flow
 from meshflow._nodes.node import Node
 from meshflow._nodes.options import RunOptions
 from meshflow._nodes.team import Team
-from meshflow._nodes.toolsets import Toolset
+from meshflow._nodes.toolsets import ClientTools, Toolset
 from meshflow._old_pickles import register_aliases as _register_aliases
 from meshflow._steps.budget import Budget
 from meshflow._util.exports import export_all as _export_all
@@ -43,6 +43,7 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "ChatMessage",
+    "ClientTools",
     "Connections",
     "Crew",
     "Deny",

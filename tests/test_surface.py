@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 PUBLIC = {
     "meshflow": """
-        Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage Connections
+        Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage ClientTools Connections
         Crew Deny File Flow FlowContext GroupChat GroupChatManager MeshflowError Message ModelError
         Node OutputError Result RunEnded RunOptions RunTimeout Stream StreamChunk Task Team ToolCall
         ToolContext ToolError Toolset Usage tool

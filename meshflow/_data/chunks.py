@@ -95,11 +95,31 @@ def token_chunk(text: str, node_name: str, task_index: int, node_id: int) -> Str
     return chunk  # type: ignore[no-any-return]
 
 
+def delta_chunk(
+    text: str, node_name: str, task_index: int, node_id: int, metadata: dict[str, Any]
+) -> StreamChunk:
+    """A `tool_call_delta` chunk, which is made as a token is."""
+    chunk: Any = _Unfrozen()
+    chunk.kind = "tool_call_delta"
+    chunk.content = text
+    chunk.node_name = node_name
+    chunk.task_index = task_index
+    chunk.metadata = metadata
+    chunk.node_id = node_id
+    chunk.__class__ = StreamChunk
+    return chunk  # type: ignore[no-any-return]
+
+
 def error_chunk(
     message: str, type_name: str, name: str, usage: Usage, task_index: int = 0, node_id: int = 0
 ) -> StreamChunk:
     metadata = {"type": type_name, **usage.to_dict()}
     return StreamChunk("error", message, name, task_index, metadata, node_id=node_id)
+
+
+def call_metadata(*, needs_approval: bool, on_client: bool) -> dict[str, Any]:
+    """Returns what a `tool_call` says of whom it waits for."""
+    return {"needs_approval": needs_approval} | ({"on_client": True} if on_client else {})
 
 
 def result_metadata(cause: Cause | None) -> dict[str, Any]:

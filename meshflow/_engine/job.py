@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.files import File, checked_files
-from meshflow._data.messages import Message
+from meshflow._data.messages import Message, ToolSpec
 from meshflow._engine.hooks import NOT_PLAIN, OnChunk, OnEnd
 from meshflow._util import checks
 
@@ -58,6 +58,10 @@ class Job:
     """Other processes may send it messages."""
     can_answer: bool = True
     """Its client can give a verdict. Otherwise a call that needs approval is denied."""
+    is_chat: bool = False
+    """Its client is shown a question only once the run has paused."""
+    client_tools: tuple[ToolSpec, ...] = ()
+    """Its client has declared that it can run these."""
     thread: str | None = attrs.field(default=None, converter=_thread)
     when_busy: str = attrs.field(default="queue", converter=_when_busy)
     replaces: str | None = attrs.field(default=None, converter=_replaces)

@@ -49,7 +49,7 @@ SHARED = -1
 MESSAGES = "messages"
 """A run's fingerprint has the number of its messages under this key, if it has any."""
 FENCE = "tools"
-"""It has this key once the run uses edits, background calls or a client's tools."""
+"""It has this key once the run uses edits, background calls, a client's tools or a parked call."""
 
 
 # For the holder of a run's lease

@@ -24,7 +24,8 @@ def waiting(
 ) -> list[tuple[WaitingCall, Question]]:
     """Returns the calls that wait, the oldest first. With `node`, only those of its served runs.
 
-    It reads every such call, through their index, and no run that has none.
+    It reads every such call, through their index, and no run that has none. A call that runs on a
+    client waits for no approver, and is left out.
     """
     tables, served, thread, joins = table_names(tx), "NULL, NULL, 0", "NULL", ""
     if "meshflow_served" in tables:
@@ -45,8 +46,8 @@ def waiting(
     for run_id, updated, saved, thread_id, entry, name, run_owner, is_stopped in rows.fetchall():
         whose = loads(run_owner) if run_owner else loads(entry)["name"] if entry else ""
         is_nodes = node is None or (name and loads(name) in (node, [node]))
-        if is_nodes and owner in (None, whose) and not is_stopped:
-            question = load(Question, loads(saved))
+        question = load(Question, loads(saved))
+        if is_nodes and owner in (None, whose) and not (is_stopped or question.on_client):
             call = WaitingCall(
                 run_id=run_id,
                 owner=whose,

@@ -36,7 +36,7 @@ def outcome_key(number: int | str) -> str:
 
 @attrs.frozen(kw_only=True)
 class Question:
-    """A call that needs a verdict: a tool's, or with `is_ask` that of `FlowContext.ask`."""
+    """A call that needs a verdict: a tool's, or with `is_ask` one that takes JSON in its place."""
 
     call_id: str
     tool: str
@@ -46,6 +46,8 @@ class Question:
     number: int
     """Counts the run's questions, in the order in which they were first asked."""
     editable: bool = False
+    on_client: bool = False
+    """With `is_ask`, the run's owner gives a tool's result. Otherwise a Flow has asked."""
     edit_error: str = ""
     """Why the last edit did not fit."""
     since: float = 0
@@ -59,10 +61,18 @@ class Question:
     def to_dict(self) -> dict[str, Any]:
         """As it is in a `done` chunk."""
         always = {key: getattr(self, key) for key in ("call_id", "tool", "arguments", "node_name")}
-        return always | {k: v for k in ("editable", "edit_error") if (v := getattr(self, k))}
+        return always | {
+            k: v for k in ("editable", "edit_error", "on_client") if (v := getattr(self, k))
+        }
 
     def saved_answer(self, answer: object) -> object:
         """Returns `answer` as the journal keeps it. Raises if this question cannot take it."""
+        if self.on_client:
+            if isinstance(answer, Approve):
+                raise TypeError(f"a call of {self.tool} takes its result, and not an approval")
+            if isinstance(answer, Deny):
+                return {"error": answer.reason.strip() or "the client did not run it"}
+            return {"result": answer}
         if self.is_ask:
             if isinstance(answer, Approve | Deny):
                 raise TypeError("a question takes JSON as its answer, and not a tool's verdict")

@@ -31,6 +31,7 @@ class Questions:
         *,
         is_ask: bool = False,
         editable: bool = False,
+        on_client: bool = False,
     ) -> bool:
         """Queue the question, unless it is open or answered. If this returns true, commit."""
         if key in self._open or self.has_verdict(key):
@@ -40,12 +41,13 @@ class Questions:
             tool=call.name,
             arguments=call.arguments,
             node_name=node_name,
-            is_ask=is_ask,
+            is_ask=is_ask or on_client,
+            on_client=on_client,
             number=len(self._asked),
             editable=editable,
             since=time.time(),
         )
-        if editable:
+        if editable or on_client:
             self._lease.fence()
         self._open.add(key)
         self._lease.reads_verdicts = True

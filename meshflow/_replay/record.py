@@ -304,7 +304,8 @@ class Record(Recorder):
 
     def tool_calls(self, calls: Sequence[PendingCall]) -> None:
         for call in calls:
-            if self.attempt.waits_elsewhere(call.request) and self._is_new_work(call):
+            is_repeat = not call.is_for_client and self.attempt.waits_elsewhere(call.request)
+            if is_repeat and self._is_new_work(call):
                 call.action, call.needs_approval = ToolError(WAITS_ELSEWHERE), False
             if self.number is not None:
                 call.recorder = SavedCall(self, call)

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk, result_metadata
+from meshflow._data.chunks import StreamChunk, call_metadata, result_metadata
 from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
@@ -133,11 +133,13 @@ class Retelling:
         self._play(reply.entry.get("branches", ()), voice, is_quiet)
         if reply.message.content and reply.correction is None and not is_quiet:
             self._send(voice, "token", reply.message.content)
-        asked = {t.key for t in reply.tools if self.questions.get((node.number, t.key)) is not None}
+        asked = {t.key: q for t in reply.tools if (q := self.questions.get((node.number, t.key)))}
         for tool in reply.tools:
-            if tool.key in asked or not is_quiet:
-                request = tool.request if tool.key in asked else shown_call(tool.request)
-                self._call(voice, request, needs_approval=tool.key in asked)
+            if (question := asked.get(tool.key)) is not None:
+                on_client = question.on_client
+                self._call(voice, tool.request, needs_approval=not on_client, on_client=on_client)
+            elif not is_quiet:
+                self._call(voice, shown_call(tool.request))
         for tool in reply.tools:
             if tool.result is not None:
                 self._play(tool.entry.get("branches", ()), voice, is_quiet)
@@ -147,19 +149,28 @@ class Retelling:
                 result, _ = shown_message(tool.message)
                 cause = load_cause(tool.entry, result.content) if tool.result else "interrupted"
                 about = result_metadata(cause if result.failed else None)
+                if tool.key in asked and asked[tool.key].on_client:
+                    about["on_client"] = True
                 self._result(voice, shown_call(tool.request), result.content, about)
 
     def _ask(self, node: SavedNode, voice: StreamChunk, call: ToolCall) -> None:
-        self._call(voice, call, needs_approval=False)
+        self._call(voice, call)
         if self.questions.has_verdict(key := (node.number, "question")):
             answer = self.questions.verdict(key)
             self._result(voice, call, dumps(answer).decode(), answer_metadata(answer))
         else:
             self._result(voice, call, UNANSWERED, result_metadata("interrupted"))
 
-    def _call(self, voice: StreamChunk, call: ToolCall, *, needs_approval: bool) -> None:
-        about = {"tool": call.name, "call_id": call.id, "needs_approval": needs_approval}
-        self._send(voice, "tool_call", call.arguments, **about)
+    def _call(
+        self,
+        voice: StreamChunk,
+        call: ToolCall,
+        *,
+        needs_approval: bool = False,
+        on_client: bool = False,
+    ) -> None:
+        about = call_metadata(needs_approval=needs_approval, on_client=on_client)
+        self._send(voice, "tool_call", call.arguments, tool=call.name, call_id=call.id, **about)
 
     def _result(self, voice: StreamChunk, call: ToolCall, text: str, about: dict[str, Any]) -> None:
         self._send(voice, "tool_result", text, tool=call.name, call_id=call.id, **about)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,11 @@ from meshflow._data.messages import Message
 from meshflow._engine.recorder import Address
 from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
+from meshflow._replay.asking import CallAsker
 from meshflow._replay.saved_run import INTERRUPTED, STARTED
 from meshflow._steps.pending_call import CallRecorder, PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
+from meshflow._steps.settings import NodeContext
 from meshflow.models._base import Reply
 
 if TYPE_CHECKING:
@@ -73,13 +76,21 @@ class SavedCall(CallRecorder):
         call.is_background = call.is_started or (call.is_background and not self.has_begun)
         self._skipped: list[playback.Branch] = []
         question = self._attempt.questions.get(self._key)
-        was_asked, call.edit_error = question is not None, question.edit_error if question else ""
+        call.is_with_client = question is not None and question.on_client
+        was_asked = question is not None and not question.on_client
+        call.edit_error = question.edit_error if question else ""
         if self._saved is not None and self.has_result:  # the run may stop before it is replayed
             call.result = self._attempt.contents.load_message(self._saved["message"])
             call.cause = load_cause(self._saved, call.result.content)
         else:
             self._check_what_ran_beneath(record.number)
-            if self._saved is not None and (call.is_node or not call.may_repeat):
+            if question is not None and call.tool and call.is_with_client != call.is_for_client:
+                moved = f"its tool {call.request.name} has moved between the server and the client"
+                raise self._attempt.changed(
+                    f"the call {record.quoted_address(call.keys)} waits, and {moved}"
+                )
+            may_have_acted = self._saved is not None and "parked" not in self._saved
+            if may_have_acted and (call.is_node or not call.may_repeat):
                 call.action, call.refusal = ToolError(INTERRUPTED), "interrupted"
         self._may_run = not (self.has_result or isinstance(call.action, Exception))
         call.needs_approval = was_asked or (
@@ -142,6 +153,22 @@ class SavedCall(CallRecorder):
         calls = [request if each.id == request.id else each for each in reply.tool_calls]
         message = contents.save_message(attrs.evolve(reply, tool_calls=calls))
         self._record.put(key, saved | {"message": message})
+
+    # On the client
+
+    async def ask_client(self, node_name: str) -> None:
+        if self._attempt.questions.ask(self._key, self._call.request, node_name, on_client=True):
+            await self._attempt.commit()
+
+    async def client_result(self) -> object:
+        questions = self._attempt.questions
+        await self._attempt.wait_until(lambda: questions.has_verdict(self._key))
+        if "error" in (given := questions.verdict(self._key)):
+            raise ToolError(given["error"])
+        return given["result"]
+
+    def asker(self, ctx: NodeContext) -> CallAsker:
+        return CallAsker(ctx, self._record, self._name)
 
     # In the background
 
@@ -234,5 +261,9 @@ class SavedCall(CallRecorder):
         """Close the call's own question and those beneath it, whichever attempt asked them."""
         contents, questions = self._attempt.contents, self._attempt.questions
         questions.close(self._key)
+        for number in itertools.count(1):
+            if questions.get(key := (self._key[0], f"{self._name} / ask {number}")) is None:
+                break
+            questions.close(key)
         if beneath := set(contents.beneath_step(self._key[0], self._call.keys)):
             questions.withdraw(lambda key: not beneath.isdisjoint(contents.lineage(key[0])))

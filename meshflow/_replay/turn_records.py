@@ -78,7 +78,7 @@ def _put_record(tx: Transaction, turn: TurnRow, status: str) -> None:
     asks = [
         MadeCall(question.node_name, question.call, tool_message(question.call, WAITS, failed=True))
         for key, question in questions.items()
-        if question.is_ask and key not in claim.verdicts
+        if question.is_ask and not question.on_client and key not in claim.verdicts
     ]
     record = TurnRecord(
         transcript=with_notes(root.messages(task), asks, claim.name, has_answer=False),

@@ -11,17 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
-from meshflow._data.chunks import result_metadata
 from meshflow._data.errors import MeshflowError
-from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._data.notes import without_notes
 from meshflow._data.results import Result
 from meshflow._engine.recorder import CallChild, ChildRun, UserCalls, Work
-from meshflow._journal.encoding import dumps
 from meshflow._replay import endings
 from meshflow._replay.arguments import Arguments, Code, Digests
+from meshflow._replay.asking import ask
 from meshflow._replay.fingerprints import Identity, fingerprint
-from meshflow._replay.retelling import UNANSWERED, answer_metadata
 from meshflow._steps.settings import NodeContext
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import snapshot
@@ -140,35 +137,9 @@ async def _step(
 
 
 async def _ask(ctx: NodeContext, question: object, record: Record) -> Any:
-    attempt, questions = record.attempt, record.attempt.questions
     if not record.can_pause:
         raise MeshflowError(
             f"{ctx.name} cannot ask, since the run cannot pause here: in a tool, middleware or a "
             "step, or while it is stopping"
         )
-    await ctx.wait_for_room()
-    key = record.key_for_writing("question")
-    if (asked := questions.get(key)) is None:
-        record.require_unfinished(())
-        await record.before_effect(None)
-    new = ToolCall("ask", {"question": question}, id=new_call_id())
-    call = new if asked is None else asked.call
-    if questions.ask(key, call, ctx.name, is_ask=True):
-        await attempt.commit()
-
-    def send(kind: str, content: str, *, replayed: bool, **metadata: object) -> None:
-        flag = {"replayed": True} if replayed else {}
-        ctx.send(kind, content, {"tool": call.name, "call_id": call.id, **metadata, **flag})
-
-    send("tool_call", call.arguments, replayed=asked is not None, needs_approval=False)
-    try:
-        await attempt.wait_until(lambda: questions.has_verdict(key))
-    except BaseException as error:
-        if not (ctx.is_paused or isinstance(error, GeneratorExit)):
-            send("tool_result", UNANSWERED, replayed=False, **result_metadata("interrupted"))
-        raise
-    answer, was_shown = questions.verdict(key), record.get("value") is not None
-    if not was_shown:
-        record.put("value", {})
-    send("tool_result", dumps(answer).decode(), replayed=was_shown, **answer_metadata(answer))
-    return copy.deepcopy(answer)
+    return await ask(ctx, record, {"question": question}, "question", "value")

@@ -25,10 +25,16 @@ class Answer:
     value: object
     """A Flow's question gets this. So does a tool's call, if there is no `verdict`."""
     verdict: Approve | Deny | None = None
+    is_result: bool = False
+    """The client says that it has run the tool."""
 
     def to(self, question: Question) -> object:
         """Returns what `question` gets. Raises `InvalidInput` if it cannot take that."""
-        given = self.value if question.is_ask or self.verdict is None else self.verdict
+        if self.is_result and not question.on_client:
+            raise InvalidInput(f"{question.tool} does not run on the client, so takes no result")
+        is_failure = question.on_client and isinstance(self.verdict, Deny)
+        takes_value = self.verdict is None or (question.is_ask and not is_failure)
+        given = self.value if takes_value else self.verdict
         try:
             require_shallow("it", question.saved_answer(given))
         except (TypeError, ValueError) as error:
@@ -71,6 +77,8 @@ class Inputs:
     message_id: str = attrs.field(default="", kw_only=True)
     gives_up: bool = attrs.field(default=False, kw_only=True)
     """The client has dismissed the calls, and has answered none."""
+    shows_rest: bool = attrs.field(default=True, kw_only=True)
+    """The response has room for the rest of the run, before the turn that `then` gives."""
 
 
 def values_of(inputs: Iterable[Input], questions: Mapping[str, Question]) -> dict[str, object]:

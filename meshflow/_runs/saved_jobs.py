@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from meshflow._data.files import File
-from meshflow._data.messages import Message
+from meshflow._data.messages import Message, ToolSpec
 from meshflow._engine.job import Job
 from meshflow._journal.encoding import FileSaver, load, load_message, save_message
 from meshflow._runs.table import JOB
@@ -23,6 +23,8 @@ def job_entries(job: Job) -> dict[str, object]:
     saved["task"] = job.task if (inputs := saved.pop("inputs", None)) is None else inputs
     saved["history"] = [{"files": []} | save_message(message, files.save) for message in history]
     saved["files"] = files.save(job.files)
+    if job.client_tools:
+        saved["client_tools"] = list(map(attrs.asdict, job.client_tools))
     saved["timeout"] = job.timeout and min(job.timeout, sys.float_info.max)  # JSON has no infinity
     return files.entries | {JOB: saved}
 
@@ -34,8 +36,13 @@ def saved_job(entries: Mapping[str, Any]) -> Job:
     saved, asked = entries[JOB], dict[str, Any](replaces=None)  # that is done, as the run exists
     if not isinstance(saved["task"], str):
         asked |= {"task": None, "inputs": saved["task"]}
+    asked["client_tools"] = _client_tools(saved)
     history = [load_message(message, load_file) for message in saved["history"]]
     return load(Job, saved, history=history, files=map(load_file, saved["files"]), **asked)
+
+
+def _client_tools(saved: Mapping[str, Any]) -> tuple[ToolSpec, ...]:
+    return tuple(load(ToolSpec, each) for each in saved.get("client_tools", ()))
 
 
 def job_after(saved: Mapping[str, Any], message: Message) -> Job:
@@ -47,6 +54,8 @@ def job_after(saved: Mapping[str, Any], message: Message) -> Job:
         files=message.files,
         timeout=saved["timeout"],
         answer_is_text=saved.get("answer_is_text", False),
+        is_chat=saved.get("is_chat", False),
+        client_tools=_client_tools(saved),
         thread=saved["thread"],
         is_background=True,
         takes_messages=True,

@@ -12,8 +12,9 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow._data.pairing import NOT_STARTED, edit_notice, tool_message
 from meshflow._engine.recorder import Address
 from meshflow._steps.listener import Listener
+from meshflow._steps.settings import NodeContext
 from meshflow._steps.showing import Showing, withheld
-from meshflow.tools._base import Action, Tool, ToolSource
+from meshflow.tools._base import Action, Asker, Tool, ToolSource
 
 WITHDRAWN = (
     "not run: the user has said more since this call was made; "
@@ -49,6 +50,17 @@ class CallRecorder:
 
     def save_stop(self) -> None:
         """The model has stopped the call, so no resume may run it."""
+
+    async def ask_client(self, node_name: str) -> None:
+        """Have the call wait for its client. Only a run that can pause gets this far."""
+        raise NotImplementedError
+
+    async def client_result(self) -> object:
+        """Returns what the client has given, or raises the `ToolError` that it has reported."""
+        raise NotImplementedError
+
+    def asker(self, ctx: NodeContext) -> Asker | None:
+        return None
 
     async def replay(self) -> None:
         """Play back what the call sent, if it `has_result`."""
@@ -98,6 +110,8 @@ class PendingCall:
         self.is_background = self.tool is not None and self.tool.background
         self.is_started = False
         """The model has been told that the call works in the background."""
+        self.is_with_client = False
+        """The client has been asked for its result."""
         self.may_have_acted = False
         self.has_result = False
         """Whether `result` is the call's own, and not what stands in for one."""
@@ -110,6 +124,10 @@ class PendingCall:
     @property
     def transfers_to(self) -> str:
         return "" if self.tool is None else self.tool.transfers_to
+
+    @property
+    def is_for_client(self) -> bool:
+        return self.tool is not None and self.tool.on_client
 
     @property
     def ends_turn(self) -> bool:
@@ -128,7 +146,7 @@ class PendingCall:
     def may_repeat(self) -> bool:
         """Whether a resume may run it again. A node repeats none of its own steps."""
         is_idempotent = self.tool is not None and self.tool.idempotent
-        return is_idempotent or self.is_node or bool(self.transfers_to)
+        return is_idempotent or self.is_node or self.is_for_client or bool(self.transfers_to)
 
     def check(self) -> None:
         """This comes before approval, so that nobody is asked about a call that cannot run."""

@@ -26,9 +26,16 @@ from meshflow.tools._threads import WorkerThread
 
 
 async def call_tool(
-    ctx: NodeContext, call: PendingCall, middleware: Sequence[Layer], host: CallHost
+    ctx: NodeContext,
+    call: PendingCall,
+    middleware: Sequence[Layer],
+    host: CallHost,
+    hand_over: Action,
 ) -> None:
-    """Set `call.result`. What the model can put right goes there, and anything else is raised."""
+    """Set `call.result`. What the model can put right goes there, and anything else is raised.
+
+    `hand_over` takes the place of a tool that runs on the client, and so is behind the middleware.
+    """
     try:
         with tracing.tracer.tool(call, ctx.name), ctx.tool_call(), Step(ctx, call.keys) as step:
             if call.recorder.has_result:
@@ -39,7 +46,8 @@ async def call_tool(
             await ctx.checkpoint()  # a reader who leaves on seeing the call keeps it from starting
             if not call.is_started:
                 await require_approval(ctx, call)
-            execution = _Execution(step, call, call.tool, call.action, host)
+            action = hand_over if call.is_for_client else call.action
+            execution = _Execution(step, call, call.tool, action, host)
             run = partial(host.during, partial(execution.through, middleware))
             await call.recorder.around(run)
     except Exception as error:
@@ -80,7 +88,9 @@ class _Execution:
         self._around_middleware = anyio.CancelScope()
 
     async def through(self, middleware: Sequence[Layer]) -> None:
-        innermost = _Once(self._run) if self._call.needs_approval else self._run
+        innermost = (
+            _Once(self._run) if self._call.needs_approval or self._tool.on_client else self._run
+        )
         with self._around_middleware:
             value = await chain(self._step, middleware, self._link, innermost)()
         if self._around_middleware.cancelled_caught:
@@ -116,7 +126,8 @@ class _Execution:
             call.stage, call.may_have_acted = "the tool", True
             call.fail("cancelled before it finished; it may have had some effect", "interrupted")
             with anyio.move_on_after(seconds, shield=tool.shield) as scope:
-                value = await action(CallSite(self._context, call_child, thread, files))
+                asker = call.recorder.asker(ctx)
+                value = await action(CallSite(self._context, call_child, thread, files, asker))
         if scope.cancelled_caught:
             raise ToolError(f"timed out after {seconds:g} s")
         if scope.cancel_called:  # it could not be interrupted, as a thread cannot

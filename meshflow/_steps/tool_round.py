@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import anyio
 import attrs
 
 from meshflow._data.background import started_message
-from meshflow._data.chunks import result_metadata
+from meshflow._data.chunks import call_metadata, result_metadata
 from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
 from meshflow._data.marks import marked, shown_call, shown_message
 from meshflow._data.messages import ToolCall
@@ -26,7 +27,7 @@ from meshflow._steps.showing import Showing, as_shown
 from meshflow._steps.step import Step
 from meshflow._steps.tool_call import call_tool
 from meshflow.models._base import Reply
-from meshflow.tools._base import Tool
+from meshflow.tools._base import CallSite, Tool
 from meshflow.tools._context import CallHost
 
 _CANNOT_PAUSE = (
@@ -105,7 +106,8 @@ class ToolRound:
                 await apply_rule(ctx, call)
             await ctx.recorder.ask(pending, ctx.name, has_approver=ctx.settings.approve is not None)
             for call in pending:
-                await self._announce(call)
+                if call.is_with_client or not call.is_for_client:  # see `_hand_over`
+                    await self._announce(call)
             self._require_approver(pending)
             work = [call for call in pending if not call.transfers_to]
             for batch in [work] if parallel else [[call] for call in work]:
@@ -174,14 +176,15 @@ class ToolRound:
             raise NobodyToAsk(message, need)
 
     async def _announce(self, call: PendingCall) -> None:
-        if self._ctx.is_quiet and call.needs_approval:
+        waits = call.needs_approval or call.is_with_client
+        if self._ctx.is_quiet and waits:
             await self._ctx.wait_for_room()
-        # Even a quiet agent shows a call that needs approval, or nobody would know to give it.
-        if call.needs_approval or not self._ctx.is_quiet:
+        # Even a quiet agent shows a call that waits, or nobody would know to answer it.
+        if waits or not self._ctx.is_quiet:
             self._announced.add(call)
-            needs = call.needs_approval
-            arguments = (call.request if needs else shown_call(call.request)).arguments
-            self._send(call, "tool_call", arguments, self._is_replayed, needs_approval=needs)
+            arguments = (call.request if waits else shown_call(call.request)).arguments
+            about = call_metadata(needs_approval=call.needs_approval, on_client=call.is_with_client)
+            self._send(call, "tool_call", arguments, self._is_replayed, **about)
         await self._ctx.pace()
 
     async def _perform_together(self, calls: list[PendingCall]) -> None:
@@ -212,13 +215,32 @@ class ToolRound:
     async def _perform_within(self, call: PendingCall, stop: anyio.CancelScope | None) -> None:
         host = self._new_host(self._ctx, self._node, call)
         with stop or nullcontext():
-            await call_tool(self._ctx, call, self._middleware, host)
+            await call_tool(self._ctx, call, self._middleware, host, partial(self._hand_over, call))
         if stop is not None and stop.cancelled_caught and not call.has_result:
             call.has_result = True
             await call.recorder.save_result()
+        if call.is_for_client and not call.is_with_client:
+            await self._announce(call)
         if call in self._announced and not self._awaits_reply(call):
             await self._ctx.wait_for_room()
             self._report(call)
+
+    async def _hand_over(self, call: PendingCall, site: CallSite) -> object:
+        """Readers learn of the call only now, when it is past any guard and takes its result."""
+        ctx = self._ctx
+        if not call.is_with_client:
+            if not ctx.job.can_answer:
+                raise ToolError("not run: this tool runs on a client, and this one cannot run it")
+            if not ctx.recorder.can_pause:
+                need = f"the tool {call.request.name} runs on the client"
+                if ctx.recorder.is_durable:
+                    raise MeshflowError(f"{need}, so the run must wait{_CANNOT_PAUSE}")
+                raise NobodyToAsk(f"{need}, but the run has no journal= to wait in", need)
+        await call.recorder.ask_client(ctx.name)
+        if not call.is_with_client:
+            call.is_with_client = True
+            await self._announce(call)
+        return await call.recorder.client_result()
 
     def _report(self, call: PendingCall) -> None:
         if call in self._announced:
@@ -226,6 +248,8 @@ class ToolRound:
             result, summaries = shown_message(call.result)
             files = {"files": summaries} if summaries else {}
             about = result_metadata(call.cause if result.failed else None) | files
+            if call.is_with_client:
+                about["on_client"] = True
             if edit_notice(call.request):
                 about["arguments"] = shown_call(call.request).arguments
             self._send(call, "tool_result", result.content, call.recorder.has_result, **about)

@@ -48,7 +48,9 @@ def command_line(journal: str | None, words: Iterable[str], last: Iterable[str] 
 
 def how_to_answer(journal: str | None, run_id: str, question: Question) -> Iterator[str]:
     caller, arguments = exact(question.node_name), exact(question.arguments)
-    if question.is_ask:
+    if question.on_client:
+        yield f"{caller} waits for the result of {exact(question.tool)} with {arguments}"
+    elif question.is_ask:
         yield f"{caller} asks {arguments}"
     else:
         yield f"{caller} wants to call {exact(question.tool)} with {arguments}"

@@ -73,6 +73,6 @@ class Approvals:
         """Have each `pending` call of the caller's own runs say whether the caller may answer."""
         for each in (each for summary in summaries for each in summary.get("pending", ())):
             call = ToolCall(each["tool"], each["arguments"], id=each["call_id"])
-            each["may_answer"] = await self.config.would_allow(
+            each["may_answer"] = "on_client" in each or await self.config.would_allow(
                 self.request, self.caller, self.caller, call
             )

@@ -14,6 +14,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._http.connections import Connections
 from meshflow._journal.journal import Journal, is_in_memory
 from meshflow._journal.queue import RunQueue
+from meshflow._nodes.agent import has_client_tools
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.errors import log_failure, not_enabled
@@ -65,6 +66,13 @@ class Config(ServiceConfig):
     connections: Connections = attrs.field(init=False)
     """Open for the App's lifespan."""
 
+    _has_client_tools: bool = attrs.field(init=False)
+
+    @_has_client_tools.default
+    def _find_client_tools(self) -> bool:
+        node = checks.instance("node", self.node, Node)  # type: ignore[type-abstract]
+        return any(map(has_client_tools, agents_of(node).values()))
+
     @access.default
     def _access(self) -> AccessPolicy:
         return AccessPolicy(self.token, self.allowed_hosts, self.allowed_origins)
@@ -74,7 +82,6 @@ class Config(ServiceConfig):
         return Connections(fast=self.fast)
 
     def __attrs_post_init__(self) -> None:
-        checks.instance("node", self.node, Node)  # type: ignore[type-abstract]
         checks.instance("store", self.store, Store)  # type: ignore[type-abstract]
         for name in ("prepare", "prepare_resume", "may_answer"):
             checks.function(name, getattr(self, name))
@@ -97,7 +104,7 @@ class Config(ServiceConfig):
 
     @property
     def can_pause(self) -> bool:
-        return self.journal is not None or self.takes_answers
+        return self.journal is not None or self.takes_answers or self._has_client_tools
 
     def _check_durability(self) -> None:
         has_shared_store = not isinstance(self.store, MemoryStore)

@@ -60,7 +60,11 @@ class Handler:
         ):
             raise HTTPException(400, "the client has left")
         run_id, runner = await self.runs.start(
-            job, self.owner, self.settings, attached=attached, durable=durable
+            attrs.evolve(job, is_chat=self.front_end.is_chat),
+            self.owner,
+            self.settings,
+            attached=attached,
+            durable=durable,
         )
         if runner is not None:
             return self._attached(runner)
@@ -134,7 +138,8 @@ class Handler:
                 await runs.until_settled(sent.run_id)
             await runs.send(sent.run_id, Stop())
             await runs.until_settled(sent.run_id)
-            await catch_up(runs, sent, self.front_end.renderer, keep)
+            if sent.shows_rest:
+                await catch_up(runs, sent, self.front_end.renderer, keep)
         if (started := await next_run(runs, sent)) is not None:
             return self._catching_up(started, attrs.evolve(sent, run_id=started.row.id, then=None))
         _, self.settings = await self.config.settings_for(self.request)  # `on_end` may add history
@@ -160,9 +165,12 @@ class Handler:
         return Following(self.runs.follow(run), once_settled, headers)
 
     async def _find(self, sent: Inputs) -> StoredRun | None:
-        if not (self.config.takes_answers or sent.gives_up):
+        run = await self.runs.get(sent.run_id) if self.config.can_pause else None
+        has_results = all(each.is_result for each in sent.verdicts) or (
+            run and run.row.owner == self.owner and any(q.on_client for q, _ in run.questions)
+        )
+        if not (self.config.takes_answers or sent.gives_up or has_results):
             raise HTTPException(403, NOBODY_MAY_ANSWER)
-        run = await self.runs.get(sent.run_id)
         return run if run and run.questions else None  # no approver need know of any other run
 
     async def _allowed(
@@ -179,12 +187,20 @@ class Handler:
             question, is_pending = asked[verdict.call_id]
             if only_pending and (run.row.is_stopped or not is_pending):
                 continue
-            if not await self.config.allows(self.request, self.owner, run.row.owner, question.call):
-                raise HTTPException(403, "you may not answer this call")
+            await self._require_right(run, question)
             if not question.is_ask:
                 await self._check_edit(run, question, question.saved_answer(verdict.to(question)))
             allowed.append(verdict)
         return allowed
+
+    async def _require_right(self, run: StoredRun, question: Question) -> None:
+        if question.on_client:
+            if run.row.owner != self.owner:
+                raise HTTPException(403, "only the run's owner may give the result of this call")
+        elif not self.config.takes_answers:
+            raise HTTPException(403, NOBODY_MAY_ANSWER)
+        elif not await self.config.allows(self.request, self.owner, run.row.owner, question.call):
+            raise HTTPException(403, "you may not answer this call")
 
     async def _check_edit(self, run: StoredRun, question: Question, verdict: object) -> None:
         """Refuse a misfit now, if the node lists that tool. The run checks every edit again."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import re
+import types
 import typing
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 import attrs
 
@@ -16,12 +17,29 @@ from meshflow._data.files import File
 from meshflow._data.messages import ToolCall, ToolSpec
 from meshflow._data.results import Result
 from meshflow._util import checks
-from meshflow.tools._context import ToolContext
+from meshflow.tools._context import Needs, ToolContext
 from meshflow.tools._threads import WorkerThread
 
 T = typing.TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class Asker(Protocol):
+    """Through this a tool of meshflow's own asks a person, as `FlowContext.ask` does."""
+
+    @property
+    def parked(self) -> Any:
+        """What the call had given to `ask` when an earlier attempt ended, or else `None`."""
+
+    def can_ask(self, *, can_park: bool) -> bool: ...
+
+    async def ask(self, number: int, arguments: dict[str, Any], parked: object) -> Any:
+        """Returns the answer to the call's question of that number.
+
+        With JSON as `parked` the run may pause, and the tool then runs again and goes on from that.
+        With `None`, the run stays at work meanwhile.
+        """
 
 
 @attrs.frozen
@@ -35,6 +53,8 @@ class CallSite:
     """Set if the tool has `needs_thread`."""
     files: tuple[File, ...] = ()
     """Those of the calling agent's task, if the tool has `files`."""
+    asker: Asker | None = None
+    """A call that is in a journal has one."""
 
 
 Action = Callable[[CallSite], Awaitable[object]]
@@ -45,7 +65,7 @@ ApprovalRule = Callable[[ToolContext[Any], ToolCall], bool | Awaitable[bool]]
 
 
 @attrs.frozen(eq=False)
-class Tool:
+class Tool(Generic[Needs]):
     """What `tool()` returns. See there for the settings."""
 
     spec: ToolSpec
@@ -58,6 +78,7 @@ class Tool:
     editable: bool = attrs.field(default=False, kw_only=True)
     idempotent: bool = attrs.field(default=False, kw_only=True)
     background: bool = attrs.field(default=False, kw_only=True)
+    on_client: bool = attrs.field(default=False, kw_only=True)
     files: bool = attrs.field(default=False, kw_only=True)
     shield: bool = attrs.field(default=False, kw_only=True)
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
@@ -108,21 +129,27 @@ class ToolProvider(abc.ABC):
     __slots__ = ()
 
     @abc.abstractmethod
-    async def _tools(self, resource: GetResource) -> Iterable[Tool]:
-        """Called before each request of an agent."""
+    async def _tools(self, resource: GetResource, *, is_first: bool) -> Iterable[Tool]:
+        """Called before each request of an agent. `is_first` says that the agent has none yet."""
 
 
-async def tools_of(provider: ToolProvider, resource: GetResource) -> Iterable[Tool]:
-    return await provider._tools(resource)
+async def tools_of(
+    provider: ToolProvider, resource: GetResource, *, is_first: bool
+) -> Iterable[Tool]:
+    return await provider._tools(resource, is_first=is_first)
 
 
-class ToolSource(abc.ABC):
+class ToolSource(abc.ABC, Generic[Needs]):
     """Something other than a function that can be made into a tool, as a node can."""
 
     __slots__ = ()
 
+    if not typing.TYPE_CHECKING:
+        # Python 3.11 has no defaults for type parameters. This can go once 3.13 is the oldest.
+        __class_getitem__ = classmethod(types.GenericAlias)
+
     @abc.abstractmethod
-    def _as_tool(self) -> Tool: ...
+    def _as_tool(self) -> Tool[Needs]: ...
 
 
 def tool_from(source: ToolSource) -> Tool:

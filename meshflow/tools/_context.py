@@ -19,9 +19,12 @@ T_co = typing.TypeVar("T_co", covariant=True)
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
-    Deps = TypeVar("Deps", default=Any)
+    Deps = TypeVar("Deps", covariant=True, default=Any)
+    Needs = TypeVar("Needs", contravariant=True, default=Any)
+    """The type of `deps` that a node or a tool takes."""
 else:
-    Deps = typing.TypeVar("Deps")
+    Deps = typing.TypeVar("Deps", covariant=True)
+    Needs = typing.TypeVar("Needs", contravariant=True)
 
 
 class Runnable(Protocol[T_co]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, Concatenate, Protocol, TypedDict, Unpack, overload
 
 import attrs
 
@@ -21,6 +21,7 @@ from meshflow.tools._base import (
     wire_name,
     with_name,
 )
+from meshflow.tools._context import Needs, ToolContext
 
 
 class _Settings(TypedDict, total=False):
@@ -32,14 +33,32 @@ class _Settings(TypedDict, total=False):
     needs_approval: bool | ApprovalRule
     editable: bool
     background: bool
+    on_client: bool
     files: bool
     idempotent: bool
     shield: bool
     abandon_on_cancel: bool
 
 
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[ToolContext[Needs], ...], object], /
+    ) -> Tool[Needs]: ...
+    @overload
+    def __call__(self, fn: ToolSource[Needs], /) -> Tool[Needs]: ...
+    @overload
+    def __call__(self, fn: object, /) -> Tool: ...
+
+
 @overload
-def tool(**settings: Unpack[_Settings]) -> Callable[[object], Tool]: ...
+def tool(**settings: Unpack[_Settings]) -> _Decorator: ...
+@overload
+def tool(
+    fn: Callable[Concatenate[ToolContext[Needs], ...], object], **settings: Unpack[_Settings]
+) -> Tool[Needs]: ...
+@overload
+def tool(fn: ToolSource[Needs], **settings: Unpack[_Settings]) -> Tool[Needs]: ...
 @overload
 def tool(fn: object, **settings: Unpack[_Settings]) -> Tool: ...
 def tool(
@@ -53,11 +72,12 @@ def tool(
     needs_approval: bool | ApprovalRule = False,
     editable: bool = False,
     background: bool = False,
+    on_client: bool = False,
     files: bool = False,
     idempotent: bool = False,
     shield: bool = False,
     abandon_on_cancel: bool = False,
-) -> Tool | Callable[[object], Tool]:
+) -> Tool | _Decorator:
     """Give a function or a node settings as a tool. Also a decorator, with or without them.
 
     Args:
@@ -72,6 +92,8 @@ def tool(
             A function of a `ToolContext` and the `ToolCall`, plain or async, decides for each call.
         editable: An approver may give the call other arguments.
         background: The agent goes on while a call works, and reads its result later.
+        on_client: The function is only a signature. A call waits for the run's owner to give its
+            result, which needs a journal.
         files: A node gets the files that came with the calling agent's task.
         idempotent: A call that was interrupted may run again when the run is resumed.
         shield: A call that has started finishes despite a cancel.
@@ -85,6 +107,7 @@ def tool(
         final=final,
         editable=editable,
         background=background,
+        on_client=on_client,
         files=files,
         idempotent=idempotent,
         shield=shield,
@@ -92,6 +115,10 @@ def tool(
     )
     if background and final:
         raise ValueError("an agent goes on from a background call, so that cannot be final")
+    if on_client and (needs_approval or background or shield or timeout is not None):
+        raise ValueError(
+            "a tool on the client takes no needs_approval, background, shield or timeout"
+        )
 
     def make(fn: Any) -> Tool:
         if isinstance(fn, Tool):
@@ -99,13 +126,15 @@ def tool(
         if not isinstance(fn, ToolSource):
             if files:
                 raise TypeError("files= is for a node; a function can get files through its deps")
-            # An approver reads the JSON itself, so there "3" must not pass for 3.
+            # An approver or a client reads the JSON itself, so there "3" must not pass for 3.
             made = _of_function(
                 fn,
                 parameters,
                 abandon_on_cancel=abandon_on_cancel,
-                strict=needs_approval is not False,
+                strict=on_client or needs_approval is not False,
             )
+        elif on_client:
+            raise TypeError("a node runs on the server, so it cannot be on_client")
         elif parameters is None:
             made = tool_from(fn)
         else:
@@ -123,9 +152,11 @@ def tool(
             needs_approval=needs_approval,
             editable=editable,
             background=background,
+            on_client=on_client,
             files=files,
             idempotent=idempotent,
             shield=shield,
+            needs_thread=made.needs_thread and not on_client,
         )
 
     return make if fn is None else make(fn)
@@ -167,3 +198,17 @@ def _of_function(
     description = summary if name.isascii() else with_name(name, summary)
     spec = ToolSpec(wire_name(name), description, parameters.schema)
     return Tool(spec, prepare, source=fn, needs_thread=not is_async)
+
+
+def declared_tool(spec: ToolSpec) -> Tool:
+    """Returns the tool that a client has declared. Only that client checks the arguments."""
+
+    def signature(**arguments: object) -> None: ...
+
+    return tool(
+        signature,
+        name=spec.name,
+        description=spec.description,
+        parameters=spec.parameters,
+        on_client=True,
+    )

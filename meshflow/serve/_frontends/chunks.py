@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from meshflow._data.files import File, UnusableFile
 from meshflow._data.sent import sent_message
-from meshflow._data.verdicts import Approve
+from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.job import Job
 from meshflow._runs.errors import not_enabled
 from meshflow._runs.inputs import Answer, Inputs, Say
@@ -40,6 +40,7 @@ class _AnswerBody(msgspec.Struct, forbid_unknown_fields=True):
     call_id: str
     answer: Any
     arguments: dict[str, Any] | None = None
+    failed: bool = False
 
 
 class Chunks(FrontEnd):
@@ -88,6 +89,9 @@ def read_message(body: object) -> Say:
 
 def read_answer(run_id: str, body: object) -> Inputs:
     sent, edit = converted(body, _AnswerBody), None
+    if sent.failed:
+        with reading("answer"):
+            return Inputs(run_id, [Answer(sent.call_id.strip(), None, Deny(sent.answer), True)])
     if sent.arguments is not None:
         with reading("arguments"):
             if sent.answer is not True:

@@ -141,10 +141,10 @@ class MCPServer(ToolProvider):
         ) as link:
             yield attrs.evolve(self, shared=link)
 
-    async def _tools(self, resource: GetResource) -> list[Tool]:
+    async def _tools(self, resource: GetResource, *, is_first: bool) -> list[Tool]:
         link = self._shared
         if link is None:
-            return await (await resource(self, self.connect))._tools(resource)
+            return await (await resource(self, self.connect))._tools(resource, is_first=is_first)
         connection = await link.connection()
         offered = [name for name in connection.tools if self._only is None or name in self._only]
         return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -15,13 +16,15 @@ from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.files import File
-from meshflow._data.messages import Message, ToolCall
+from meshflow._data.messages import Message, ToolCall, ToolSpec
 from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.job import Job
 from meshflow._runs.inputs import Answer, Inputs
 from meshflow._runs.seen import tally
 from meshflow._runs.view import Render, RunView
-from meshflow.serve._frontends.ag_ui.events import Translator, client_call_id
+from meshflow._util.json_values import require_shallow
+from meshflow.serve._frontends.ag_ui.call_ids import answer_id, client_call_id, short_id
+from meshflow.serve._frontends.ag_ui.events import Translator
 from meshflow.serve._frontends.conversation import (
     ClientMessage,
     inputs_from,
@@ -31,6 +34,9 @@ from meshflow.serve._frontends.conversation import (
 )
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
+from meshflow.tools._function import declared_tool
+
+MAX_CLIENT_TOOLS = 128
 
 
 class _Options(msgspec.Struct):
@@ -47,25 +53,30 @@ class AgUi(FrontEnd):
         position = task_position(messages)
         self._translator = Translator(request, position)
         options = _options(body, request.forwarded_props, self.has_threads)
+        tools = _declared(request.tools or ()) if self.can_pause else ()
 
         def job_of(known: list[ClientMessage]) -> Job:
             if not self.has_threads:
                 job = job_from(known, inputs(), answer_is_text=False)
-                return attrs.evolve(job, is_background=options.background)
+                return attrs.evolve(job, is_background=options.background, client_tools=tools)
             return turn_from(
                 known,
                 inputs(),
                 answer_is_text=False,
                 is_background=options.background,
+                client_tools=tools,
                 thread=request.thread_id,
                 when_busy=options.when_busy,
                 message_key="" if position is None else request.messages[position].id,
                 drops_reply=True,  # the protocol says nothing else of a message that is run again
             )
 
-        if not (self.can_pause and request.resume):
+        resume = request.resume or []
+        if not (
+            self.can_pause and (given := [*map(_verdict, resume), *_results(request.messages)])
+        ):
             return job_of(messages)
-        sent = inputs_from(map(_verdict, request.resume))
+        sent = inputs_from(given)
         asked = {client_call_id(sent.run_id, verdict.call_id) for verdict in sent.verdicts}
         asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
         start = task_position(messages[:asked_at])
@@ -87,7 +98,7 @@ class AgUi(FrontEnd):
             return job_of(known)
 
         next_turn()  # so that a bad message is refused before the run is touched
-        gives_up = all(entry.status == "cancelled" for entry in request.resume)
+        gives_up = sum(entry.status == "cancelled" for entry in resume) == len(given)
         message_id = request.messages[position].id
         return attrs.evolve(sent, then=next_turn, message_id=message_id, gives_up=gives_up)
 
@@ -97,19 +108,55 @@ class AgUi(FrontEnd):
 
 def _as_sent(messages: Iterable[core.Message]) -> list[ClientMessage]:
     return [
-        ClientMessage(each.role, partial(_read, index, each), getattr(each, "tool_call_id", ""))
+        ClientMessage(each.role, partial(_read, index, each), _answered_id(each))
         for index, each in enumerate(messages)
     ]
 
 
 def _call_ids(message: core.Message) -> set[str]:
-    return {call.id for call in getattr(message, "tool_calls", None) or ()}
+    return {short_id(call.id) for call in getattr(message, "tool_calls", None) or ()}
+
+
+def _answered_id(message: core.Message) -> str:
+    return short_id(getattr(message, "tool_call_id", ""))
+
+
+def _declared(tools: Sequence[core.Tool]) -> tuple[ToolSpec, ...]:
+    if len(tools) > MAX_CLIENT_TOOLS:
+        raise HTTPException(422, f"`tools`: a client may declare at most {MAX_CLIENT_TOOLS}")
+    specs = []
+    for index, each in enumerate(tools):
+        with reading(f"tools[{index}]"):
+            schema = each.parameters or {"type": "object", "properties": {}}
+            require_shallow("its parameters", schema)
+            specs.append(declared_tool(ToolSpec(each.name.strip(), each.description, schema)).spec)
+    return tuple(specs)
+
+
+def _results(messages: list[core.Message]) -> list[Answer]:
+    """Returns what the client's tools gave in the last turn, if no reply has followed that."""
+    numbered = itertools.dropwhile(
+        lambda pair: pair[1].role == "user", [*enumerate(messages)][::-1]
+    )
+    turn = list(itertools.takewhile(lambda pair: pair[1].role != "user", numbered))
+    if turn and messages[-1].role == "user" and turn[0][1].role != "tool":
+        return []
+    results = []
+    for index, message in turn:
+        is_servers = "failed" in (message.metadata or {})
+        if message.role == "tool" and not is_servers and (to := answer_id(message.tool_call_id)):
+            text, files = read_content(index, message.content, ())
+            if files:
+                raise HTTPException(422, f"`messages[{index}]`: a tool's result must be text")
+            failure = Deny(message.error) if message.error else None
+            results.append(Answer(to, text, failure, is_result=True))
+    return results
 
 
 def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk]) -> Counter[str]:
     has = {
         "tool_call": {call_id for message in messages for call_id in _call_ids(message)},
-        "tool_result": {getattr(message, "tool_call_id", "") for message in messages},
+        "tool_result": set(map(_answered_id, messages)),
     }
     counts = tally(
         chunk
@@ -180,7 +227,7 @@ def _read(index: int, message: core.Message, forgiven: Forgiven) -> list[Message
         return [_result(index, message)]
     assert message.role == "assistant"
     calls = [
-        ToolCall(call.function.name, call.function.arguments, id=call.id)
+        ToolCall(call.function.name, call.function.arguments, id=short_id(call.id))
         for call in message.tool_calls or ()
     ]
     return [Message("assistant", message.content or "", message.name or "", calls)]
@@ -192,7 +239,7 @@ def _result(index: int, message: core.ToolMessage) -> Message:
     if not files and isinstance(summaries := metadata.get("files"), list):
         text = with_notes(text, summaries)
     failed = bool(message.error or metadata.get("failed"))
-    return Message("tool", text, call_id=message.tool_call_id, failed=failed, files=files)
+    return Message("tool", text, call_id=_answered_id(message), failed=failed, files=files)
 
 
 def read_content(

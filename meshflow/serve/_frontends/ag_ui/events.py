@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._runs.log import to_line
 from meshflow._runs.view import Render, RunEvent, RunView
+from meshflow.serve._frontends.ag_ui.call_ids import client_call_id, handed_call_id
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._web.response import sse
 
@@ -22,6 +22,7 @@ Fields = dict[str, object]
 
 Events = Iterator[core.BaseEvent | Fields]
 
+_ENDS_REPLY = ("tool_result", "reset", "node_cancelled", "error")
 _OF_A_VERDICT = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
 
 
@@ -33,6 +34,16 @@ class _Reply:
     parts: list[str] = attrs.Factory(list)
     calls: list[core.ToolCall] = attrs.Factory(list)
     results: list[core.ToolMessage] = attrs.Factory(list)
+
+
+@attrs.define
+class _Draft:
+    """A call that has started, and whose arguments are still coming."""
+
+    reply: _Reply
+    call: core.ToolCall
+    delta: Fields
+    parts: list[str] = attrs.Factory(list)
 
 
 @attrs.define
@@ -50,6 +61,9 @@ class _Speaker:
     """Of the text in its replies."""
     calls: dict[str, _Reply] = attrs.Factory(dict)
     """The reply that made each call that is under way, by the model's id."""
+    drafts: dict[str, _Draft] = attrs.Factory(dict)
+    calling: _Reply | None = None
+    """The reply to which a further call belongs."""
     seen_length: int = 0
     """How much of its text the client had before this stream."""
     writing: _Reply | None = None
@@ -113,11 +127,6 @@ class _Allowance:
             self.balance -= size
 
 
-def client_call_id(run_id: str, call_id: str) -> str:
-    """The same in each attempt of the run, and short enough for any provider."""
-    return hashlib.sha256(ascii((run_id, call_id)).encode()).hexdigest()[:24]
-
-
 class Translator:
     """Renders one response, which may have the rest of one run before the whole of the next."""
 
@@ -137,6 +146,8 @@ class Translator:
         self._repliers: dict[int, None] = {}
         """The nodes whose latest replies stand, whichever attempt sent them. The newest is last."""
         self._questions: set[str] = set()
+        self._for_client: set[str] = set()
+        self._has_results = {each.tool_call_id for each in request.messages if each.role == "tool"}
         self._is_started = False
         self._allowance = _Allowance()
         self._owes_snapshot = False
@@ -168,9 +179,11 @@ class Translator:
         node = self._open_nodes.add(chunk)
         if node is not None and node.start is chunk:
             self._open(node)
+        if "on_client" in chunk.metadata:
+            self._for_client.add(chunk.metadata["call_id"])
         if chunk.is_token:
             self._repliers[chunk.node_id] = self._repliers.pop(chunk.node_id, None)
-        elif chunk.kind in ("tool_result", "reset", "node_cancelled", "error"):
+        elif chunk.kind in _ENDS_REPLY and "keeps_text" not in chunk.metadata:
             self._repliers.pop(chunk.node_id, None)
         elif chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
             self._questions.add(chunk.metadata["call_id"])  # if it turns out to wait
@@ -194,8 +207,15 @@ class Translator:
                 yield from self._say(speaker, chunk.content)
             case "reasoning", _Speaker() as speaker:
                 yield from self._think(speaker, chunk.content)
+            case "tool_call_delta", _Speaker() as speaker:
+                if (call_id := chunk.metadata["call_id"]) not in speaker.drafts:
+                    yield from self._start_call(speaker, chunk)
+                (draft := speaker.drafts[call_id]).parts.append(chunk.content)
+                yield draft.delta | {"delta": chunk.content}
             case "tool_call", _Speaker() as speaker:
                 yield from self._call(speaker, chunk)
+            case "tool_result", _ if self._call_id(chunk.metadata["call_id"]) in self._has_results:
+                pass  # the client gave it
             case "tool_result", _Speaker() as speaker:
                 yield self._result(speaker, chunk)
             case "progress", _Speaker() as speaker:
@@ -208,12 +228,16 @@ class Translator:
                 caller = self._quiet_callers.pop(chunk.metadata["call_id"], _Speaker(None, ""))
                 yield self._result(caller, chunk)
             case "message" | "results_read", _Speaker() as speaker:
+                speaker.calling = None
                 yield from speaker.end_message()
             case "reset", _Speaker() as speaker:
-                yield from self._reset(speaker, len(chunk.content) - speaker.seen_length)
+                yield from self._drop_drafts(speaker)
+                if "keeps_text" not in chunk.metadata:
+                    yield from self._reset(speaker, len(chunk.content) - speaker.seen_length)
             case _ if node is not None and node.end is not None:
                 is_paused = bool(self._view.answer_to) and self._view.is_pausing
-                yield from _close(self._speakers.pop(node), chunk, is_paused)
+                yield from self._drop_drafts(closed := self._speakers.pop(node))
+                yield from _close(closed, chunk, is_paused)
             case "error", None:  # RUN_ERROR would end the run, which may yet recover
                 value = {"message": chunk.content, "code": chunk.metadata["type"]}
                 yield core.CustomEvent(name="meshflow.error", value=value)
@@ -234,7 +258,8 @@ class Translator:
         self._speakers[node] = _Speaker(subagent_id, chunk.node_name, parent, start)
 
     def _call_id(self, call_id: str) -> str:
-        return client_call_id(self._salt, call_id)
+        named = handed_call_id if call_id in self._for_client else client_call_id
+        return named(self._salt, call_id)
 
     def _reply(self, speaker: _Speaker) -> Events:
         """See that `speaker` has a message open."""
@@ -269,29 +294,50 @@ class Translator:
             )
         yield speaker.thought_delta | {"delta": text}
 
-    def _call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
-        if not speaker.calls:  # otherwise it is one more call of the same reply
+    def _start_call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
+        if speaker.calling is None:
             yield from self._reply(speaker)  # even without text, so that the message has a name
-        reply = speaker.writing or next(reversed(speaker.calls.values()))
+        reply = speaker.calling = speaker.writing or speaker.calling
+        assert reply is not None
         yield from speaker.end_message()
         call_id, name = self._call_id(chunk.metadata["call_id"]), chunk.metadata["tool"]
-        speaker.calls[chunk.metadata["call_id"]] = reply
-        function = core.FunctionCall(name=name, arguments=chunk.content)
-        reply.calls.append(core.ToolCall(id=call_id, function=function))
+        call = core.ToolCall(id=call_id, function=core.FunctionCall(name=name, arguments=""))
+        reply.calls.append(call)
+        delta = core.ToolCallArgsEvent(tool_call_id=call_id, delta="", subagent_run_id=speaker.id)
+        speaker.drafts[chunk.metadata["call_id"]] = _Draft(
+            reply, call, delta.model_dump(by_alias=True)
+        )
         yield core.ToolCallStartEvent(
             tool_call_id=call_id,
             tool_call_name=name,
             parent_message_id=reply.id,
             subagent_run_id=speaker.id,
         )
-        yield core.ToolCallArgsEvent(
-            tool_call_id=call_id, delta=chunk.content, subagent_run_id=speaker.id
-        )
-        yield core.ToolCallEndEvent(tool_call_id=call_id, subagent_run_id=speaker.id)
+
+    def _call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
+        if (call_id := chunk.metadata["call_id"]) not in speaker.drafts:
+            yield from self._start_call(speaker, chunk)
+        yield from speaker.end_message()
+        draft = speaker.drafts.pop(call_id)
+        speaker.calls[call_id], draft.call.function.arguments = draft.reply, chunk.content
+        if not chunk.content.startswith(sent := "".join(draft.parts)):
+            self._owes_snapshot = True  # the server had garbled the pieces
+        elif rest := chunk.content[len(sent) :]:
+            yield draft.delta | {"delta": rest}
+        yield core.ToolCallEndEvent(tool_call_id=draft.call.id, subagent_run_id=speaker.id)
+
+    def _drop_drafts(self, speaker: _Speaker) -> Events:
+        for draft in speaker.drafts.values():
+            draft.reply.calls.remove(draft.call)
+            speaker.calling, self._owes_snapshot = None, True
+            yield core.ToolCallEndEvent(tool_call_id=draft.call.id, subagent_run_id=speaker.id)
+        speaker.drafts.clear()
 
     def _result(self, speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
         if (reply := speaker.calls.pop(chunk.metadata["call_id"], None)) is None:
             self._replies.append((speaker, reply := _Reply("")))  # it was made before a pause
+        if not speaker.drafts:
+            speaker.calling = None
         fields = {
             "tool_call_id": self._call_id(chunk.metadata["call_id"]),
             "content": chunk.content,
@@ -316,6 +362,7 @@ class Translator:
 
     def _reset(self, speaker: _Speaker, kept: int) -> Events:
         yield from speaker.end_message()
+        speaker.calling = None
         if kept < speaker.length:
             speaker.take_back(kept)
             self._owes_snapshot = True
@@ -328,6 +375,8 @@ class Translator:
     def messages(self) -> list[core.Message]:
         """Those that the client has by now."""
         messages = list(self._request.messages)
+        for draft in (draft for each in self._speakers.values() for draft in each.drafts.values()):
+            draft.call.function.arguments = "".join(draft.parts)
         for author, reply in self._replies:
             if (text := "".join(reply.parts)) or reply.calls:
                 said = core.AssistantMessage(
@@ -379,9 +428,13 @@ class Translator:
         if ending.status == "cancelled":
             outcome = core.RunFinishedCancelledOutcome()
         elif self._view.answer_to and (pending := done.metadata.get("pending")):
-            outcome = core.RunFinishedInterruptOutcome(
-                interrupts=list(map(self._interrupt, pending))
-            )
+            if asked := [call for call in pending if "on_client" not in call]:
+                outcome = core.RunFinishedInterruptOutcome(
+                    interrupts=list(map(self._interrupt, asked))
+                )
+            else:
+                ids = [handed_call_id(self._salt, call["call_id"]) for call in pending]
+                outcome = core.RunFinishedSuccessOutcome(pending_tool_call_ids=ids)
         yield core.RunFinishedEvent(
             thread_id=self._request.thread_id,
             run_id=self._request.run_id,

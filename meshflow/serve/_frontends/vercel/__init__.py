@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from meshflow.serve._frontends.conversation import (
     turn_from,
 )
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
-from meshflow.serve._frontends.vercel.parts import HEADERS, Translator
+from meshflow.serve._frontends.vercel.parts import DROPPED, HEADERS, Translator
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 
 
@@ -43,6 +43,8 @@ class _Ours(msgspec.Struct):
     files: list[Any] = msgspec.field(default_factory=list)
     arguments: str = ""
     """The call ran with these, which an approver gave it."""
+    answer_to: str = ""
+    """The call runs on the client, and this is the id under which it takes its result."""
 
 
 class _ProviderMetadata(msgspec.Struct):
@@ -58,6 +60,7 @@ class _Part(msgspec.Struct, rename="camel"):
     tool_name: str = ""
     tool_call_id: str = ""
     state: str = ""
+    provider_executed: bool | None = None
     input: Any = None
     output: Any = None
     error_text: str | None = None
@@ -72,7 +75,18 @@ class _Part(msgspec.Struct, rename="camel"):
 
     @property
     def is_call(self) -> bool:
-        return self.type.startswith("tool-") or self.type == "dynamic-tool"
+        is_whole = self.state != "input-streaming" and self.error_text != DROPPED
+        return is_whole and (self.type.startswith("tool-") or self.type == "dynamic-tool")
+
+    @property
+    def result(self) -> Answer | None:
+        """The client has given this for a call, and no response has confirmed it yet."""
+        answer_to = (self.call_provider_metadata or _ProviderMetadata()).meshflow.answer_to
+        is_given = self.state in ("output-available", "output-error")
+        if self.provider_executed or not (answer_to and is_given):
+            return None
+        failure = Deny(self.error_text or "") if self.state == "output-error" else None
+        return Answer(answer_to, self.output, failure, is_result=True)
 
 
 class _Message(msgspec.Struct):
@@ -95,6 +109,7 @@ class _Body(msgspec.Struct, rename="camel"):
 class Vercel(FrontEnd):
     path, headers = "/vercel", HEADERS
     _denied: Container[str] = ()
+    _results: Sequence[Answer] = ()
 
     def read(self, body: object) -> Job | Inputs:
         chat = converted(body, _Body)
@@ -102,14 +117,24 @@ class Vercel(FrontEnd):
         responded = (part for part in parts if part.state == "approval-responded")
         approvals = [part.approval for part in responded if part.approval is not None]
         self._denied = {approval.id for approval in approvals if not approval.approved}
-        if approvals:
-            sent = inputs_from(map(_verdict, approvals))
+        if (results := _results_in(parts)) or approvals:
+            sent = inputs_from([*map(_verdict, approvals), *results])
+            self._results = [each for each in sent.verdicts if each.is_result]
             return attrs.evolve(
                 sent,
                 answer_is_text=True,
                 is_background=chat.background,
                 tally=lambda *_: _tally(parts),
             )
+        job = self._job(chat)
+        earlier = chat.messages[-2].parts if len(chat.messages) > 1 and job.thread else []
+        if self.has_threads and not job.drops_reply and (results := _results_in(earlier)):
+            # The thread must learn of what the client has done, or the model would ask again.
+            sent, key = inputs_from(results), job.message_key
+            return attrs.evolve(sent, then=lambda: job, message_id=key, shows_rest=False)
+        return job
+
+    def _job(self, chat: _Body) -> Job:
         messages = list(_messages(chat.messages))
         task_id = next((each.id for each in reversed(chat.messages) if each.role == "user"), "")
         replaces = chat.trigger == "regenerate-message" or chat.message_id == task_id  # an edit
@@ -136,7 +161,7 @@ class Vercel(FrontEnd):
         return attrs.evolve(job, message_key=ascii((chat.id, task_id)), drops_reply=replaces)
 
     def renderer(self, run: RunView) -> Render:
-        translator = Translator(run, self._denied, names_message=self.has_threads)
+        translator = Translator(run, self._denied, self._results, names_message=self.has_threads)
         return lambda event: translator.render_served(event[1])
 
 
@@ -151,6 +176,10 @@ def _answered_parts(body: _Body) -> list[_Part]:
     if not named or named[-1].role != "assistant" or body.trigger == "regenerate-message":
         return []
     return named[-1].parts
+
+
+def _results_in(parts: list[_Part]) -> list[Answer]:
+    return [result for part in parts if (result := part.result) is not None]
 
 
 def _tally(parts: list[_Part]) -> Counter[str]:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import MeshflowError
+from meshflow._data.verdicts import Deny
 from meshflow._nodes.answer import AnswerText
+from meshflow._runs.inputs import Answer
 from meshflow._runs.log import to_line
 from meshflow._runs.view import TAKEN_BACK, EndState, RunView
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._web.response import sse
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
+
+DROPPED = "This call was not made."
 
 Parts = Iterator[dict[str, Any]]
 
@@ -36,15 +40,22 @@ class TextTakenBack(MeshflowError):
 class Translator:
     """`denied` has the ids of the approvals that the client has just refused, if that is known.
 
+    It has just given `results`, which the response confirms so that it does not give them again.
     With `names_message`, the message has the run's id, so that a replay takes that one's place.
     """
 
     def __init__(
-        self, view: RunView, denied: Container[str] | None = None, *, names_message: bool = False
+        self,
+        view: RunView,
+        denied: Container[str] | None = None,
+        results: Iterable[Answer] = (),
+        *,
+        names_message: bool = False,
     ) -> None:
         self._start = {"type": "start"} | ({"messageId": view.run_id} if names_message else {})
         self._view = view
         self._denied = denied
+        self._results = {each.call_id: each for each in results}
         self._answer = AnswerText(is_one_text=False)
         self._ids = map(str, itertools.count(1))
         self._open: dict[tuple[str, int], str] = {}
@@ -53,6 +64,10 @@ class Translator:
         """The ids of the tool calls that have been sent, and have no result yet."""
         self._held: dict[str, StreamChunk] = {}
         """Calls that may wait for a verdict. See `_ask`."""
+        self._drafts: dict[str, StreamChunk] = {}
+        """The first piece of each call that the client has only pieces of."""
+        self._in_step: set[str] = set()
+        """Those of `_calls` that began in this step."""
         self._is_started = self._is_in_step = self._is_step_over = self._has_given_up = False
 
     def render(self, item: object) -> str:
@@ -78,13 +93,16 @@ class Translator:
         return self._frames(self._finish(ending, {})) + _END
 
     def _frames(self, parts: Iterable[dict[str, Any]]) -> str:
-        start = [] if self._is_started else [self._start]
+        start = (
+            [] if self._is_started else [self._start, *map(_confirmation, self._results.values())]
+        )
         frames = "".join(sse(to_line(part)) for part in itertools.chain(start, parts))
         self._is_started = True
         return frames
 
     def _chunk(self, chunk: StreamChunk) -> Parts:
         if chunk.kind == "restart":
+            yield from self._drop(lambda first: True)
             self._answer = AnswerText(is_one_text=False)
         text, node = self._answer.pick(chunk), chunk.node_id
         if chunk.kind == "request_failed" or self._view.has_seen(chunk):
@@ -97,15 +115,17 @@ class Translator:
         if text:
             yield from self._write("text", text, chunk)
         match chunk.kind:
+            case "tool_call_delta":
+                yield from self._delta(chunk)
+            case "reset" | "node_end" | "task_end" | "node_cancelled" | "error" if self._drafts:
+                yield from self._drop(lambda first: first.node_id == node)
             case "reasoning":
                 yield from self._write("reasoning", chunk.content, chunk)
-            case "tool_call" if self._view.answer_to and (
-                not self._view.has_approver if chunk.metadata["needs_approval"] else not node
-            ):
+            case "tool_call" if self._may_wait(chunk):
                 self._held[chunk.metadata["call_id"]] = chunk
             case "tool_call":
                 yield from self._call(chunk)
-            case "tool_result":
+            case "tool_result" if chunk.metadata["call_id"] not in self._results:
                 yield from self._result(chunk)
             case "results_read":
                 self._is_step_over = not self._calls
@@ -125,7 +145,7 @@ class Translator:
     # Steps, text and reasoning
 
     def _step(self) -> Parts:
-        if self._is_step_over:
+        if self._is_step_over and not self._drafts:  # a client looks for those in the last step
             yield from self._end_step()
         if not self._is_in_step:
             self._is_in_step = True
@@ -137,6 +157,7 @@ class Translator:
         if self._is_in_step:
             yield {"type": "finish-step"}
         self._is_in_step = self._is_step_over = False
+        self._in_step.clear()
 
     def _write(self, kind: str, text: str, chunk: StreamChunk | None = None) -> Parts:
         yield from self._step()
@@ -151,13 +172,36 @@ class Translator:
 
     # Tools
 
+    def _may_wait(self, call: StreamChunk) -> bool:
+        if call.metadata["needs_approval"]:
+            return bool(self._view.answer_to) and not self._view.has_approver
+        return bool(self._view.answer_to) and ("on_client" in call.metadata or not call.node_id)
+
+    def _delta(self, chunk: StreamChunk) -> Parts:
+        if (call_id := chunk.metadata["call_id"]) not in self._drafts:
+            self._is_step_over |= bool(self._in_step)  # it may come to wait; see `_ask`
+            yield from self._step()
+            self._drafts[call_id] = chunk
+            on_server = {} if "on_client" in chunk.metadata else {"providerExecuted": True}
+            yield {"type": "tool-input-start", **_named(chunk), **on_server, **_sender(chunk)}
+        yield {"type": "tool-input-delta", "toolCallId": call_id, "inputTextDelta": chunk.content}
+
+    def _drop(self, is_dropped: Callable[[StreamChunk], bool]) -> Parts:
+        """The protocol cannot remove a part. So it fails, in words that a history leaves out."""
+        for call_id, first in list(self._drafts.items()):
+            if is_dropped(first) and call_id not in self._held:
+                del self._drafts[call_id]
+                failure = {"input": {}, "errorText": DROPPED, "providerExecuted": True}
+                yield {"type": "tool-input-error", **_named(first), **failure}
+
     def _call(self, chunk: StreamChunk) -> Parts:
         yield from self._step()
         self._calls.add(call_id := chunk.metadata["call_id"])
+        self._in_step.add(call_id)
+        self._drafts.pop(call_id, None)
         yield {
             "type": "tool-input-available",
-            "toolCallId": call_id,
-            "toolName": chunk.metadata["tool"],
+            **_named(chunk),
             "input": _arguments(chunk.content),
             "providerExecuted": True,  # or the client would try to run it
             **_sender(chunk),
@@ -168,6 +212,7 @@ class Translator:
             yield from self._call(call)
         is_denied = call_id not in self._calls and self._is_denial(chunk)
         self._calls.discard(call_id)
+        self._in_step.discard(call_id)
         self._is_step_over = not (self._calls or self._open)
         part: dict[str, Any] = {"toolCallId": call_id, "providerExecuted": True}
         if ours := {k: chunk.metadata[k] for k in ("files", "arguments") if k in chunk.metadata}:
@@ -191,16 +236,31 @@ class Translator:
 
         The pending calls get a step of their own. The client sends verdicts by itself only if
         nothing else in the last step is unfinished, as a leader's call of the asking member is.
+        A call whose pieces the client has stays in its step, unless that has such a call.
         """
         asked = [self._held.pop(call_id) for call_id in pending if call_id in self._held]
         for call in self._held.values():
             yield from self._call(call)
-        self._held, self._is_step_over = {}, True
+        self._held = {}
+        streamed = {call.metadata["call_id"] for call in asked} & self._drafts.keys()
+        yield from self._drop(
+            lambda first: bool(self._in_step) or first.metadata["call_id"] not in streamed
+        )
+        self._is_step_over = not self._drafts
         for call in asked:
-            yield from self._call(call)
+            *opening, part = self._call(call)
             call_id = call.metadata["call_id"]
             approval = approval_id(self._view.answer_to, call_id)
-            yield {"type": "tool-approval-request", "approvalId": approval, "toolCallId": call_id}
+            if "on_client" in call.metadata:
+                del part["providerExecuted"]
+                part["providerMetadata"]["meshflow"]["answer_to"] = approval
+            yield from (*opening, part)
+            if "on_client" not in call.metadata:
+                yield {
+                    "type": "tool-approval-request",
+                    "approvalId": approval,
+                    "toolCallId": call_id,
+                }
 
     def _pause(self, done: StreamChunk) -> Parts:
         """The response stays open, for the run's next attempt."""
@@ -215,6 +275,7 @@ class Translator:
         if self._view.answer_to:  # the client merges metadata, so an earlier list must be replaced
             pending = metadata.setdefault("pending", [])
             yield from self._ask([call["call_id"] for call in pending])
+        yield from self._drop(lambda first: True)
         yield from self._end_step()
         if self._view.run_id:
             metadata["run_id"] = self._view.run_id
@@ -228,6 +289,17 @@ class Translator:
         else:
             reason = "tool-calls" if pending else _FINISH_REASONS.get(ending.finish_reason, "other")
             yield {"type": "finish", "finishReason": reason}
+
+
+def _named(chunk: StreamChunk) -> dict[str, Any]:
+    return {"toolCallId": chunk.metadata["call_id"], "toolName": chunk.metadata["tool"]}
+
+
+def _confirmation(result: Answer) -> dict[str, Any]:
+    part = {"toolCallId": result.call_id, "providerExecuted": True}
+    if isinstance(result.verdict, Deny):
+        return {"type": "tool-output-error", **part, "errorText": result.verdict.reason}
+    return {"type": "tool-output-available", **part, "output": result.value}
 
 
 def _arguments(text: str) -> object:

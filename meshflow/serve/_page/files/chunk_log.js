@@ -8,6 +8,7 @@ export class ChunkLog {
   /** Tokens in a row become one chunk, and only the latest progress and state are kept. */
   add(chunk) {
     const { kind, node_id: nodeId } = chunk;
+    if (kind === "tool_call_delta") return;
     const writing = this.#writing.get(nodeId);
     const slot = slotOf(chunk);
     if (writing?.kind === kind) {

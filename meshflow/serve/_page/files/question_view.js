@@ -1,4 +1,4 @@
-// A call that waits for a person: a tool that needs approval, or a Flow's question.
+// A call that waits for a person: for approval, for a tool's result, or as a Flow's question.
 
 import { element, setText } from "./dom.js";
 import { causeOf } from "./server.js";
@@ -15,9 +15,8 @@ export class QuestionView {
 
   /** `answer` is given the JSON to send, and is `null` if the server takes none. */
   constructor(call, answer) {
-    const title = call.isQuestion
-      ? `${call.caller} asks`
-      : `${call.caller} wants to run ${call.name}`;
+    const wish = call.isOnClient ? "waits for the result of" : "wants to run";
+    const title = call.isQuestion ? `${call.caller} asks` : `${call.caller} ${wish} ${call.name}`;
     this.#answer = answer;
     this.element = element(
       "form.question",
@@ -27,7 +26,7 @@ export class QuestionView {
     );
     this.element.addEventListener("submit", (event) => event.preventDefault());
     if (!answer) this.element.append(element("p.hint", {}, NOBODY_MAY_ANSWER));
-    else this.element.append(call.isQuestion ? this.#answerBox() : this.#verdictButtons());
+    else this.element.append(call.needsApproval ? this.#verdictButtons() : this.#answerBox());
     this.element.append(this.#problem);
   }
 

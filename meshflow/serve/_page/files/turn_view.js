@@ -40,7 +40,7 @@ export class TurnView {
     this.#onIdle = onIdle;
     this.#questionOf = memoize((call) => {
       const answer = (json) => turn.pendingCalls.answer(call, json).then(onAnswered);
-      return new QuestionView(call, node.takes_answers ? answer : null).element;
+      return new QuestionView(call, node.takes_answers || call.isOnClient ? answer : null).element;
     });
     this.#reconnect = button("button.quiet", "Reconnect", () => turn.follow());
     this.#retry = button("button.quiet", "Try again", () => {

@@ -125,12 +125,13 @@ class Call {
   constructor({ content, node_name: caller, node_id: nodeId, metadata }, start) {
     const { call_id: id, tool: name, needs_approval: needsApproval } = metadata;
     Object.assign(this, { id, name, caller, start, needsApproval, arguments: content });
-    // Of the calls that belong to no agent, only a Flow's question needs no approval.
-    this.isQuestion = nodeId === 0 && !needsApproval;
+    this.isOnClient = Boolean(metadata.on_client);
+    // Of the other calls that belong to no agent, only a Flow's question needs no approval.
+    this.isQuestion = nodeId === 0 && !needsApproval && !this.isOnClient;
   }
 
   get mayWait() {
-    return this.needsApproval || this.isQuestion;
+    return this.needsApproval || this.isQuestion || this.isOnClient;
   }
 
   finish({ content, metadata }, end) {
@@ -197,7 +198,7 @@ export class Work {
         agent?.endReply();
         break;
       case "reset":
-        agent?.takeBack(content.length, metadata.reason);
+        if (!metadata.keeps_text) agent?.takeBack(content.length, metadata.reason);
         break;
       case "request_failed":
         agent?.parts.push({ type: "retry", reason: content });
