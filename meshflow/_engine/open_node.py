@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import anyio
 
-from meshflow._data.chunks import StreamChunk, token_chunk
+from meshflow._data.chunks import StreamChunk, delta_chunk, token_chunk
 from meshflow._data.errors import leaves
 from meshflow._engine.call import Call
 
@@ -70,6 +70,20 @@ class OpenNode:
             if not call.quiet:
                 run.send(token_chunk(text, call.name, call.task_index, self._id))
         return run.checkpoint(for_room=not call.quiet) if run.buffer.sender_must_wait() else None
+
+    def write_arguments(self, text: str, metadata: dict[str, Any]) -> Awaitable[None] | None:
+        """Like `write`, for a piece of a call's arguments. The call must not be quiet."""
+        call, run = self._call, self._run
+        run.send(delta_chunk(text, call.name, call.task_index, self._id, metadata))
+        return run.checkpoint(for_room=True) if run.buffer.sender_must_wait() else None
+
+    def drop_arguments(self) -> None:
+        """Take back those pieces. No journal keeps them, and so none keeps this."""
+        call, about = self._call, {"reason": "a call is being written again", "keeps_text": True}
+        text = "".join(self.parts)
+        self._run.send(
+            StreamChunk("reset", text, call.name, call.task_index, about, node_id=self._id)
+        )
 
     def send(self, kind: str, content: str, metadata: dict[str, Any]) -> None:
         call = self._call

@@ -25,6 +25,7 @@ from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.toolsets import AgentTools
 from meshflow._nodes.views import as_handed_to, as_history_of
 from meshflow._steps.background import Background
+from meshflow._steps.draft_writer import DraftWriter
 from meshflow._steps.listener import Dropped, Listener
 from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.pending_call import PendingCall
@@ -174,6 +175,8 @@ class AgentLoop:
         if self._final_call is None or not self._tools.is_gathered:
             await self._tools.gather()
         self._background.read(self._reply_number)
+        if (tools := self._tools.named) and self._showing is None and not self._ctx.is_quiet:
+            writer.drafts = DraftWriter(self._node, self._ctx.settings.call_ids, tools)
         if (suspects := self._suspects) is None:
             suspects = self._suspects = Suspects(await self._make_opening(), self._filter_memory)
         with closing(writer):

@@ -44,7 +44,8 @@ class Snapshots:
         if chunk.node_id == 1:
             if chunk.kind == "token":
                 return self._add(chunk.content)
-            if chunk.kind == "reset" or chunk.kind in BETWEEN_REPLIES:  # that was not the answer
+            is_reset = chunk.kind == "reset" and "keeps_text" not in chunk.metadata
+            if is_reset or chunk.kind in BETWEEN_REPLIES:  # what came before was not the answer
                 self._start_again()
         elif chunk.kind == "done":
             result = self._result()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Iterable
@@ -27,12 +28,22 @@ to_line = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would build 
 
 def chunk_line(chunk: StreamChunk) -> str:
     """Returns `to_line(chunk.to_dict())`, at a fraction of the cost."""
-    metadata = to_line(chunk.metadata) if chunk.metadata else "{}"
+    if not (about := chunk.metadata):
+        metadata = "{}"
+    elif chunk.kind == "tool_call_delta" and len(about) == 2:
+        metadata = _of_delta(about["tool"], about["call_id"])
+    else:
+        metadata = to_line(about)
     return (
         f'{{"kind":{to_line(chunk.kind)},"content":{to_line(chunk.content)},'
         f'"node_name":{to_line(chunk.node_name)},"task_index":{chunk.task_index:d},'
         f'"metadata":{metadata},"node_id":{chunk.node_id:d}}}'
     )
+
+
+@functools.lru_cache(1024)
+def _of_delta(tool: str, call_id: str) -> str:
+    return to_line({"tool": tool, "call_id": call_id})
 
 
 def log_id(run_id: str, attempt: int) -> str:

@@ -14,7 +14,7 @@ from meshflow._runs.view import SAID
 
 
 class SavedStream:
-    """A reply is one token in it. Reasoning, progress and what was taken back are left out."""
+    """A reply is one token in it. Reasoning, deltas, progress and dropped text are left out."""
 
     def __init__(self) -> None:
         self.sent: list[StreamChunk] | None = None
@@ -33,8 +33,9 @@ class SavedStream:
         elif chunk.kind == "restart":
             self._items, self._replies = [], {}
         elif chunk.kind == "reset":
-            self._replies.pop(chunk.node_id, []).clear()
-        elif chunk.kind not in ("reasoning", "progress", "request_failed"):
+            if "keeps_text" not in chunk.metadata:
+                self._replies.pop(chunk.node_id, []).clear()
+        elif chunk.kind not in ("reasoning", "tool_call_delta", "progress", "request_failed"):
             self._items.append((chunk, parts := [chunk.content]))
             if chunk.is_token:
                 self._replies[chunk.node_id] = parts

@@ -150,7 +150,7 @@ class ClientView:
         return self.failure(error).message if error and refuses_task(error) else ""
 
     def chunk(self, chunk: StreamChunk) -> StreamChunk:
-        if chunk.kind in ("token", "reasoning"):
+        if chunk.kind in ("token", "reasoning", "tool_call_delta"):
             return chunk
         chunk = self._made_safe(chunk)
         if chunk.kind == "tool_call":

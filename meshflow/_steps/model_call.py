@@ -98,11 +98,15 @@ async def call_model(
             reply = await ask(source, request, writer)
         else:
             reply = await call(source, request, writer)
-    if not reply.tool_calls:
+    if writer.drafts is None:
+        calls = as_received(reply.tool_calls, step.ctx.settings.call_ids)
+    else:
+        calls = writer.drafts.settle(reply.tool_calls)
+    if not calls:
         if reply.finish_reason in ("length", "content_filter") and not writer.text.strip():
             raise _cut_before_any_text(step.ctx.name, reply.finish_reason)
         return reply
-    return attrs.evolve(reply, tool_calls=as_received(reply.tool_calls, step.ctx.settings.call_ids))
+    return attrs.evolve(reply, tool_calls=calls)
 
 
 def _cut_before_any_text(name: str, reason: str) -> ModelError:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from meshflow._data.errors import describe
 from meshflow._engine.open_node import OpenNode
+from meshflow._steps.draft_writer import DraftWriter
 from meshflow._steps.settings import NodeContext
 from meshflow.models._meter import OwnEmit, misuse_of_emit
 
 
 class ReplyWriter(OwnEmit):
     """Implements `Emit`. Without `can_reset`, the reader has no way to take text back."""
+
+    drafts: DraftWriter | None = None
 
     def __init__(self, ctx: NodeContext, node: OpenNode, *, can_reset: bool) -> None:
         self.runs_user_code = ctx.has_on_chunk
@@ -60,6 +63,10 @@ class ReplyWriter(OwnEmit):
         elif self.started:
             del node.parts[self._start :]
             node.send("reset", "".join(node.parts), {"reason": describe(error)})
+            if self.drafts is not None:
+                self.drafts.forget()
+        if self.drafts is not None:
+            self.drafts.take_back()
         self._reasoned = False
         await self._ctx.pace()
 
@@ -73,4 +80,6 @@ class ReplyWriter(OwnEmit):
         self._node.note_reply(self.text)
 
     def close(self) -> None:
+        if self.drafts is not None:  # a task that middleware has left behind may still write
+            self.drafts.close()
         self._is_open = False

@@ -76,7 +76,7 @@ class Section:
                 yield from self._note(f"{metadata.get('tool', '')} {verb}: {result}")
             case "results_read" if self._mid_line:
                 yield from self._write("answer", "\n")
-            case "reset":
+            case "reset" if "keeps_text" not in metadata:
                 yield from self._note(f"starts again: {metadata.get('reason', '')}")
                 yield from self._write("answer", content)
             case "error":

@@ -22,6 +22,7 @@ from meshflow._util import checks
 from meshflow._util.variables import Setting
 from meshflow.models._base import Emit, Model, Reply, Request
 from meshflow.models._billing import Billing, RemoteModel, billing_of, wrapped_by
+from meshflow.models._drafts import CarriesDrafts, drafts_of
 from meshflow.models._meter import Account, Meter
 from meshflow.models._names import check_model, resolve_model
 
@@ -145,7 +146,13 @@ def one_request(
     return metered
 
 
-class _Outer:
+def without_drafts(emit: Emit) -> Emit:
+    outer = _Outer(emit)
+    outer.drafts = None
+    return outer
+
+
+class _Outer(CarriesDrafts):
     """Runs the caller's `Emit` in the caller's scope.
 
     That `Emit` may ask a model of its own, which does not make a wrapper of the one that feeds it.
@@ -154,6 +161,7 @@ class _Outer:
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._scope = _scope.get()
+        self.drafts = drafts_of(emit)
 
     async def __call__(self, text: str) -> None:
         with Setting(_scope, self._scope):

@@ -8,6 +8,7 @@ from meshflow._data.errors import ModelError, reworded
 from meshflow._util import checks
 from meshflow._util.variables import Setting
 from meshflow.models import Emit, Model, Reply, Request, ask
+from meshflow.models._drafts import CarriesDrafts, drafts_of
 from meshflow.models._names import check_model
 from meshflow.models._whole import WouldOmit, needs_all_files
 
@@ -65,7 +66,7 @@ class Fallback(Model):
         raise failure from errors[-1]
 
 
-class _Watched:
+class _Watched(CarriesDrafts):
     """An `Emit` whose `started` is about our models alone.
 
     The caller's own may be true for a prefix that it sent, or false for text that it holds back.
@@ -76,6 +77,7 @@ class _Watched:
         self.error: ModelError | None = None
         """What the caller's `Emit` has raised, if anything."""
         self._emit = emit
+        self.drafts = drafts_of(emit)
 
     async def __call__(self, text: str) -> None:
         await self._send(self._emit, text)

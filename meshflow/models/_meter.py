@@ -11,6 +11,7 @@ import attrs
 from meshflow._data.usage import Usage
 from meshflow.models._base import CHARACTERS_PER_TOKEN, Emit, Reply, Request, ascii_length
 from meshflow.models._billing import Billing
+from meshflow.models._drafts import CarriesDrafts, Draft, drafts_of
 
 Sending = Coroutine[Any, Any, None]
 
@@ -42,13 +43,13 @@ class Account(Protocol):
     def raise_if_stopped(self) -> Awaitable[None]: ...
 
 
-class OwnEmit:
+class OwnEmit(CarriesDrafts):
     """An `Emit` of meshflow's, which knows what it passes the text on to."""
 
     runs_user_code: bool
 
 
-class Meter:
+class Meter(CarriesDrafts):
     """The `Emit` of one request. It counts each piece, and passes it on to the caller's `Emit`.
 
     Its block ends with the request, and charges `account` however it is left. `enclosing` is the
@@ -66,6 +67,8 @@ class Meter:
         self.has_output = False
         """Whether any text or reasoning of this request has been passed on."""
         self.runs_user_code = not isinstance(emit, OwnEmit) or emit.runs_user_code
+        self.drafts = drafts_of(emit)
+        self._has_drafts = False
         self._billing = billing
         self._request = request
         self._emit = emit
@@ -99,6 +102,8 @@ class Meter:
         traceback: TracebackType | None,
     ) -> None:
         self._is_open = False
+        if error is not None and self.drafts is not None and self._has_drafts:
+            self.drafts.abandon()
         if self._enclosing is not None and self._enclosing._guessed != self._enclosing_output:
             self._enclosing._relayed = True
         try:
@@ -133,9 +138,12 @@ class Meter:
         self.has_output = True
         return self(text, self._emit.reasoning)
 
-    def arguments(self, text: str) -> Sending:
-        """Count a piece of a tool call, which is billed but not shown."""
-        return self(text, _discard)
+    def open_call(self, draft: Draft | None) -> Callable[[str], Sending]:
+        """Returns the `send` for a tool call's pieces. Without a `draft` they are only counted."""
+        if draft is None or self.drafts is None:
+            return _discard
+        self._has_drafts = True
+        return self.drafts.open(draft)
 
     async def _send_last(
         self, send: Callable[[str], Sending], text: str, excess: Exception

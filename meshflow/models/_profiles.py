@@ -57,6 +57,7 @@ class Profile:
         images: The types of image that OpenAI's protocols take there.
         pdf_part: The type of part in which Chat takes a PDF. With none, only Responses does.
         skips_unseen: It cuts a long prompt, and skips images that a model cannot see, in silence.
+        eager_arguments: It holds each value of a call's arguments back, unless it is asked not to.
         any_order: It takes roles in any order, and several system messages.
         strict_schemas: It enforces only OpenAI's strict subset of JSON Schema, and only if asked.
         schemas_with_tools: An output schema leaves its models free to call tools.
@@ -84,6 +85,7 @@ class Profile:
     images: tuple[str, ...] = (*COMMON_IMAGES, "image/bmp", "image/tiff")
     pdf_part: str | None = "file"
     skips_unseen: bool = False
+    eager_arguments: bool = False
     any_order: bool = False
     strict_schemas: bool = False
     schemas_with_tools: bool = False
@@ -126,6 +128,7 @@ PROFILES = {
         url_variable="ANTHROPIC_BASE_URL",
         key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         telemetry_name="anthropic",
+        eager_arguments=True,
         any_order=True,
         schemas_with_tools=True,
     ),

@@ -16,6 +16,9 @@ RECORDED = sorted((Path(__file__).parent / "recorded").glob("*.sse"))
 """Whole bodies from llama.cpp and Ollama, named SERVER-PROTOCOL-CONTENT."""
 
 
+SHOWN = ("text", "reasoning")
+
+
 def split(*chunks):
     splitter = EventSplitter()
     return [event for chunk in chunks for event in splitter.feed(chunk)] + splitter.end()
@@ -25,7 +28,7 @@ def parse(parser, *chunks):
     """The text and the reasoning in a stream, and its reply."""
     events = split(*chunks)
     pieces = [piece for event in events if not parser.ended for piece in parser.feed(*event)]
-    return [p for p in pieces + parser.leftovers() if p[0] != "call"], parser.reply()
+    return [p for p in pieces + parser.leftovers() if p[0] in SHOWN], parser.reply()
 
 
 def body(model, *messages, **request):
@@ -65,3 +68,25 @@ TOKEN = {
     "messages": lambda text: named("content_block_delta", index=0, delta={"text": text}),
 }
 ENDING = {"chat": server.DONE, "responses": named("response.completed"), "messages": stop()}
+
+
+def streamed_call(protocol, name, call_id, *pieces, index=0):
+    """The events of a tool call whose arguments come in `pieces`."""
+    if protocol == "chat":
+        opening = {"index": index, "id": call_id, "function": {"name": name, "arguments": ""}}
+        rest = ({"index": index, "function": {"arguments": piece}} for piece in pieces)
+        return [server.delta(tool_calls=[each]) for each in (opening, *rest)]
+    if protocol == "messages":
+        start = {"type": "tool_use", "id": call_id, "name": name, "input": {}}
+        deltas = ({"type": "input_json_delta", "partial_json": piece} for piece in pieces)
+        return [
+            named("content_block_start", index=index + 1, content_block=start),
+            *(named("content_block_delta", index=index + 1, delta=each) for each in deltas),
+        ]
+    call = {"type": "function_call", "id": f"item {index}", "call_id": call_id, "name": name}
+    kind = "response.function_call_arguments.delta"
+    return [
+        named("response.output_item.added", item=call),
+        *(named(kind, item_id=call["id"], delta=piece) for piece in pieces),
+        item(**call, arguments="".join(pieces)),
+    ]

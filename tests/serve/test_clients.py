@@ -1,4 +1,4 @@
-"""The real `ai` package and `@ag-ui/client`, against an App with threads."""
+"""The real `ai` package and `@ag-ui/client`."""
 
 import subprocess
 from pathlib import Path
@@ -9,25 +9,46 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 
 from tests.serve.desk import desk_app
-
-pytestmark = pytest.mark.slow
+from tests.serve.studio import Studio
 
 CLIENTS = Path(__file__).with_name("clients")
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (CLIENTS / "node_modules").exists(),
+        reason="run `npm install --prefix tests/serve/clients`",
+    ),
+]
+
+
+def drive(command, client):
+    script, *options = command.split()
+    url = str(client.base_url).rstrip("/")
+    done = subprocess.run(["node", CLIENTS / script, url, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("command", ["vercel.mjs ai6", "vercel.mjs ai7", "ag_ui.mjs"])
 def test_a_real_client_holds_a_conversation(serve, server, store, journal, command):
-    if not (CLIENTS / "node_modules").exists():
-        pytest.skip("run `npm install --prefix tests/serve/clients`")
-
     def gate(request):
         store.is_open = request.path_params["state"] == "open"
         return Response()
 
     app = desk_app(store.agent(), journal=journal)
     routes = [Route("/gate/{state}", gate), Mount("", app)]
-    url = str(serve(Starlette(routes=routes, lifespan=app.lifespan), server).base_url).rstrip("/")
-    script, *options = command.split()
-    done = subprocess.run(["node", CLIENTS / script, url, *options], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    drive(command, serve(Starlette(routes=routes, lifespan=app.lifespan), server))
     assert store.effects == ["ship 7", "refund 8", "refund 0", "refund 1"]
+
+
+@pytest.mark.parametrize("enable", [["threads"], []], ids=["threads", "history"])
+@pytest.mark.parametrize(
+    "command", ["vercel_tools.mjs ai6", "vercel_tools.mjs ai7", "ag_ui_tools.mjs"]
+)
+def test_a_real_client_streams_arguments_and_runs_tools(serve, journal, command, enable):
+    with (studio := Studio()).server:
+        drive(command, serve(desk_app(studio.agent(), journal=journal, enable=enable)))
+    refunds = [50] if command.startswith("ag_ui") else [1, 2, 3, 4]
+    written = ["a long story", "again", "x", "slowly"]
+    expected = [*map("write {}".format, written), *map("refund {}".format, refunds)]
+    assert sorted(studio.effects) == sorted(expected)

@@ -16,6 +16,7 @@ def check_grammar(chunks, result=None):
     assert is_paused or (status == "completed") == (not any(chunk.is_error for chunk in body))
 
     opened, text, calls, parents = {}, {}, set(), set()
+    drafts = set()
     for chunk in chunks:
         assert json.loads(json.dumps(chunk.metadata, allow_nan=False)) == chunk.metadata
         kind, node = chunk.kind, chunk.node_id
@@ -31,8 +32,13 @@ def check_grammar(chunks, result=None):
             assert chunk.content
             text[node] += chunk.content
         elif kind == "reset":
-            text[node] = chunk.content
+            assert "keeps_text" not in chunk.metadata or chunk.content == text[node]
+            text[node], drafts = chunk.content, {each for each in drafts if each[0] != node}
+        elif kind == "tool_call_delta":
+            assert chunk.content and (node, chunk.metadata["call_id"]) not in calls
+            drafts.add((node, chunk.metadata["call_id"]))
         elif kind == "tool_call":
+            drafts.discard((node, chunk.metadata["call_id"]))
             assert (node, chunk.metadata["call_id"]) not in calls
             calls.add((node, chunk.metadata["call_id"]))
         elif kind == "tool_result":
@@ -43,6 +49,7 @@ def check_grammar(chunks, result=None):
             start = opened.pop(node)
             assert CLOSES.get(kind, start.kind) == start.kind
             assert not any(other.metadata["parent_id"] == node for other in opened.values())
+            assert kind not in CLOSES or not any(owner == node for owner, _ in drafts)
             may_wait = is_paused and kind == "node_cancelled"
             assert may_wait or not any(owner == node for owner, _ in calls)
             # A task run by something other than an agent has an output but no tokens.

@@ -158,6 +158,7 @@ class AnthropicMessages(HTTPModel):
                 "name": tool.name,
                 "description": tool.description,
                 "input_schema": schemas.explicit(tool.parameters),
+                **({"eager_input_streaming": True} if self._profile.eager_arguments else {}),
             }
             for tool in request.tools
         ]

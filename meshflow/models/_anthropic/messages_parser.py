@@ -14,7 +14,14 @@ from meshflow._data.errors import ModelError
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._wire.arguments import calls_from
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
+from meshflow.models._wire.parser import (
+    Kind,
+    Parser,
+    Piece,
+    check_call_count,
+    new_draft,
+    token_count,
+)
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
@@ -85,6 +92,7 @@ _EVENT = msgspec.json.Decoder(_Event)
 class _Block:
     type: str
     fields: dict[str, Any]
+    kind: Kind
     pieces: list[str] = attrs.field(factory=list)
 
 
@@ -142,12 +150,13 @@ class MessagesParser(Parser):
     def _start(self, index: int, fields: dict[str, Any]) -> list[Piece]:
         fields = self._keep(fields)
         start = msgspec.convert(fields, _Start)
-        self._by_index[index] = block = _Block(start.type, fields)
+        self._by_index[index] = block = _Block(start.type, fields, _SHOWN.get(start.type, "call"))
         self._blocks.append(block)
         self.is_thinking = start.type in ("thinking", "redacted_thinking")
         if start.type == "tool_use":
             self._call_count += 1
             check_call_count(self._call_count)
+            block.kind = new_draft(start.name, start.id)
             return [("call", start.name)] if start.name else []
         if start.type in _SHOWN and (text := fields.get(start.type)):
             block.pieces.append(text)
@@ -159,7 +168,7 @@ class MessagesParser(Parser):
             raise ValueError("a delta came before the start of its block")
         if text := delta.text or delta.thinking or delta.partial_json:
             block.pieces.append(text)
-            return [(_SHOWN.get(block.type, "call"), text)]
+            return [(block.kind, text)]
         if delta.signature is not None:
             block.fields |= self._keep({"signature": delta.signature})
         if block.type == "compaction":

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from meshflow.models._wire.arguments import objects_in, split_arguments
-from meshflow.models._wire.parser import check_call_count
+from meshflow.models._wire.parser import Kind, Piece, check_call_count, new_draft
 
 _PUNCTUATION = re.compile(r'[{}"\\]')
 
@@ -26,6 +26,8 @@ class Call:
     fragments: list[str] = attrs.field(factory=list)
     extra_content: dict[str, Any] | None = None
     ids_vary: bool = False
+    kind: Kind = "call"
+    """Of the pieces of its arguments."""
     # How far `is_whole` has read, so that it reads each fragment once.
     _read: int = 0
     _depth: int = 0
@@ -69,10 +71,13 @@ class Calls:
     def __init__(self) -> None:
         self._calls: list[Call] = []
         self._by_id: dict[str, Call] = {}
-        self._by_index: dict[int, Call] = {}
+        self.by_index: dict[int, Call] = {}
+        """A fragment that has only an index belongs to the call that is here."""
         self._early_extra_content: dict[str, Any] | None = None
 
-    def add(self, index: int | None, id: str, name: str, arguments: str) -> tuple[Call, str]:
+    def add(
+        self, index: int | None, id: str, name: str, arguments: str
+    ) -> tuple[Call, list[Piece]]:
         """Returns the call that this fragment belongs to, and what the model wrote in it."""
         call = self._find(index, id, name, arguments)
         if call is None or not call.continues_with(id, name, arguments):
@@ -80,14 +85,17 @@ class Calls:
             self._calls.append(call := Call(extra_content=self._early_extra_content))
             self._early_extra_content = None
         if index is not None:
-            self._by_index[index] = call
+            self.by_index[index] = call
         if id and not call.id:
             call.id, self._by_id[id] = id, call
         call.ids_vary |= id not in ("", call.id)
+        written: list[Piece] = []
+        if name and not call.name:
+            call.name, written = name, [("call", name)]
+            call.kind = "call" if call.fragments else new_draft(name, call.id)
         if arguments:
             call.fragments.append(arguments)
-        written = arguments if call.name else name + arguments
-        call.name = call.name or name
+            written.append((call.kind, arguments))
         return call, written
 
     def has_id(self, id: str) -> bool:
@@ -104,7 +112,7 @@ class Calls:
         latest = self._calls[-1] if self._calls else None
         if index is None:
             return self._by_id.get(id, latest)
-        if call := self._by_index.get(index):
+        if call := self.by_index.get(index):
             return call if call.id == id else self._by_id.get(id, call)
         if name:
             return None

@@ -14,6 +14,7 @@ from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._drafts import Draft
 from meshflow.models._openai.chat_calls import Calls
 from meshflow.models._openai.shared import read_usage
 from meshflow.models._profiles import Quirk
@@ -103,6 +104,9 @@ def _only(shape: type[msgspec.Struct], **kept: Any) -> Any:
 _FRAME = msgspec.json.Decoder(_Frame)
 _TextChoice = _only(_Choice, index=Literal[0], delta=_only(_Delta, content=str))
 _TEXT_FRAME = msgspec.json.Decoder(_only(_Frame, choices=tuple[_TextChoice]))  # type: ignore[valid-type]
+_Fragment = _only(_CallDelta, index=int, function=_only(_Function, arguments=str))
+_CallChoice = _only(_Choice, index=Literal[0], delta=_only(_Delta, tool_calls=tuple[_Fragment]))  # type: ignore[valid-type]
+_CALL_FRAME = msgspec.json.Decoder(_only(_Frame, choices=tuple[_CallChoice]))  # type: ignore[valid-type]
 
 
 class ChatParser(Parser):
@@ -115,7 +119,7 @@ class ChatParser(Parser):
         self._details_repeat = False
         """Reasoning has come without `reasoning_details`, so any text in those was shown before."""
         self._calls = Calls()
-        self._amid_text = False
+        self._amid_text = self._amid_call = False
 
     def feed(self, name: bytes, data: bytes) -> list[Piece]:
         # Nearly every frame holds text and nothing else, which msgspec can tell at half our cost.
@@ -128,7 +132,19 @@ class ChatParser(Parser):
                 if text and (size := self._size + len(text)) <= MAX_REPLY_CHARACTERS:
                     self._size = size
                     return [("text", text)]
+        elif self._amid_call and not name:  # and so it is with arguments
+            try:
+                fragment = _CALL_FRAME.decode(data).choices[0].delta.tool_calls[0]
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                pass
+            else:
+                text, call = fragment.function.arguments, self._calls.by_index.get(fragment.index)
+                if text and call and (size := self._size + len(text)) <= MAX_REPLY_CHARACTERS:
+                    self._size = size
+                    call.fragments.append(text)
+                    return [(call.kind, text)]
         pieces = super().feed(name, data)
+        self._amid_call = bool(pieces and isinstance(pieces[-1][0], Draft) and not self._suspect)
         self._amid_text = bool(pieces and pieces[-1][0] == "text" and not self._suspect)
         return pieces
 
@@ -175,7 +191,8 @@ class ChatParser(Parser):
             self._refused = True
             pieces.append(("text", delta.refusal))
         if delta.tool_calls:
-            pieces.extend(("call", text) for c in delta.tool_calls if (text := self._read_call(c)))
+            for call in delta.tool_calls:
+                pieces += self._read_call(call)
         if delta.extra_content:
             self._calls.add_extra_content(self._keep(delta.extra_content))
 
@@ -194,7 +211,7 @@ class ChatParser(Parser):
         detailed = "".join(map(self._details.add, details))
         return text or ("" if self._details_repeat else detailed)
 
-    def _read_call(self, delta: _CallDelta) -> str:
+    def _read_call(self, delta: _CallDelta) -> list[Piece]:
         """Returns what the model wrote in this piece."""
         function = delta.function or _Function()
         id, name = (
@@ -205,7 +222,7 @@ class ChatParser(Parser):
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         if not (id or name or arguments or delta.extra_content):
-            return ""
+            return []
 
         is_new_id = not self._calls.has_id(id)
         call, written = self._calls.add(delta.index, id, name, arguments)

@@ -14,7 +14,14 @@ from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.shared import read_usage
 from meshflow.models._wire.arguments import calls_from
-from meshflow.models._wire.parser import Kind, Parser, Piece, check_call_count, token_count
+from meshflow.models._wire.parser import (
+    Kind,
+    Parser,
+    Piece,
+    check_call_count,
+    new_draft,
+    token_count,
+)
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
@@ -36,6 +43,7 @@ class _Event(msgspec.Struct, gc=False):
     item: Any = None
     response: Any = None
     summary_index: Any = None
+    item_id: Any = None
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -79,6 +87,9 @@ class ResponsesParser(Parser):
         self._items: list[dict[str, Any]] = []
         self._calls: list[ToolCall] = []
         self._calls_begun = 0
+        self._drafts: dict[str, Kind] = {}
+        """By the ids of their items."""
+        self._latest_draft: Kind = "call"
         self._spoke = self._refused = False
 
     def _read(self, name: bytes, data: bytes) -> list[Piece]:
@@ -93,6 +104,9 @@ class ResponsesParser(Parser):
                 return []
             if not isinstance(event.delta, str):
                 raise ValueError("a delta must be a string")
+            if kind == "call":
+                item_id = event.item_id if isinstance(event.item_id, str) else ""
+                return [(self._drafts.get(item_id, self._latest_draft), event.delta)]
             self._spoke |= kind == "text"
             self._refused |= type == "response.refusal.delta"
             return [(kind, event.delta)]
@@ -101,13 +115,21 @@ class ResponsesParser(Parser):
         if type == "response.reasoning_summary_part.added" and event.summary_index:
             return [("reasoning", "\n\n")]
         if type == "response.output_item.added":
-            self._calls_begun += _object(event.item).get("type") == "function_call"
+            if _object(event.item).get("type") == "function_call":
+                self._begin_call(event.item)
             self.is_thinking = event.item.get("type") == "reasoning"
         elif type == "response.output_item.done":
             self._take(_object(event.item))
         elif type in _ENDINGS:
             return self._end(type, msgspec.convert(event.response or {}, _Response))
         return []
+
+    def _begin_call(self, item: dict[str, Any]) -> None:
+        self._calls_begun += 1
+        check_call_count(self._calls_begun)
+        self._latest_draft = new_draft(item.get("name"), item.get("call_id"))
+        if isinstance(item_id := item.get("id"), str) and item_id:
+            self._drafts[item_id] = self._latest_draft
 
     def _take(self, item: dict[str, Any]) -> None:
         if item.get("type") == "function_call":

@@ -15,6 +15,7 @@ import attrs
 from meshflow._data.messages import Message, ToolSpec
 from meshflow._util.schemas.key_aliases import with_aliases, with_keys_renamed
 from meshflow.models._base import Emit, Reply, Request
+from meshflow.models._calling import without_drafts
 
 M = TypeVar("M")
 Caller = TypeVar("Caller", Message, Reply)
@@ -45,7 +46,8 @@ def with_accepted_keys(
             return await generate(self, request, emit)
         messages = tuple(_renamed(message, there) for message in request.messages)
         request = attrs.evolve(request, messages=messages, tools=tuple(tools))
-        return _renamed(await generate(self, request, emit), back)
+        # The pieces of a call's arguments would show the aliases.
+        return _renamed(await generate(self, request, without_drafts(emit)), back)
 
     return translated
 

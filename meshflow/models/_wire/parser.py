@@ -14,6 +14,7 @@ from meshflow._data.messages import ToolCall, as_received
 from meshflow._data.usage import Usage
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
+from meshflow.models._drafts import Draft
 from meshflow.models._profiles import Quirk
 from meshflow.models._think import ThinkSplitter
 from meshflow.models._wire.quirks import Quirks
@@ -29,9 +30,9 @@ MAX_DEPTH = 64
 REASONING_RESTARTS = "reasoning_restarts"
 """In a reply's opaque data: it was written without the signed reasoning of the replies before."""
 
-Kind = Literal["text", "reasoning", "call"]
+Kind = Literal["text", "reasoning", "call"] | Draft
 Piece = tuple[Kind, str]
-"""Some of the model's output. A piece of a `call` is counted, but not shown."""
+"""Some output. That of a `Draft` is arguments, and any other of a `call` is not shown."""
 
 
 class Parser(abc.ABC):
@@ -166,6 +167,13 @@ class Parser(abc.ABC):
             if text:
                 whole.append((kind, fix_surrogates(text)))
         return whole
+
+
+def new_draft(name: object, id: object) -> Kind:
+    """Returns the kind of a call's pieces. Readers get none of a call that has no name yet."""
+    if not (name and isinstance(name, str)):
+        return "call"
+    return Draft(fix_surrogates(name), fix_surrogates(id) if isinstance(id, str) else "")
 
 
 def token_count(usage: object, *paths: str) -> int | None:

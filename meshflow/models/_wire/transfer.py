@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import anyio
 import httpx2
@@ -19,11 +19,12 @@ from meshflow._http.transport import Exchange
 from meshflow._util.host import fast_clock, protected
 from meshflow._util.task_group import TaskGroup
 from meshflow.models._base import Reply
-from meshflow.models._meter import Meter
+from meshflow.models._drafts import Draft
+from meshflow.models._meter import Meter, Sending
 from meshflow.models._wire import llama_cpp, refusals
 from meshflow.models._wire.concurrency import Place, Spool
 from meshflow.models._wire.files import hidden
-from meshflow.models._wire.parser import Parser, Piece
+from meshflow.models._wire.parser import Kind, Parser, Piece
 from meshflow.models._wire.refusals import MAX_ERROR_BYTES
 
 ERROR_BODY_SECONDS = 2
@@ -64,6 +65,8 @@ class Transfer:
         self._watching = anyio.CancelScope()
         self._spool: Spool | None = None
         self._emit_failed = False
+        self._senders: dict[Kind, Callable[[str], Sending]] = {}
+        """For the pieces of each tool call."""
         self._failure: Exception | None = None
         """To be raised outside the task group, which would wrap it."""
         self._cut_off: ModelError | None = refusals.stalled(self._stall_timeout)
@@ -160,7 +163,7 @@ class Transfer:
         parser, meter, splitter = self._parser, self._meter, EventSplitter()
         # Bound once: `meter(...)` and `anext(...)` would look their methods up for each token.
         send_text, next_chunk, now = meter.__call__, body.__anext__, self._now
-        opening = bytearray()
+        senders, opening = self._senders, bytearray()
         while True:
             try:
                 chunk = await next_chunk()
@@ -170,16 +173,18 @@ class Transfer:
                 opening += chunk
             for name, data in splitter.end() if chunk is None else splitter.feed(chunk):
                 try:
-                    for piece in parser.feed(name, data):
+                    for kind, text in parser.feed(name, data):
                         self._quiet_since = math.inf  # waiting for the reader is no stall
-                        if piece[0] != "text":
-                            await self._pass_on(piece)
-                        else:  # the same, without a coroutine of its own for each token
-                            try:
-                                await send_text(piece[1])
-                            except Exception:
-                                self._emit_failed = True
-                                raise
+                        try:
+                            if kind == "text":
+                                await send_text(text)
+                            elif (send := senders.get(kind)) is not None:
+                                await send_text(text, send)
+                            else:
+                                await self._send(kind, text)
+                        except Exception:
+                            self._emit_failed = True
+                            raise
                         self._quiet_since = now()
                 finally:
                     if parser.recounted:
@@ -201,15 +206,17 @@ class Transfer:
         if self._require_end_marker and not (parser.finish_reason or parser.ended):
             raise ModelError("the reply was cut off: the stream has no end marker", retryable=True)
 
+    def _send(self, kind: Kind, text: str) -> Sending:
+        meter = self._meter
+        if kind in ("text", "reasoning"):
+            return meter(text) if kind == "text" else meter.reasoning(text)
+        if kind not in self._senders:
+            self._senders[kind] = meter.open_call(kind if isinstance(kind, Draft) else None)
+        return meter(text, self._senders[kind])
+
     async def _pass_on(self, piece: Piece) -> None:
-        (kind, text), meter = piece, self._meter
         try:
-            if kind == "text":
-                await meter(text)
-            elif kind == "reasoning":
-                await meter.reasoning(text)
-            else:
-                await meter.arguments(text)
+            await self._send(*piece)
         except Exception:
             self._emit_failed = True
             raise

@@ -1,4 +1,4 @@
-// What both scripts need of the server under test, whose address is their first argument.
+// What the scripts need of the server under test, whose address is their first argument.
 
 import assert from "node:assert/strict";
 import process from "node:process";

@@ -1,37 +1,8 @@
 // Drives the class behind `useChat`: `node vercel.mjs URL ai6`.
 
 import assert from "node:assert/strict";
-import { approveAsManager, gate, options, turnsOf, until, url } from "./desk.mjs";
-
-const ai = await import(options[0]);
-
-class Chat extends ai.AbstractChat {
-  constructor(id, { messages = [], body = {} } = {}) {
-    const state = {
-      messages: structuredClone(messages),
-      status: "ready",
-      pushMessage: (message) => state.messages.push(message),
-      popMessage: () => state.messages.pop(),
-      replaceMessage: (index, message) => state.messages.splice(index, 1, message),
-      snapshot: structuredClone,
-    };
-    super({
-      id,
-      state,
-      transport: new ai.DefaultChatTransport({ api: `${url}/vercel`, body }),
-      sendAutomaticallyWhen: ai.lastAssistantMessageIsCompleteWithApprovalResponses,
-      onError: (error) => assert.fail(error),
-    });
-  }
-
-  get texts() {
-    return this.messages.map(({ parts }) => parts.map((part) => part.text ?? "").join(""));
-  }
-
-  get calls() {
-    return this.lastMessage.parts.filter(ai.isToolUIPart);
-  }
-}
+import { Chat } from "./chat.mjs";
+import { approveAsManager, gate, turnsOf, until } from "./desk.mjs";
 
 // A second turn, regenerate, and an edit.
 let chat = new Chat("edits");
