@@ -37,8 +37,8 @@ KEY = "sk-very-secret-0123456789"
 
 
 @contextlib.contextmanager
-def http_server(folder):
-    command = [sys.executable, SDK, "http"]
+def http_server(folder, script=SDK):
+    command = [sys.executable, script, "http"]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"

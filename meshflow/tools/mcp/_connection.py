@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import anyio
 import httpx2
-from mcp import Client, types
+from mcp import Client, MCPError, types
+from mcp.client import MCPMessage, NotificationFilter
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from meshflow._data.errors import MeshflowError, ToolError, describe, leaves
-from meshflow._data.files import File
 from meshflow._http.failures import network_failure
 from meshflow._http.secrets import MAX_CAUSE_CHARACTERS
 from meshflow._util.host import NativeTimeout, current_loop
+from meshflow.tools.mcp._calling import DECLINED, Outcome, StateLost, ToolCalling, has_lost_state
 from meshflow.tools.mcp._listing import list_tools, mend_listing
-from meshflow.tools.mcp._results import as_text, as_value
 from meshflow.tools.mcp._transports import Transport, statuses
 
 # For ending the session with an HTTP server. Ending a subprocess has limits of its own.
 CLOSE_SECONDS = 2
+# A question that comes this soon after a call was cancelled may be that call's.
+LATE_QUESTION_SECONDS = 5
 CLOSED = "is closed: use it inside its `async with server.connect()` block"
+
+logger = logging.getLogger("meshflow.tools.mcp")
 
 
 class NotTaken(Exception):
@@ -37,12 +45,18 @@ def server_error(name: str, what: str) -> MeshflowError:
 class Connection:
     def __init__(self, name: str, transport: Transport) -> None:
         self.tools: dict[str, types.Tool] = {}
+        self.names: set[str] = set()
+        """Of every tool that it has listed."""
+        self._has_changed = False
         self._name = name
         self._transport = transport
         self._client: Client | None = None
         self._ending: str | None = None
         self._is_retired = False
-        self._calls = 0
+        self._calls: dict[object, ToolCalling] = {}
+        """Those under way, by their progress tokens."""
+        self._tokens = map("meshflow-{}".format, itertools.count(1))
+        self._cancelled_at = -math.inf
         self._settled = anyio.Event()
         self._session_scope = anyio.CancelScope()
         self._transport_scope = anyio.CancelScope()
@@ -52,6 +66,10 @@ class Connection:
     def is_spent(self) -> bool:
         """Whether it will take no more calls. One that is still opening has yet to say why."""
         return self._ending is not None or (self._is_retired and self._settled.is_set())
+
+    @property
+    def is_open(self) -> bool:
+        return self._client is not None and not self.is_spent
 
     async def keep(self) -> None:
         seen: list[int] = []
@@ -80,10 +98,14 @@ class Connection:
                 Client(
                     nullcontext(streams),
                     validate_tool_results=False,
-                    middleware=[partial(mend_listing, self._name)],
+                    middleware=[partial(mend_listing, self._name), NotificationFilter(self._note)],
+                    elicitation_callback=self._elicit,
+                    elicitation_capabilities=types.ElicitationCapability(
+                        form=types.FormElicitationCapability()
+                    ),
                 ) as client,
             ):
-                self.tools = await list_tools(client)
+                await self._list(client)
                 self._client = client
                 self._settled.set()
                 await anyio.sleep_forever()
@@ -91,6 +113,57 @@ class Connection:
             self._fail(error, seen)  # now, or a slow close would be taken for a timeout
         finally:
             self._last_resort = None
+
+    async def _list(self, client: Client) -> None:
+        is_stale, self._has_changed = self._has_changed, False
+        try:
+            tools = await list_tools(client, is_stale=is_stale)
+        except BaseException:
+            self._has_changed |= is_stale
+            raise
+        if tools != self.tools:
+            self.tools = tools
+            self.names.update(tools)
+
+    async def list_again(self, timeout: float | None) -> None:
+        """Read `tools` again if they may have changed. If that fails, they stay as they are.
+
+        A server without sessions sends no notice unasked, so its own cache hint decides.
+        """
+        if (client := self._client) is None or not self.is_open:
+            return
+        is_stateless = client.protocol_version in MODERN_PROTOCOL_VERSIONS
+        if self._has_changed or (is_stateless and self._may_change):
+            try:
+                with anyio.fail_after(timeout):
+                    await self._list(client)
+            except Exception as error:
+                cause = self._explain(error, [])
+                logger.warning(
+                    "the MCP server %r did not list its tools again: %s", self._name, cause
+                )
+
+    @property
+    def _may_change(self) -> bool:
+        offer = self._client and self._client.server_capabilities.tools
+        return bool(offer and offer.list_changed)
+
+    def _note(self, message: MCPMessage[Any]) -> MCPMessage[Any]:
+        params = message.params or {}
+        if message.method == "notifications/tools/list_changed":
+            self._has_changed = True
+        elif message.method == "notifications/progress":
+            token = params.get("progressToken")
+            if isinstance(token, str) and (calling := self._calls.get(token)) is not None:
+                calling.report(params)
+        return message
+
+    async def _elicit(self, context: object, params: object) -> types.ElicitResult:
+        """Such a request does not name its call. No user may get the question of another's."""
+        is_late = anyio.current_time() < self._cancelled_at + LATE_QUESTION_SECONDS
+        if len(self._calls) != 1 or is_late:
+            return DECLINED
+        return await next(iter(self._calls.values())).elicit(params)
 
     async def wait_until_open(self, timeout: float | None) -> None:
         if not self._settled.is_set():
@@ -115,24 +188,41 @@ class Connection:
             if self._last_resort is not None:
                 self._last_resort.reschedule(self._transport_scope.deadline)
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str | list[str | File]:
+    async def call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        calling: ToolCalling,
+        responses: Mapping[str, types.ElicitResult] | None,
+        state: str | None,
+    ) -> Outcome:
+        """Make one round of a call."""
         if self.is_spent:
             raise NotTaken(self._transport.when_closed)
         assert self._client is not None
         seen: list[int] = []
         token = statuses.set(seen)
-        self._calls += 1
+        self._calls[progress_token := next(self._tokens)] = calling
         try:
-            result = await self._client.call_tool(name, arguments)
+            return await self._client.session.call_tool(
+                name,
+                arguments,
+                input_responses=None if responses is None else dict(responses),
+                request_state=state,
+                meta={"progress_token": progress_token},
+                allow_input_required=True,
+            )
+        except anyio.get_cancelled_exc_class():
+            self._cancelled_at = anyio.current_time()
+            raise
         except Exception as error:
-            failure = self._failure_of_call(name, error, seen)
-        else:
-            if result.is_error:
-                raise ToolError(self._transport.redact(as_text(result)) or "the tool failed")
-            return as_value(result)
+            self._has_changed |= isinstance(error, MCPError) and error.code == types.HEADER_MISMATCH
+            is_lost = state is not None and has_lost_state(error)
+            failure = StateLost() if is_lost else self._failure_of_call(name, error, seen)
         finally:
             statuses.reset(token)
-            self._calls -= 1
+            del self._calls[progress_token]
+            self._has_changed |= self._may_change  # its notice may come after its result
             if self._is_retired:
                 self.retire()
         raise failure  # chained to nothing, since the SDK's error may quote a secret

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import anyio
 import anyio.lowlevel
+from mcp import types
 
+from meshflow._data.errors import ToolError
 from meshflow._data.files import File
 from meshflow._util.host import current_loop
 from meshflow._util.task_group import TaskGroup
+from meshflow.tools._base import CallSite, Tool
+from meshflow.tools.mcp._calling import Outcome, ToolCalling
 from meshflow.tools.mcp._connection import CLOSED, Connection, NotTaken, server_error
+from meshflow.tools.mcp._results import as_text, as_value
 from meshflow.tools.mcp._transports import Transport
 
 logger = logging.getLogger("meshflow.tools.mcp")
@@ -62,6 +68,7 @@ class Link:
         self._context = copy_context()
         self._loop = anyio.lowlevel.current_token().native_token
         self._is_closed = False
+        self._made: tuple[object, list[Tool]] | None = None
         self._kept: set[Connection] = set()
         """The current connection, and earlier ones that still have calls or are closing."""
         self._current = self._connect()
@@ -85,13 +92,44 @@ class Link:
             raise
         return connection
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str | list[str | File]:
+    async def tools(
+        self, make: Callable[[Mapping[str, types.Tool]], list[Tool]], *, may_connect: bool
+    ) -> list[Tool]:
+        """Returns what `make` makes of the server's list. It is called once for each new list."""
+        is_new = self._made is None or self._current.is_spent
+        connection = await self.connection() if may_connect else self._current
+        if not is_new:
+            await connection.list_again(self._timeout)
+        if self._made is None or (connection.is_open and self._made[0] is not connection.tools):
+            self._made = connection.tools, make(connection.tools)
+        return self._made[1]
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], site: CallSite
+    ) -> str | list[str | File]:
+        calling = ToolCalling(site, self._transport.redact)
+        result = await calling.in_rounds(partial(self._send, name, arguments, calling))
+        if result.is_error:
+            raise ToolError(self._transport.redact(as_text(result)) or "the tool failed")
+        return as_value(result)
+
+    async def _send(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        calling: ToolCalling,
+        responses: Mapping[str, types.ElicitResult] | None,
+        state: str | None,
+    ) -> Outcome:
+        async def send() -> Outcome:
+            return await (await self.connection()).call(name, arguments, calling, responses, state)
+
         try:
-            return await (await self.connection()).call(name, arguments)
+            return await calling.during(send)
         except NotTaken:
             pass
         try:
-            return await (await self.connection()).call(name, arguments)
+            return await calling.during(send)
         except NotTaken as refusal:
             raise server_error(self._name, f"failed in a call to {name!r}: {refusal}") from None
 

@@ -19,7 +19,7 @@ _NOT_AT_THE_TOP = ("$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const")
 logger = logging.getLogger("meshflow.tools.mcp")
 
 
-async def list_tools(client: Client) -> dict[str, types.Tool]:
+async def list_tools(client: Client, *, is_stale: bool = False) -> dict[str, types.Tool]:
     tools: dict[str, types.Tool] = {}
     if client.server_capabilities.tools is None:
         return tools
@@ -29,7 +29,9 @@ async def list_tools(client: Client) -> dict[str, types.Tool]:
         if len(seen) > MAX_PAGES:
             raise MeshflowError(f"its list of tools has more than {MAX_PAGES} pages")
         try:
-            page = await client.list_tools(cursor=cursor)
+            page = await client.list_tools(
+                cursor=cursor, cache_mode="refresh" if is_stale else "use"
+            )
         except MCPError:
             # An empty cursor is as good as any, but some servers write one to mean the end.
             if cursor == "":

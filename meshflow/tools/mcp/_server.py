@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Self, TypedDict, Unpack
 
 import attrs
@@ -142,21 +143,20 @@ class MCPServer(ToolProvider):
             yield attrs.evolve(self, shared=link)
 
     async def _tools(self, resource: GetResource, *, is_first: bool) -> list[Tool]:
-        link = self._shared
-        if link is None:
+        if (link := self._shared) is None:
             return await (await resource(self, self.connect))._tools(resource, is_first=is_first)
-        connection = await link.connection()
-        offered = [name for name in connection.tools if self._only is None or name in self._only]
-        return [
-            self._tool(link, connection.tools[name], alias)
-            for name, alias in _aliases(offered, self._prefix).items()
-        ]
+        return await link.tools(partial(self._offered, link), may_connect=is_first)
+
+    def _offered(self, link: Link, listed: Mapping[str, types.Tool]) -> list[Tool]:
+        names = [name for name in listed if self._only is None or name in self._only]
+        aliases = _aliases(names, self._prefix)
+        return [self._tool(link, listed[name], alias) for name, alias in aliases.items()]
 
     def _check_names(self, connection: Connection) -> None:
         """Refuse unknown names, or a typo in `needs_approval` would let a tool run unasked."""
         for setting, names in (("only", self._only), ("needs_approval", self._needs_approval)):
             for name in names if isinstance(names, tuple) else ():
-                if name not in connection.tools:
+                if name not in connection.names:
                     known = ", ".join(map(repr, connection.tools)) or "none"
                     raise MeshflowError(
                         f"the MCP server {self.name!r} has no tool {name!r}, "
@@ -169,7 +169,7 @@ class MCPServer(ToolProvider):
             if from_json(call.arguments.encode(), allow_inf_nan=False) is None and guard:
                 raise ValueError("the arguments must be a JSON object")
             arguments = call.args
-            return lambda site: link.call(listed.name, arguments)
+            return lambda site: link.call(listed.name, arguments, site)
 
         given = self._needs_approval
         guard = listed.name in given if isinstance(given, tuple) else given
