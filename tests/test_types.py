@@ -1,8 +1,17 @@
 """What a type checker infers in a user's program."""
 
+import os
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from typing import get_args
 
+import pytest
 from mypy import api
+
+from meshflow import Agent, Flow, Node
 
 PROGRAM = """
 from collections.abc import Awaitable, Callable
@@ -69,8 +78,101 @@ async def main() -> None:
 """
 
 
-def test_mypy_infers_the_output_type(monkeypatch, tmp_path):
+# Each line that ends in `# refused` must have an error, and no other may.
+DEPS = """
+from dataclasses import dataclass
+from typing import Any, Literal, assert_type
+
+import attrs
+
+from meshflow import Agent, AgentContext, ClientTools, Flow, FlowContext, Node, Result, Team
+from meshflow import ToolContext, Toolset, tool
+
+@dataclass
+class Shop:
+    name: str
+
+class Outlet(Shop): ...
+
+class Bank: ...
+
+def stock(ctx: ToolContext[Shop], item: str) -> int: return 1
+async def pay(ctx: ToolContext[Bank], cents: int) -> str: return ""
+def add(a: float, b: float) -> float: return a + b
+def now() -> str: return ""
+def pick(size: Literal["s", "m"]) -> str: return size
+def of_shop(ctx: AgentContext[Shop]) -> str: return ctx.deps.name
+def of_bank(ctx: AgentContext[Bank]) -> str: return ""
+def for_bank(ctx: AgentContext[Bank]) -> list[object]: return []
+
+@tool(timeout=1)
+def transfer(ctx: ToolContext[Bank]) -> str: return ""
+
+teller = Agent("teller", deps_type=Bank, tools=[pay, transfer])
+clerk = Agent("clerk", deps_type=Shop, tools=[stock, add, now, tool(pick)], instructions=of_shop)
+typed = Agent("a", deps_type=Outlet, output_type=Shop, tools=[stock, tool(stock), clerk])
+Agent("a", deps_type=Shop, tools=[ClientTools(), Toolset(lambda ctx: [stock]), Team([teller])])
+assert_type(clerk, Agent[None, Shop])
+assert_type(typed.run_sync("go", deps=Outlet("x")).value, Shop)
+clerk.run_sync("go", deps=Outlet("x"))
+
+clerk.run_sync("go", deps=Bank())  # refused
+clerk.stream("go", deps=None)  # refused
+clerk.stream_chunks("go", deps="shop")  # refused
+typed.stream_values("go", deps=Shop("x"))  # refused
+a = Agent("a", deps_type=Shop, tools=[pay])  # refused
+b = Agent("a", deps_type=Shop, tools=[tool(stock), transfer])  # refused
+c = Agent("a", deps_type=Shop, tools=[tool(pay, background=True)])  # refused
+d = Agent("a", deps_type=Shop, tools=[teller])  # refused
+e = Agent("a", deps_type=Shop, tools=[Toolset(for_bank)])  # refused
+f = Agent("a", deps_type=Shop, instructions=of_bank)  # refused
+
+loose = Agent("loose", tools=[stock, pay, transfer, pick, teller], instructions=of_bank)
+assert_type(loose, Agent[None, Any])
+loose.run_sync("go", deps=3)
+class Own(Agent):
+    def greet(self) -> str: return self.name
+Own("own").greet()
+class Desk:
+    def open(self, ctx: ToolContext[Shop]) -> str: return ""
+Agent("a", deps_type=Shop, tools=[Desk().open])
+named: Agent[Shop] = Agent("a", output_type=Shop)
+nodes: list[Node[Any]] = [clerk, teller, attrs.evolve(loose, name="other")]
+
+@Flow
+async def flow(ctx: FlowContext[Outlet], task: str) -> Result[Shop]:
+    return await ctx.run(typed, task)
+
+assert_type(flow.run_sync("go", deps=3).value, Shop)
+"""
+
+
+def by_mypy(paths):
+    report, _, _ = api.run(list(map(str, paths)))
+    return report, re.findall(r"(\w+)\.py:(\d+): error", report)
+
+
+def by_pyright(paths):
+    pytest.importorskip("pyright")
+    if shutil.which("node") is None:
+        pytest.skip("pyright would download Node.js")
+    command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable, *paths]
+    offline = os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    report = subprocess.run(command, env=offline, capture_output=True, text=True).stdout
+    return report, re.findall(r"(\w+)\.py:(\d+):\d+ - error", report)
+
+
+@pytest.mark.parametrize("check", [by_mypy, pytest.param(by_pyright, marks=pytest.mark.slow)])
+def test_a_checker_infers_the_output_type_and_refuses_wrong_deps(monkeypatch, tmp_path, check):
     monkeypatch.chdir(Path(__file__).parent.parent)
-    (program := tmp_path / "program.py").write_text(PROGRAM)
-    report, _, status = api.run([str(program)])
-    assert status == 0, report
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "deps.py").write_text(DEPS)
+    report, errors = check(sorted(tmp_path.glob("*.py")))
+    lines = enumerate(DEPS.splitlines(), 1)
+    refused = {("deps", str(number)) for number, line in lines if line.endswith("# refused")}
+    assert set(errors) == refused, report
+
+
+def test_the_types_can_be_written_out_in_a_program_that_runs():
+    assert Agent[int]("a").name == Agent[int, str]("a", deps_type=str).name == "a"
+    assert get_args(Node[int, str]) == (int, str) and get_args(Flow[int]) == (int,)

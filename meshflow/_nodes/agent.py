@@ -5,7 +5,7 @@ from __future__ import annotations
 import typing
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 import attrs
 
@@ -27,9 +27,12 @@ from meshflow._util import checks
 from meshflow.models._base import Model
 from meshflow.models._names import check_model
 from meshflow.tools._base import Tool, by_name
+from meshflow.tools._context import Needs
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
+
+    from meshflow._nodes.agent_types import Keywords, ToolFor
 
     T_co = TypeVar("T_co", covariant=True, default=None)
 else:
@@ -46,27 +49,8 @@ def _tool_choice(choice: str | None) -> str | None:
 
 
 @attrs.frozen
-class Agent(Node[T_co]):
-    """A model with a name, instructions and tools.
-
-    Args:
-        name: What chunks, outputs and other nodes call it.
-        model: A `Model` or `"PROVIDER:NAME"`. With none, `$MESHFLOW_MODEL` when the run starts.
-        instructions: Its system message, or a function of an `AgentContext` that returns it. That
-            may be plain or async, and is called once for each task.
-        description: What it is good for, as told to a model that chooses between nodes.
-        tools: Typed functions, what `tool()` makes, nodes, MCP servers and `Toolset`s.
-        output_type: The type that its last reply must fit, which becomes `Result.value`.
-        validate: A function of an `AgentContext` and the value, or the text if there is no
-            `output_type`. It may be plain or async, and raises `OutputError` to refuse the reply.
-        output_retries: How often it is asked again after a reply that does not fit or is refused.
-        tool_choice: `required`, or a tool's name: what its first reply to each task must call.
-        parallel_tools: If false, the calls of one reply run one after another, in order.
-        timeout: Wall-clock seconds for each task that it is given.
-        max_steps: Replies for each task, output retries aside. If the last leaves it with no
-            answer, it fails.
-        middleware: Code around its model calls and tool calls. The first listed is outermost.
-    """
+class _Definition(Node[T_co, Needs]):
+    """The fields of an `Agent`. mypy heeds a `__new__` only in a class that has no `__init__`."""
 
     name: str
     model: Model | str | None = attrs.field(default=None, kw_only=True)
@@ -87,6 +71,7 @@ class Agent(Node[T_co]):
     middleware: tuple[Middleware, ...] = attrs.field(
         default=(), converter=checked_middleware, kw_only=True, hash=False
     )
+    deps_type: object = attrs.field(default=None, kw_only=True, repr=False)
     _own_tools: dict[str, Tool] = attrs.field(init=False, repr=False, eq=False)
     _helpers: AgentMap = attrs.field(init=False, repr=False, eq=False)
     _filter_memory: FilterMemory = attrs.field(
@@ -116,12 +101,70 @@ class Agent(Node[T_co]):
         if self.name in self._helpers:
             raise ValueError(f"two different agents are named {self.name!r}")
 
-    def stream(self, task: str, **options: Unpack[RunOptions]) -> Stream[str]:
+
+_Definition.__init__.__qualname__ = "Agent.__init__"  # which errors name
+
+
+class Agent(_Definition[T_co, Needs]):
+    """A model with a name, instructions and tools.
+
+    Args:
+        name: What chunks, outputs and other nodes call it.
+        model: A `Model` or `"PROVIDER:NAME"`. With none, `$MESHFLOW_MODEL` when the run starts.
+        instructions: Its system message, or a function of an `AgentContext` that returns it. That
+            may be plain or async, and is called once for each task.
+        description: What it is good for, as told to a model that chooses between nodes.
+        tools: Typed functions, what `tool()` makes, nodes, MCP servers, `Toolset`s and
+            `ClientTools`.
+        deps_type: For type checkers: the type of its runs' `deps`, and so of its tools' contexts.
+        output_type: The type that its last reply must fit, which becomes `Result.value`.
+        validate: A function of an `AgentContext` and the value, or the text if there is no
+            `output_type`. It may be plain or async, and raises `OutputError` to refuse the reply.
+        output_retries: How often it is asked again after a reply that does not fit or is refused.
+        tool_choice: `required`, or a tool's name: what its first reply to each task must call.
+        parallel_tools: If false, the calls of one reply run one after another, in order.
+        timeout: Wall-clock seconds for each task that it is given.
+        max_steps: Replies for each task, output retries aside. If the last leaves it with no
+            answer, it fails.
+        middleware: Code around its model calls and tool calls. The first listed is outermost.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:  # without `deps_type`, the tools must not decide the type of `deps`
+
+        @overload
+        def __new__(
+            cls,
+            name: str,
+            *,
+            deps_type: None = None,
+            instructions: str | Callable[[AgentContext[Any]], str | Awaitable[str]] = "",
+            tools: Iterable[object] = (),
+            output_type: type[T_co] | None = None,
+            validate: Callable[[AgentContext[Any], Any], object] | None = None,
+            **keywords: Unpack[Keywords],
+        ) -> Self: ...
+        @overload
+        def __new__(
+            cls,
+            name: str,
+            *,
+            deps_type: type[Needs],
+            instructions: str | Callable[[AgentContext[Needs]], str | Awaitable[str]] = "",
+            tools: Iterable[ToolFor[Needs]] = (),
+            output_type: type[T_co] | None = None,
+            validate: Callable[[AgentContext[Needs], Any], object] | None = None,
+            **keywords: Unpack[Keywords],
+        ) -> Self: ...
+        def __new__(cls, name: str, **keywords: Any) -> Self: ...
+
+    def stream(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Stream[str]:
         """This agent's own tokens. If the run fails, the failure that ended it is raised."""
         body = partial(execute_agent, self, Assignment(can_reset=False))
         return raising(start(self, job_of(options, task=task), options, body=body), _own_token)
 
-    def stream_values(self, task: str, **options: Unpack[RunOptions]) -> Stream[Any]:
+    def stream_values(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Stream[Any]:
         """Growing snapshots of the typed reply as JSON data, and last the validated value.
 
         They start again after a reply is taken back. If the run fails, what ended it is raised.

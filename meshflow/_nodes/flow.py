@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import typing
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import attrs
 
@@ -21,6 +22,13 @@ from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Value_co = TypeVar("Value_co", covariant=True, default=Any)
+else:
+    Value_co = typing.TypeVar("Value_co", covariant=True)
+
 
 def _name_of(flow: Flow) -> str:
     return name_of_function(flow.fn)
@@ -31,7 +39,7 @@ def _summary_of(flow: Flow) -> str:
 
 
 @attrs.frozen
-class Flow(Node[Any]):
+class Flow(Node[Value_co]):
     """A node made of an async function.
 
     Args:
@@ -40,7 +48,7 @@ class Flow(Node[Any]):
         description: What it is good for, as told to a model. By default, the function's docstring.
     """
 
-    fn: Callable[[FlowContext[Any], str], Awaitable[str | Result[Any]]]
+    fn: Callable[[FlowContext[Any], str], Awaitable[str | Result[Value_co]]]
     name: str = attrs.field(default=attrs.Factory(_name_of, takes_self=True), kw_only=True)
     description: str = attrs.field(
         default=attrs.Factory(_summary_of, takes_self=True), kw_only=True

@@ -24,12 +24,13 @@ from meshflow._steps.account import require_prices
 from meshflow._steps.settings import NodeContext, Settings, model_of
 from meshflow._util import checks
 from meshflow.tools._base import Tool, ToolSource
+from meshflow.tools._context import Needs
 
 AgentMap: TypeAlias = Mapping[str | int, Any]
 """The agents known to be in a tree, by name; or by identity, for one that is always quiet."""
 
 
-class Node(ToolSource, Generic[T_co]):
+class Node(ToolSource[Needs], Generic[T_co, Needs]):
     """Anything that takes a task and streams an answer. It holds no state of any run.
 
     Attributes:
@@ -42,11 +43,11 @@ class Node(ToolSource, Generic[T_co]):
     name: str
     description: str
 
-    async def run(self, task: str, **options: Unpack[RunOptions]) -> Result[T_co]:
+    async def run(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Result[T_co]:
         """Run to the end. If the run fails, the failure that ended it is raised."""
         return await drain(self.stream_chunks(task, **options))
 
-    def run_sync(self, task: str, **options: Unpack[RunOptions]) -> Result[T_co]:
+    def run_sync(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Result[T_co]:
         """`run` for code that is not async, in an event loop of its own."""
         try:
             anyio.lowlevel.current_token()
@@ -58,7 +59,7 @@ class Node(ToolSource, Generic[T_co]):
             )
         return anyio.run(partial(self.run, task, **options))
 
-    def stream_answer(self, task: str, **options: Unpack[RunOptions]) -> Stream[str]:
+    def stream_answer(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Stream[str]:
         """What a chat user should see. If the run fails, the failure that ended it is raised.
 
         The answer's tokens come live if it is known who gives it, and that it will stand.
@@ -67,7 +68,7 @@ class Node(ToolSource, Generic[T_co]):
         job = job_of(options, task=task, answer_is_text=True)
         return raising(start(self, job, options), AnswerText().pick)
 
-    def stream_chunks(self, task: str, **options: Unpack[RunOptions]) -> Stream[StreamChunk]:
+    def stream_chunks(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Stream[StreamChunk]:
         """Every event of a run. Failures arrive as `error` chunks, and are not raised."""
         return chunks_of(start(self, job_of(options, task=task), options))
 

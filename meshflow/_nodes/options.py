@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import typing
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
 import attrs
 
@@ -22,8 +23,15 @@ from meshflow._steps.settings import Approver, Settings
 from meshflow._util import checks
 from meshflow.models._base import Model
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
 
-class RunOptions(TypedDict, total=False):
+    Given = TypeVar("Given", default=Any)
+else:
+    Given = typing.TypeVar("Given")
+
+
+class RunOptions(TypedDict, Generic[Given], total=False):
     """The keywords of every method that starts a run, such as `run`, `stream` and `kickoff`.
 
     Attributes:
@@ -52,7 +60,7 @@ class RunOptions(TypedDict, total=False):
 
     history: Iterable[Message]
     files: Iterable[File]
-    deps: Any
+    deps: Given
     model: Model | str | Callable[[Any], Model | str | None] | None
     timeout: float | None
     budget: Budget | None
