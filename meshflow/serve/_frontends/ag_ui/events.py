@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import attrs
 from ag_ui import core
@@ -14,93 +14,12 @@ from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._runs.log import to_line
 from meshflow._runs.view import Render, RunEvent, RunView
 from meshflow.serve._frontends.ag_ui.call_ids import client_call_id, handed_call_id
+from meshflow.serve._frontends.ag_ui.speakers import Draft, Events, Fields, Reply, Speaker
 from meshflow.serve._frontends.conversation import approval_id, client_metadata
 from meshflow.serve._web.response import sse
 
-Fields = dict[str, object]
-"""An event as it is sent. A message's deltas share theirs, which saves a model for each token."""
-
-Events = Iterator[core.BaseEvent | Fields]
-
 _ENDS_REPLY = ("tool_result", "reset", "node_cancelled", "error")
 _OF_A_VERDICT = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
-
-
-@attrs.define
-class _Reply:
-    """An assistant message, remembered because only a snapshot can take text back."""
-
-    id: str
-    parts: list[str] = attrs.Factory(list)
-    calls: list[core.ToolCall] = attrs.Factory(list)
-    results: list[core.ToolMessage] = attrs.Factory(list)
-
-
-@attrs.define
-class _Draft:
-    """A call that has started, and whose arguments are still coming."""
-
-    reply: _Reply
-    call: core.ToolCall
-    delta: Fields
-    parts: list[str] = attrs.Factory(list)
-
-
-@attrs.define
-class _Speaker:
-    """A subagent, or with no `id` the run's own agent."""
-
-    id: str | None
-    name: str
-    parent: _Speaker | None = None
-    start: core.BaseEvent | None = None
-    """Until it is sent. That of a replayed node waits for something that the client lacks."""
-    replies: list[_Reply] = attrs.Factory(list)
-    """Those that a reset may yet cut."""
-    length: int = 0
-    """Of the text in its replies."""
-    calls: dict[str, _Reply] = attrs.Factory(dict)
-    """The reply that made each call that is under way, by the model's id."""
-    drafts: dict[str, _Draft] = attrs.Factory(dict)
-    calling: _Reply | None = None
-    """The reply to which a further call belongs."""
-    seen_length: int = 0
-    """How much of its text the client had before this stream."""
-    writing: _Reply | None = None
-    thought_id: str | None = None
-    text_delta: Fields = attrs.Factory(dict)
-    thought_delta: Fields = attrs.Factory(dict)
-
-    def announce(self) -> Events:
-        if (start := self.start) is not None:
-            self.start = None
-            if self.parent is not None:
-                yield from self.parent.announce()
-            yield start
-
-    def end_thought(self) -> Events:
-        if (thought := self.thought_id) is not None:
-            self.thought_id = None
-            yield core.ReasoningMessageEndEvent(message_id=thought, subagent_run_id=self.id)
-            yield core.ReasoningEndEvent(message_id=thought, subagent_run_id=self.id)
-
-    def end_message(self) -> Events:
-        yield from self.end_thought()
-        if (reply := self.writing) is not None:
-            self.writing = None
-            yield core.TextMessageEndEvent(message_id=reply.id, subagent_run_id=self.id)
-
-    def take_back(self, kept: int) -> None:
-        """Cut its text down to that length, at a cost that depends only on what is cut."""
-        while self.length > kept:
-            reply = self.replies.pop()
-            text = "".join(reply.parts)
-            self.length -= len(text)
-            reply.parts.clear()
-            if self.length < kept:
-                reply.parts.append(text[: kept - self.length])
-                self.replies.append(reply)
-                self.length = kept
 
 
 @attrs.define
@@ -140,9 +59,9 @@ class Translator:
         self._salt = prefix = secrets.token_hex(8)
         self._ids = (f"{prefix}-{number}" for number in itertools.count(1))
         self._open_nodes = OpenNodes()
-        self._speakers: dict[NodeState, _Speaker] = {}
-        self._replies: list[tuple[_Speaker, _Reply]] = []
-        self._quiet_callers: dict[str, _Speaker] = {}
+        self._speakers: dict[NodeState, Speaker] = {}
+        self._replies: list[tuple[Speaker, Reply]] = []
+        self._quiet_callers: dict[str, Speaker] = {}
         self._repliers: dict[int, None] = {}
         """The nodes whose latest replies stand, whichever attempt sent them. The newest is last."""
         self._questions: set[str] = set()
@@ -200,37 +119,37 @@ class Translator:
         yield from self._translate(chunk, node, speaker)
 
     def _translate(
-        self, chunk: StreamChunk, node: NodeState | None, speaker: _Speaker | None
+        self, chunk: StreamChunk, node: NodeState | None, speaker: Speaker | None
     ) -> Events:
         match chunk.kind, speaker:
-            case "token", _Speaker() as speaker:
+            case "token", Speaker() as speaker:
                 yield from self._say(speaker, chunk.content)
-            case "reasoning", _Speaker() as speaker:
+            case "reasoning", Speaker() as speaker:
                 yield from self._think(speaker, chunk.content)
-            case "tool_call_delta", _Speaker() as speaker:
+            case "tool_call_delta", Speaker() as speaker:
                 if (call_id := chunk.metadata["call_id"]) not in speaker.drafts:
                     yield from self._start_call(speaker, chunk)
                 (draft := speaker.drafts[call_id]).parts.append(chunk.content)
                 yield draft.delta | {"delta": chunk.content}
-            case "tool_call", _Speaker() as speaker:
+            case "tool_call", Speaker() as speaker:
                 yield from self._call(speaker, chunk)
             case "tool_result", _ if self._call_id(chunk.metadata["call_id"]) in self._has_results:
                 pass  # the client gave it
-            case "tool_result", _Speaker() as speaker:
+            case "tool_result", Speaker() as speaker:
                 yield self._result(speaker, chunk)
-            case "progress", _Speaker() as speaker:
+            case "progress", Speaker() as speaker:
                 yield _progress(speaker, chunk, self._call_id(chunk.metadata["call_id"]))
             case "tool_call", None:  # a quiet agent's, which needs approval
-                caller = _Speaker(None, chunk.node_name)
+                caller = Speaker(None, chunk.node_name)
                 self._quiet_callers[chunk.metadata["call_id"]] = caller
                 yield from self._call(caller, chunk)
             case "tool_result", None:
-                caller = self._quiet_callers.pop(chunk.metadata["call_id"], _Speaker(None, ""))
+                caller = self._quiet_callers.pop(chunk.metadata["call_id"], Speaker(None, ""))
                 yield self._result(caller, chunk)
-            case "message" | "results_read", _Speaker() as speaker:
+            case "message" | "results_read", Speaker() as speaker:
                 speaker.calling = None
                 yield from speaker.end_message()
-            case "reset", _Speaker() as speaker:
+            case "reset", Speaker() as speaker:
                 yield from self._drop_drafts(speaker)
                 if "keeps_text" not in chunk.metadata:
                     yield from self._reset(speaker, len(chunk.content) - speaker.seen_length)
@@ -255,17 +174,17 @@ class Translator:
             description=chunk.metadata.get("description"),
             parent_subagent_run_id=None if parent is None else parent.id,
         )
-        self._speakers[node] = _Speaker(subagent_id, chunk.node_name, parent, start)
+        self._speakers[node] = Speaker(subagent_id, chunk.node_name, parent, start)
 
     def _call_id(self, call_id: str) -> str:
         named = handed_call_id if call_id in self._for_client else client_call_id
         return named(self._salt, call_id)
 
-    def _reply(self, speaker: _Speaker) -> Events:
+    def _reply(self, speaker: Speaker) -> Events:
         """See that `speaker` has a message open."""
         yield from speaker.end_thought()
         if speaker.writing is None:
-            reply = speaker.writing = _Reply(next(self._ids))
+            reply = speaker.writing = Reply(next(self._ids))
             speaker.replies.append(reply)
             self._replies.append((speaker, reply))
             speaker.text_delta = core.TextMessageContentEvent(
@@ -275,14 +194,14 @@ class Translator:
                 message_id=reply.id, role="assistant", name=speaker.name, subagent_run_id=speaker.id
             )
 
-    def _say(self, speaker: _Speaker, text: str) -> Events:
+    def _say(self, speaker: Speaker, text: str) -> Events:
         if text:
             yield from self._reply(speaker)
             speaker.replies[-1].parts.append(text)
             speaker.length += len(text)
             yield speaker.text_delta | {"delta": text}
 
-    def _think(self, speaker: _Speaker, text: str) -> Events:
+    def _think(self, speaker: Speaker, text: str) -> Events:
         if speaker.thought_id is None:
             thought = speaker.thought_id = next(self._ids)
             speaker.thought_delta = core.ReasoningMessageContentEvent(
@@ -294,7 +213,7 @@ class Translator:
             )
         yield speaker.thought_delta | {"delta": text}
 
-    def _start_call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
+    def _start_call(self, speaker: Speaker, chunk: StreamChunk) -> Events:
         if speaker.calling is None:
             yield from self._reply(speaker)  # even without text, so that the message has a name
         reply = speaker.calling = speaker.writing or speaker.calling
@@ -304,7 +223,7 @@ class Translator:
         call = core.ToolCall(id=call_id, function=core.FunctionCall(name=name, arguments=""))
         reply.calls.append(call)
         delta = core.ToolCallArgsEvent(tool_call_id=call_id, delta="", subagent_run_id=speaker.id)
-        speaker.drafts[chunk.metadata["call_id"]] = _Draft(
+        speaker.drafts[chunk.metadata["call_id"]] = Draft(
             reply, call, delta.model_dump(by_alias=True)
         )
         yield core.ToolCallStartEvent(
@@ -314,7 +233,7 @@ class Translator:
             subagent_run_id=speaker.id,
         )
 
-    def _call(self, speaker: _Speaker, chunk: StreamChunk) -> Events:
+    def _call(self, speaker: Speaker, chunk: StreamChunk) -> Events:
         if (call_id := chunk.metadata["call_id"]) not in speaker.drafts:
             yield from self._start_call(speaker, chunk)
         yield from speaker.end_message()
@@ -326,16 +245,16 @@ class Translator:
             yield draft.delta | {"delta": rest}
         yield core.ToolCallEndEvent(tool_call_id=draft.call.id, subagent_run_id=speaker.id)
 
-    def _drop_drafts(self, speaker: _Speaker) -> Events:
+    def _drop_drafts(self, speaker: Speaker) -> Events:
         for draft in speaker.drafts.values():
             draft.reply.calls.remove(draft.call)
             speaker.calling, self._owes_snapshot = None, True
             yield core.ToolCallEndEvent(tool_call_id=draft.call.id, subagent_run_id=speaker.id)
         speaker.drafts.clear()
 
-    def _result(self, speaker: _Speaker, chunk: StreamChunk) -> core.BaseEvent:
+    def _result(self, speaker: Speaker, chunk: StreamChunk) -> core.BaseEvent:
         if (reply := speaker.calls.pop(chunk.metadata["call_id"], None)) is None:
-            self._replies.append((speaker, reply := _Reply("")))  # it was made before a pause
+            self._replies.append((speaker, reply := Reply("")))  # it was made before a pause
         if not speaker.drafts:
             speaker.calling = None
         fields = {
@@ -360,7 +279,7 @@ class Translator:
                 if call.id == call_id:
                     call.function.arguments, self._owes_snapshot = arguments, True
 
-    def _reset(self, speaker: _Speaker, kept: int) -> Events:
+    def _reset(self, speaker: Speaker, kept: int) -> Events:
         yield from speaker.end_message()
         speaker.calling = None
         if kept < speaker.length:
@@ -421,7 +340,7 @@ class Translator:
         speakers = done.metadata["answered_by"]
         is_last = len(speakers) > 1 or (speakers and speakers == list(self._repliers)[-1:])
         if done.content.strip() and not is_last:
-            speaker = _Speaker(None, done.node_name)
+            speaker = Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
             yield from speaker.end_message()
         outcome: core.RunFinishedOutcome | None = None
@@ -473,7 +392,7 @@ def _snapshot(messages: Iterable[core.Message]) -> core.BaseEvent:
     return core.MessagesSnapshotEvent(messages=kept)
 
 
-def _progress(speaker: _Speaker, chunk: StreamChunk, call_id: str) -> core.BaseEvent:
+def _progress(speaker: Speaker, chunk: StreamChunk, call_id: str) -> core.BaseEvent:
     """A call has one activity, and each report replaces the one before."""
     return core.ActivitySnapshotEvent(
         message_id=f"{call_id}-progress",
@@ -483,7 +402,7 @@ def _progress(speaker: _Speaker, chunk: StreamChunk, call_id: str) -> core.BaseE
     )
 
 
-def _close(speaker: _Speaker, chunk: StreamChunk, is_paused: bool) -> Events:
+def _close(speaker: Speaker, chunk: StreamChunk, is_paused: bool) -> Events:
     yield from speaker.end_message()
     assert speaker.id is not None
     if chunk.kind in ("node_end", "task_end"):
