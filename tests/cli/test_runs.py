@@ -36,6 +36,7 @@ def send(to: str) -> str:
 
 clerk = Agent("clerk", model=Clerk(), tools=[tool(send, needs_approval=True)])
 editor = Agent("editor", model=Clerk(), tools=[tool(send, needs_approval=True, editable=True)])
+browser = Agent("browser", model=Clerk(), tools=[tool(send, on_client=True)])
 trusted = Agent("trusted", model=Clerk(), tools=[send])
 crew = Crew([Task("Write to {who}", agent=clerk)])
 
@@ -140,6 +141,18 @@ def test_an_edit_is_checked_when_the_run_resumes(meshflow):
     assert "the last edit failed: invalid arguments: Expected `str`" in meshflow(resume)[2]
     assert meshflow(edit.replace("JSON", """'{"to": "bob"}'"""))[0] == 0
     assert meshflow(resume)[0] == 0 and sys.modules["desk"].sent == ["bob"]
+
+
+@pytest.mark.parametrize(
+    ("given", "told"), [("--value '[1]'", "[1]"), ("--deny --reason offline", "offline")]
+)
+def test_a_tool_on_the_client_takes_its_result(meshflow, given, told):
+    run = "run go --target desk:browser --journal runs.db --run-id r"
+    answer = "runs answer --journal runs.db {} -- r '-x; rm $HOME'".format
+    assert "waits for the result of send" in "".join(meshflow(run)[1:])
+    assert "runs on the client" in meshflow(answer("--approve"))[2]
+    assert meshflow(answer(given))[0] == 0
+    assert f"0 files: {told}" in meshflow(run)[1] and not sys.modules["desk"].sent
 
 
 def test_a_run_without_an_id_is_given_one(meshflow):

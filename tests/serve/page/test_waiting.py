@@ -12,9 +12,12 @@ from meshflow.serve import App
 from tests.serve.page.console import in_chromium, seen_by
 from tests.serve.servers import command
 from tests.serve.shop import refund
+from tests.serve.studio import Studio, order
 from tests.serve.test_ag_ui import Thinker
+from tests.support.background import Chief, start
 from tests.support.fakes import scripted
 from tests.support.ports import free_port
+from tests.support.steering import until
 
 pytestmark = in_chromium
 
@@ -211,3 +214,26 @@ def test_trying_again_knows_of_the_refund_that_was_made(visit, shop, ending):
     console.button("Try again").click()
     expect(console.answers.last).to_have_text("Sent.")
     assert any("refunded 900" in text for text in seen_by(clerk)) and shop.refunds == [900]
+
+
+def test_a_tool_on_the_client_gets_its_result_from_the_box_with_no_may_answer(visit):
+    with (studio := Studio()).server:
+        console = visit(App(studio.agent()))
+        console.send(order("locate", precise=True), until=WAITING)
+        question = console.question("artist waits for the result of locate")
+        expect(question.locator("dd")).to_have_text("true")
+        question.get_by_label("Your answer").fill("Oslo")
+        console.button("Answer").click()
+        console.wait_for("Completed")
+        expect(console.answers).to_have_text("Got Oslo")
+
+
+def test_the_reply_that_waited_for_a_background_call_is_not_part_of_the_answer(visit):
+    async def work():
+        await until(lambda: len(model.requests) == 2)
+
+    model = Chief([start("work")])
+    console = visit(App(Agent("chief", model=model, tools=[tool(work, background=True)])))
+    console.send(until="Completed")
+    expect(console.answers).to_have_text("Got 1.")
+    expect(console.card("chief").locator(".text")).to_have_text("Got 0.")

@@ -88,7 +88,8 @@ export class QuestionView {
 
 function detailsOf(call) {
   const entries = argumentsOf(call.arguments);
-  if (call.isQuestion) return element("p.asked", { dir: "auto" }, entries[0][1]);
+  const isPlain = call.isQuestion && entries.length === 1; // an MCP server's has a schema too
+  if (isPlain) return element("p.asked", { dir: "auto" }, entries[0][1]);
   const list = element("dl");
   for (const [name, text] of entries) {
     // A long one scrolls, and a phone shows no scrollbar.
