@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -92,18 +92,24 @@ class AgentLoop:
         """A final tool's call, while its result stands in for the model's reply."""
         self._round: ToolRound | None = None
         self._listener = Listener(ctx, node, assignment.conversation or ctx.history)
-        self._background = Background(ctx, node, self._listener)
+        self._stack = stack = AsyncExitStack()
+        """What is entered on this lasts for the rest of the task."""
+        self._background = Background(ctx, node, self._listener, stack)
         known = (*own_tools.values(), *assignment.tools)
-        self._tools = AgentTools(ctx, known, agent.tools, self._background, self._call_function)
+        self._tools = AgentTools(
+            ctx, known, agent.tools, self._background, self._call_function, stack
+        )
         if agent.middleware and ctx.settings.reads_messages and not self._is_helper:
             ctx.inbox.guards.update(message_guards(agent.middleware))
 
     async def run(self) -> Result[Any]:
         try:
-            async with self._background:
-                return await self._run()
+            async with self._stack:
+                result = await self._run()
         finally:
+            self._tools.close()
             del self._tools  # which refers back to this
+        return result
 
     async def _run(self) -> Result[Any]:
         retries = 0
@@ -304,12 +310,18 @@ class AgentLoop:
         keys, count = self._reply_keys, len(reply.tool_calls)
         if not (self._tools.is_gathered or ctx.recorder.has_results(keys, count)):
             await self._tools.gather()
+        elif any(call.name not in self._tools.named for call in reply.tool_calls):
+            await self._tools.read_toolsets()
         tools = self._tools.named
         is_last_step = self._steps == agent.max_steps
         called = (tools[call.name] for call in reply.tool_calls if call.name in tools)
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
             refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
         else:
+            showing_above = None
+            if above := ctx.settings.guards_above:
+                of_agent = (*above, *agent.middleware)
+                showing_above = showing_of(ctx.settings.middleware, of_agent, self._check)
             self._round = ToolRound(
                 ctx,
                 self._node,
@@ -320,6 +332,7 @@ class AgentLoop:
                 ToolCallHost,
                 is_replayed=self._is_replayed,
                 is_last=is_last_step,
+                showing_above=showing_above,
             )
             last = await self._round.answer(keys, reply, tools, agent.parallel_tools)
             if last is None or not is_models:

@@ -98,6 +98,8 @@ class ChildRuns:
         numbers = self._runs if step is None else step[2]
         keys = (*above, f"run {next(numbers)}" if key is None else f"key {key}")
 
+        hidden = self._if_hidden(node)
+
         def call(recorder: Recorder | None) -> Awaitable[Result[Any]]:
             return self._ctx.call(
                 keys,
@@ -108,18 +110,19 @@ class ChildRuns:
                 files=given,
                 kind=kind_of(node),
                 recorder=recorder,
-                quiet=quiet or self._hides(node),
+                quiet=quiet or hidden is not None,
                 check=check,
                 is_in_step=self._is_in_step or step is not None,
-                settings=self._settings,
+                settings=hidden or self._settings,
             )
 
         asked = ChildRun(kind_of(node), node.name, text, seen, given, partial(with_values, node))
         work = partial(self._recorded.run, _checked_key(key), asked, call)
         return await self._until_closed(f"running {node.name}", work)
 
-    def _hides(self, node: Node[Any]) -> bool:
-        return False
+    def _if_hidden(self, node: Node[Any]) -> Settings | None:
+        """If middleware needs `node` to be quiet, this returns the settings for that."""
+        return None
 
     def _current_step(self) -> _InStep | None:
         return step if (step := _stepping.get()) is not None and step[0] is self else None
@@ -204,8 +207,9 @@ class ToolCallHost(ChildRuns):
         super().__init__(ctx, caller, keys, fn=call.tool and call.tool.source, tool_call=call)
         self._is_in_step = call.tool is None or not call.tool.idempotent
 
-    def _hides(self, node: Node[Any]) -> bool:
-        return (showing := self._pending.showing) is not None and showing.hides(node)
+    def _if_hidden(self, node: Node[Any]) -> Settings | None:
+        showing = self._pending.showing
+        return showing.beneath(self._ctx.settings) if showing and showing.hides(node) else None
 
     @functools.cached_property
     def idempotency_key(self) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Generic
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any, Generic, TypeVar, cast
 
 import attrs
 
@@ -12,9 +14,13 @@ from meshflow._nodes.contexts import AgentContext
 from meshflow._steps.background import Background
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
-from meshflow.tools._base import Tool, ToolProvider, by_name, tools_of
+from meshflow.tools._base import GetResource, Tool, ToolProvider, by_name, tools_of
 from meshflow.tools._context import Needs
 from meshflow.tools._function import declared_tool, tool
+
+T = TypeVar("T")
+
+logger = logging.getLogger("meshflow.tools.mcp")
 
 
 @attrs.frozen
@@ -50,7 +56,10 @@ def known_tools(given: Iterable[object]) -> list[Tool]:
 
 
 class AgentTools:
-    """`call_function` calls the user's code with an `AgentContext`, as the step of that key."""
+    """`call_function` calls the user's code with an `AgentContext`, as the step of that key.
+
+    The connection to a server that a `Toolset` has given is on `stack`, and so ends with the task.
+    """
 
     def __init__(
         self,
@@ -59,50 +68,78 @@ class AgentTools:
         given: Iterable[object],
         background: Background,
         call_function: Callable[[tuple[str], Callable[..., object]], Awaitable[object]],
+        stack: AsyncExitStack,
     ) -> None:
         self.named: Mapping[str, Tool] = by_name(known)
+        self.is_gathered = False
         self._ctx = ctx
         self._background = background
         self._call_function = call_function
+        self._stack = stack
         self._known = list(self.named.values())
-        self._unread = [each for each in given if isinstance(each, _LATE)]
-        self._listed: dict[ToolProvider, Iterable[Tool]] = {}
-        self._declared: list[Tool] = []
+        self._unread: list[Toolset] = []
         self._toolsets: list[Toolset] = []
-        self.is_gathered = False
+        self._providers: dict[ToolProvider, GetResource] = {}
+        self._resources: dict[Hashable, Any] = {}
+        self._declared: list[Tool] = []
+        self._note(given, ctx.resource)
 
     @property
     def specs(self) -> tuple[ToolSpec, ...]:
         return tuple(each.spec for each in self.named.values())
 
-    async def gather(self) -> None:
-        """Each toolset is asked once, and each server whenever this is called."""
-        while self._unread:
-            if isinstance(each := self._unread.pop(0), Toolset):
-                await self._read(each)
+    def _note(self, given: Iterable[object], resource: GetResource) -> None:
+        for each in given:
+            if isinstance(each, Toolset):
+                self._unread.append(each)
+            elif isinstance(each, ToolProvider):
+                self._providers.setdefault(each, resource)
             elif isinstance(each, ClientTools):
                 self._declared = list(map(declared_tool, self._ctx.job.client_tools))
-            else:
-                self._listed[each] = ()
-        if self.is_gathered and not self._listed:
+
+    async def read_toolsets(self) -> None:
+        """Ask each once. This needs no server, and so is all that a replay does."""
+        while self._unread:
+            if (toolset := self._unread.pop(0)) not in self._toolsets:
+                self._toolsets.append(toolset)
+                made: Any = await self._call_function(
+                    (f"toolset {len(self._toolsets)}",), toolset.fn
+                )
+                given = checks.each(f"what a Toolset of {self._ctx.name} returns", made, object)
+                self._known += known_tools(given)
+                self._note(given, self._own_resource)
+                self.named = by_name(self._known)
+
+    async def gather(self) -> None:
+        """Each server is asked whenever this is called."""
+        if self.is_gathered and not self._providers:
             return
-        for provider in self._listed:
-            self._listed[provider] = await tools_of(
-                provider, self._ctx.resource, is_first=not self.is_gathered
-            )
-        tools = [*self._known, *(each for listed in self._listed.values() for each in listed)]
+        await self.read_toolsets()
+        tools = list(self._known)
+        for provider, resource in self._providers.items():
+            tools += await tools_of(provider, resource, is_first=not self.is_gathered)
         if self._background.is_open or any(each.background for each in tools):
             tools.append(self._background.stop_tool())
-        named = by_name(tools)
+        try:
+            named = by_name(tools)
+        except ValueError as clash:
+            if not self.is_gathered:
+                raise
+            logger.warning(
+                "%r keeps its tools, since a server's have changed: %s", self._ctx.name, clash
+            )
+            return
         for declared in self._declared:
             named.setdefault(declared.spec.name, declared)
         self.named, self.is_gathered = named, True
 
-    async def _read(self, toolset: Toolset) -> None:
-        if toolset in self._toolsets:
-            return
-        self._toolsets.append(toolset)
-        returned: Any = await self._call_function((f"toolset {len(self._toolsets)}",), toolset.fn)
-        given = checks.each(f"what a Toolset of {self._ctx.name} returns", returned, object)
-        self._known += known_tools(given)
-        self._unread += (each for each in given if isinstance(each, _LATE))
+    def close(self) -> None:
+        """Leave no cycle of references to the collector."""
+        self._providers.clear()
+
+    async def _own_resource(
+        self, key: Hashable, open: Callable[[], AbstractAsyncContextManager[T]]
+    ) -> T:
+        if key not in self._resources:
+            self._resources[key] = await self._stack.enter_async_context(open())
+        return cast(T, self._resources[key])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,11 +15,12 @@ from meshflow._data.messages import Message
 from meshflow._engine.recorder import Address
 from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
-from meshflow._replay.asking import CallAsker
+from meshflow._replay.asking import CallAsker, Show
 from meshflow._replay.saved_run import INTERRUPTED, STARTED
 from meshflow._steps.pending_call import CallRecorder, PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext
+from meshflow._util.awaitables import settled
 from meshflow.models._base import Reply
 
 if TYPE_CHECKING:
@@ -168,7 +170,9 @@ class SavedCall(CallRecorder):
         return given["result"]
 
     def asker(self, ctx: NodeContext) -> CallAsker:
-        return CallAsker(ctx, self._record, self._name)
+        call = self._call
+        show: Show = settled if call.showing is None else partial(call.showing.text, call.request)
+        return CallAsker(ctx, self._record, self._name, show)
 
     # In the background
 

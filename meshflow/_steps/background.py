@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import attrs
@@ -44,9 +43,14 @@ class Started:
 
 
 class Background:
-    """A call is *unread* from its start until its result is among the agent's messages."""
+    """A call is *unread* from its start until its result is among the agent's messages.
 
-    def __init__(self, ctx: NodeContext, node: OpenNode, listener: Listener) -> None:
+    The first call opens a task group on `stack`, since few agents need one.
+    """
+
+    def __init__(
+        self, ctx: NodeContext, node: OpenNode, listener: Listener, stack: AsyncExitStack
+    ) -> None:
         self.unread: dict[str, Started] = {}
         """By the call's id, in the order of their starts."""
         self._ctx = ctx
@@ -56,15 +60,7 @@ class Background:
         """The unread calls that have their results."""
         self._changed = anyio.Event()
         self._group: Group | None = None
-        self._block: AbstractAsyncContextManager[None] | None = None
-
-    async def __aenter__(self) -> None:
-        """Only the first call opens a task group, since few agents need one."""
-
-    async def __aexit__(self, *exc_info: Any) -> None:
-        if (block := self._block) is not None:
-            self._block = None
-            await block.__aexit__(*exc_info)
+        self._stack = stack
 
     @property
     def is_open(self) -> bool:
@@ -73,8 +69,7 @@ class Background:
     async def open(self) -> None:
         """Call this before `start`, in the agent's own task and in no inner cancel scope."""
         if not self.is_open:
-            await (block := self._hold_calls()).__aenter__()
-            self._block = block
+            await self._stack.enter_async_context(self._hold_calls())
 
     @asynccontextmanager
     async def _hold_calls(self) -> AsyncIterator[None]:
@@ -165,7 +160,7 @@ class Background:
             raise ToolError(f"no background call has that id; those at work are: {known}")
         call = started.call
         if not call.has_result and not started.ended.is_set():
-            if call.tool is not None and call.tool.shield:
+            if call.tool is not None and not call.tool.is_stoppable:
                 raise ToolError(
                     f"a call of {call.request.name} cannot be stopped once it has started"
                 )

@@ -47,6 +47,8 @@ class Settings:
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()
     connections: Connections | None = None
+    guards_above: tuple[Any, ...] = ()
+    """It is quiet for the sake of this middleware, which has a say in any result that it sends."""
     reads_messages: bool = True
     """It is false for the agents that middleware runs."""
     call_ids: set[str] = attrs.field(factory=set)

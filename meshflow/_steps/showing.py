@@ -10,6 +10,7 @@ import attrs
 from meshflow._data.errors import SHOWN, MeshflowError, describe, leaves
 from meshflow._data.marks import WITHHELD, marked, shown_call, with_shown
 from meshflow._data.messages import Message, ToolCall
+from meshflow._steps.settings import Settings
 
 
 @attrs.frozen
@@ -23,6 +24,10 @@ class Showing:
     def hides(self, node: object) -> bool:
         """Whether a tool must run `node` quietly, lest it stream the tool's result unchecked."""
         return any(each not in getattr(node, "middleware", ()) for each in self.agents_own)
+
+    def beneath(self, settings: Settings) -> Settings:
+        """Returns the settings of a node that it `hides`."""
+        return attrs.evolve(settings, guards_above=(*settings.guards_above, *self.agents_own))
 
     async def call(self, call: ToolCall, *, is_known: bool) -> ToolCall:
         """The name of a tool that does not exist is the model's own text, so it is covered too."""

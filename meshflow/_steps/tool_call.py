@@ -115,8 +115,11 @@ class _Execution:
             number = next(self._runs)
         # An earlier run may have changed the lists and objects among its arguments.
         action = self._action if number == 1 else tool.prepare(call.request)
-        quiet = call.showing is not None and call.showing.hides(tool.source)
-        call_child = partial(ctx.call, (*call.keys, f"run {number}"), quiet=quiet)
+        call_child = partial(ctx.call, (*call.keys, f"run {number}"))
+        if call.showing is not None and call.showing.hides(tool.source):
+            call_child = partial(
+                call_child, quiet=True, settings=call.showing.beneath(ctx.settings)
+            )
         files = ctx.files if tool.files else ()
         seconds = math.inf if tool.timeout is None else tool.timeout
         # Waiting for a thread is no part of the call, so it is neither timed nor shielded.

@@ -46,7 +46,10 @@ _TOO_EARLY = "not run: background calls have results to come; wait for those, or
 
 
 class ToolRound:
-    """`is_replayed` says that the journal had the reply, and `is_last` that no other may follow."""
+    """`is_replayed` says that the journal had the reply, and `is_last` that no other may follow.
+
+    `showing_above` is for the calls that an agent sends although a guard above has made it quiet.
+    """
 
     def __init__(
         self,
@@ -60,6 +63,7 @@ class ToolRound:
         *,
         is_replayed: bool,
         is_last: bool,
+        showing_above: Showing | None,
     ) -> None:
         self._ctx = ctx
         self._node = node
@@ -74,6 +78,7 @@ class ToolRound:
         """The calls that have a `tool_call` chunk, and no `tool_result` yet."""
         self._is_replayed = is_replayed
         self._is_last = is_last
+        self._showing_above = showing_above
 
     async def answer(
         self, reply_keys: Address, reply: Reply, tools: Mapping[str, Tool], parallel: bool
@@ -104,6 +109,8 @@ class ToolRound:
                 await self._background.open()
             for call in pending:
                 await apply_rule(ctx, call)
+                if self._showing_above and (call.needs_approval or call.is_for_client):
+                    call.showing = self._showing_above
             await ctx.recorder.ask(pending, ctx.name, has_approver=ctx.settings.approve is not None)
             for call in pending:
                 if call.is_with_client or not call.is_for_client:  # see `_hand_over`

@@ -61,7 +61,10 @@ class Conversation:
         self, messages: Sequence[Message], task: int | None, sent: Sequence[Message]
     ) -> None:
         for position, message in enumerate(messages):
-            if message.role == "tool" and self._units:
+            is_result = bool(message.call_id and self._units) and not _opens_turn(
+                self._units[-1][0]
+            )
+            if is_result or (message.role == "tool" and self._units):
                 self._units[-1].append(message)
             elif message.role != "system":
                 for part, is_opening in parts_of(message):

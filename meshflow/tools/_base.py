@@ -34,8 +34,8 @@ class Asker(Protocol):
 
     def can_ask(self, *, can_park: bool) -> bool: ...
 
-    async def ask(self, number: int, arguments: dict[str, Any], parked: object) -> Any:
-        """Returns the answer to the call's question of that number.
+    async def ask(self, arguments: dict[str, Any], parked: object) -> Any:
+        """Returns the answer to the `question` among `arguments`.
 
         With JSON as `parked` the run may pause, and the tool then runs again and goes on from that.
         With `None`, the run stays at work meanwhile.
@@ -82,6 +82,7 @@ class Tool(Generic[Needs]):
     files: bool = attrs.field(default=False, kw_only=True)
     shield: bool = attrs.field(default=False, kw_only=True)
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
+    abandon_on_cancel: bool = attrs.field(default=False, kw_only=True)
     final: bool = attrs.field(default=False, kw_only=True)
     transfers_to: str = attrs.field(default="", kw_only=True, repr=False)
     """The member of a handoff team who goes on after a call of it."""
@@ -97,6 +98,10 @@ class Tool(Generic[Needs]):
     def ends_turn(self) -> bool:
         """Whether the model is asked nothing more once a call of it has succeeded."""
         return self.final or bool(self.transfers_to)
+
+    @property
+    def is_stoppable(self) -> bool:
+        return not self.shield and (self.abandon_on_cancel or not self.needs_thread)
 
     def misfit(self, call: ToolCall) -> str:
         """Returns why an approver's edit cannot run, or nothing if it can."""

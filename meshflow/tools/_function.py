@@ -156,6 +156,7 @@ def tool(
             files=files,
             idempotent=idempotent,
             shield=shield,
+            abandon_on_cancel=abandon_on_cancel,
             needs_thread=made.needs_thread and not on_client,
         )
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from meshflow import Approve, Deny, Flow, MeshflowError, ToolCall, ToolError, tool
+from meshflow import Approve, Deny, Flow, MeshflowError, ToolCall, ToolContext, ToolError, tool
 from meshflow.durable import RunChanged
-from meshflow.middleware import Middleware
+from meshflow.middleware import Middleware, Redact
 from tests.support.durable import asked
 from tests.support.fakes import scripted
 
@@ -88,3 +88,26 @@ def test_settings_that_do_not_go_together():
         tool(on_client=True, needs_approval=True)
     with pytest.raises(TypeError, match="runs on the server"):
         tool(scripted("a"), on_client=True)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("setting", ["on_client", "needs_approval"])
+async def test_a_guard_above_masks_the_result_that_its_quiet_helper_sends(
+    runs, setting, is_wrapped
+):
+    secret = tool(lambda: "SECRET-1", name="secret", **{setting: True})
+    helper = scripted("helper", ToolCall("secret"), "ok", tools=[secret])
+
+    @tool(name="helper", idempotent=True)
+    async def wrapped(ctx: ToolContext, task: str):
+        return (await ctx.run(helper, task)).output
+
+    tools = [wrapped if is_wrapped else helper]
+    top = scripted(
+        "top", ToolCall("helper", {"task": "x"}), "done", tools=tools, middleware=[Redact("SECRET")]
+    )
+    (call,) = (await runs.attempt(top)).pending
+    await runs.answer(call, "SECRET-1" if setting == "on_client" else True)
+    for _ in range(2):
+        assert (await runs.attempt(top)).output == "done" and "SECRET" not in repr(runs.chunks)
+    assert helper.model.requests[1].messages[-1].content == "SECRET-1"

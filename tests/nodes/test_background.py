@@ -1,5 +1,7 @@
 """Calls that work while their agent goes on."""
 
+import threading
+
 import anyio
 import pytest
 
@@ -238,3 +240,23 @@ async def test_only_the_last_reply_is_held_to_the_output_type():
 def test_settings_that_do_not_go_together():
     with pytest.raises(ValueError, match="cannot be final"):
         tool(background=True, final=True)
+
+
+async def test_trim_keeps_each_result_that_the_model_has_yet_to_read():
+    @tool(background=True)
+    async def dump(number: int):
+        return f"report {number} " + "x" * 12_000
+
+    model = Chief([ToolCall("dump", {"number": number}) for number in range(10)])
+    agent = Agent("a", model=model, tools=[dump], middleware=[Trim(6000)], max_steps=2)
+    assert (await agent.run("go")).output == "Got 10."
+
+
+async def test_a_function_in_a_thread_cannot_be_stopped_and_holds_nobody_up():
+    may_end = threading.Event()
+    slow = tool(lambda: may_end.wait(20), name="slow", background=True)
+    agent = Agent("a", model=Chief([start("slow")], [stop("slow")]), tools=[slow])
+    result = await agent.run("go", on_chunk=lambda chunk: chunk.is_token and may_end.set())
+    assert (
+        "cannot be stopped" in result.messages[4].content and "true" in result.messages[-2].content
+    )

@@ -86,3 +86,14 @@ def test_bad_definitions():
         Toolset([])
     with pytest.raises(TypeError, match="files= is for a node"):
         tool(Outbox().send, files=True)
+
+
+@pytest.mark.parametrize("max_steps", [1, 5])
+async def test_a_final_tool_that_a_toolset_gave_is_replayed(max_steps):
+    final = tool(scripted("b", '```json\n{"value": 7}\n```'), final=True)
+    tools = [Toolset(lambda ctx: [final])]
+    agent = scripted(
+        "a", ToolCall("b", {"task": "x"}), tools=tools, output_type=int, max_steps=max_steps
+    )
+    with Journal(":memory:") as journal:
+        assert [(await Runs(journal).attempt(agent)).value for _ in range(2)] == [7, 7]

@@ -35,7 +35,7 @@ def record(effect):
 async def count(ctx: Context, hangs: bool = False) -> str:
     await ctx.report_progress(1, 3)
     await ctx.report_progress(2, 3, "nearly")
-    await ctx.report_progress(3)
+    await ctx.report_progress(1234567)
     if hangs:
         await anyio.sleep_forever()
     return "counted"

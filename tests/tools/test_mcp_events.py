@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from meshflow import ToolCall
+from meshflow import Flow, ToolCall, Toolset, tool
 from meshflow.durable import Journal
+from meshflow.middleware import Middleware, Redact
 from tests.serve.desk import open_desk
 from tests.support.durable import Runs
 from tests.support.fakes import scripted
 from tests.support.grammar import collect
 from tests.support.steering import until
 from tests.tools import test_mcp
-from tests.tools.test_mcp import MCPServer, http_server, nothing_left
+from tests.tools.test_mcp import MCPServer, children, http_server, nothing_left
 
 pytestmark = [*test_mcp.pytestmark, pytest.mark.anyio]
 
@@ -55,7 +56,7 @@ async def test_progress_comes_in_order_before_the_result(shared, how):
     agent = scripted("a", ToolCall("count"), "ok", tools=[reach(how, *shared)])
     chunks = await collect(agent.stream_chunks("go"))
     said = [chunk.content for chunk in chunks if chunk.kind in ("progress", "tool_result")]
-    assert said[:3] == ["1 of 3", "nearly", "3"] and said[3].startswith("counted")
+    assert said[:3] == ["1 of 3", "nearly", "1234567"] and said[3].startswith("counted")
 
 
 @pytest.mark.parametrize("how", ["http", "old"])
@@ -140,3 +141,58 @@ async def test_a_chat_gets_no_question_that_it_could_not_be_shown(shared, effect
     async with open_desk(booking("old", shared)) as ann:
         parts = (await ann.call("POST", "/vercel", body)).events
     assert "tool-output-error" in [part["type"] for part in parts] and not effects()
+
+
+class Twice(Middleware):
+    async def tool(self, ctx, call, proceed):
+        await proceed()
+        return await proceed()
+
+
+async def test_a_tool_that_middleware_runs_again_asks_again(shared, effects, runs):
+    agent, options = booking("http", shared), {"middleware": [Twice()]}
+    for answer in ("1A", MEAL, "2B"):
+        (question,) = (await runs.attempt(agent, **options)).pending
+        await runs.answer(question, answer)
+    (question,) = (await runs.attempt(agent, **options)).pending
+    assert question.args["question"] == "What to eat at 2B?" and effects() == [
+        "booked 1A with soup"
+    ]
+
+
+async def test_a_guard_masks_a_question_and_its_answer(shared, effects, runs):
+    agent, options = booking("http", shared), {"middleware": [Redact("12A")]}
+    for answer in ("12A", MEAL):
+        (question,) = (await runs.attempt(agent, **options)).pending
+        assert "12A" not in repr(runs.chunks)
+        await runs.answer(question, answer)
+    await runs.attempt(agent, **options)
+    assert effects() == ["booked 12A with soup"]
+
+
+@pytest.mark.slow
+async def test_a_new_tool_with_a_name_that_is_taken_changes_nothing(tmp_path, caplog):
+    tools = [reach("stdio", "", tmp_path), tool(lambda: "mine", name="vault")]
+    agent = scripted("a", ToolCall("unlock"), ToolCall("vault"), "ok", tools=tools)
+    assert (await agent.run("go")).messages[4].content == "mine"
+    assert "two tools are named 'vault'" in caplog.text
+
+
+@pytest.mark.slow
+async def test_a_server_that_a_toolset_gives_ends_with_the_task(tmp_path):
+    toolset, before = Toolset(lambda ctx: [reach("stdio", "", tmp_path)]), children()
+
+    @Flow
+    async def flow(ctx, task):
+        await ctx.run(scripted("a", ToolCall("count"), "ok", tools=[toolset]), task)
+        assert children() <= before
+        return await ctx.run(
+            scripted("b", ToolCall("count", {"hangs": True}), tools=[toolset]), task
+        )
+
+    with nothing_left():
+        async with flow.stream_chunks("go") as stream:
+            async for chunk in stream:
+                if (chunk.kind, chunk.node_name) == ("progress", "b"):
+                    break
+    assert stream.result.status == "cancelled"

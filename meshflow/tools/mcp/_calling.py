@@ -46,8 +46,8 @@ class _Parked:
     responses: dict[str, Json] = attrs.Factory(dict)
     answered: list[list[Json]] = attrs.Factory(list)
     """Each question of any round, with its response."""
-    number: int = 1
-    """Of the next question that a person gets."""
+    asked: int = 0
+    """A person has answered this many times."""
     problem: str = ""
     """Why the last answer did not fit."""
 
@@ -111,10 +111,10 @@ class ToolCalling:
             if earlier == question:
                 del self._reusable[position]
                 return response
-        while asker and asker.can_ask(can_park=can_park) and now.number <= MAX_QUESTIONS:
+        while asker and asker.can_ask(can_park=can_park) and now.asked < MAX_QUESTIONS:
             asked = question | ({"problem": now.problem} if now.problem else {})
-            answer = await asker.ask(now.number, asked, attrs.asdict(now) if can_park else None)
-            now.number += 1
+            answer = await asker.ask(asked, attrs.asdict(now) if can_park else None)
+            now.asked += 1
             if (result := _as_result(answer, question["schema"])) is not None:
                 response, now.problem = result.model_dump(mode="json", exclude_none=True), ""
                 now.answered.append([question, response])
@@ -126,7 +126,9 @@ class ToolCalling:
 
     def report(self, params: Mapping[str, Any]) -> None:
         done, total, message = (params.get(key) for key in ("progress", "total", "message"))
-        figures = " of ".join(f"{n:g}" for n in (done, total) if isinstance(n, int | float))
+        figures = " of ".join(
+            f"{n:.15g}" for n in (done, total) if isinstance(n, int | float) and abs(n) < 1e300
+        )
         if text := message if message and isinstance(message, str) else figures:
             self._reports.append(text)
             self._has_news.set()
