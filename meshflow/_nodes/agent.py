@@ -21,7 +21,7 @@ from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._nodes.node import AgentMap, Node, start
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._nodes.suspects import FilterMemory
-from meshflow._nodes.toolsets import ClientTools, known_tools
+from meshflow._nodes.toolsets import known_tools
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 from meshflow.models._base import Model
@@ -215,11 +215,6 @@ async def execute_agent(agent: Agent[Any], assignment: Assignment, ctx: NodeCont
 def own_tools_of(agent: Agent[Any]) -> Mapping[str, Tool]:
     """Returns those that are known before a run."""
     return agent._own_tools
-
-
-def has_client_tools(agent: Agent[Any]) -> bool:
-    is_declared = any(isinstance(each, ClientTools) for each in agent.tools)
-    return is_declared or any(each.on_client for each in agent._own_tools.values())
 
 
 def check_room_for(agent: Agent[Any], tools: Iterable[Tool]) -> None:

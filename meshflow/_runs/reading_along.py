@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
+import anyio
 import attrs
 
 from meshflow._data.chunks import StreamChunk
@@ -19,7 +20,10 @@ from meshflow._runs.view import EndState, Failure, Renderer
 async def read_along(
     follower: Follower, renderer: Renderer, write: Callable[[str], Awaitable[None]], *, waits: bool
 ) -> None:
-    """Write the run from its start, up to its end. Unless it `waits`, a pause ends this too."""
+    """Write the run from its start, up to its end. Unless it `waits`, a pause ends this too.
+
+    So does a pause for one of the client's own tools, whose result it sends only afterwards.
+    """
     view = _LoggedView(follower.run_id, "" if follower.table.needs_log else follower.run_id, waits)
     render = renderer(view)
 
@@ -31,8 +35,11 @@ async def read_along(
         ]
         if text := "".join(rendered):
             await write(text)
+        if waits and not view.waits:
+            scope.cancel()
 
-    await follower.follow(deliver, waits=waits)
+    with anyio.CancelScope() as scope:
+        await follower.follow(deliver, waits=waits)
 
 
 @attrs.define
@@ -76,6 +83,7 @@ class _LoggedView:
         self.is_pausing = chunk.is_done and chunk.metadata["status"] == "paused"
         if chunk.is_done:
             self.ending = self._ending(chunk)
+            self.waits &= not any("on_client" in call for call in chunk.metadata.get("pending", ()))
         held, self._held = self._held, []
         yield from (*held, chunk)
 

@@ -88,7 +88,7 @@ class Seen:
             for key, left in self._left.items():
                 self._left[key] = self._counts.get(key, 0) - min(left, 0)
             return True
-        if chunk.kind in ("state", "done") or not (
+        if chunk.kind in ("state", "results_read", "done") or not (
             self._is_saved or chunk.metadata.get("replayed")
         ):
             return False

@@ -217,6 +217,7 @@ class App:
         return kind(
             config.node.name,
             can_pause=config.can_pause,
+            takes_tools=config.takes_tools,
             has_threads="threads" in config.enable,
             thread=thread,
         )

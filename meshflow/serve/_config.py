@@ -14,9 +14,10 @@ from meshflow._data.messages import ToolCall
 from meshflow._http.connections import Connections
 from meshflow._journal.journal import Journal, is_in_memory
 from meshflow._journal.queue import RunQueue
-from meshflow._nodes.agent import has_client_tools
+from meshflow._nodes.agent import own_tools_of
 from meshflow._nodes.node import Node, agents_of
 from meshflow._nodes.options import RunOptions
+from meshflow._nodes.toolsets import ClientTools
 from meshflow._runs.errors import log_failure, not_enabled
 from meshflow._runs.memory import MemoryStore
 from meshflow._runs.replica import ServiceConfig
@@ -66,12 +67,19 @@ class Config(ServiceConfig):
     connections: Connections = attrs.field(init=False)
     """Open for the App's lifespan."""
 
+    takes_tools: bool = attrs.field(init=False)
+    """An agent has `ClientTools`."""
     _has_client_tools: bool = attrs.field(init=False)
+
+    @takes_tools.default
+    def _takes_tools(self) -> bool:
+        node = checks.instance("node", self.node, Node)  # type: ignore[type-abstract]
+        return any(ClientTools() in agent.tools for agent in agents_of(node).values())
 
     @_has_client_tools.default
     def _find_client_tools(self) -> bool:
-        node = checks.instance("node", self.node, Node)  # type: ignore[type-abstract]
-        return any(map(has_client_tools, agents_of(node).values()))
+        tools = (own_tools_of(agent).values() for agent in agents_of(self.node).values())
+        return self.takes_tools or any(each.on_client for own in tools for each in own)
 
     @access.default
     def _access(self) -> AccessPolicy:

@@ -27,9 +27,12 @@ from meshflow._runs.runner import Runner
 from meshflow._runs.service import Runs
 from meshflow._runs.table import StoredRun
 from meshflow.serve._config import Config
-from meshflow.serve._frontends.front_end import FrontEnd
+from meshflow.serve._frontends.front_end import FrontEnd, Results
 from meshflow.serve._web.response import Write, has_left, json_response
 from meshflow.serve._web.run_responses import Attached, Collected, Following, run_header
+
+RUNS_WITH_RESULTS = 20
+"""A request's results are looked up in this many runs, which have the latest of them."""
 
 
 @attrs.define
@@ -47,8 +50,25 @@ class Handler:
     """This holds an earlier run's unsent events, which the response sends first."""
 
     async def respond(self, body: object) -> Response:
-        asked = self.front_end.read(body)
+        if isinstance(asked := self.front_end.read(body), Results):
+            asked = asked.decide(await self._still_awaited(asked.given))
         return await (self._start(asked) if isinstance(asked, Job) else self._answer_in_chat(asked))
+
+    async def _still_awaited(self, results: Sequence[Answer]) -> list[Answer]:
+        """Returns those of the caller's latest run that waits for any."""
+        by_run: dict[str, dict[str, Answer]] = {}
+        for each in reversed(results):
+            run_id, _, call_id = each.call_id.strip().partition(":")
+            by_run.setdefault(run_id, {})[call_id] = each
+        for run_id, given in list(by_run.items())[:RUNS_WITH_RESULTS]:
+            run = await self.runs.get(run_id)
+            if run is not None and run.row.owner == self.owner and not run.row.is_stopped:
+                waiting = (
+                    q.call_id for q, is_pending in run.questions if is_pending and q.on_client
+                )
+                if awaited := [given[call_id] for call_id in waiting if call_id in given]:
+                    return awaited
+        return []
 
     async def _start(self, job: Job) -> Response:
         attached, durable = not job.is_background, self.front_end.can_answer

@@ -5,6 +5,7 @@ import pytest
 from meshflow.durable import Journal
 from tests.serve.desk import open_desk
 from tests.serve.studio import Studio, order
+from tests.support.fakes import scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -156,3 +157,26 @@ async def test_a_kept_stream_has_no_pieces_but_a_live_one_has(studio, journal):
         assert [event["kind"] for event in live.events].count("tool_call_delta") == 6
         saved = await ann.app._runs.dispatcher.table.entry(live.id, "stream")
     assert "tool_call_delta" not in repr(saved) and "tool_call" in repr(saved)
+
+
+async def test_an_app_that_takes_no_declared_tools_refuses_none(journal):
+    async with open_desk(scripted("a", "hi"), journal=journal) as ann:
+        reply = await ann.call("POST", "/ag-ui", ag_ui("hi", tools=[PAINT | {"name": "a.b"}] * 200))
+    assert reply.events[-1]["result"] == "hi"
+
+
+async def test_a_tab_whose_result_came_second_is_shown_the_first(studio, journal):
+    async with open_desk(studio.agent(), journal=journal) as ann:
+        events = (await ann.call("POST", "/vercel", vercel(task := order("locate")))).events
+        (call,) = [event for event in events if event["type"] == "tool-input-available"]
+        part = {
+            "type": "tool-locate",
+            "toolCallId": call["toolCallId"],
+            "state": "output-available",
+        }
+        part["callProviderMetadata"] = call["providerMetadata"]
+        for city in ("Oslo", "Rome"):
+            events = (
+                await ann.call("POST", "/vercel", vercel(task, part | {"output": city}))
+            ).events
+            assert [event["output"] for event in events if "output" in event][-1] == "Oslo"

@@ -47,8 +47,12 @@ def test_a_real_client_holds_a_conversation(serve, server, store, journal, comma
 )
 def test_a_real_client_streams_arguments_and_runs_tools(serve, journal, command, enable):
     with (studio := Studio()).server:
-        drive(command, serve(desk_app(studio.agent(), journal=journal, enable=enable)))
+        drive(
+            " ".join([command, *enable]),
+            serve(desk_app(studio.agent(), journal=journal, enable=enable)),
+        )
     refunds = [50] if command.startswith("ag_ui") else [1, 2, 3, 4]
     written = ["a long story", "again", "x", "slowly"]
+    written += ["meanwhile", "instead"] * command.startswith("ag_ui")
     expected = [*map("write {}".format, written), *map("refund {}".format, refunds)]
     assert sorted(studio.effects) == sorted(expected)

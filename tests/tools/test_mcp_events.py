@@ -1,5 +1,6 @@
 """What an MCP server says beside its results: progress, a changed list, and questions."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -87,7 +88,7 @@ async def test_the_next_request_has_the_changed_list(tmp_path, how):
 async def test_a_question_pauses_the_run_and_is_asked_once(shared, effects, runs, how):
     """Each attempt starts the stdio server anew, which then refuses its own state."""
     agent, asked = booking(how, shared), []
-    for answer in ("12A", "just soup", MEAL):
+    for answer in ("12A", "just soup", json.dumps(MEAL)):
         (question,) = (await runs.attempt(agent)).pending
         asked.append((question.args["question"], "problem" in question.args))
         assert question.name == "ask" and await runs.answer(question, answer) and not effects()

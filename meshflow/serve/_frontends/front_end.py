@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -14,12 +14,22 @@ from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._engine.job import Job
-from meshflow._runs.inputs import Inputs
+from meshflow._runs.inputs import Answer, Inputs
 from meshflow._runs.view import ClientView, Render, RunView
 from meshflow.serve._web.files import TooLarge
 from meshflow.serve._web.response import json_response
 
 T = TypeVar("T")
+
+
+@attrs.frozen
+class Results:
+    """The messages have results of the client's tools. Only the server knows which are new."""
+
+    given: Sequence[Answer]
+    """The oldest first, each under its `approval_id`."""
+    decide: Callable[[list[Answer]], Job | Inputs]
+    """It gets those that their run still waits for, if any. They are all for one run."""
 
 
 class FrontEnd(abc.ABC):
@@ -28,6 +38,7 @@ class FrontEnd(abc.ABC):
     Args:
         node_name: That of the served node.
         can_pause: Whether the App's runs can wait for a verdict.
+        takes_tools: Whether one of the node's agents is known to have `ClientTools`.
         has_threads: Whether the server owns every conversation, and so takes no history.
         thread: The one that `prepare` has given in place of the client's.
     """
@@ -44,18 +55,20 @@ class FrontEnd(abc.ABC):
         node_name: str,
         *,
         can_pause: bool,
+        takes_tools: bool = False,
         has_threads: bool = False,
         thread: str | None = None,
     ) -> None:
         self.node_name = node_name
         self.can_pause = can_pause
+        self.takes_tools = takes_tools
         self.has_threads = has_threads
         self.thread = thread if has_threads else None
         self.streams_in_background = self.is_chat
         """Its client reads a background run in the response. Otherwise it gets only the id."""
 
     @abc.abstractmethod
-    def read(self, body: object) -> Job | Inputs:
+    def read(self, body: object) -> Job | Inputs | Results:
         """Returns a new run's job, or the verdicts for one that waits."""
 
     @abc.abstractmethod

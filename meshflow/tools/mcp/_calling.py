@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
@@ -194,6 +195,10 @@ def _as_result(answer: object, schema: Json) -> types.ElicitResult | None:
     """A form with one field also takes that field's value, and one with none takes a yes."""
     fields = schema.get("properties")
     names = list(fields) if isinstance(fields, dict) else []
+    field = fields[names[0]] if isinstance(fields, dict) and len(names) == 1 else None
+    if isinstance(answer, str) and not (isinstance(field, dict) and field.get("type") == "string"):
+        with suppress(ValueError, RecursionError):  # some front ends can send only text
+            answer = json.loads(answer)
     if answer is False or answer is None:
         return DECLINED
     if not isinstance(answer, dict) and len(names) == 1:

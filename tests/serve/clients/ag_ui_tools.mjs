@@ -77,6 +77,24 @@ add(agent, { role: "tool", toolCallId, content: "painted" });
 await run(agent, "so?");
 assert.equal(lastText(agent), "Got painted");
 
+// A result that comes after another turn reaches its own, and that other is not run again.
+agent = open("later still");
+const [lateId] = (await run(agent, paint)).pendingToolCallIds;
+await run(agent, order("write", { text: "meanwhile" }));
+add(agent, { role: "tool", toolCallId: lateId, content: "painted" });
+await run(agent);
+assert.equal(lastText(agent), "Got painted");
+
+// An edit of a turn that used the client's tool is a new turn, though the old reply is kept.
+agent = open("rewritten");
+const [usedId] = (await run(agent, paint)).pendingToolCallIds;
+add(agent, { role: "tool", toolCallId: usedId, content: "painted" });
+await run(agent);
+const [task, ...rest] = agent.messages;
+agent.setMessages([{ ...task, content: order("write", { text: "instead" }) }, ...rest]);
+await run(agent);
+assert.equal(lastText(agent), "Got wrote instead");
+
 // An approver edits a call, beside one that the client runs.
 agent = open("edit");
 await run(agent, `${order("refund", { cents: 9000 })} and ${paint}`);

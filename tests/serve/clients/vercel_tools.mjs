@@ -1,8 +1,8 @@
-// Streamed arguments and tools on the client: `node vercel_tools.mjs URL ai6`.
+// Streamed arguments and tools on the client: `node vercel_tools.mjs URL ai6 [threads]`.
 
 import assert from "node:assert/strict";
 import { ai, Chat } from "./chat.mjs";
-import { until } from "./desk.mjs";
+import { options, until } from "./desk.mjs";
 
 const order = (name, input) => `${name} ${JSON.stringify(input)}`;
 const locate = order("locate", { precise: true });
@@ -68,6 +68,37 @@ await chat.sendMessage({ text: locate });
 await until(() => chat.calls[0].state === "output-available");
 await chat.sendMessage({ text: "so?" });
 assert.equal(chat.texts.at(-1), 'Got {"city":"Oslo"}');
+
+// The same for a result that came later still.
+chat = open("later still", oslo, { sends: false });
+chat.addToolOutput = () => {};
+await chat.sendMessage({ text: locate });
+await chat.sendMessage({ text: "hello" });
+Object.assign(chat.messages[1].parts.find(ai.isToolUIPart), { state: "output-available", ...oslo });
+await chat.sendMessage({ text: "so?" });
+assert.equal(chat.texts.at(-1), 'Got {"city":"Oslo"}');
+
+// A call beside a node that makes one too has one part that succeeds.
+chat = open("beside", oslo);
+await chat.sendMessage({ text: `${locate} and ${order("helper", { task: locate })}` });
+await until(() => isDone(chat));
+assert.equal(states(chat).filter((state) => state === "locate output-available").length, 2);
+
+// An output that the SDK would refuse to be sent back.
+chat = open("odd", { output: { constructor: { prototype: 1 } } });
+await chat.sendMessage({ text: locate });
+await until(() => isDone(chat));
+
+// A page that is loaded while the call waits is handed it, and sends the result.
+if (options[1] === "threads") {
+  chat = open("reloaded", oslo, { sends: false });
+  await chat.sendMessage({ text: locate });
+  const page = open("reloaded", oslo);
+  page.messages = chat.messages.slice(0, 1);
+  await page.resumeStream();
+  await until(() => isDone(page));
+  assert.equal(page.texts.at(-1), 'Got {"city":"Oslo"}');
+}
 
 // A streamed call waits for approval: alone, beneath a node, and beside a node that waits too.
 const refund = (cents) => order("refund", { cents });

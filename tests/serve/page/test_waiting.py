@@ -7,7 +7,7 @@ import anyio
 import pytest
 from playwright.sync_api import expect
 
-from meshflow import Agent, Flow, Team, ToolCall, tool
+from meshflow import Agent, Approve, Flow, Team, ToolCall, tool
 from meshflow.serve import App
 from tests.serve.page.console import in_chromium, seen_by
 from tests.serve.servers import command
@@ -237,3 +237,14 @@ def test_the_reply_that_waited_for_a_background_call_is_not_part_of_the_answer(v
     console.send(until="Completed")
     expect(console.answers).to_have_text("Got 1.")
     expect(console.card("chief").locator(".text")).to_have_text("Got 0.")
+
+
+def test_a_call_that_somebody_has_edited_shows_the_arguments_with_which_it_ran(visit):
+    async def approve(call):
+        return Approve({"cents": 50})
+
+    with (studio := Studio()).server:
+        settings = {"prepare": lambda _: {"approve": approve}, "prepare_resume": lambda *_: {}}
+        console = visit(App(studio.agent(), **settings))
+        console.send(order("refund", cents=9000), until="Completed")
+        expect(console.turns.locator(".call .arguments")).to_have_text('{"cents": 50}')

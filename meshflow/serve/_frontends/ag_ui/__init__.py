@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall, ToolSpec
 from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.job import Job
+from meshflow._journal.encoding import digest
 from meshflow._runs.inputs import Answer, Inputs
 from meshflow._runs.seen import tally
 from meshflow._runs.view import Render, RunView
@@ -32,7 +34,7 @@ from meshflow.serve._frontends.conversation import (
     task_position,
     turn_from,
 )
-from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
+from meshflow.serve._frontends.front_end import FrontEnd, Results, converted, reading
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 from meshflow.tools._function import declared_tool
 
@@ -47,13 +49,24 @@ class _Options(msgspec.Struct):
 class AgUi(FrontEnd):
     path = "/ag-ui"
 
-    def read(self, body: object) -> Job | Inputs:
+    def read(self, body: object) -> Job | Inputs | Results:
         request = _validated(body)
+        if self.can_pause and (results := _results(request.messages)):
+            return Results(list(results.values()), partial(self._read, body, request, results))
+        return self._read(body, request, {}, [])
+
+    def _read(
+        self,
+        body: object,
+        request: core.RunAgentInput,
+        results: dict[int, Answer],
+        awaited: list[Answer],
+    ) -> Job | Inputs:
         messages, inputs = _as_sent(request.messages), partial(_inputs, request.forwarded_props)
         position = task_position(messages)
         self._translator = Translator(request, position)
         options = _options(body, request.forwarded_props, self.has_threads)
-        tools = _declared(request.tools or ()) if self.can_pause else ()
+        tools = _declared(request.tools or (), self.takes_tools) if self.can_pause else ()
 
         def job_of(known: list[ClientMessage]) -> Job:
             if not self.has_threads:
@@ -72,11 +85,13 @@ class AgUi(FrontEnd):
             )
 
         resume = request.resume or []
-        if not (
-            self.can_pause and (given := [*map(_verdict, resume), *_results(request.messages)])
-        ):
+        verdicts = list(map(_verdict, resume)) if self.can_pause else []
+        given = awaited or _repeated(request.messages, results, self.has_threads)
+        runs = {each.call_id.strip().partition(":")[0] for each in verdicts or given[-1:]}
+        if not (given := [*verdicts, *(r for r in given if r.call_id.partition(":")[0] in runs)]):
             return job_of(messages)
         sent = inputs_from(given)
+        is_late = not verdicts and request.messages[-1].role != "user"
         asked = {client_call_id(sent.run_id, verdict.call_id) for verdict in sent.verdicts}
         asked_at = next((i for i, m in enumerate(request.messages) if asked & _call_ids(m)), None)
         start = task_position(messages[:asked_at])
@@ -84,12 +99,15 @@ class AgUi(FrontEnd):
         def has(run_id: str, chunks: list[StreamChunk]) -> Counter[str] | None:
             if run_id != sent.run_id:
                 return _tally(run_id, request.messages[position:], chunks)
-            return None if asked_at is None else _tally(run_id, request.messages[start:], chunks)
+            own = request.messages[start:]
+            if is_late and position != start:  # the text of the turns since is not this run's
+                own = list(itertools.takewhile(lambda each: each.role != "user", own[1:]))
+            return None if asked_at is None else _tally(run_id, own, chunks)
 
         sent = attrs.evolve(sent, tally=has, must_end_well=True, is_background=options.background)
         # A client that has read a thread has its calls under other ids than those of the events.
         after = asked_at if asked_at is not None or not self.has_threads else len(messages) - 1
-        if after is None or position is None or position < after:
+        if is_late or after is None or position is None or position < after:
             return sent
 
         def next_turn() -> Job:
@@ -100,6 +118,8 @@ class AgUi(FrontEnd):
         next_turn()  # so that a bad message is refused before the run is touched
         gives_up = sum(entry.status == "cancelled" for entry in resume) == len(given)
         message_id = request.messages[position].id
+        if not (verdicts or self.has_threads):  # an edit of the message is no repeat
+            message_id = digest(request.messages[position].model_dump(mode="json"))
         return attrs.evolve(sent, then=next_turn, message_id=message_id, gives_up=gives_up)
 
     def renderer(self, run: RunView) -> Render:
@@ -121,36 +141,43 @@ def _answered_id(message: core.Message) -> str:
     return short_id(getattr(message, "tool_call_id", ""))
 
 
-def _declared(tools: Sequence[core.Tool]) -> tuple[ToolSpec, ...]:
-    if len(tools) > MAX_CLIENT_TOOLS:
+def _declared(tools: Sequence[core.Tool], is_strict: bool) -> tuple[ToolSpec, ...]:
+    """Unless the node is known to take them, a tool that it could not take is only left out."""
+    if len(tools) > MAX_CLIENT_TOOLS and is_strict:
         raise HTTPException(422, f"`tools`: a client may declare at most {MAX_CLIENT_TOOLS}")
     specs = []
-    for index, each in enumerate(tools):
-        with reading(f"tools[{index}]"):
+    for index, each in enumerate(tools[:MAX_CLIENT_TOOLS]):
+        with suppress(*() if is_strict else [HTTPException]), reading(f"tools[{index}]"):
             schema = each.parameters or {"type": "object", "properties": {}}
             require_shallow("its parameters", schema)
             specs.append(declared_tool(ToolSpec(each.name.strip(), each.description, schema)).spec)
     return tuple(specs)
 
 
-def _results(messages: list[core.Message]) -> list[Answer]:
-    """Returns what the client's tools gave in the last turn, if no reply has followed that."""
-    numbered = itertools.dropwhile(
-        lambda pair: pair[1].role == "user", [*enumerate(messages)][::-1]
-    )
-    turn = list(itertools.takewhile(lambda pair: pair[1].role != "user", numbered))
-    if turn and messages[-1].role == "user" and turn[0][1].role != "tool":
-        return []
-    results = []
-    for index, message in turn:
+def _results(messages: list[core.Message]) -> dict[int, Answer]:
+    """Returns what the client's own tools gave, by the position of the message."""
+    results = {}
+    for index, message in enumerate(messages):
         is_servers = "failed" in (message.metadata or {})
         if message.role == "tool" and not is_servers and (to := answer_id(message.tool_call_id)):
             text, files = read_content(index, message.content, ())
             if files:
                 raise HTTPException(422, f"`messages[{index}]`: a tool's result must be text")
             failure = Deny(message.error) if message.error else None
-            results.append(Answer(to, text, failure, is_result=True))
+            results[index] = Answer(to, text, failure, is_result=True)
     return results
+
+
+def _repeated(
+    messages: list[core.Message], results: dict[int, Answer], has_threads: bool
+) -> list[Answer]:
+    """If no reply follows the latest results, the client has lost the response to them.
+
+    A thread has that reply, so there a new user message needs nothing of it.
+    """
+    end = len(messages) - (bool(results) and messages[-1].role == "user" and not has_threads)
+    last = itertools.takewhile(lambda index: messages[index].role == "tool", reversed(range(end)))
+    return [results[index] for index in last if index in results][::-1]
 
 
 def _tally(run_id: str, messages: list[core.Message], chunks: list[StreamChunk]) -> Counter[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from meshflow.serve._frontends.conversation import (
     job_from,
     turn_from,
 )
-from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
+from meshflow.serve._frontends.front_end import FrontEnd, Results, converted, reading
 from meshflow.serve._frontends.vercel.parts import DROPPED, HEADERS, Translator
 from meshflow.serve._web.files import Forgiven, client_file, read_or_note, user_content, with_notes
 
@@ -79,14 +79,17 @@ class _Part(msgspec.Struct, rename="camel"):
         return is_whole and (self.type.startswith("tool-") or self.type == "dynamic-tool")
 
     @property
+    def answer_to(self) -> str:
+        return (self.call_provider_metadata or _ProviderMetadata()).meshflow.answer_to
+
+    @property
     def result(self) -> Answer | None:
         """The client has given this for a call, and no response has confirmed it yet."""
-        answer_to = (self.call_provider_metadata or _ProviderMetadata()).meshflow.answer_to
         is_given = self.state in ("output-available", "output-error")
-        if self.provider_executed or not (answer_to and is_given):
+        if self.provider_executed or not (self.answer_to and is_given):
             return None
         failure = Deny(self.error_text or "") if self.state == "output-error" else None
-        return Answer(answer_to, self.output, failure, is_result=True)
+        return Answer(self.answer_to, self.output, failure, is_result=True)
 
 
 class _Message(msgspec.Struct):
@@ -110,8 +113,9 @@ class Vercel(FrontEnd):
     path, headers = "/vercel", HEADERS
     _denied: Container[str] = ()
     _results: Sequence[Answer] = ()
+    _dropped: Iterable[str] = ()
 
-    def read(self, body: object) -> Job | Inputs:
+    def read(self, body: object) -> Job | Inputs | Results:
         chat = converted(body, _Body)
         parts = _answered_parts(chat)
         responded = (part for part in parts if part.state == "approval-responded")
@@ -120,6 +124,7 @@ class Vercel(FrontEnd):
         if (results := _results_in(parts)) or approvals:
             sent = inputs_from([*map(_verdict, approvals), *results])
             self._results = [each for each in sent.verdicts if each.is_result]
+            self._dropped = [part.tool_call_id for part in parts if part.error_text == DROPPED]
             return attrs.evolve(
                 sent,
                 answer_is_text=True,
@@ -127,12 +132,17 @@ class Vercel(FrontEnd):
                 tally=lambda *_: _tally(parts),
             )
         job = self._job(chat)
-        earlier = chat.messages[-2].parts if len(chat.messages) > 1 and job.thread else []
-        if self.has_threads and not job.drops_reply and (results := _results_in(earlier)):
-            # The thread must learn of what the client has done, or the model would ask again.
-            sent, key = inputs_from(results), job.message_key
+        if not self.has_threads:
+            return job
+
+        def after(awaited: list[Answer]) -> Job | Inputs:
+            """The thread must learn of what the client has done, though it says so only now."""
+            if not awaited or job.drops_reply:
+                return job
+            sent, key = inputs_from(awaited), job.message_key
             return attrs.evolve(sent, then=lambda: job, message_id=key, shows_rest=False)
-        return job
+
+        return Results([r for message in chat.messages for r in _results_in(message.parts)], after)
 
     def _job(self, chat: _Body) -> Job:
         messages = list(_messages(chat.messages))
@@ -161,7 +171,9 @@ class Vercel(FrontEnd):
         return attrs.evolve(job, message_key=ascii((chat.id, task_id)), drops_reply=replaces)
 
     def renderer(self, run: RunView) -> Render:
-        translator = Translator(run, self._denied, self._results, names_message=self.has_threads)
+        translator = Translator(
+            run, self._denied, self._results, self._dropped, names_message=self.has_threads
+        )
         return lambda event: translator.render_served(event[1])
 
 
@@ -188,8 +200,10 @@ def _tally(parts: list[_Part]) -> Counter[str]:
         if part.type == "text":
             chunks.append(StreamChunk("token", part.text, _sender(part)))
         elif part.is_call:
-            kinds = ["tool_call", *["tool_result"] * part.state.startswith("output-")]
-            chunks += (StreamChunk(kind, metadata={"call_id": part.tool_call_id}) for kind in kinds)
+            has_result = part.state.startswith("output-") and part.result is None
+            about = {"call_id": part.answer_to.partition(":")[2] or part.tool_call_id}
+            kinds = ["tool_call", *["tool_result"] * has_result]
+            chunks += (StreamChunk(kind, metadata=about) for kind in kinds)
     return tally(chunks)
 
 

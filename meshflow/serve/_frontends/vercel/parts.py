@@ -41,6 +41,7 @@ class Translator:
     """`denied` has the ids of the approvals that the client has just refused, if that is known.
 
     It has just given `results`, which the response confirms so that it does not give them again.
+    Its message has a part that says `DROPPED` for each call in `dropped`.
     With `names_message`, the message has the run's id, so that a replay takes that one's place.
     """
 
@@ -49,6 +50,7 @@ class Translator:
         view: RunView,
         denied: Container[str] | None = None,
         results: Iterable[Answer] = (),
+        dropped: Iterable[str] = (),
         *,
         names_message: bool = False,
     ) -> None:
@@ -56,6 +58,7 @@ class Translator:
         self._view = view
         self._denied = denied
         self._results = {each.call_id: each for each in results}
+        self._dropped = set(dropped)
         self._answer = AnswerText(is_one_text=False)
         self._ids = map(str, itertools.count(1))
         self._open: dict[tuple[str, int], str] = {}
@@ -94,7 +97,7 @@ class Translator:
 
     def _frames(self, parts: Iterable[dict[str, Any]]) -> str:
         start = (
-            [] if self._is_started else [self._start, *map(_confirmation, self._results.values())]
+            [] if self._is_started else [self._start, *map(self._confirm, self._results.values())]
         )
         frames = "".join(sse(to_line(part)) for part in itertools.chain(start, parts))
         self._is_started = True
@@ -125,7 +128,7 @@ class Translator:
                 self._held[chunk.metadata["call_id"]] = chunk
             case "tool_call":
                 yield from self._call(chunk)
-            case "tool_result" if chunk.metadata["call_id"] not in self._results:
+            case "tool_result" if not self._is_confirmed(chunk):
                 yield from self._result(chunk)
             case "results_read":
                 self._is_step_over = not self._calls
@@ -191,6 +194,7 @@ class Translator:
         for call_id, first in list(self._drafts.items()):
             if is_dropped(first) and call_id not in self._held:
                 del self._drafts[call_id]
+                self._dropped.add(call_id)
                 failure = {"input": {}, "errorText": DROPPED, "providerExecuted": True}
                 yield {"type": "tool-input-error", **_named(first), **failure}
 
@@ -201,7 +205,8 @@ class Translator:
         self._drafts.pop(call_id, None)
         yield {
             "type": "tool-input-available",
-            **_named(chunk),
+            "toolCallId": self._part_id(call_id, "on_client" in chunk.metadata),
+            "toolName": chunk.metadata["tool"],
             "input": _arguments(chunk.content),
             "providerExecuted": True,  # or the client would try to run it
             **_sender(chunk),
@@ -214,7 +219,8 @@ class Translator:
         self._calls.discard(call_id)
         self._in_step.discard(call_id)
         self._is_step_over = not (self._calls or self._open)
-        part: dict[str, Any] = {"toolCallId": call_id, "providerExecuted": True}
+        part_id = self._part_id(call_id, "on_client" in chunk.metadata)
+        part: dict[str, Any] = {"toolCallId": part_id, "providerExecuted": True}
         if ours := {k: chunk.metadata[k] for k in ("files", "arguments") if k in chunk.metadata}:
             part["providerMetadata"] = {"meshflow": ours}
         if is_denied:
@@ -223,6 +229,28 @@ class Translator:
             yield {"type": "tool-output-available", **part, "output": chunk.content}
         else:
             yield {"type": "tool-output-error", **part, "errorText": chunk.content}
+
+    def _part_id(self, call_id: str, is_for_client: bool) -> str:
+        """The client gives its output to every part with that id, even one that was dropped."""
+        return f"{call_id}-again" if is_for_client and call_id in self._dropped else call_id
+
+    def _confirm(self, result: Answer) -> dict[str, Any]:
+        part = {"toolCallId": self._part_id(result.call_id, True), "providerExecuted": True}
+        if isinstance(result.verdict, Deny):
+            return {"type": "tool-output-error", **part, "errorText": result.verdict.reason}
+        output = _arguments(to_line(result.value))
+        return {"type": "tool-output-available", **part, "output": output}
+
+    def _is_confirmed(self, chunk: StreamChunk) -> bool:
+        """Whether this is the result that the client gave, and not one that came before it."""
+        if (given := self._results.get(chunk.metadata["call_id"])) is None or chunk.metadata[
+            "failed"
+        ]:
+            return False
+        is_text = isinstance(given.value, str)
+        return given.verdict is None and given.value == (
+            chunk.content if is_text else _arguments(chunk.content)
+        )
 
     def _is_denial(self, result: StreamChunk) -> bool:
         """Whether the client has denied this call, and nobody else had allowed it."""
@@ -293,13 +321,6 @@ class Translator:
 
 def _named(chunk: StreamChunk) -> dict[str, Any]:
     return {"toolCallId": chunk.metadata["call_id"], "toolName": chunk.metadata["tool"]}
-
-
-def _confirmation(result: Answer) -> dict[str, Any]:
-    part = {"toolCallId": result.call_id, "providerExecuted": True}
-    if isinstance(result.verdict, Deny):
-        return {"type": "tool-output-error", **part, "errorText": result.verdict.reason}
-    return {"type": "tool-output-available", **part, "output": result.value}
 
 
 def _arguments(text: str) -> object:

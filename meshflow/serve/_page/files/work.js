@@ -144,6 +144,7 @@ class Call {
       status,
       end,
       hasResult: true,
+      arguments: metadata.arguments ?? this.arguments,
       result: content,
       files: metadata.files ?? [],
     });

@@ -143,16 +143,18 @@ class CallView {
   #status = element("span.status");
   #outcome = element("p.outcome", { dir: "auto" });
   #files = element("ul.files");
+  #arguments = element("p.arguments");
+  #shown;
   #isFinal = false;
 
   constructor(call) {
-    const hasArguments = call.arguments.trim() !== "{}";
+    const hasArguments = call.arguments.trim() !== "{}" || call.needsApproval;
     this.#call = call;
     this.element = element(
       "div.call",
       { role: "group", ariaLabel: call.name, tabIndex: -1 },
       element("header", {}, element("code", {}, call.name), this.#status),
-      hasArguments ? element("p.arguments", {}, words.unmasked(call.arguments)) : null,
+      hasArguments ? this.#arguments : null,
       this.#outcome,
       this.#files,
     );
@@ -165,6 +167,10 @@ class CallView {
     this.#isFinal = hasResult;
     setData(this.element, "status", shown);
     showStatus(this.#status, shown);
+    if (this.#shown !== this.#call.arguments) {
+      this.#shown = this.#call.arguments; // an approver may have edited them
+      setText(this.#arguments, words.unmasked(this.#shown));
+    }
     setText(this.#outcome, hasResult ? result : progress);
     if (files.length) this.#files.replaceChildren(...files.map((file) => fileChip(file)));
   }
