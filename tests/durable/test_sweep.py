@@ -71,6 +71,6 @@ def test_no_ending_loses_or_repeats_a_background_call(location):
 
 @pytest.mark.timeout(120)
 def test_the_sweep_of_background_calls_notices_a_product_that_is_broken():
-    options = "--break", "starts", "--ending", "stop after a kill", "--only", "after the effect pay"
+    options = "--break", "reads", "--ending", "kill", "--only", "after the effect pay"
     done = sweep(*options, module="benchmarks.endings.background")
-    assert done.returncode == 1 and " 1 failures" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 1 and "another conversation" in done.stdout, done.stdout + done.stderr

@@ -12,7 +12,6 @@ from benchmarks.endings.background import team
 from benchmarks.endings.points import Points
 from benchmarks.endings.threads.customer import LEASE, MESSAGE
 from meshflow import Message, StreamChunk
-from meshflow._replay.saved_steps import SavedCall
 from meshflow._runs.errors import Conflict
 from meshflow._runs.ids import keyed_run_id
 from meshflow._runs.inputs import Say, Stop
@@ -42,7 +41,6 @@ async def _nothing(*arguments):
 
 
 BREAKS = {
-    "starts": partial(setattr, SavedCall, "save_start", lambda call: None),
     "reads": partial(setattr, Background, "replay", _nothing),
 }
 

@@ -19,6 +19,9 @@ def faults(record, ending):
             yield f"it answered {summary['output']!r}"
     elif summary["status"] != "cancelled" or not ending.startswith("stop"):
         yield f"it ended as {summary['status']}"
+    for earlier, later in itertools.pairwise(e["settled"] for e in having(record, "settled")):
+        if later[: len(earlier)] != earlier:
+            yield "a request has another conversation than the one before it"
     yield from _of_results(messages, stream)
     yield from _of_effects(record, summary, messages, ending)
     if having(record, "accepted"):
