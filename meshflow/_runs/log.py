@@ -28,12 +28,13 @@ to_line = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would build 
 
 def chunk_line(chunk: StreamChunk) -> str:
     """Returns `to_line(chunk.to_dict())`, at a fraction of the cost."""
-    if not (about := chunk.metadata):
-        metadata = "{}"
-    elif chunk.kind == "tool_call_delta" and len(about) == 2:
-        metadata = _of_delta(about["tool"], about["call_id"])
-    else:
-        metadata = to_line(about)
+    about = chunk.metadata
+    if len(about) == 2 and chunk.kind == "tool_call_delta":
+        rest = _after_piece(
+            chunk.node_name, chunk.task_index, chunk.node_id, about["tool"], about["call_id"]
+        )
+        return f'{{"kind":"tool_call_delta","content":{to_line(chunk.content)},{rest}'
+    metadata = to_line(about) if about else "{}"
     return (
         f'{{"kind":{to_line(chunk.kind)},"content":{to_line(chunk.content)},'
         f'"node_name":{to_line(chunk.node_name)},"task_index":{chunk.task_index:d},'
@@ -42,8 +43,11 @@ def chunk_line(chunk: StreamChunk) -> str:
 
 
 @functools.lru_cache(1024)
-def _of_delta(tool: str, call_id: str) -> str:
-    return to_line({"tool": tool, "call_id": call_id})
+def _after_piece(node_name: str, task_index: int, node_id: int, tool: str, call_id: str) -> str:
+    """Returns the end of the line, which all the pieces of one call share."""
+    about = {"tool": tool, "call_id": call_id}
+    rest = {"node_name": node_name, "task_index": task_index, "metadata": about, "node_id": node_id}
+    return to_line(rest)[1:]
 
 
 def log_id(run_id: str, attempt: int) -> str:

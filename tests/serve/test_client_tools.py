@@ -2,6 +2,7 @@
 
 import pytest
 
+from meshflow import StreamChunk
 from meshflow.durable import Journal
 from tests.serve.desk import open_desk
 from tests.serve.studio import Studio, order
@@ -155,6 +156,9 @@ async def test_a_kept_stream_has_no_pieces_but_a_live_one_has(studio, journal):
     async with open_desk(studio.agent(), journal=journal) as ann:
         live = await ann.say(order("write", text="a long text"))
         assert [event["kind"] for event in live.events].count("tool_call_delta") == 6
+        _, piece, *_ = live.events
+        assert (piece["content"], piece["metadata"]) == ('{"te', {"tool": "write", "call_id": "c0"})
+        assert StreamChunk.from_dict(piece).to_dict() == piece and piece["node_name"] == "artist"
         saved = await ann.app._runs.dispatcher.table.entry(live.id, "stream")
     assert "tool_call_delta" not in repr(saved) and "tool_call" in repr(saved)
 

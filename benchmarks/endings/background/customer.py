@@ -11,7 +11,7 @@ import anyio
 from benchmarks.endings.background import team
 from benchmarks.endings.points import Points
 from benchmarks.endings.threads.customer import LEASE, MESSAGE
-from meshflow import Message, StreamChunk
+from meshflow import Message, RunEnded, StreamChunk
 from meshflow._runs.errors import Conflict
 from meshflow._runs.ids import keyed_run_id
 from meshflow._runs.inputs import Say, Stop
@@ -68,7 +68,7 @@ class Customer:
         job, loop, is_signalled = self._job, current_loop(), anyio.Event()
         if job.number == 2 and (sent := _AFTER_A_KILL.get(job.ending)):
             table = JournalTable(self._journal, None, self._chief.name, is_lasting=True)
-            with suppress(Conflict):  # the run has its answer
+            with suppress(Conflict, RunEnded):  # the run has its answer
                 await table.post(self._run_id, sent)
                 if isinstance(sent, Say):
                     self._log(accepted=True)
