@@ -27,6 +27,7 @@ WAITS = (
 STARTED = "background"
 """Beneath a call's key, this entry says that the model was told of its start."""
 _GOES_ON = "not finished yet: this call goes on when its own turn does; do not make it again"
+_WITH_CLIENT = "no result yet: the client was asked to run this call, and may have done so"
 _REFUSED = "not run: this call was denied or withdrawn, so its own turn will not run it"
 
 
@@ -81,6 +82,8 @@ class SavedNode:
     """If the run is paused, this has the keys of the calls that wait."""
     refused: Container[Key] = ()
     """A paused run has yet to read that these calls were denied or withdrawn."""
+    with_client: Container[Key] = ()
+    """Of the calls that wait, these wait for a client's result."""
 
     def get(self, key: str) -> Any:
         return self.contents.get(self.number, key)
@@ -95,7 +98,7 @@ class SavedNode:
 
     def _child(self, number: int) -> SavedNode:
         name = self.contents.get(number, "node")["fingerprint"].get("name", self.name)
-        return SavedNode(self.contents, number, name, self.drafts, self.waiting, self.refused)
+        return attrs.evolve(self, number=number, name=name)
 
     def children(self) -> list[SavedNode]:
         """Those of a team, a chat or a Flow. What an agent's own code has run is part of a step."""
@@ -133,7 +136,8 @@ class SavedNode:
         if self.waiting is None or result is not None:
             return SavedTool(key, request, entry, beneath, result, None, False, is_started)
         waits = (self.number, key) in self.waiting
-        so_far = tool_message(request, WAITS if waits else _GOES_ON, failed=True)
+        why = _WITH_CLIENT if (self.number, key) in self.with_client else WAITS
+        so_far = tool_message(request, why if waits else _GOES_ON, failed=True)
         return SavedTool(key, request, entry, beneath, None, so_far, waits, is_started)
 
     # What it amounts to

@@ -78,6 +78,14 @@ async def test_a_deploy_cannot_run_on_the_server_what_the_client_was_asked_to(ru
     assert isinstance(result.fatal_error, RunChanged)
 
 
+async def test_a_later_turn_is_told_that_the_client_has_the_call_and_may_make_it_again(runs):
+    chat = {"journal": runs.journal, "thread": "t"}
+    await guide().stream_chunks("go", **chat).wait()
+    result = await (later := guide()).stream_chunks("well?", **chat).wait()
+    assert "the client was asked" in later.model.requests[0].messages[2].content
+    assert [call.name for call in result.pending] == ["locate"]
+
+
 async def test_without_a_journal_the_run_fails_and_says_why():
     with pytest.raises(MeshflowError, match="runs on the client, but the run has no journal="):
         await guide().run("go")
