@@ -134,14 +134,28 @@ async def test_a_no_declines(shared, effects, runs):
     assert (await runs.attempt(agent)).messages[2].failed and not effects()
 
 
-async def test_a_chat_gets_no_question_that_it_could_not_be_shown(shared, effects):
+async def test_a_chat_gets_no_question_that_it_could_not_be_shown(shared, effects, runs):
     body = {
         "id": "t",
         "messages": [{"id": "1", "role": "user", "parts": [{"type": "text", "text": "go"}]}],
     }
-    async with open_desk(booking("old", shared)) as ann:
+    async with open_desk(booking("old", shared), journal=runs.journal) as ann:
         parts = (await ann.call("POST", "/vercel", body)).events
     assert "tool-output-error" in [part["type"] for part in parts] and not effects()
+
+
+async def test_an_ag_ui_client_is_given_the_servers_form(shared, runs):
+    body = {
+        "threadId": "t",
+        "runId": "r",
+        "messages": [{"id": "1", "role": "user", "content": "go"}],
+    }
+    async with open_desk(booking("http", shared), journal=runs.journal) as ann:
+        (interrupt,) = (await ann.call("POST", "/ag-ui", body)).events[-1]["outcome"]["interrupts"]
+    assert (interrupt["reason"], interrupt["responseSchema"]["required"]) == (
+        "input_required",
+        ["seat"],
+    )
 
 
 class Twice(Middleware):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import secrets
 from collections.abc import Iterable
 
@@ -376,7 +377,7 @@ class Translator:
             reason="input_required" if is_question else "tool_call",
             message=f"{call['node_name']} {asks} {call['arguments']}{misfit}",
             tool_call_id=self._call_id(call["call_id"]),
-            response_schema=None if is_question else verdict,
+            response_schema=json.loads(call["arguments"]).get("schema") if is_question else verdict,
         )
 
 
