@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from meshflow import Agent, Team, tool
+from meshflow import Agent, Team, ToolContext, tool
 from tests.support.background import Chief, Job, start, stop
 from tests.support.durable import token
 from tests.support.fakes import scripted
@@ -12,9 +12,18 @@ from tests.support.steering import until
 pytestmark = pytest.mark.anyio
 
 
-async def test_an_approval_beneath_a_call_pauses_the_run_once_nothing_else_works(stored, outbox):
+@pytest.mark.parametrize("kind", ["node", "function"])
+async def test_an_approval_beneath_a_call_pauses_the_run_once_nothing_else_works(
+    stored, outbox, kind
+):
     job, model = Job("one"), Chief([start("clerk", task="x"), start("one")])
-    tools = [tool(outbox.clerk(), background=True), job.tool()]
+    node = outbox.clerk()
+
+    @tool(background=True, idempotent=True)
+    async def clerk(ctx: ToolContext, task: str):
+        return (await ctx.run(node, task)).output
+
+    tools = [tool(node, background=True) if kind == "node" else clerk, job.tool()]
     agent = Agent("a", model=model, tools=tools)
 
     def end_job(chunk):
