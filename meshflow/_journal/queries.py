@@ -41,8 +41,8 @@ EXPIRED_AT_ONCE = 20
 CLOCK_SLACK = 0.1
 """Seconds by which a time in the tables may lie ahead without a clock having been set back."""
 
-_EXPIRED = "expires < {now} AND leased_until < {now}"
-KEPT = "(expires IS NULL OR expires >= {now})"
+_EXPIRED = "expires <= {now} AND leased_until <= {now}"
+KEPT = "(expires IS NULL OR expires > {now})"
 PENDING = "is_open = 1 AND verdict IS NULL"
 SHARED = -1
 """What a thread keeps for all its turns is at this position."""

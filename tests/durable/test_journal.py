@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 from meshflow import Agent, File, Flow, MeshflowError, Message, Team, ToolCall, ToolContext
-from meshflow._journal import queries
+from meshflow._journal import queries, sqlite
 from meshflow._util.timings import timings
 from meshflow.durable import Journal, RunTaken
 from meshflow.models import OpenAIChat
@@ -218,13 +218,25 @@ async def test_a_run_that_has_ended_expires_and_a_paused_one_never_does(location
         await Runs(journal, "paused").attempt(outbox.clerk())
         await Runs(journal, "other").attempt(echo("other"))
         await Runs(journal).attempt(agent)
-        while len(await journal.runs()) > 1:  # the clock counts milliseconds
-            pass
+        assert [run.id for run in await journal.runs()] == ["paused"]
         assert (await Runs(journal).attempt(agent)).output == "Two."
         ids = journal._database.transact(
             lambda tx: tx.execute("SELECT id FROM meshflow_runs").fetchall()
         )
     assert sorted(ids) == [("paused",), ("r",)]
+
+
+@both
+async def test_a_run_expires_within_the_millisecond_that_sqlites_clock_counts(monkeypatch):
+    translate = sqlite._translate
+    monkeypatch.setattr(
+        sqlite, "_translate", lambda sql: translate(sql).replace("'now'", "'2030-01-01'")
+    )
+    agent = scripted("a", "One.", "Two.")
+    with Journal(":memory:", ttl=0) as journal:
+        await Runs(journal).attempt(agent)
+        assert await journal.runs() == []
+        assert (await Runs(journal).attempt(agent)).output == "Two."
 
 
 @both
