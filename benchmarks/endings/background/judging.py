@@ -19,13 +19,23 @@ def faults(record, ending):
             yield f"it answered {summary['output']!r}"
     elif summary["status"] != "cancelled" or not ending.startswith("stop"):
         yield f"it ended as {summary['status']}"
-    for earlier, later in itertools.pairwise(e["settled"] for e in having(record, "settled")):
-        if later[: len(earlier)] != earlier:
-            yield "a request has another conversation than the one before it"
+    yield from _of_requests(having(record, "conversation"))
     yield from _of_results(messages, stream)
     yield from _of_effects(record, summary, messages, ending)
     if having(record, "accepted"):
         yield from _of_message(record, summary)
+
+
+def _of_requests(requests):
+    asked, settled = [], []
+    for request in requests:
+        conversation, replies = request["conversation"], request["replies"]
+        if conversation[: len(settled)] != settled:
+            yield "a request has another conversation than the one before it"
+        if any(conversation[:at] not in asked for at in replies):
+            yield "a reply follows another conversation than the one that it answered"
+        asked.append(conversation)
+        settled = conversation[: max(replies, default=0) + 1]
 
 
 def _of_results(messages, stream):

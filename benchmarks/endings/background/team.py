@@ -30,7 +30,7 @@ class Chief(Model):
         said = [m.content for m in messages if m.role == "user" and not m.call_id]
         self._points.log(heard=said, has_stopped=[n for n in STOPPED if ids.get(n) in stopped])
         replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
-        self._points.log(settled=[m.content for m in messages[: max(replies, default=0) + 1]])
+        self._points.log(conversation=[m.content for m in messages], replies=replies)
         self._points.point(f"in the chief's request after {len(calls)} calls")
         if missing := [name for name in STARTS if name not in ids]:
             return Reply(tool_calls=[ToolCall(name, STARTS[name]) for name in missing])
