@@ -13,7 +13,7 @@ from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
 from meshflow._engine.inbox import Inbox
-from meshflow._journal.rows import Key
+from meshflow._journal.rows import Key, Question
 from meshflow._replay.contents import Contents, Keys
 
 INTERRUPTED = (
@@ -78,12 +78,10 @@ class SavedNode:
     number: int
     name: str
     drafts: Callable[[str], str] = lambda name: ""
-    waiting: Container[Key] | None = None
-    """If the run is paused, this has the keys of the calls that wait."""
+    waiting: Mapping[Key, Question] | None = None
+    """If the run is paused, this has the calls that wait."""
     refused: Container[Key] = ()
     """A paused run has yet to read that these calls were denied or withdrawn."""
-    with_client: Container[Key] = ()
-    """Of the calls that wait, these wait for a client's result."""
 
     def get(self, key: str) -> Any:
         return self.contents.get(self.number, key)
@@ -135,9 +133,9 @@ class SavedNode:
         is_started = self.get(f"{key} / {STARTED}") is not None
         if self.waiting is None or result is not None:
             return SavedTool(key, request, entry, beneath, result, None, False, is_started)
-        waits = (self.number, key) in self.waiting
-        why = _WITH_CLIENT if (self.number, key) in self.with_client else WAITS
-        so_far = tool_message(request, why if waits else _GOES_ON, failed=True)
+        question = self.waiting.get((self.number, key))
+        why = _GOES_ON if question is None else _WITH_CLIENT if question.on_client else WAITS
+        so_far, waits = tool_message(request, why, failed=True), question is not None
         return SavedTool(key, request, entry, beneath, None, so_far, waits, is_started)
 
     # What it amounts to

@@ -74,8 +74,7 @@ def _put_record(tx: Transaction, turn: TurnRow, status: str) -> None:
     root = SavedNode(contents, numbers[0], claim.name)
     if status == "paused":
         refused = queries.refused(claim.questions, claim.verdicts)
-        with_client = {key for key, question in questions.items() if question.on_client}
-        root = attrs.evolve(root, waiting=questions, refused=refused, with_client=with_client)
+        root = attrs.evolve(root, waiting=questions, refused=refused)
     asks = [
         MadeCall(question.node_name, question.call, tool_message(question.call, WAITS, failed=True))
         for key, question in questions.items()
