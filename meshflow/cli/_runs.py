@@ -89,11 +89,9 @@ async def answer(journal: Journal, arguments: argparse.Namespace) -> int:
     if (question := await _pending(journal, arguments.run_id, arguments.call_id)) is not None:
         call_id = question.call_id
         # A Flow would take a denial's reason for its answer, and a text value would deny a tool.
-        if question.on_client and arguments.deny:
-            verdict = Deny(arguments.reason or "")
-        elif question.on_client and arguments.value is None:
+        if question.on_client and arguments.approve:
             raise ValueError("that call runs on the client; give its result with --value JSON")
-        elif question.is_ask and arguments.value is None:
+        if question.is_ask and not question.on_client and arguments.value is None:
             raise ValueError("that is a Flow's question; answer it with --value JSON")
         if not question.is_ask and arguments.value is not None:
             raise ValueError("that is a tool's call; answer it with --approve or --deny")
