@@ -27,6 +27,7 @@ from meshflow._runs.runner import Runner
 from meshflow._runs.service import Runs
 from meshflow._runs.table import StoredRun
 from meshflow.serve._config import Config
+from meshflow.serve._frontends.conversation import split_approval_id
 from meshflow.serve._frontends.front_end import FrontEnd, Results
 from meshflow.serve._web.response import Write, has_left, json_response
 from meshflow.serve._web.run_responses import Attached, Collected, Following, run_header
@@ -58,7 +59,7 @@ class Handler:
         """Returns those of the caller's latest run that waits for any."""
         by_run: dict[str, dict[str, Answer]] = {}
         for each in reversed(results):
-            run_id, _, call_id = each.call_id.strip().partition(":")
+            run_id, call_id = split_approval_id(each.call_id)
             by_run.setdefault(run_id, {})[call_id] = each
         for run_id, given in list(by_run.items())[:RUNS_WITH_RESULTS]:
             run = await self.runs.get(run_id)

@@ -110,11 +110,17 @@ def approval_id(run_id: str, call_id: str) -> str:
     return f"{run_id}:{call_id}"
 
 
+def split_approval_id(text: str) -> tuple[str, str]:
+    """Returns the ids of the run and of the call."""
+    run_id, _, call_id = text.strip().partition(":")
+    return run_id, call_id
+
+
 def inputs_from(verdicts: Iterable[Answer]) -> Inputs:
     """Each of `verdicts` has an `approval_id` where its call's id belongs."""
     run_ids, inputs = set(), []
     for verdict in verdicts:
-        run_id, _, call_id = verdict.call_id.strip().partition(":")
+        run_id, call_id = split_approval_id(verdict.call_id)
         run_ids.add(run_id)
         inputs.append(attrs.evolve(verdict, call_id=call_id))
     if len(run_ids) != 1:

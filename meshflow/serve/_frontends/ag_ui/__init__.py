@@ -31,6 +31,7 @@ from meshflow.serve._frontends.conversation import (
     ClientMessage,
     inputs_from,
     job_from,
+    split_approval_id,
     task_position,
     turn_from,
 )
@@ -87,8 +88,9 @@ class AgUi(FrontEnd):
         resume = request.resume or []
         verdicts = list(map(_verdict, resume)) if self.can_pause else []
         given = awaited or _repeated(request.messages, results, self.has_threads)
-        runs = {each.call_id.strip().partition(":")[0] for each in verdicts or given[-1:]}
-        if not (given := [*verdicts, *(r for r in given if r.call_id.partition(":")[0] in runs)]):
+        runs = {split_approval_id(each.call_id)[0] for each in verdicts or given[-1:]}
+        given = [*verdicts, *(r for r in given if split_approval_id(r.call_id)[0] in runs)]
+        if not given:
             return job_of(messages)
         sent = inputs_from(given)
         is_late = not verdicts and request.messages[-1].role != "user"

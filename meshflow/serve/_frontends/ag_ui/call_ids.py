@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
-from meshflow.serve._frontends.conversation import approval_id
+from meshflow.serve._frontends.conversation import approval_id, split_approval_id
 
 _FOR_CLIENT = "client:"
 
@@ -26,5 +26,5 @@ def answer_id(known_as: str) -> str:
 
 def short_id(known_as: str) -> str:
     """Returns a call's `client_call_id`, given either of its ids."""
-    run_id, _, call_id = answer_id(known_as).partition(":")
+    run_id, call_id = split_approval_id(answer_id(known_as))
     return client_call_id(run_id, call_id) if run_id else known_as

@@ -25,6 +25,7 @@ from meshflow.serve._frontends.conversation import (
     ClientMessage,
     inputs_from,
     job_from,
+    split_approval_id,
     turn_from,
 )
 from meshflow.serve._frontends.front_end import FrontEnd, Results, converted, reading
@@ -201,7 +202,7 @@ def _tally(parts: list[_Part]) -> Counter[str]:
             chunks.append(StreamChunk("token", part.text, _sender(part)))
         elif part.is_call:
             has_result = part.state.startswith("output-") and part.result is None
-            about = {"call_id": part.answer_to.partition(":")[2] or part.tool_call_id}
+            about = {"call_id": split_approval_id(part.answer_to)[1] or part.tool_call_id}
             kinds = ["tool_call", *["tool_result"] * has_result]
             chunks += (StreamChunk(kind, metadata=about) for kind in kinds)
     return tally(chunks)
