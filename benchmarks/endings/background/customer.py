@@ -11,6 +11,7 @@ import anyio
 from benchmarks.endings.background import team
 from benchmarks.endings.points import Points
 from benchmarks.endings.threads.customer import LEASE, MESSAGE
+from benchmarks.endings.threads.customer import SIGNALS as SIGNALS_OF_A_THREAD
 from meshflow import Message, RunEnded, StreamChunk
 from meshflow._runs.errors import Conflict
 from meshflow._runs.ids import keyed_run_id
@@ -24,15 +25,7 @@ from tests.serve.desk import open_desk
 from tests.support.grammar import check_grammar
 from tests.support.steering import until
 
-SIGNALS = {
-    "kill": signal.SIGKILL,
-    "stop": signal.SIGUSR1,
-    "shutdown": signal.SIGUSR1,
-    "message": signal.SIGUSR1,
-    "kill after a message": signal.SIGUSR1,
-    "message after a kill": signal.SIGKILL,
-    "stop after a kill": signal.SIGKILL,
-}
+SIGNALS = SIGNALS_OF_A_THREAD | {"stop after a kill": signal.SIGKILL}
 _AFTER_A_KILL = {"message after a kill": Say(Message("user", MESSAGE)), "stop after a kill": Stop()}
 
 
