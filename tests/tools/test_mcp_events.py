@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from meshflow.durable import Journal
 from meshflow.middleware import Middleware, Redact
 from tests.serve.desk import open_desk
 from tests.support.durable import Runs
-from tests.support.fakes import scripted
-from tests.support.grammar import collect
+from tests.support.fakes import Witness, live_tasks, no_cycle_collector, scripted
+from tests.support.grammar import collect, kinds
+from tests.support.leaving import WAYS
 from tests.support.steering import until
 from tests.tools import test_mcp
 from tests.tools.test_mcp import MCPServer, children, http_server, nothing_left
@@ -69,6 +71,18 @@ async def test_leaving_at_a_report_leaves_nothing(shared, how):
                 if chunk.kind == "progress":
                     break
     assert stream.result.status == "cancelled"
+
+
+@pytest.mark.parametrize("how", ["http", "old"])
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+async def test_any_way_of_leaving_amid_reports_leaves_no_task(shared, how, leave):
+    agent = scripted("a", ToolCall("count", {"hangs": True}), tools=[reach(how, *shared)])
+    witness, before = Witness(), live_tasks()
+    with no_cycle_collector():
+        await leave(partial(agent.stream_chunks, "go", **witness.hooks), 3, True)
+        await witness.wait()
+    assert witness.check() == "cancelled" and live_tasks() <= before
+    assert "progress" in kinds(witness.chunks)
 
 
 @pytest.mark.slow
