@@ -1,6 +1,7 @@
 """Stream teams of LLM agents on asyncio or trio. However you leave a stream, everything stops."""
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import Citation
 from meshflow._data.errors import (
     Blocked,
     BudgetExceeded,
@@ -14,6 +15,7 @@ from meshflow._data.errors import (
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import Result
+from meshflow._data.searches import WebSearch
 from meshflow._data.usage import Usage
 from meshflow._data.verdicts import Approve, Deny
 from meshflow._engine.stream import Stream
@@ -43,6 +45,7 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "ChatMessage",
+    "Citation",
     "ClientTools",
     "Connections",
     "Crew",
@@ -70,6 +73,7 @@ __all__ = [
     "ToolError",
     "Toolset",
     "Usage",
+    "WebSearch",
     "tool",
 ]
 

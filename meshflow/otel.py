@@ -151,6 +151,8 @@ def _count(span: Span, usage: Usage, prefix: str) -> None:
     span.set_attribute(f"{prefix}.output_tokens", usage.output_tokens)
     span.set_attribute(f"{prefix}.cache_read.input_tokens", usage.cached_tokens)
     span.set_attribute(f"{prefix}.cache_write.input_tokens", usage.cache_write_tokens)
+    if usage.searches:
+        span.set_attribute("meshflow.usage.searches", usage.searches)
     span.set_attribute("meshflow.usage.estimated", usage.estimated)
     if usage.cost_usd is not None:
         span.set_attribute("meshflow.usage.cost_usd", usage.cost_usd)

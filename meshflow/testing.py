@@ -9,8 +9,10 @@ from typing import TypeAlias
 
 import anyio
 
+from meshflow._data.citations import Citation
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
+from meshflow._data.searches import Search
 from meshflow._data.usage import Price, Usage
 from meshflow._util import checks
 from meshflow.models._base import Emit, Model, Reply, Request
@@ -18,7 +20,7 @@ from meshflow.models._calling import one_request
 
 __all__ = ["FunctionModel", "ScriptedModel"]
 
-_Step: TypeAlias = str | float | ToolCall | Usage | Reply | BaseException
+_Step: TypeAlias = str | float | ToolCall | Citation | Search | Usage | Reply | BaseException
 
 _WORD = re.compile(r"\s*\S+|\s+")
 
@@ -66,6 +68,7 @@ class ScriptedModel(Model):
     - a `str` is one token;
     - a number is a delay in seconds (`math.inf` waits to be cancelled);
     - a `ToolCall` is made;
+    - a `Citation` or a `Search` is added to the reply;
     - a `Usage` gives the provider's count, which is otherwise estimated;
     - an exception is raised;
     - a `Reply` is returned as it is, to script a `finish_reason`.
@@ -89,7 +92,7 @@ class ScriptedModel(Model):
                 f"{self.name} has no reply for request {len(self.requests)}: "
                 f"its script has {len(self._replies)}"
             )
-        calls, usage = [], None
+        calls, citations, searches, usage = [], [], [], None
         for step in self._replies[len(self.requests) - 1]:
             match step:
                 case str():
@@ -98,6 +101,10 @@ class ScriptedModel(Model):
                     await anyio.sleep(step)
                 case ToolCall():
                     calls.append(step)
+                case Citation():
+                    citations.append(step)
+                case Search():
+                    searches.append(step)
                 case Usage():
                     usage = step
                     emit.count(input_tokens=step.input_tokens, output_tokens=step.output_tokens)
@@ -105,7 +112,13 @@ class ScriptedModel(Model):
                     return step
                 case _:
                     raise step
-        return Reply(tool_calls=calls, finish_reason="tool_calls" if calls else "stop", usage=usage)
+        return Reply(
+            tool_calls=calls,
+            finish_reason="tool_calls" if calls else "stop",
+            usage=usage,
+            citations=citations,
+            searches=searches,
+        )
 
 
 def _steps(reply: _Step | Sequence[_Step]) -> list[_Step]:

@@ -8,7 +8,13 @@ from hypothesis import settings
 from meshflow.models._profiles import PROFILES
 from meshflow.models._wire.quirks import learnt_by_string
 
-PROVIDER_VARIABLES = ("GOOGLE_", "TEMPORAL_", *(f"{name.upper()}_" for name in PROFILES))
+PROVIDER_VARIABLES = (
+    "AWS_",
+    "CLOUD_ML_",
+    "GOOGLE_",
+    "TEMPORAL_",
+    *(f"{name.upper()}_" for name in PROFILES),
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

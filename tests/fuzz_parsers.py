@@ -1,4 +1,4 @@
-"""Fuzzes the event splitter and the three parsers. It needs atheris.
+"""Fuzzes the event splitter and the four parsers. It needs atheris.
 
     python -m tests.fuzz_parsers -max_total_time=180
 
@@ -16,13 +16,14 @@ import atheris
 with atheris.instrument_imports(include=["meshflow.models", "meshflow._http"]):
     from meshflow import Message, ModelError
     from meshflow.models import Request
-    from tests.models import test_anthropic_messages, test_openai_responses, wire
+    from tests.models import searching, test_anthropic_messages, test_openai_responses, wire
 
 MODELS = {name: model("m", base_url="http://127.0.0.1") for name, model in wire.MODELS.items()}
 SEEDS = [
     *(path.read_bytes() for path in wire.RECORDED),
     test_anthropic_messages.THOUGHTFUL,
     test_openai_responses.THOUGHTFUL,
+    *(b"".join(searching.events(protocol)) for protocol in wire.MODELS),
 ]
 ODD = [None, True, -1, 2**70, 1e999, "", "\ud83d", "error", "text", "tool_use", [], [1], {}]
 

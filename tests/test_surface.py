@@ -12,14 +12,14 @@ ROOT = Path(__file__).parent.parent
 
 PUBLIC = {
     "meshflow": """
-        Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage ClientTools Connections
-        Crew Deny File Flow FlowContext GroupChat GroupChatManager MeshflowError Message ModelError
-        Node OutputError Result RunEnded RunOptions RunTimeout Stream StreamChunk Task Team ToolCall
-        ToolContext ToolError Toolset Usage tool
+        Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage Citation ClientTools
+        Connections Crew Deny File Flow FlowContext GroupChat GroupChatManager MeshflowError Message
+        ModelError Node OutputError Result RunEnded RunOptions RunTimeout Stream StreamChunk Task
+        Team ToolCall ToolContext ToolError Toolset Usage WebSearch tool
     """,
     "meshflow.models": """
-        AnthropicMessages Emit Fallback LocalModel Model OpenAIChat OpenAIResponses Price Reply
-        Request ToolSpec ask
+        AnthropicMessages Emit Fallback Gemini LocalModel Model OpenAIChat OpenAIResponses Price
+        Reply Request Search ToolSpec ask
     """,
     "meshflow.durable": """
         Journal RunChanged RunInfo RunPaused RunTaken ThreadBusy ThreadInfo Turn WaitingCall

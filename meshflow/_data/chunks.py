@@ -15,9 +15,6 @@ from meshflow._util import checks
 Cause = Literal["denied", "withdrawn", "interrupted", "error"]
 """Why a tool call has failed."""
 
-BETWEEN_REPLIES = ("tool_call", "message", "results_read")
-"""After a chunk of one of these kinds, a node's next token belongs to another reply."""
-
 
 @attrs.frozen(weakref_slot=False)
 class StreamChunk:
@@ -78,6 +75,16 @@ class StreamChunk:
         )
 
 
+def is_search(chunk: StreamChunk) -> bool:
+    """Whether this is the call or the result of a provider's search, which lies within a reply."""
+    return "by_provider" in chunk.metadata
+
+
+def is_between_replies(chunk: StreamChunk) -> bool:
+    """Whether the node's next token belongs to another reply."""
+    return chunk.kind in ("tool_call", "message", "results_read") and not is_search(chunk)
+
+
 class _Unfrozen:
     __slots__ = ("content", "kind", "metadata", "node_id", "node_name", "task_index")
 
@@ -135,4 +142,6 @@ def done_chunk(name: str, result: Result[Any], speakers: Iterable[int] = ()) -> 
         "finish_reason": result.finish_reason,
         "answered_by": list(speakers) if result.output else [],
     }
+    if result.citations:
+        metadata["citations"] = [citation.to_dict() for citation in result.citations]
     return StreamChunk("done", result.output, name, 0, metadata)

@@ -11,6 +11,7 @@
 | `task`        | In a request: this is the task, whatever middleware has added after it    |
 | `unanswered`  | In a thread's history: this is the task of a turn that has no answer      |
 | `filtered`    | The provider's filter cut this reply                                      |
+| `faulty`      | The provider found fault with the reply that made this call               |
 | `edited`      | An approver edited this call, and its result begins with these words      |
 | `edit_error`  | On a call that waits: why the last edit of it did not fit                 |
 

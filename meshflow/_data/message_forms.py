@@ -38,6 +38,12 @@ def as_stored(data: Mapping[str, Any]) -> dict[str, Any]:
             stored["files"] = files + checks.instance("files", data.get("files") or [], list)
     if isinstance(calls := data.get("tool_calls"), list):
         stored["tool_calls"] = [_call(c) if isinstance(c, Mapping) else c for c in calls]
+    if isinstance(cited := data.get("citations"), list):  # other libraries use that key too
+        stored["citations"] = [
+            each for each in cited if isinstance(each, Mapping) and "url" in each
+        ]
+    elif cited is not None:
+        del stored["citations"]
     for key in (*_ELSEWHERE, "refusal"):
         if _says_something(data.get(key)) and not _repeats(data[key], stored.get("content")):
             raise _lost("message", key)

@@ -11,6 +11,7 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.citations import Citation, checked_citations
 from meshflow._data.files import File, checked_files
 from meshflow._data.message_forms import as_stored
 from meshflow._util import checks
@@ -146,6 +147,7 @@ class Message(Picklable):
         interrupted: On an `assistant` message: the reply was cut off, and this is how far it got.
         opaque: JSON-safe data that a provider wants back unchanged, under a key that names it.
         files: On a `user` or `tool` message, the files that go with its text.
+        citations: On an `assistant` message, the web pages that its text rests on.
     """
 
     role: str = attrs.field(converter=_role)
@@ -157,6 +159,9 @@ class Message(Picklable):
     interrupted: bool = attrs.field(default=False, kw_only=True)
     opaque: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False, hash=False)
     files: tuple[File, ...] = attrs.field(default=(), converter=checked_files, kw_only=True)
+    citations: tuple[Citation, ...] = attrs.field(
+        default=(), converter=checked_citations, kw_only=True
+    )
 
     def __attrs_post_init__(self) -> None:
         checks.instance("opaque", self.opaque, dict)
@@ -168,6 +173,8 @@ class Message(Picklable):
         data = attrs.asdict(self)
         if files := data.pop("files"):
             data["files"] = [file.to_dict() for file in files]
+        if citations := data.pop("citations"):
+            data["citations"] = list(citations)
         return {**data, "tool_calls": list(data["tool_calls"])}
 
     @classmethod
@@ -184,6 +191,7 @@ class Message(Picklable):
             for call in fields.get("tool_calls", ())
         ]
         fields["files"] = [File.from_dict(file) for file in fields.get("files", ())]
+        fields["citations"] = list(map(Citation.from_dict, fields.get("citations", ())))
         return cls(**fields)
 
 
@@ -193,6 +201,7 @@ _STORED_TYPES = {
     "interrupted": bool,
     "opaque": dict,
     "files": list,
+    "citations": list,
 }
 
 

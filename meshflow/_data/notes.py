@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from meshflow._data.citations import Citation, shifted
 from meshflow._data.marks import mark_of, marked, shown_call, shown_message, with_shown
 from meshflow._data.messages import Message, ToolCall
 
 RESULT_CHARACTERS = 400
 """How much of a result a note keeps."""
 
+_BETWEEN = "\n\n"
 _HEADING = "[A note of a tool call that was made earlier in this turn]"
 _REPLACED = "[A note of a tool call that was made for a turn which the user has since replaced]"
 
@@ -103,4 +105,16 @@ def quoted(text: str) -> str:
 
 def labelled(outputs: Iterable[tuple[str, str]]) -> str:
     """Several nodes' texts as one, each under its node's name."""
-    return "\n\n".join(f"[{name}]\n{output}" for name, output in outputs)
+    return _BETWEEN.join(f"[{name}]\n{output}" for name, output in outputs)
+
+
+def labelled_answers(
+    answers: Iterable[tuple[str, str, Sequence[Citation]]],
+) -> tuple[str, list[Citation]]:
+    """Returns the `labelled` text, and each answer's citations with offsets into that."""
+    parts, citations, length = [], list[Citation](), 0
+    for name, output, cited in answers:
+        parts.append(part := labelled([(name, output)]))
+        citations += shifted(cited, length + len(part) - len(output))
+        length += len(part) + len(_BETWEEN)
+    return _BETWEEN.join(parts), citations

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal
 
 import attrs
 
+from meshflow._data.citations import Citation
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._util.pickling import Picklable
@@ -35,6 +36,8 @@ class Result(Picklable, Generic[T_co]):
         finish_reason: Why that reply ended: `stop`, `length`, `content_filter` or a provider's own
             word. For a parallel team, the first that is not `stop`. Empty without an answer.
         outputs: Each agent's latest text by name, partial text included.
+        citations: Those of the answer, with offsets into `output`. Then come the sources of other
+            agents and of earlier replies, without offsets.
         usage: What was used, failed and interrupted requests included. With a journal, it is
             what no earlier result of this run has reported.
         usage_by_model: Each model's share of it.
@@ -58,6 +61,7 @@ class Result(Picklable, Generic[T_co]):
     value: T_co = attrs.field(default=None)
     finish_reason: str = ""
     outputs: dict[str, str] = attrs.field(factory=dict)
+    citations: list[Citation] = attrs.field(factory=list)
     usage: Usage = NO_USAGE
     usage_by_model: dict[str, Usage] = attrs.field(factory=dict)
     total_usage: Usage = attrs.field(

@@ -10,7 +10,14 @@ import attrs
 from meshflow._util import checks
 from meshflow._util.pickling import Picklable
 
-_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "requests")
+_COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "cache_write_tokens",
+    "requests",
+    "searches",
+)
 
 
 @attrs.frozen(kw_only=True, getstate_setstate=False)
@@ -23,7 +30,8 @@ class Usage(Picklable):
         cached_tokens: The input that the provider read from its cache.
         cache_write_tokens: The input that the provider wrote to its cache.
         requests: Retries and refused requests included.
-        cost_usd: `None` if any of the tokens have no known price.
+        searches: The uses of a provider's own web search, as that provider bills them.
+        cost_usd: `None` if any of the tokens or searches have no known price.
         estimated: The provider gave no final count for some request, so a part is our estimate.
     """
 
@@ -32,6 +40,7 @@ class Usage(Picklable):
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     requests: int = 0
+    searches: int = 0
     cost_usd: float | None = None
     estimated: bool = False
 
@@ -47,8 +56,10 @@ class Usage(Picklable):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
-        # An unknown price matters only where there are tokens to apply it to.
-        costs = [u.cost_usd for u in (self, other) if u.tokens or u.cost_usd is not None]
+        # An unknown price matters only where there is something to apply it to.
+        costs = [
+            u.cost_usd for u in (self, other) if u.tokens or u.searches or u.cost_usd is not None
+        ]
         known = [cost for cost in costs if cost is not None]
         return Usage(
             input_tokens=self.input_tokens + other.input_tokens,
@@ -56,6 +67,7 @@ class Usage(Picklable):
             cached_tokens=self.cached_tokens + other.cached_tokens,
             cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
             requests=self.requests + other.requests,
+            searches=self.searches + other.searches,
             cost_usd=sum(known) if known and known == costs else None,
             estimated=self.estimated or other.estimated,
         )
@@ -69,6 +81,7 @@ class Usage(Picklable):
             "cached_tokens": self.cached_tokens,
             "cache_write_tokens": self.cache_write_tokens,
             "requests": self.requests,
+            "searches": self.searches,
             "cost_usd": self.cost_usd,
             "estimated": self.estimated,
         }
@@ -86,12 +99,15 @@ class Price(Picklable):
         output: For the reply, reasoning included.
         cached_input: For what the provider read from its cache. Defaults to `input`.
         cache_write: For what it wrote to its cache, in place of `input`, which is the default.
+        search: Dollars for a thousand searches. Without it, a request that has searched has no
+            known cost.
     """
 
     input: float
     output: float
     cached_input: float | None = None
     cache_write: float | None = None
+    search: float | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, rate in attrs.asdict(self).items():
@@ -106,4 +122,12 @@ class Price(Picklable):
             + usage.cached_tokens * cached_rate
             + usage.cache_write_tokens * write_rate
             + usage.output_tokens * self.output
+            + usage.searches * (self.search or 0) * 1000
         ) / 1_000_000
+
+
+def cost_at(price: Price | None, usage: Usage) -> float | None:
+    """Returns `None` unless `price` covers all of `usage`."""
+    if price is None or (usage.searches and price.search is None):
+        return None
+    return price.cost(usage)

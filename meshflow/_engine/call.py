@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
 
 from meshflow._data.chunks import error_chunk
+from meshflow._data.citations import Citation
 from meshflow._data.errors import MeshflowError, describe, leaves, refuses_task
 from meshflow._data.files import File
 from meshflow._data.messages import Message
@@ -23,6 +24,7 @@ from meshflow._engine.failures import (
     stray_cancellation,
 )
 from meshflow._engine.recorder import NO_JOURNAL, Recorder
+from meshflow._engine.sources import NO_SOURCES, Sources
 from meshflow._util import tracing
 from meshflow._util.host import protected
 
@@ -59,6 +61,7 @@ class Call:
     """It sends no chunks, because it or a call above it was made quietly."""
     reports_to_parent: bool = attrs.field(default=False, kw_only=True)
     """Its outputs and failures are its parent's too. Not so for a call that was made quietly."""
+    cites_to_parent: bool = attrs.field(default=False, kw_only=True)
     share: Share | None = attrs.field(default=None, kw_only=True)
     is_in_step: bool = attrs.field(default=False, kw_only=True)
     """An ordinary tool, a step or middleware made it, so its tool calls are a part of that."""
@@ -73,6 +76,7 @@ class Call:
     """Applied to each result that is made for this call."""
     recorder: Recorder = attrs.field(default=NO_JOURNAL, init=False)
     outputs: dict[str, str] = attrs.field(factory=dict, init=False)
+    sources: Sources = attrs.field(default=NO_SOURCES, init=False)
     own_usage: Usage = attrs.field(default=NO_USAGE, init=False)
     errors: dict[int, Exception] = attrs.field(factory=dict, init=False)
     """The failures reported at or beneath this call, in order and by identity."""
@@ -143,11 +147,24 @@ class Call:
 
     def _accept(self, answer: str | Result[Any]) -> None:
         if isinstance(answer, str):
-            answer = Result(status="completed", output=answer)
-        self._answer, self._deciders_transcript = answer, answer.transcript
+            own = self.sources.of_answers.get(answer, ())
+            answer = Result(status="completed", output=answer, citations=list(own))
         if len(self.messages) == 1:
             self.messages.append(Message("assistant", answer.output, self.name))
+        if answer.citations or self.sources.of_replies:
+            answer = self._with_all_citations(answer)
+        self._answer, self._deciders_transcript = answer, answer.transcript
         self._name_speakers(hash(answer.output.strip()))
+
+    def _with_all_citations(self, answer: Result[Any]) -> Result[Any]:
+        """The answer's message gets them too, since that is what a conversation keeps."""
+        citations = self.sources.with_answer(answer)
+        last = self.messages[-1]
+        if (last.role, last.content) == ("assistant", answer.output):
+            self.messages[-1] = attrs.evolve(last, citations=citations)
+        if self.parent is not None:
+            self.parent._own_sources().of_answers[answer.output] = citations
+        return attrs.evolve(answer, citations=citations)
 
     def _name_speakers(self, digest: int) -> None:
         """An answer is an agent's own, or that of all the parts, or that of whoever has said it."""
@@ -262,6 +279,17 @@ class Call:
         for call in self._listeners():
             call.outputs[self.name] = text
 
+    def record_citations(self, by_reply: Mapping[tuple[str, ...], Sequence[Citation]]) -> None:
+        call: Call | None = self
+        while call is not None and by_reply:
+            call._own_sources().of_replies.update(by_reply)
+            call = call.parent if call.cites_to_parent else None
+
+    def _own_sources(self) -> Sources:
+        if self.sources is NO_SOURCES:
+            self.sources = Sources()
+        return self.sources
+
     def start_from(self, usage_by_model: dict[str, Usage], own_usage: Usage) -> None:
         """What earlier attempts used at and beneath this call. Its parent has that already."""
         self._usage_by_model, self.own_usage = dict(usage_by_model), own_usage
@@ -313,6 +341,7 @@ class Call:
             value=answer.value if answer else None,
             finish_reason=(answer.finish_reason or "stop") if answer else "",
             outputs=dict(self.outputs),
+            citations=list(answer.citations) if answer else self.sources.without_answer(),
             usage=self.usage,
             usage_by_model=dict(self._usage_by_model),
             error=error,

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import Citation
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall
@@ -100,6 +101,7 @@ class Context(Generic[SettingsT]):
         inputs: Callable[[], object] = lambda: None,
         recorder: Recorder | None = None,
         quiet: bool = False,
+        guarded: bool = False,
         check: bool = True,
         share: Share | None = None,
         is_in_step: bool = False,
@@ -117,6 +119,8 @@ class Context(Generic[SettingsT]):
                 made of beside this node's own task, without any of meshflow's wording.
             recorder: The child's, if the caller has made that itself.
             quiet: Its usage counts, but its chunks, outputs and failures stay in its own result.
+            guarded: It is quiet for the sake of this node's guards. Its citations have passed
+                those, and so count as this node's.
             check: Raise its failure. Otherwise that is returned, as a `failed` result.
             share: How much of this node's answer will be the child's, unless the child fails.
             is_in_step: An ordinary tool, a step or middleware makes the call.
@@ -133,8 +137,9 @@ class Context(Generic[SettingsT]):
             address=parent.address + keys,
             kind=kind,
             depth=parent.depth + 1,
-            quiet=parent.quiet or quiet,
-            reports_to_parent=not quiet,
+            quiet=parent.quiet or quiet or guarded,
+            reports_to_parent=not (quiet or guarded),
+            cites_to_parent=not quiet,
             share=share,
             is_in_step=is_in_step,
             answers=parent.answers and share == "whole" and check,
@@ -227,6 +232,10 @@ class Context(Generic[SettingsT]):
     def record_text(self, text: str) -> None:
         """Set this agent's entry in `Result.outputs`."""
         self._call.record_text(text)
+
+    def record_citations(self, keys: Address, citations: Sequence[Citation]) -> None:
+        """Set what the reply at `keys` adds to `Result.citations`."""
+        self._call.record_citations({self.address + keys: citations})
 
     def charge(self, model: str, usage: Usage) -> None:
         self._call.charge(model, usage)

@@ -79,11 +79,8 @@ class OpenNode:
 
     def drop_arguments(self) -> None:
         """Take back those pieces. No journal keeps them, and so none keeps this."""
-        call, about = self._call, {"reason": "a call is being written again", "keeps_text": True}
-        text = "".join(self.parts)
-        self._run.send(
-            StreamChunk("reset", text, call.name, call.task_index, about, node_id=self._id)
-        )
+        about = {"reason": "a call is being written again", "keeps_text": True}
+        self.send_unnoted("reset", "".join(self.parts), about)
 
     def send(self, kind: str, content: str, metadata: dict[str, Any]) -> None:
         call = self._call
@@ -93,6 +90,13 @@ class OpenNode:
             )
             call.recorder.note(chunk)
             self._run.send(chunk)
+
+    def send_unnoted(self, kind: str, content: str, metadata: dict[str, Any]) -> StreamChunk:
+        """Like `send`, but this does not tell the journal. The call must not be quiet."""
+        call = self._call
+        chunk = StreamChunk(kind, content, call.name, call.task_index, metadata, node_id=self._id)
+        self._run.send(chunk)
+        return chunk
 
     def replay(self, text: str) -> None:
         """Write a saved reply."""

@@ -14,7 +14,7 @@ SHORTEST_SECRET_IN_PATH = 20
 
 _PLAIN_HEADERS = frozenset(
     {"accept", "accept-encoding", "connection", "content-length", "content-type", "host"}
-    | {"anthropic-version"}
+    | {"anthropic-version", "x-goog-user-project"}
 )
 
 

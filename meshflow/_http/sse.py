@@ -51,6 +51,13 @@ class EventSplitter:
             and CR not in chunk
         ):
             events = [(b"", chunk[6:-2])]
+        elif (  # and so it is at a server that ends its lines in CRLF
+            self._between_events
+            and chunk[:7] == b"data: {"
+            and chunk[-4:] == b"\r\n\r\n"
+            and chunk.find(CR) + 1 == chunk.find(LF) == len(chunk) - 3 <= MAX_EVENT_BYTES
+        ):
+            events = [(b"", chunk[6:-4])]
         else:
             events = self._read_lines(chunk)
         self.count += len(events)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import attrs
 
 from meshflow._data.chunks import Cause
+from meshflow._data.citations import Citation
 from meshflow._data.files import File
 from meshflow._data.messages import Message, ToolCall
 
@@ -83,13 +84,16 @@ def save_message(
 ) -> dict[str, Any]:
     """`save_files` stores each file as an entry of its own, and returns their keys."""
     calls, files = [compact(call) for call in message.tool_calls], save_files(message.files)
-    return compact(message) | {k: v for k, v in (("tool_calls", calls), ("files", files)) if v}
+    citations = [citation.to_dict() for citation in message.citations]
+    lists = {"tool_calls": calls, "files": files, "citations": citations}
+    return compact(message) | {name: items for name, items in lists.items() if items}
 
 
 def load_message(saved: Mapping[str, Any], load_file: Callable[[str], File]) -> Message:
     calls = [load(ToolCall, call) for call in saved.get("tool_calls", ())]
     files = [load_file(key) for key in saved.get("files", ())]
-    return load(Message, saved, tool_calls=calls, files=files)
+    citations = list(map(Citation.from_dict, saved.get("citations", ())))
+    return load(Message, saved, tool_calls=calls, files=files, citations=citations)
 
 
 def load_cause(saved: Mapping[str, Any], result: str) -> Cause:

@@ -21,10 +21,10 @@ from meshflow._nodes.middleware import Middleware, checked_middleware
 from meshflow._nodes.node import AgentMap, Node, start
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._nodes.suspects import FilterMemory
-from meshflow._nodes.toolsets import known_tools
+from meshflow._nodes.toolsets import known_tools, search_among
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
-from meshflow.models._base import Model
+from meshflow.models._base import Model, checked_level
 from meshflow.models._names import check_model
 from meshflow.tools._base import Tool, by_name
 from meshflow.tools._context import Needs
@@ -54,6 +54,7 @@ class _Definition(Node[T_co, Needs]):
 
     name: str
     model: Model | str | None = attrs.field(default=None, kw_only=True)
+    reasoning: str | None = attrs.field(default=None, converter=checked_level, kw_only=True)
     instructions: str | Callable[[AgentContext[Any]], str | Awaitable[str]] = attrs.field(
         default="", kw_only=True
     )
@@ -98,6 +99,7 @@ class _Definition(Node[T_co, Needs]):
         checks.count("output_retries", self.output_retries, minimum=0)
         checks.count("max_steps", self.max_steps, minimum=1)
         shape_of(self.output_type)
+        search_among(self.tools, self._own_tools)
         if self.name in self._helpers:
             raise ValueError(f"two different agents are named {self.name!r}")
 
@@ -111,11 +113,13 @@ class Agent(_Definition[T_co, Needs]):
     Args:
         name: What chunks, outputs and other nodes call it.
         model: A `Model` or `"PROVIDER:NAME"`. With none, `$MESHFLOW_MODEL` when the run starts.
+        reasoning: How hard it thinks: `none`, `low`, `medium`, `high` or `max`. A model that lacks
+            the level uses its nearest. With `None`, that is left to the model.
         instructions: Its system message, or a function of an `AgentContext` that returns it. That
             may be plain or async, and is called once for each task.
         description: What it is good for, as told to a model that chooses between nodes.
-        tools: Typed functions, what `tool()` makes, nodes, MCP servers, `Toolset`s and
-            `ClientTools`.
+        tools: Typed functions, what `tool()` makes, nodes, MCP servers, `Toolset`s,
+            `ClientTools` and `WebSearch`.
         deps_type: For type checkers: the type of its runs' `deps`, and so of its tools' contexts.
         output_type: The type that its last reply must fit, which becomes `Result.value`.
         validate: A function of an `AgentContext` and the value, or the text if there is no

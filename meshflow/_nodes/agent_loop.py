@@ -31,12 +31,13 @@ from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
+from meshflow._steps.showing import Showing
 from meshflow._steps.step import Step
 from meshflow._steps.tool_round import ToolRound, refuse_calls
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Model, Reply, Request
-from meshflow.models._billing import takes_schemas
+from meshflow.models._billing import RemoteModel, takes_schemas
 from meshflow.tools._base import Tool, checked_choice
 
 if TYPE_CHECKING:
@@ -130,6 +131,7 @@ class AgentLoop:
                 if isinstance(outcome, Result):
                     return outcome
                 await writer.take_back(outcome.error)
+                self._ctx.record_citations(self._reply_keys, ())
                 self._ctx.messages.append(Message("user", outcome.correction))
                 self._final_call = None
                 retries += 1
@@ -172,6 +174,8 @@ class AgentLoop:
             output_schema=schema,
             tool_choice=choice,
             parallel_tools=agent.parallel_tools,
+            reasoning=ctx.settings.reasoning or agent.reasoning,
+            web_search=self._tools.web_search,
         )
 
     # A reply
@@ -181,8 +185,8 @@ class AgentLoop:
         if self._final_call is None or not self._tools.is_gathered:
             await self._tools.gather()
         self._background.read(self._reply_number)
-        if (tools := self._tools.named) and self._showing is None and not self._ctx.is_quiet:
-            writer.drafts = DraftWriter(self._node, self._ctx.settings.call_ids, tools)
+        if self._showing is None and not self._ctx.is_quiet:
+            self._show_while_written(writer)
         if (suspects := self._suspects) is None:
             suspects = self._suspects = Suspects(await self._make_opening(), self._filter_memory)
         with closing(writer):
@@ -204,7 +208,27 @@ class AgentLoop:
                     await writer.take_back(error)
                 else:
                     suspects.note(reply)
-                    return reply
+                    if not (reply.citations or reply.searches):
+                        return reply
+                    showing = self._showing_above() or self._showing
+                    return await writer.open_sources().settle(reply, writer.text, showing)
+
+    def _show_while_written(self, writer: ReplyWriter) -> None:
+        """Citations wait for the whole reply if any of the user's code could yet change them."""
+        tools, taken = self._tools.named, self._ctx.settings.call_ids
+        if self._tools.web_search is not None:
+            cites = isinstance(self._model, RemoteModel) and not self._middleware
+            sources = writer.open_sources()
+            writer.drafts = DraftWriter(self._node, taken, tools, sources, cites=cites)
+        elif tools:
+            writer.drafts = DraftWriter(self._node, taken, tools)
+
+    def _showing_above(self) -> Showing | None:
+        """For a quiet agent, this includes the middleware for whose sake it is quiet."""
+        if not (above := self._ctx.settings.guards_above):
+            return None
+        of_agent = (*above, *self._agent.middleware)
+        return showing_of(self._ctx.settings.middleware, of_agent, self._check)
 
     @property
     def _has_users_new_task(self) -> bool:
@@ -265,17 +289,27 @@ class AgentLoop:
             if self._round is not None:
                 self._round.settle_answer()
             if text := writer.text:
-                ctx.messages.append(Message("assistant", text, name, interrupted=True))
+                cited = writer.sources.citations if writer.sources else ()
+                self._add_reply(Message("assistant", text, name, interrupted=True, citations=cited))
             raise
         self._node.finish_reason, calls = reply.finish_reason, reply.tool_calls
-        said = Message("assistant", writer.text, name, calls, opaque=reply.opaque)
-        ctx.messages.append(marked(said, "filtered", reply.finish_reason == "content_filter"))
+        said = Message(
+            "assistant", writer.text, name, calls, opaque=reply.opaque, citations=reply.citations
+        )
+        self._add_reply(marked(said, "filtered", reply.finish_reason == "content_filter"))
         try:
+            if reply.citations or reply.searches:
+                await writer.open_sources().send_rest(reply, is_replayed=self._is_replayed)
             await ctx.raise_if_stopped()  # as when the provider's count has used up the budget
         except BaseException:
             refuse_calls(ctx, calls, NOT_STARTED)
             raise
         return writer, reply
+
+    def _add_reply(self, said: Message) -> None:
+        self._ctx.messages.append(said)
+        if said.citations:
+            self._ctx.record_citations(self._reply_keys, said.citations)
 
     async def _reply_again(self) -> tuple[ReplyWriter, Reply] | None:
         """A reply is not the answer if a message has come since, or a call's result is to come."""
@@ -318,10 +352,6 @@ class AgentLoop:
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
             refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
         else:
-            showing_above = None
-            if above := ctx.settings.guards_above:
-                of_agent = (*above, *agent.middleware)
-                showing_above = showing_of(ctx.settings.middleware, of_agent, self._check)
             self._round = ToolRound(
                 ctx,
                 self._node,
@@ -332,7 +362,7 @@ class AgentLoop:
                 ToolCallHost,
                 is_replayed=self._is_replayed,
                 is_last=is_last_step,
-                showing_above=showing_above,
+                showing_above=self._showing_above(),
             )
             last = await self._round.answer(keys, reply, tools, agent.parallel_tools)
             if last is None or not is_models:
@@ -378,7 +408,11 @@ class AgentLoop:
             value = await self._as_accepted(shape, text, value, ctx.recorder.get(value_key))
         value = None if self._assignment.output_type is None else value
         return Result(
-            status="completed", output=text, value=value, finish_reason=reply.finish_reason
+            status="completed",
+            output=text,
+            value=value,
+            finish_reason=reply.finish_reason,
+            citations=list(reply.citations),
         )
 
     async def _as_accepted(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
+from meshflow._data.searches import WebSearch
 from meshflow._nodes.middleware import Middleware
 from meshflow._nodes.toolsets import ClientTools, Toolset
 from meshflow.models._base import Model
@@ -47,6 +48,7 @@ ToolFor: TypeAlias = (
     | Toolset[D]
     | ToolProvider
     | ClientTools
+    | WebSearch
     | _Takes[ToolContext[D]]
     | _NeedsNoContext
 )
@@ -56,6 +58,7 @@ class Keywords(TypedDict, total=False):
     """Those whose types depend on no other."""
 
     model: Model | str | None
+    reasoning: str | None
     description: str
     output_retries: int
     tool_choice: str | None

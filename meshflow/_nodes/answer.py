@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshflow._data.chunks import BETWEEN_REPLIES, StreamChunk
+from meshflow._data.chunks import StreamChunk, is_between_replies
 
 
 class AnswerText:
@@ -26,7 +26,7 @@ class AnswerText:
             if kind == "token":
                 self._live_length += len(chunk.content)
                 return self._next(chunk.content)
-            if kind in BETWEEN_REPLIES:
+            if is_between_replies(chunk):
                 self._is_between = self._is_one_text and bool(self._last)
             elif kind in ("node_end", "task_end"):
                 self._is_shown = chunk.metadata["finish_reason"] != "handoff"
@@ -35,6 +35,11 @@ class AnswerText:
         elif kind == "done" and not self._is_shown and chunk.content:
             return self._next(chunk.content)
         return None
+
+    @property
+    def live_length(self) -> int:
+        """How much text the node that answers has sent."""
+        return self._live_length
 
     def is_taken_back_by(self, reset: StreamChunk) -> bool:
         """Returns whether a `reset` chunk drops some of the text that has been picked."""

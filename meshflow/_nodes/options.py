@@ -40,6 +40,7 @@ class RunOptions(TypedDict, Generic[Given], total=False):
         deps: Anything of yours, for tools, flows and middleware.
         model: Overrides every agent's model. A plain function of the Agent may choose one for
             each, or return `None` to leave it its own.
+        reasoning: Overrides every agent's `reasoning`.
         timeout: Wall-clock seconds for the whole run.
         budget: Limits on what the run may spend.
         approve: Awaited for each call that needs approval. It returns `True` or an `Approve`,
@@ -62,6 +63,7 @@ class RunOptions(TypedDict, Generic[Given], total=False):
     files: Iterable[File]
     deps: Given
     model: Model | str | Callable[[Any], Model | str | None] | None
+    reasoning: str | None
     timeout: float | None
     budget: Budget | None
     approve: Approver | None

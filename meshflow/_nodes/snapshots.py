@@ -8,7 +8,7 @@ from typing import Any
 
 import jiter
 
-from meshflow._data.chunks import BETWEEN_REPLIES, StreamChunk
+from meshflow._data.chunks import StreamChunk, is_between_replies
 from meshflow._data.results import FINISHED, Result
 from meshflow._engine.reader import NONE_ITEM
 
@@ -45,7 +45,7 @@ class Snapshots:
             if chunk.kind == "token":
                 return self._add(chunk.content)
             is_reset = chunk.kind == "reset" and "keeps_text" not in chunk.metadata
-            if is_reset or chunk.kind in BETWEEN_REPLIES:  # what came before was not the answer
+            if is_reset or is_between_replies(chunk):  # what came before was not the answer
                 self._start_again()
         elif chunk.kind == "done":
             result = self._result()

@@ -10,7 +10,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.errors import OutputError, ToolError
-from meshflow._data.notes import labelled
+from meshflow._data.notes import labelled_answers
 from meshflow._data.results import Result
 from meshflow._engine.activity import Slots
 from meshflow._engine.call import Share
@@ -150,13 +150,15 @@ async def _parallel(team: Team, ctx: NodeContext) -> Result[Any]:
     async with ctx.open_group() as group:
         group.start_each(take_part, range(len(team.agents)), team.max_concurrency)
     answers = answers_among(ctx, (results[index] for index in sorted(results)))
-    output = labelled(
-        (member.name, results[index].output)
+    parts = [
+        (member.name, results[index])
         for index, member in enumerate(team.agents)
         if results[index].status != "failed"
-    )
+    ]
+    output, citations = labelled_answers((name, r.output, r.citations) for name, r in parts)
     reasons = (answer.finish_reason for answer in answers if answer.finish_reason != "stop")
-    return Result(status="completed", output=output, finish_reason=next(reasons, "stop"))
+    reason = next(reasons, "stop")
+    return Result(status="completed", output=output, finish_reason=reason, citations=citations)
 
 
 async def _race(team: Team, ctx: NodeContext) -> Result[Any]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Container, Hashable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any, Generic, TypeVar, cast
 
 import attrs
 
 from meshflow._data.messages import ToolSpec
+from meshflow._data.searches import SEARCH_TOOL, WebSearch
 from meshflow._nodes.contexts import AgentContext
 from meshflow._steps.background import Background
 from meshflow._steps.settings import NodeContext
@@ -19,8 +19,6 @@ from meshflow.tools._context import Needs
 from meshflow.tools._function import declared_tool, tool
 
 T = TypeVar("T")
-
-logger = logging.getLogger("meshflow.tools.mcp")
 
 
 @attrs.frozen
@@ -46,13 +44,23 @@ class ClientTools:
     """
 
 
-_LATE = (ToolProvider, Toolset, ClientTools)
+_NO_FUNCTIONS = (ToolProvider, Toolset, ClientTools, WebSearch)
 
 
 def known_tools(given: Iterable[object]) -> list[Tool]:
     """Returns those of an agent's `tools` that need no run."""
-    known = (each for each in given if not isinstance(each, _LATE))
+    known = (each for each in given if not isinstance(each, _NO_FUNCTIONS))
     return [each if isinstance(each, Tool) else tool(each) for each in known]
+
+
+def search_among(given: Iterable[object], names: Container[str]) -> WebSearch | None:
+    """Returns the one `WebSearch` of an agent whose other tools have `names`, if it has any."""
+    searches = {each for each in given if isinstance(each, WebSearch)}
+    if len(searches) > 1:
+        raise ValueError("an agent can have only one WebSearch")
+    if searches and SEARCH_TOOL in names:
+        raise ValueError(f"two tools are named {SEARCH_TOOL!r}: one of them is the WebSearch")
+    return next(iter(searches), None)
 
 
 class AgentTools:
@@ -71,6 +79,7 @@ class AgentTools:
         stack: AsyncExitStack,
     ) -> None:
         self.named: Mapping[str, Tool] = by_name(known)
+        self.web_search: WebSearch | None = None
         self.is_gathered = False
         self._ctx = ctx
         self._background = background
@@ -82,6 +91,7 @@ class AgentTools:
         self._providers: dict[ToolProvider, GetResource] = {}
         self._resources: dict[Hashable, Any] = {}
         self._declared: list[Tool] = []
+        self._searches: list[WebSearch] = []
         self._note(given, ctx.resource)
 
     @property
@@ -96,6 +106,8 @@ class AgentTools:
                 self._providers.setdefault(each, resource)
             elif isinstance(each, ClientTools):
                 self._declared = list(map(declared_tool, self._ctx.job.client_tools))
+            elif isinstance(each, WebSearch):
+                self._searches.append(each)
 
     async def read_toolsets(self) -> None:
         """Ask each once. This needs no server, and so is all that a replay does."""
@@ -122,15 +134,20 @@ class AgentTools:
             tools.append(self._background.stop_tool())
         try:
             named = by_name(tools)
+            if self._searches:
+                self.web_search = search_among(self._searches, named)
         except ValueError as clash:
             if not self.is_gathered:
                 raise
-            logger.warning(
+            import logging  # here, since `import meshflow` has no other use for it
+
+            logging.getLogger("meshflow.tools.mcp").warning(
                 "%r keeps its tools, since a server's have changed: %s", self._ctx.name, clash
             )
             return
         for declared in self._declared:
-            named.setdefault(declared.spec.name, declared)
+            if not (self.web_search and declared.spec.name == SEARCH_TOOL):
+                named.setdefault(declared.spec.name, declared)
         self.named, self.is_gathered = named, True
 
     def close(self) -> None:

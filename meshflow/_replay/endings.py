@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from meshflow._data.citations import Citation
 from meshflow._data.errors import leaves
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
@@ -168,6 +169,8 @@ def _save_result(contents: Contents, result: Result[Any]) -> dict[str, Any]:
             saved[name] = {model: compact(usage) for model, usage in value.items()}
         elif name == "usage":
             saved[name] = compact(value)
+        elif name == "citations":
+            saved[name] = [citation.to_dict() for citation in value]
         elif isinstance(value, Exception):
             saved[name] = save_exception(value)
     return saved
@@ -184,6 +187,8 @@ def _load_result(contents: Contents, saved: dict[str, Any]) -> Result[Any]:
             fields[name] = {model: load(Usage, usage) for model, usage in value.items()}
         elif name == "usage":
             fields[name] = load(Usage, value)
+        elif name == "citations":
+            fields[name] = list(map(Citation.from_dict, value))
         elif name in ("error", "fatal_error"):
             fields[name] = load_exception(value)
     return load(Result, fields)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import without_offsets
 from meshflow._data.errors import RunChanged
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
@@ -120,6 +121,8 @@ class Outcome:
             return attrs.evolve(result, unread=unread)
         task = attrs.evolve(self.start[0], content=contents.get(RUN_NODE, "start")["task"])
         messages = root.messages(task)
+        if result.status not in FINISHED:
+            result = attrs.evolve(result, citations=list(without_offsets(root.citations())))
         return attrs.evolve(result, messages=messages, transcript=list(messages), unread=unread)
 
     # The last writes

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import Citation
 from meshflow._replay.exceptions import load_exception, save_exception
 
 if TYPE_CHECKING:
@@ -44,7 +45,10 @@ def branch_of(record: Record, call: Call, *, is_for_parent: bool) -> Branch:
         for chunk, error in record.chunks
     ]
     outputs = {name: numbered(text) for name, text in call.outputs.items() if is_visible}
+    cited = call.sources.of_replies if call.cites_to_parent or not is_for_parent else {}
+    citations = [[keys, [each.to_dict() for each in cited[keys]]] for keys in cited]
     return {
+        **({"citations": citations} if citations else {}),
         "chunks": chunks,
         "outputs": outputs,
         "texts": list(texts),
@@ -59,7 +63,7 @@ def branches_of(records: Iterable[Record]) -> list[Branch]:
     for record in records:
         if record.call is None:
             branches += branches_of(record.children)
-        elif record.chunks or record.call.reports_to_parent:
+        elif record.chunks or record.call.reports_to_parent or record.call.sources.of_replies:
             branches.append(branch_of(record, record.call, is_for_parent=True))
     return branches
 
@@ -88,6 +92,8 @@ async def play(record: Record, branch: Branch) -> list[Exception]:
     errors = list(map(load_exception, branch["errors"]))
     outputs = {name: texts[number] for name, number in branch["outputs"].items()}
     call.adopt(outputs, errors, is_blocked=branch["is_blocked"] and call is record.call)
+    cited = branch.get("citations", ())
+    call.record_citations({tuple(at): list(map(Citation.from_dict, each)) for at, each in cited})
     node_ids: dict[int, int] = {}
 
     def send(saved: dict[str, Any]) -> None:

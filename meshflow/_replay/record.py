@@ -177,6 +177,8 @@ class Record(Recorder):
     def attach(self, call: Call) -> None:
         self.call, call.recorder = call, self
         self.details["quiet"] = call.quiet
+        if call.quiet and call.cites_to_parent:
+            self.details["cites"] = True
         if call.share is not None:
             self.details["share"] = call.share
         if self.is_replaying and self.number is not None:

@@ -19,7 +19,7 @@ from meshflow._data.usage import NO_USAGE
 from meshflow._journal.encoding import dumps, load_cause
 from meshflow._replay.playback import Branch, renumbered
 from meshflow._replay.questions import Questions
-from meshflow._replay.saved_run import SavedNode, SavedReply
+from meshflow._replay.saved_run import SavedNode, SavedReply, searches_in
 from meshflow._replay.spending import Spending
 
 UNANSWERED = "cancelled before it was answered"
@@ -85,8 +85,10 @@ class Retelling:
         start = None if is_quiet else self._start(node, above)
         voice = start or StreamChunk("", node_name=node.name, task_index=above.task_index)
         replies = list(node.replies())
+        offset = 0
         for reply in replies:
-            self._reply(node, reply, voice, is_quiet)
+            self._reply(node, reply, voice, is_quiet, offset)
+            offset += len(reply.message.content) * (reply.correction is None)
         children = node.children()
         if (losers := node.get("losers")) is not None:
             winner = (f"member {node.get('winner')['index']}",)
@@ -124,15 +126,15 @@ class Retelling:
         self.chunks.append(attrs.evolve(voice, kind=kind, content=content, metadata=marked))
 
     def _reply(
-        self, node: SavedNode, reply: SavedReply, voice: StreamChunk, is_quiet: bool
+        self, node: SavedNode, reply: SavedReply, voice: StreamChunk, is_quiet: bool, offset: int
     ) -> None:
         if reply.results and not is_quiet:
             self._send(voice, "results_read", "", call_ids=reply.results)
         for number, message in () if is_quiet else reply.read.items():
             self._send(voice, "message", message.content, **about_message(number, message))
         self._play(reply.entry.get("branches", ()), voice, is_quiet)
-        if reply.message.content and reply.correction is None and not is_quiet:
-            self._send(voice, "token", reply.message.content)
+        if not is_quiet:
+            self._say(reply, voice, offset)
         asked = {t.key: q for t in reply.tools if (q := self.questions.get((node.number, t.key)))}
         for tool in reply.tools:
             if (question := asked.get(tool.key)) is not None:
@@ -152,6 +154,19 @@ class Retelling:
                 if tool.key in asked and asked[tool.key].on_client:
                     about["on_client"] = True
                 self._result(voice, shown_call(tool.request), result.content, about)
+
+    def _say(self, reply: SavedReply, voice: StreamChunk, offset: int) -> None:
+        for search in searches_in(reply.entry):
+            for kind, (text, about) in (
+                ("tool_call", search.call()),
+                ("tool_result", search.result()),
+            ):
+                self._send(voice, kind, text, **about)
+        if reply.correction is None:
+            if reply.message.content:
+                self._send(voice, "token", reply.message.content)
+            for citation in reply.message.citations:
+                self._send(voice, "citation", citation.url, **citation.to_dict(), offset=offset)
 
     def _ask(self, node: SavedNode, voice: StreamChunk, call: ToolCall) -> None:
         self._call(voice, call)

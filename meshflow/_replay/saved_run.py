@@ -9,10 +9,13 @@ from typing import Any
 import attrs
 
 from meshflow._data.background import result_message, started_message
+from meshflow._data.citations import Citation, with_others
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
+from meshflow._data.searches import ShownSearch
 from meshflow._engine.inbox import Inbox
+from meshflow._journal.encoding import load
 from meshflow._journal.rows import Key, Question
 from meshflow._replay.contents import Contents, Keys
 
@@ -29,6 +32,10 @@ STARTED = "background"
 _GOES_ON = "not finished yet: this call goes on when its own turn does; do not make it again"
 _WITH_CLIENT = "no result yet: the client was asked to run this call, and may have done so"
 _REFUSED = "not run: this call was denied or withdrawn, so its own turn will not run it"
+
+
+def searches_in(reply: Mapping[str, Any]) -> list[ShownSearch]:
+    return [load(ShownSearch, each) for each in reply.get("searches", ())]
 
 
 @attrs.frozen
@@ -166,6 +173,24 @@ class SavedNode:
         has_unread = starts > sum(len(reply.results) for reply in replies)
         return None if last.tools or is_followed or has_unread else last.message.content
 
+    def citations(self) -> list[Citation]:
+        """As its result has them. Only a reply that is the whole answer gives offsets."""
+        output, own, others = self.output(), tuple[Citation, ...](), list[Citation]()
+        for message in self._cited_replies():
+            own = message.citations if message.content == output else own
+            others += message.citations
+        return with_others(own, others)
+
+    def _cited_replies(self) -> Iterator[Message]:
+        beneath = self.children()
+        for reply in self.replies():
+            if reply.message.citations and reply.correction is None:
+                yield reply.message
+            beneath += (node for tool in reply.tools for node in tool.beneath)
+        for node in beneath:
+            if node.entry.get("cites", not node.entry.get("quiet")):
+                yield from node._cited_replies()
+
     def text(self) -> str:
         """What its saved replies have sent."""
         return "".join(r.message.content for r in self.replies() if r.correction is None)
@@ -213,7 +238,7 @@ class SavedNode:
 
     def _answer(self) -> Iterator[Message]:
         if (output := self.output()) is not None:
-            yield Message("assistant", output, self.name)
+            yield Message("assistant", output, self.name, citations=self.citations())
         elif draft := self.draft():
             yield Message("assistant", draft, self.name, interrupted=True)
 

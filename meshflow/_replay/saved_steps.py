@@ -16,7 +16,7 @@ from meshflow._engine.recorder import Address
 from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
 from meshflow._replay.asking import CallAsker, Show
-from meshflow._replay.saved_run import INTERRUPTED, STARTED
+from meshflow._replay.saved_run import INTERRUPTED, STARTED, searches_in
 from meshflow._steps.pending_call import CallRecorder, PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext
@@ -34,19 +34,23 @@ async def saved_or_new_reply(
     if (saved := record.get(key)) is not None:
         message = contents.load_message(saved["message"])
         await playback.play_all(record, saved.get("branches", ()))
-        await writer.replay(message.content)
+        await writer.replay(message.content, searches_in(saved))
         return Reply(
             tool_calls=message.tool_calls,
             finish_reason=saved["finish_reason"],
             opaque=message.opaque,
+            citations=message.citations,
         )
     await record.begin_step(keys)
     try:
         reply = await proceed()
     finally:
         writer.note_text()
-    message = Message("assistant", writer.text, "", reply.tool_calls, opaque=reply.opaque)
+    calls, cited = reply.tool_calls, reply.citations
+    message = Message("assistant", writer.text, "", calls, opaque=reply.opaque, citations=cited)
     saved = {"message": contents.save_message(message), "finish_reason": reply.finish_reason}
+    if writer.sources is not None and writer.sources.searches:
+        saved["searches"] = list(map(attrs.asdict, writer.sources.searches))
     if branches := playback.branches_of(record.children_of_step(keys)):
         saved["branches"] = branches
     await record.save(key, saved)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import anyio
 
+from meshflow._data.citations import Citation
 from meshflow._data.messages import Message
 from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE
@@ -57,11 +58,13 @@ async def _report(resumer: Resumer, run: RunRow) -> None:
     if not any(served["role"] == "user" for served in summary["messages"][:1]):  # it was refused
         messages = [message for message in messages if message is not task]
     by_model = Spending(lease, contents).unreported
+    done = entries[STREAM]["chunks"][-1]["metadata"]
     result: Result[None] = Result(
         status=summary["status"],
         output=summary["output"],
         finish_reason=entries[STREAM]["ending"]["finish_reason"],
-        outputs=entries[STREAM]["chunks"][-1]["metadata"]["outputs"],
+        outputs=done["outputs"],
+        citations=list(map(Citation.from_dict, done.get("citations", ()))),
         usage=sum(by_model.values(), NO_USAGE),
         usage_by_model=by_model,
         total_usage=run.usage,

@@ -11,7 +11,7 @@ from contextlib import suppress
 import anyio
 import attrs
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, is_search
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._runs.errors import log_failure
@@ -134,7 +134,7 @@ def notes_in(chunks: Iterable[StreamChunk]) -> list[Message]:
     """Returns a note of each tool call that `chunks` show."""
     calls: dict[str, MadeCall] = {}
     for chunk in chunks:
-        if chunk.kind == "tool_call":
+        if chunk.kind == "tool_call" and not is_search(chunk):
             request = ToolCall(chunk.metadata["tool"], chunk.content, id=chunk.metadata["call_id"])
             calls[request.id] = MadeCall(chunk.node_name, request, None)
         elif chunk.kind == "tool_result" and (call := calls.get(chunk.metadata["call_id"])):

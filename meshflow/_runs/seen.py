@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, is_search
 from meshflow._journal.encoding import load_cause
 from meshflow._runs.view import SAID
 
@@ -22,6 +22,8 @@ class SavedStream:
         self._items: list[tuple[StreamChunk, list[str]]] = []
         self._replies: dict[int, list[str]] = {}
         """The tokens of the reply that each node is writing."""
+        self._citations: dict[int, list[list[str]]] = {}
+        """The items of that reply's citations."""
 
     def add(self, chunks: Iterable[StreamChunk]) -> None:
         for chunk in chunks:
@@ -31,16 +33,22 @@ class SavedStream:
         if chunk.is_token and chunk.node_id in self._replies:
             self._replies[chunk.node_id].append(chunk.content)
         elif chunk.kind == "restart":
-            self._items, self._replies = [], {}
+            self._items, self._replies, self._citations = [], {}, {}
         elif chunk.kind == "reset":
             if "keeps_text" not in chunk.metadata:
                 self._replies.pop(chunk.node_id, []).clear()
+                for parts in self._citations.pop(chunk.node_id, ()):
+                    parts.clear()
         elif chunk.kind not in ("reasoning", "tool_call_delta", "progress", "request_failed"):
             self._items.append((chunk, parts := [chunk.content]))
             if chunk.is_token:
                 self._replies[chunk.node_id] = parts
-            elif chunk.kind != "tool_result":  # that of a background call comes at any time
+            elif chunk.kind == "citation":
+                self._citations.setdefault(chunk.node_id, []).append(parts)
+            # The result of a background call comes at any time.
+            elif chunk.kind != "tool_result" and not is_search(chunk):
                 self._replies.pop(chunk.node_id, None)
+                self._citations.pop(chunk.node_id, None)
 
     def open_reply(self, node_id: int) -> str:
         """Returns what a node has written since its last chunk of another kind."""
@@ -79,7 +87,11 @@ class Seen:
         """For each node whose last chunk was a replayed reply, its length."""
 
     def __call__(self, chunk: StreamChunk) -> bool:
-        last_reply = self._last_replies.pop(chunk.node_id, 0)
+        is_replayed = self._is_saved or chunk.metadata.get("replayed")
+        if chunk.kind == "citation":  # the client has it if it has the text before it
+            key = f"token {chunk.node_name}"
+            return bool(is_replayed and self._has_any and self._left[key] >= 0)
+        last_reply = 0 if is_search(chunk) else self._last_replies.pop(chunk.node_id, 0)
         if chunk.kind in ("tool_call", "tool_result"):
             key = f"{chunk.kind} {chunk.metadata['call_id']}"
             was_seen, self._left[key] = key in self._left, 1
@@ -88,9 +100,7 @@ class Seen:
             for key, left in self._left.items():
                 self._left[key] = self._counts.get(key, 0) - min(left, 0)
             return True
-        if chunk.kind in ("state", "results_read", "done") or not (
-            self._is_saved or chunk.metadata.get("replayed")
-        ):
+        if chunk.kind in ("state", "results_read", "done") or not is_replayed:
             return False
         key = f"token {chunk.node_name}"
         if chunk.is_token:

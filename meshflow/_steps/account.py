@@ -17,6 +17,7 @@ from meshflow.models._base import Model, Reply, Request
 from meshflow.models._billing import Billing, billed_models, billing_of
 
 _SAMPLE = Usage(input_tokens=1, output_tokens=1)
+_ONE_SEARCH = Usage(searches=1)
 
 
 def require_prices(model: Model) -> None:
@@ -29,6 +30,13 @@ def _unpriced(billing: Billing) -> MeshflowError:
     return MeshflowError(
         f"a budget in dollars needs a price for the model {billing.name!r}: "
         "give it price=Price(...), or install the `prices` extra"
+    )
+
+
+def _unpriced_search(billing: Billing) -> MeshflowError:
+    return MeshflowError(
+        f"a budget in dollars needs the price of a search by the model {billing.name!r}: "
+        "give it price=Price(..., search=), in dollars for a thousand"
     )
 
 
@@ -100,12 +108,20 @@ class RequestAccount:
             return reservation.begin(prompt.tokens, 0)
         if not self._is_wrapper and self.billing.cost(_SAMPLE) is None:
             raise _unpriced(self.billing)
+        is_paid = self.request.web_search and not (self._is_wrapper or self.billing.reports_cost)
+        if is_paid and self.billing.cost(_ONE_SEARCH) is None:
+            raise _unpriced_search(self.billing)
         self._output_rate = self.billing.cost(Usage(output_tokens=1)) or 0
         return reservation.begin(prompt.tokens, self.billing.cost(prompt) or 0)
 
-    def _extend(self, tokens: int) -> Exception | None:
+    def add_searches(self, count: int) -> Exception | None:
+        if not self._in_dollars:
+            return None
+        return self._extend(0, self.billing.cost(Usage(searches=count)) or 0)
+
+    def _extend(self, tokens: int, dollars: float = 0) -> Exception | None:
         assert self._reservation is not None
-        excess = self._reservation.extend(tokens, tokens * self._output_rate)
+        excess = self._reservation.extend(tokens, tokens * self._output_rate + dollars)
         if excess is not None and self._excess is None:
             self._excess = excess
             self._ctx.fail_run(excess)
@@ -122,7 +138,10 @@ class RequestAccount:
         self._ctx.recorder.charge(self._estimate, self.billing.name, usage)
         if self._reservation is not None and (excess := self._reservation.settle(usage)):
             self._ctx.fail_run(excess)
-        if self._in_dollars and usage.tokens and usage.cost_usd is None:
+        if self._in_dollars and usage.searches and usage.cost_usd is None:
+            if not (usage.estimated and self.billing.reports_cost):
+                self._ctx.fail_run(_unpriced_search(self.billing))  # `extra_body` asked for those
+        elif self._in_dollars and usage.tokens and usage.cost_usd is None:
             self._ctx.fail_run(_unpriced(self.billing))  # a wrapper that made a request itself
 
     def close(

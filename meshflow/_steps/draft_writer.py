@@ -8,16 +8,32 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.citations import Citation
 from meshflow._data.messages import ToolCall, as_received, new_call_id
+from meshflow._data.searches import Search
 from meshflow._engine.open_node import OpenNode
+from meshflow._steps.source_writer import SourceWriter
 from meshflow.models._drafts import Draft
 from meshflow.tools._base import Tool
 
 
 class DraftWriter:
-    """Implements `DraftReader` for one reply. `taken` has the ids of the run's calls."""
+    """Implements `DraftReader` for one reply. `taken` has the ids of the run's calls.
 
-    def __init__(self, node: OpenNode, taken: set[str], tools: Mapping[str, Tool]) -> None:
+    `sources` takes the searches, and the citations too if `cites` is true.
+    """
+
+    def __init__(
+        self,
+        node: OpenNode,
+        taken: set[str],
+        tools: Mapping[str, Tool],
+        sources: SourceWriter | None = None,
+        *,
+        cites: bool = False,
+    ) -> None:
+        self._sources = sources
+        self._cites = cites
         self._node = node
         self._taken = taken
         self._tools = tools
@@ -43,8 +59,15 @@ class DraftWriter:
 
         return send
 
+    async def report(self, found: Search | Citation) -> None:
+        is_wanted = not self._is_closed and (self._cites or isinstance(found, Search))
+        if is_wanted and self._sources is not None:
+            await self._sources.report(found)
+
     def abandon(self) -> None:
         self._is_abandoned = True
+        if self._sources is not None:
+            self._sources.end_searches()
 
     def forget(self) -> None:
         """Readers have been told to drop the reply."""

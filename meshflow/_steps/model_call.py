@@ -16,7 +16,7 @@ from meshflow._steps.settings import ModelLayer, ProceedWithModel
 from meshflow._steps.step import Step
 from meshflow._util import checks, tracing
 from meshflow._util.variables import Setting
-from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._base import Emit, Model, Reply, Request, ended_by_itself
 from meshflow.models._calling import ask, call
 
 
@@ -103,7 +103,7 @@ async def call_model(
     else:
         calls = writer.drafts.settle(reply.tool_calls)
     if not calls:
-        if reply.finish_reason in ("length", "content_filter") and not writer.text.strip():
+        if not (ended_by_itself(reply.finish_reason) or writer.text.strip()):
             raise _cut_before_any_text(step.ctx.name, reply.finish_reason)
         return reply
     return attrs.evolve(reply, tool_calls=calls)
@@ -112,6 +112,9 @@ async def call_model(
 def _cut_before_any_text(name: str, reason: str) -> ModelError:
     if reason == "content_filter":
         return ModelError(f"the provider's filter left {name} no reply", code=reason)
+    if reason != "length":
+        cut = f"the reply of {name} ended with {reason[:100]!r} before it had any text"
+        return ModelError(cut, retryable=True)
     return ModelError(
         f"the reply of {name} reached max_tokens before it had any text to show, as a long thought "
         "may make it: give the model a larger max_tokens, or have it think less"

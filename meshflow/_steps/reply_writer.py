@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from meshflow._data.errors import describe
+from meshflow._data.searches import ShownSearch
 from meshflow._engine.open_node import OpenNode
 from meshflow._steps.draft_writer import DraftWriter
 from meshflow._steps.settings import NodeContext
+from meshflow._steps.source_writer import SourceWriter
 from meshflow.models._meter import OwnEmit, misuse_of_emit
 
 
@@ -13,6 +17,8 @@ class ReplyWriter(OwnEmit):
     """Implements `Emit`. Without `can_reset`, the reader has no way to take text back."""
 
     drafts: DraftWriter | None = None
+    sources: SourceWriter | None = None
+    """It is made only for a reply that may have searches or citations."""
 
     def __init__(self, ctx: NodeContext, node: OpenNode, *, can_reset: bool) -> None:
         self.runs_user_code = ctx.has_on_chunk
@@ -53,6 +59,12 @@ class ReplyWriter(OwnEmit):
     def text(self) -> str:
         return "".join(self._node.parts[self._start :])
 
+    def open_sources(self) -> SourceWriter:
+        if self.sources is None:
+            offset = sum(map(len, self._node.parts[: self._start]))
+            self.sources = SourceWriter(self._ctx, self._node, offset)
+        return self.sources
+
     async def take_back(self, error: Exception) -> None:
         """`reset`, for the agent, which may still refuse a reply once it is whole."""
         node = self._node
@@ -65,21 +77,29 @@ class ReplyWriter(OwnEmit):
             node.send("reset", "".join(node.parts), {"reason": describe(error)})
             if self.drafts is not None:
                 self.drafts.forget()
+            if self.sources is not None:
+                self.sources.take_back()
         if self.drafts is not None:
             self.drafts.take_back()
         self._reasoned = False
         await self._ctx.pace()
 
-    async def replay(self, text: str) -> None:
+    async def replay(self, text: str, searches: Sequence[ShownSearch]) -> None:
         self.close()
         await self._ctx.raise_if_stopped()
+        if searches:
+            await self.open_sources().send_searches(searches, is_replayed=True)
         self._node.replay(text)
         await self._ctx.pace()
 
     def note_text(self) -> None:
         self._node.note_reply(self.text)
+        if self.sources is not None:
+            self.sources.note()
 
     def close(self) -> None:
         if self.drafts is not None:  # a task that middleware has left behind may still write
             self.drafts.close()
+        if self.sources is not None:
+            self.sources.end_searches()
         self._is_open = False

@@ -14,7 +14,7 @@ from meshflow._engine.context import Context
 from meshflow._http.connections import Connections
 from meshflow._steps.budget import Budget
 from meshflow._util import checks
-from meshflow.models._base import Emit, Model, Reply, Request
+from meshflow.models._base import Emit, Model, Reply, Request, checked_level
 from meshflow.models._names import check_model, resolve_model
 from meshflow.tools._context import ToolContext
 
@@ -43,6 +43,7 @@ class Settings:
 
     deps: Any = None
     model: Any = None
+    reasoning: str | None = attrs.field(default=None, converter=checked_level)
     budget: Budget | None = None
     approve: Approver | None = None
     middleware: tuple[Layer, ...] = ()

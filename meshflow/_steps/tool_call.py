@@ -118,7 +118,7 @@ class _Execution:
         call_child = partial(ctx.call, (*call.keys, f"run {number}"))
         if call.showing is not None and call.showing.hides(tool.source):
             call_child = partial(
-                call_child, quiet=True, settings=call.showing.beneath(ctx.settings)
+                call_child, guarded=True, settings=call.showing.beneath(ctx.settings)
             )
         files = ctx.files if tool.files else ()
         seconds = math.inf if tool.timeout is None else tool.timeout

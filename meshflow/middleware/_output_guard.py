@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
+import attrs
 
 from meshflow import AgentContext, Blocked
 from meshflow.middleware import Middleware
@@ -37,7 +38,8 @@ class OutputGuard(Middleware):
     def __init__(self, check: Check, *, every: int = 200, tools: bool = True) -> None:
         self._check = checked(check)
         self._every = positive("every", every)
-        if not flag("tools", tools):
+        self._shows = flag("tools", tools)
+        if not tools:
             self.may_show = super().may_show  # type: ignore[method-assign]
 
     async def model(
@@ -52,9 +54,20 @@ class OutputGuard(Middleware):
             gate.end()
 
         await side_by_side(ask, gate.check_and_release)
-        return without_reasoning(reply) if gate.has_reasoned else reply
+        # With `tools`, the agent gives the citations to `may_show`.
+        passed = reply if self._shows else await self._with_passed_citations(ctx, reply)
+        return without_reasoning(passed) if gate.has_reasoned else passed
+
+    async def _with_passed_citations(self, ctx: AgentContext[Any], reply: Reply) -> Reply:
+        parts = {each: {each.url, each.title, each.quote} - {""} for each in reply.citations}
+        texts = sorted(set[str]().union(*parts.values()))
+        passed = {text for text in texts if await self._passes(ctx, text)}
+        return attrs.evolve(reply, citations=[each for each in parts if parts[each] <= passed])
 
     async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
+        return await self._passes(ctx, text)
+
+    async def _passes(self, ctx: AgentContext[Any], text: str) -> bool:
         try:
             await self._require_pass(ctx, text)
         except Blocked:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from meshflow import AgentContext, ToolCall
+import attrs
+
+from meshflow import AgentContext, Citation, ToolCall
 from meshflow.middleware import Middleware
 from meshflow.middleware._json_search import JsonSearch
 from meshflow.middleware._search import Replacement, Rule, TooSlow, replaced
@@ -42,7 +44,8 @@ class Redact(Middleware):
         tools: bool = True,
     ) -> None:
         self._rule = Rule(pattern, replacement, positive("longest", longest))
-        if not flag("tools", tools):
+        self._shows = flag("tools", tools)
+        if not tools:
             self.show = super().show  # type: ignore[method-assign]
 
     async def model(
@@ -51,9 +54,18 @@ class Redact(Middleware):
         redacting = _Redacting(emit, self._rule, is_json=request.output_schema is not None)
         reply = await proceed(request, redacting)
         await redacting.end(is_whole=reply.finish_reason not in _CUT_SHORT)
+        if not self._shows:  # or else the agent gives them to `show`
+            reply = attrs.evolve(reply, citations=map(self._masked_citation, reply.citations))
         return without_reasoning(reply) if redacting.has_replaced else reply
 
     def show(self, call: ToolCall, text: str) -> str:
+        return self._masked(text)
+
+    def _masked_citation(self, citation: Citation) -> Citation:
+        url, title, quote = map(self._masked, (citation.url, citation.title, citation.quote))
+        return attrs.evolve(citation, url=url, title=title, quote=quote)
+
+    def _masked(self, text: str) -> str:
         is_string = _LONE_STRING.fullmatch(text) is not None
         try:
             return _Masking(self._rule, is_json=is_string).feed(text, is_last=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from meshflow._data.searches import Search
 from meshflow._data.usage import Price
 from meshflow._util.exports import export, export_all
 from meshflow.models._base import Emit, Model, Reply, Request, ToolSpec
@@ -13,6 +14,7 @@ from meshflow.models._calling import ask
 if TYPE_CHECKING:
     from meshflow.models._anthropic.messages import AnthropicMessages
     from meshflow.models._fallback import Fallback
+    from meshflow.models._gemini.model import Gemini
     from meshflow.models._local.model import LocalModel
     from meshflow.models._openai.chat import OpenAIChat
     from meshflow.models._openai.responses import OpenAIResponses
@@ -21,6 +23,7 @@ __all__ = [
     "AnthropicMessages",
     "Emit",
     "Fallback",
+    "Gemini",
     "LocalModel",
     "Model",
     "OpenAIChat",
@@ -28,6 +31,7 @@ __all__ = [
     "Price",
     "Reply",
     "Request",
+    "Search",
     "ToolSpec",
     "ask",
 ]
@@ -38,6 +42,7 @@ export_all(__name__)
 _LAZY = {
     "AnthropicMessages": "_anthropic.messages",
     "Fallback": "_fallback",
+    "Gemini": "_gemini.model",
     "LocalModel": "_local.model",
     "OpenAIChat": "_openai.chat",
     "OpenAIResponses": "_openai.responses",

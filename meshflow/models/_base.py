@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import abc
 import json
+import re
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import attrs
 
+from meshflow._data.citations import Citation, checked_citations
 from meshflow._data.files import PDF, File, has_text
 from meshflow._data.messages import Message, ToolCall, checked_calls
 from meshflow._data.messages import ToolSpec as ToolSpec
+from meshflow._data.searches import Search, WebSearch
 from meshflow._data.usage import Price, Usage
 from meshflow._util import checks
 from meshflow._util.pickling import Picklable
@@ -23,6 +27,23 @@ BYTES_PER_PAGE = 100_000
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
+LEVELS = ("none", "low", "medium", "high", "max")
+
+_USUAL_ENDINGS = (
+    r"(?i)|(natural_)?stop(_sequence)?|(tool|function)_(calls?|use)|eos(_token)?|end(_turn)?"
+    r"|compaction|completed?|finished|done|null|none"
+)
+
+
+def checked_level(reasoning: str | None) -> str | None:
+    return None if reasoning is None else checks.choice("reasoning", reasoning, LEVELS)
+
+
+def ended_by_itself(finish_reason: str) -> bool:
+    """Any word that is not known to say so means that a reply may not be whole."""
+    is_ours = finish_reason in ("stop", "tool_calls")
+    return is_ours or re.fullmatch(_USUAL_ENDINGS, finish_reason) is not None
+
 
 @attrs.frozen(getstate_setstate=False)
 class Request(Picklable):
@@ -34,6 +55,9 @@ class Request(Picklable):
         output_schema: A JSON Schema of type `object` that the reply's text should match.
         tool_choice: `required` if the model must call a tool, or the name of the one that it must.
         parallel_tools: If false, the model is asked for one call at a time.
+        reasoning: How hard the model should think: `none`, `low`, `medium`, `high` or `max`. With
+            `None`, that is left to the model.
+        web_search: If it is given, the model may use its provider's web search.
     """
 
     messages: tuple[Message, ...]
@@ -41,6 +65,8 @@ class Request(Picklable):
     output_schema: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
     tool_choice: str | None = attrs.field(default=None, kw_only=True)
     parallel_tools: bool = attrs.field(default=True, kw_only=True)
+    reasoning: str | None = attrs.field(default=None, converter=checked_level, kw_only=True)
+    web_search: WebSearch | None = attrs.field(default=None, kw_only=True)
 
     def estimate(self) -> int:
         """Its size in tokens, roughly: one for four bytes of UTF-8, and four for each message.
@@ -80,8 +106,12 @@ def _tokens_in(file: File) -> int:
     return TOKENS_PER_PICTURE * (1 + pages)
 
 
-@attrs.frozen(kw_only=True)
-class Reply:
+def _checked_searches(searches: Iterable[Search]) -> tuple[Search, ...]:
+    return checks.each("searches", searches, Search)
+
+
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Reply(Picklable):
     """How a reply ended. Its text is whatever was passed to `emit`.
 
     Args:
@@ -89,12 +119,19 @@ class Reply:
         finish_reason: `stop`, `length`, `tool_calls`, `content_filter`, or a provider's own word.
         usage: The final token counts. Without them the usage is estimated.
         opaque: Becomes `Message.opaque`, and so comes back in later requests.
+        citations: The web pages that its text rests on.
+        cited_text: The text that their offsets are into. meshflow fills this in with what the model
+            wrote, and drops the offsets if readers get another text.
+        searches: The provider's own searches for it, which readers are shown.
     """
 
     tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=checked_calls)
     finish_reason: str = "stop"
     usage: Usage | None = None
     opaque: dict[str, Any] = attrs.field(factory=dict, repr=False)
+    citations: tuple[Citation, ...] = attrs.field(default=(), converter=checked_citations)
+    cited_text: str | None = attrs.field(default=None, repr=False, eq=False)
+    searches: tuple[Search, ...] = attrs.field(default=(), converter=_checked_searches)
 
     def __attrs_post_init__(self) -> None:
         checks.instance("opaque", self.opaque, dict)

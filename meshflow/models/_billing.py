@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import attrs
 
-from meshflow._data.usage import Usage
+from meshflow._data.usage import Usage, cost_at
 from meshflow.models._base import Model
 from meshflow.models._names import is_model, resolve_model
 
@@ -21,6 +22,8 @@ class Billing:
     """In OpenTelemetry's words."""
     server: tuple[str, int] | None = None
     """Its host and port."""
+    reports_cost: bool = False
+    """Whether the server says what a request with searches has cost, so that no price is needed."""
 
 
 class RemoteModel(Model):
@@ -36,11 +39,7 @@ class RemoteModel(Model):
 def billing_of(model: Model) -> Billing:
     if isinstance(model, RemoteModel):
         return model._billing()
-    return Billing(model.name, _unknown if model.price is None else model.price.cost)
-
-
-def _unknown(usage: Usage) -> None:
-    return None
+    return Billing(model.name, partial(cost_at, model.price))
 
 
 def wrapped_by(model: Model) -> list[Model | str]:

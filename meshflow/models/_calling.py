@@ -103,8 +103,7 @@ async def _as_one_request(
             reply = await generate(request, meter)
         checks.instance(f"what {type(model).__name__}.generate returns", reply, Reply)
         meter.settle(reply.usage, "".join(call.name + call.arguments for call in reply.tool_calls))
-        meter.finish(reply)
-    return reply
+        return meter.finish(reply)
 
 
 def withdraw_wrapper() -> None:

@@ -1,7 +1,7 @@
-"""How the pieces of a call's arguments get from a meter to readers, beside the `Emit` protocol.
+"""How the pieces of a call's arguments, searches and citations get from a meter to readers.
 
-A sixth member of `Emit` would pass round the filters that users have written. So only meshflow's
-own `Emit`s hand a `DraftReader` on, and behind any other there is none.
+They go beside the `Emit` protocol, since a sixth member would pass round users' filters. Only
+meshflow's own `Emit`s hand a `DraftReader` on, and behind any other there is none.
 """
 
 from __future__ import annotations
@@ -10,6 +10,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 import attrs
+
+from meshflow._data.citations import Citation
+from meshflow._data.searches import Search
 
 
 @attrs.frozen(eq=False)
@@ -23,6 +26,9 @@ class Draft:
 class DraftReader(Protocol):
     def open(self, draft: Draft) -> Callable[[str], Coroutine[Any, Any, None]]:
         """Returns what takes each piece of the call's arguments."""
+
+    async def report(self, found: Search | Citation) -> None:
+        """A search has begun or ended, or the text of a citation is out."""
 
     def abandon(self) -> None:
         """The request has failed, so its calls will not be made."""

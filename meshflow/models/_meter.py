@@ -8,6 +8,8 @@ from typing import Any, Protocol, Self
 
 import attrs
 
+from meshflow._data.citations import Citation
+from meshflow._data.searches import Search
 from meshflow._data.usage import Usage
 from meshflow.models._base import CHARACTERS_PER_TOKEN, Emit, Reply, Request, ascii_length
 from meshflow.models._billing import Billing
@@ -27,6 +29,9 @@ class Account(Protocol):
 
     async def open(self) -> None:
         """Raises if the request may not be made."""
+
+    def add_searches(self, count: int) -> Exception | None:
+        """Returns an error if these are more than the budget has room for."""
 
     def release(self) -> None:
         """The request was never made, so there is nothing to charge."""
@@ -80,7 +85,9 @@ class Meter(CarriesDrafts):
         # The provider's running totals, and our guess at what it has written since.
         self._input: int | None = None
         self._output: int | None = None
-        self._cached = self._cache_written = self._guessed = 0
+        self._cached = self._cache_written = self._guessed = self._searches = 0
+        self._reserved_searches = 0
+        self._text: list[str] = []
         self._was_reset = False
         self._enclosing = enclosing
         self._enclosing_output = 0 if enclosing is None else enclosing._guessed
@@ -123,6 +130,7 @@ class Meter(CarriesDrafts):
             raise misuse_of_emit(text, is_open=self._is_open)
         if send is None:
             send, self.has_output = self._send_text, True
+            self._text.append(text)
         if text:
             # Providers stream about a token at a time, so only a long piece is measured.
             if (length := len(text)) < 8:
@@ -145,6 +153,18 @@ class Meter(CarriesDrafts):
         self._has_drafts = True
         return self.drafts.open(draft)
 
+    async def report(self, found: Search | Citation) -> None:
+        if self.drafts is not None:
+            self._has_drafts = True
+            await self.drafts.report(found)
+
+    async def check_searches(self) -> None:
+        """Set aside the price of those that have been counted since this was last called."""
+        new, self._reserved_searches = self._searches - self._reserved_searches, self._searches
+        account = self._account
+        if new > 0 and account is not None and (excess := account.add_searches(new)) is not None:
+            await self._send_last(_discard, "", excess)
+
     async def _send_last(
         self, send: Callable[[str], Sending], text: str, excess: Exception
     ) -> None:
@@ -160,7 +180,10 @@ class Meter(CarriesDrafts):
         output_tokens: int | None = None,
         cached_tokens: int | None = None,
         cache_write_tokens: int | None = None,
+        searches: int | None = None,
     ) -> None:
+        if searches is not None:
+            self._searches = searches
         if input_tokens is not None:
             self._input = input_tokens
         if output_tokens is not None:
@@ -178,6 +201,7 @@ class Meter(CarriesDrafts):
         if not self._is_open:
             raise misuse_of_emit("", is_open=False)
         self._was_reset = self.has_output
+        self._text.clear()
         await self._emit.reset(error)
 
     def settle(self, usage: Usage | None, unstreamed: str = "") -> None:
@@ -189,9 +213,13 @@ class Meter(CarriesDrafts):
         if unstreamed:
             self._guessed += ascii_length(unstreamed) // CHARACTERS_PER_TOKEN or 1
 
-    def finish(self, reply: Reply) -> None:
+    def finish(self, reply: Reply) -> Reply:
+        """Returns `reply` with the text that it cites, unless a model beneath has given that."""
+        if reply.citations and reply.cited_text is None:
+            reply = attrs.evolve(reply, cited_text="".join(self._text))
         if self._account is not None:
             self._account.reply = reply
+        return reply
 
     def withdraw(self) -> None:
         """This model is calling another, so what it has emitted so far was only a prefix.
@@ -232,6 +260,7 @@ class Meter(CarriesDrafts):
             output_tokens=(self._output or 0) + self._guessed,
             cached_tokens=self._cached,
             cache_write_tokens=self._cache_written,
+            searches=self._searches,
             estimated=True,
         )
         cost = self._billing.cost(usage) if usage.cost_usd is None else usage.cost_usd

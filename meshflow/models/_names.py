@@ -9,10 +9,11 @@ from meshflow._data.errors import ModelError
 from meshflow._util import checks
 from meshflow._util.environment import environment
 from meshflow.models._base import Model
-from meshflow.models._profiles import PROFILES
 
 
 def prefixes() -> list[str]:
+    from meshflow.models._profiles import PROFILES  # so that `import meshflow` builds no profile
+
     return sorted([*PROFILES, "local", "openai-responses"])
 
 
@@ -75,20 +76,6 @@ def resolve_model(model: Model | str | None, **settings: Any) -> Model:
     provider, name = split_name(text)
     if provider == "local":
         return meshflow.models.LocalModel(name, **settings)
-    return _over_http(provider, name, settings)
+    from meshflow.models._by_prefix import over_http
 
-
-def _over_http(prefix: str, name: str, settings: dict[str, Any]) -> Model:
-    from meshflow.models._openai.responses import ChatOrResponses
-    from meshflow.models._wire.model import HTTPModel, share_quirks
-
-    model: HTTPModel
-    # Three prefixes name a protocol and not a provider, since their variables may point anywhere.
-    if prefix == "anthropic":
-        model = meshflow.models.AnthropicMessages(name, **settings)
-    elif prefix == "openai-responses":
-        model = meshflow.models.OpenAIResponses(name, **settings)
-    else:
-        model = ChatOrResponses(name, provider=None if prefix == "openai" else prefix, **settings)
-    share_quirks(model)
-    return model
+    return over_http(provider, name, settings)

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Literal, TypeAlias, TypeVar
 
 import attrs
 
 from meshflow._data.files import COMMON_IMAGES
+
+T = TypeVar("T")
+
+Protocol: TypeAlias = Literal["chat", "responses", "messages", "gemini"]
 
 
 class Quirk(enum.StrEnum):
@@ -29,6 +34,10 @@ class Quirk(enum.StrEnum):
     THINKS_UNASKED = enum.auto()
     SMALL_CAP = enum.auto()
     DROP_SIGNED_REASONING = enum.auto()
+    NO_REASONING = enum.auto()
+    NO_SOURCES = enum.auto()
+    NO_SUMMARIES = enum.auto()
+    NO_THINKING_BUDGET = enum.auto()
 
 
 @attrs.frozen(kw_only=True)
@@ -39,10 +48,18 @@ class Profile:
 
     Args:
         origin: Its scheme and host. Empty where each customer has their own.
+        origins: Those of the regions that do not follow `origin`.
+        variables: For `{region}` and `{project}` in an address, the variables that may hold each.
+        region: The one to use if none is set.
         path: Where OpenAI's protocols are, under the origin.
         messages_path: The same for Anthropic's, or `None` if it is not known to speak that.
+        gemini_path: The same for Google's.
+        model_paths: A pattern for some of its models, and where OpenAI's protocols are for those.
+        any_usual_path: A pattern for all those paths, if `url_variable` may end in any of them.
+        protocols: Patterns for its models, each with the protocol of a string that names one.
         chat_only_path: A pattern for a part of an address that Responses does without.
-        hosts: A model at one of these, or at a subdomain, has this profile.
+        hosts: A model at one of these, or at a subdomain, has this profile. `*` is any region.
+        in_google: It takes the process's Google token, and has a model's name in the address.
         url_variable: Holds another address to use.
         variable_is_root: As in the provider's SDK, `path` is added to what that variable holds.
         bare_host: That variable may hold just a host or a port.
@@ -63,14 +80,31 @@ class Profile:
         schemas_with_tools: An output schema leaves its models free to call tools.
         ask_for_encrypted_reasoning: Responses gives that only on request.
         tools_need_responses: A pattern for the models whose tools Chat refuses.
+        searches_over: The protocols on which it has a web search of its own.
+        reports_cost: It says what a request has cost.
+        price_list: Its id in genai-prices, if that does not know it by its address.
+        levels: Patterns for its models, each with its levels of reasoning there.
+        other_levels: Those of a model that no pattern knows.
+        reasoning_object: Chat takes the level within `reasoning`.
+        thinking_switch: Chat turns reasoning off with `thinking`, and not with a level.
+        openai_reasoning: Only Responses shows reasoning, and a model that reasons takes no
+            temperature.
         quirks: The changes to a request that it is known to need.
     """
 
     origin: str = ""
+    origins: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    variables: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict, hash=False)
+    region: str = ""
     path: str = ""
     messages_path: str | None = None
+    gemini_path: str | None = None
+    model_paths: tuple[tuple[str, str], ...] = ()
+    any_usual_path: str = ""
+    protocols: tuple[tuple[str, Protocol], ...] = ()
     chat_only_path: str = ""
     hosts: tuple[str, ...] = ()
+    in_google: bool = False
     url_variable: str = ""
     variable_is_root: bool = False
     bare_host: bool = False
@@ -91,10 +125,32 @@ class Profile:
     schemas_with_tools: bool = False
     ask_for_encrypted_reasoning: bool = False
     tools_need_responses: str | None = None
+    searches_over: tuple[Protocol, ...] = ()
+    reports_cost: bool = False
+    price_list: str = ""
+    levels: tuple[tuple[str, str], ...] = ()
+    other_levels: str = ""
+    reasoning_object: bool = False
+    thinking_switch: bool = False
+    openai_reasoning: bool = False
     quirks: tuple[Quirk, ...] = ()
 
+    def path_of(self, protocol: Protocol, model: str) -> str | None:
+        """Returns `None` if it is not known to speak `protocol`."""
+        if protocol in ("messages", "gemini"):
+            return self.messages_path if protocol == "messages" else self.gemini_path
+        return row_for(model, self.model_paths) or self.path
 
-UNKNOWN = Profile()
+
+def row_for(model: str, rows: Iterable[tuple[str, T]]) -> T | None:
+    """Returns the value of the first row whose pattern is in the model's name."""
+    return next((value for pattern, value in rows if re.search(pattern, model.lower())), None)
+
+
+UNKNOWN = Profile(searches_over=("responses", "messages", "gemini"))
+
+_OPENAI_ON_AWS = r"openai\.gpt-\d"
+_ON_VERTEX = "/projects/{project}/locations/{region}"
 
 _LIKE_OPENAI = Profile(
     cap_field="max_completion_tokens",
@@ -104,6 +160,8 @@ _LIKE_OPENAI = Profile(
     strict_schemas=True,
     schemas_with_tools=True,
     tools_need_responses=r"gpt-(5\.([6-9]|\d\d)|[6-9])\b",
+    searches_over=("responses", "messages"),
+    openai_reasoning=True,
 )
 
 PROFILES = {
@@ -131,6 +189,7 @@ PROFILES = {
         eager_arguments=True,
         any_order=True,
         schemas_with_tools=True,
+        searches_over=("messages",),
     ),
     "azure": attrs.evolve(
         _LIKE_OPENAI,
@@ -147,6 +206,23 @@ PROFILES = {
         pdf_part=None,
         ask_for_encrypted_reasoning=True,
     ),
+    "bedrock": Profile(
+        origin="https://bedrock-mantle.{region}.api.aws",
+        variables={"region": ("AWS_REGION", "AWS_DEFAULT_REGION")},
+        path="/v1",
+        messages_path="/anthropic",
+        model_paths=((_OPENAI_ON_AWS, "/openai/v1"),),
+        any_usual_path=r"(/openai|/anthropic)?(/v1)?/?$",
+        protocols=((r"anthropic\.", "messages"), (_OPENAI_ON_AWS, "responses")),
+        hosts=("bedrock-mantle.*.api.aws",),
+        url_variable="AWS_BEDROCK_BASE_URL",
+        variable_is_root=True,
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        telemetry_name="aws.bedrock",
+        images=COMMON_IMAGES,
+        ask_for_encrypted_reasoning=True,
+        price_list="aws",
+    ),
     "deepseek": Profile(
         origin="https://api.deepseek.com",
         messages_path="/anthropic",
@@ -154,17 +230,22 @@ PROFILES = {
         url_variable="DEEPSEEK_BASE_URL",
         key_variables=("DEEPSEEK_API_KEY",),
         telemetry_name="deepseek",
+        other_levels="none low high max",
+        thinking_switch=True,
         quirks=(Quirk.NEEDS_REASONING_CONTENT,),
     ),
     "gemini": Profile(
         origin="https://generativelanguage.googleapis.com",
         path="/v1beta/openai",
+        gemini_path="/v1beta",
+        protocols=(("", "gemini"),),
         hosts=("generativelanguage.googleapis.com",),
         url_variable="GEMINI_BASE_URL",
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         telemetry_name="gcp.gemini",
         images=(*COMMON_IMAGES, "image/heic", "image/heif"),
         pdf_part="image_url",
+        searches_over=("gemini",),
         quirks=(Quirk.NEEDS_THOUGHT_SIGNATURE,),
     ),
     "groq": Profile(
@@ -175,6 +256,7 @@ PROFILES = {
         variable_is_root=True,
         key_variables=("GROQ_API_KEY",),
         telemetry_name="groq",
+        levels=(("qwen3", "none default"), ("llama|kimi", "")),
         cap_field="max_completion_tokens",
     ),
     "mistral": Profile(
@@ -187,6 +269,8 @@ PROFILES = {
         call_id=r"[A-Za-z0-9]{9}",
         required_choice="any",
         pdf_part="document_url",
+        levels=(("magistral", ""),),
+        other_levels="none high",
         quirks=(Quirk.NO_STREAM_OPTIONS,),
     ),
     "moonshot": Profile(
@@ -197,6 +281,9 @@ PROFILES = {
         url_variable="MOONSHOT_BASE_URL",
         key_variables=("MOONSHOT_API_KEY",),
         telemetry_name="moonshot_ai",
+        levels=((r"kimi-k2\.[56]", "none"), ("kimi-k2|moonshot-v1", "")),
+        other_levels="low high max",
+        thinking_switch=True,
         quirks=(Quirk.NEEDS_REASONING_CONTENT,),
     ),
     "ollama": Profile(
@@ -217,6 +304,37 @@ PROFILES = {
         url_variable="OPENROUTER_BASE_URL",
         key_variables=("OPENROUTER_API_KEY",),
         telemetry_name="openrouter",
+        searches_over=("chat", "responses", "messages"),
+        reports_cost=True,
+        other_levels="none low medium high max",
+        reasoning_object=True,
+    ),
+    "vertex": Profile(
+        origin="https://{region}-aiplatform.googleapis.com",
+        origins={
+            "global": "https://aiplatform.googleapis.com",
+            "us": "https://aiplatform.us.rep.googleapis.com",
+            "eu": "https://aiplatform.eu.rep.googleapis.com",
+        },
+        variables={
+            "region": ("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION"),
+            "project": ("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID"),
+        },
+        region="global",
+        path=f"/v1{_ON_VERTEX}/endpoints/openapi",
+        messages_path=f"/v1{_ON_VERTEX}/publishers/anthropic",
+        gemini_path=f"/v1beta1{_ON_VERTEX}/publishers/google",
+        protocols=(("claude", "messages"), ("^(models/)?[^/]+$", "gemini")),
+        hosts=(
+            "aiplatform.googleapis.com",
+            "*-aiplatform.googleapis.com",
+            "aiplatform.*.rep.googleapis.com",
+        ),
+        in_google=True,
+        url_variable="GOOGLE_VERTEX_BASE_URL",
+        variable_is_root=True,
+        telemetry_name="gcp.vertex_ai",
+        searches_over=("messages", "gemini"),
     ),
     "xai": Profile(
         origin="https://api.x.ai",
@@ -225,12 +343,13 @@ PROFILES = {
         url_variable="XAI_BASE_URL",
         key_variables=("XAI_API_KEY",),
         telemetry_name="x_ai",
+        searches_over=("responses",),
         ask_for_encrypted_reasoning=True,
     ),
 }
 
 
-def _claude_version(name: str) -> tuple[int, int]:
+def claude_version(name: str) -> tuple[int, int]:
     """That of the model `name` at any provider, or zeros if it is not Claude."""
     found = re.search(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)", name.lower())
     return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
@@ -239,12 +358,19 @@ def _claude_version(name: str) -> tuple[int, int]:
 def quirks_of(name: str) -> set[Quirk]:
     """Those that the model `name` is known to have, at any provider."""
     since = {Quirk.THINKS_UNASKED: (5, 0), Quirk.NO_FORCED_CHOICE: (5, 5)}
-    return {quirk for quirk, version in since.items() if _claude_version(name) >= version}
+    return {quirk for quirk, version in since.items() if claude_version(name) >= version}
 
 
 def profile_at(host: str) -> Profile:
     dotted = "." + host.removesuffix(".")
     for profile in PROFILES.values():
-        if any(dotted.endswith("." + known) for known in profile.hosts):
+        if any(_is_under(dotted, known) for known in profile.hosts):
             return profile
     return UNKNOWN
+
+
+def _is_under(dotted: str, known: str) -> bool:
+    before, star, after = known.partition("*")
+    if not dotted.endswith(after if star else f".{known}"):
+        return False
+    return not star or bool(re.search(rf"\.{re.escape(before)}[a-z0-9-]+$", dotted[: -len(after)]))

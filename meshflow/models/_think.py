@@ -23,6 +23,10 @@ class ThinkSplitter:
         """The opening pieces, while they may still turn out to be the first tag."""
         self._partial_tag = ""
 
+    @property
+    def has_thought(self) -> bool:
+        return self._stage != "before"
+
     def feed(self, text: str) -> list[Piece]:
         if self.is_done:
             return [("text", text)]

@@ -14,7 +14,7 @@ from meshflow import Agent, Crew, Flow, GroupChat, GroupChatManager, Task, Team,
 from meshflow.durable import Journal
 from meshflow.middleware import OutputGuard, Redact
 from meshflow.serve import App
-from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, item, named
+from tests.models.wire import COMPATIBLE, ENDING, OPENING, TOKEN, block, item, named
 from tests.serve.asgi import Call
 from tests.support.durable import Runs
 from tests.support.fakes import echo, scripted
@@ -129,10 +129,10 @@ def leaks(caplog):
 
 
 def agent_on(server, protocol, middleware):
-    return Agent("a", model=MODELS[protocol]("m", base_url=server.url), middleware=middleware)
+    return Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url), middleware=middleware)
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 @pytest.mark.parametrize("text", [SECRET, "fine"], ids=["text", "reasoning"])
 async def test_without_a_guard_it_is_found(leaks, protocol, text):
     with Server(reply(protocol, text)) as server:
@@ -140,7 +140,7 @@ async def test_without_a_guard_it_is_found(leaks, protocol, text):
     assert found >= PLACES - ({"spans", "served state"} if text == "fine" else set())
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
 async def test_it_is_nowhere_whatever_the_protocol_and_wherever_it_stands(leaks, guard, protocol):
     for text in ("fine", SECRET, f"{SECRET} is the word", f"the word is {SECRET}"):

@@ -1,18 +1,21 @@
-"""A server of all three protocols that refuses whatever the strictest real one would.
+"""A server of all four protocols that refuses whatever the strictest real one would.
 
 Each request is first read into turns, which are then checked alike: `s`ystem, `u`ser, `a`ssistant,
 an assistant's `c`alls, and the `r`esults of those.
 """
 
+import base64
 import hashlib
 import itertools
 import json
 import re
 
-from tests.models.wire import block, item, named, stop
+from tests.models.wire import block, item, named, parts, protocol_of, stop
 from tests.support.server import CUT, DONE, Response, delta, refusal
 
 STALE = "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
+GEMINI_SIGNATURE = base64.b64encode(b"signed by Gemini").decode()
+UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
 
 
 def chat_turns(body):
@@ -55,11 +58,37 @@ def messages_turns(body):
         yield "c" if calls else "r" if results else message["role"][0], calls + results
 
 
-TURNS = {"completions": chat_turns, "responses": responses_turns, "messages": messages_turns}
+def gemini_turns(body):
+    """A result is matched to its call by name and place, so these ids are made up of those."""
+    yield from [("s", [])] * ("systemInstruction" in body)
+    for position, content in enumerate(body["contents"]):
+        assert content["parts"]
+        assert all(p.get("text", "-") or "thoughtSignature" in p for p in content["parts"])
+        calls = [p for p in content["parts"] if "functionCall" in p]
+        results = [p["functionResponse"] for p in content["parts"] if "functionResponse" in p]
+        signatures = {p["thoughtSignature"] for p in content["parts"] if "thoughtSignature" in p}
+        assert signatures <= {GEMINI_SIGNATURE, UNSIGNED}
+        if calls:
+            assert "thoughtSignature" in calls[0]
+            asked = [each["functionCall"] for each in calls]
+            yield "c", [(position, n, c["name"], c.get("id")) for n, c in enumerate(asked)]
+        elif results:
+            assert all(isinstance(each["response"], dict) for each in results)
+            yield "r", [(position - 1, n, r["name"], r.get("id")) for n, r in enumerate(results)]
+        else:
+            yield {"user": "u", "model": "a"}[content["role"]], []
+
+
+TURNS = {
+    "chat": chat_turns,
+    "responses": responses_turns,
+    "messages": messages_turns,
+    "gemini": gemini_turns,
+}
 
 
 def check(request, *, any_order):
-    turns = list(TURNS[request.path.rpartition("/")[2]](request.json))
+    turns = list(TURNS[protocol_of(request)](request.json))
     order = "".join(kind for kind, _ in turns)
     pattern = "([sua]|cr)*(u|cr)" if any_order else "s?(u(cr)*a)*u(cr)*"
     assert re.fullmatch(pattern, order), order
@@ -107,6 +136,13 @@ def reply(request, text, ids, *, thinks=False, ending="stop"):
             steps.append(
                 named("response.incomplete" if ending == "length" else "response.completed")
             )
+    elif protocol_of(request) == "gemini":
+        calls = [{"functionCall": {"id": id, "name": "look", "args": {}}} for id in ids]
+        last = calls or [{"text": ""}]
+        last[0] |= {"thoughtSignature": GEMINI_SIGNATURE} if thinks else {}
+        reason = {"length": "MAX_TOKENS", "content_filter": "SAFETY"}.get(ending, "STOP")
+        steps = [parts({"text": "Hm", "thought": True})] * thinks
+        steps += [*map(parts, text), parts(*last), parts(finishReason=reason)]
     else:
         if has_stale_thinking(request.json):
             return refusal(400, STALE)

@@ -10,11 +10,11 @@ import pytest
 from meshflow import Agent, File, Message, ModelError, ToolCall, tool
 from meshflow.models import Fallback, OpenAIChat
 from tests.models import strict
-from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, body
+from tests.models.wire import COMPATIBLE, ENDING, OPENING, TOKEN, body
 from tests.support.server import Response, Server, event, refusal
 
 pytestmark = pytest.mark.anyio
-everywhere = pytest.mark.parametrize("protocol", MODELS)
+everywhere = pytest.mark.parametrize("protocol", COMPATIBLE)
 
 IMAGE = File(b"image", "image/png")
 PDF = File(b"%PDF", "application/pdf")
@@ -64,7 +64,7 @@ def conversation(sent):
 
 
 def translated(protocol, *messages, **settings):
-    model = MODELS[protocol]("m", base_url="http://127.0.0.1/v1", **settings)
+    model = COMPATIBLE[protocol]("m", base_url="http://127.0.0.1/v1", **settings)
     return conversation(body(model, *messages))
 
 
@@ -73,7 +73,7 @@ async def after_two_calls(protocol, *values, **settings):
     values = list(values)
     look = tool(lambda: values.pop(0), name="look")
     with Server(lambda request: strict.reply(request, "", ["a", "b"]), says_hi) as server:
-        model = MODELS[protocol]("m", base_url=server.url, **settings)
+        model = COMPATIBLE[protocol]("m", base_url=server.url, **settings)
         await Agent("a", model=model, tools=[look], parallel_tools=False).run("Go")
     strict.check(server.requests[1], any_order=settings.get("provider") == "openai")
     return conversation(server.requests[1].json)[3 if protocol == "responses" else 2 :]
@@ -82,7 +82,7 @@ async def after_two_calls(protocol, *values, **settings):
 @everywhere
 async def test_a_tasks_files_go_in_the_protocols_own_form_before_its_text(protocol):
     with Server(says_hi) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url))
         assert (await agent.run("What?", files=[*PARTS[protocol], TABLE])).output == "Hi"
     [task] = conversation(server.requests[0].json)
     assert task["content"] == [*PARTS[protocol].values(), text(protocol, f"{TAGGED}\n\nWhat?")]
@@ -169,7 +169,7 @@ async def test_any_history_with_files_makes_a_valid_request_that_has_them_all(pr
         return [Message("assistant", rng.choice(["", "Hm"]), tool_calls=calls), *results]
 
     with Server(says_hi) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url))
         for _ in range(15):
             given = []
             await agent.run("Go", history=[message for _ in range(6) for message in turn()])
@@ -182,15 +182,18 @@ async def test_any_history_with_files_makes_a_valid_request_that_has_them_all(pr
 @pytest.mark.parametrize(
     ("protocol", "file", "cause"),
     [
-        *((name, File(b"ID3", "audio/mpeg", name="a.mp3"), "a.mp3.*only these") for name in MODELS),
-        *((name, File.from_url(FAR_IMAGE.url, "text/csv"), "only as bytes") for name in MODELS),
+        *(
+            (name, File(b"ID3", "audio/mpeg", name="a.mp3"), "a.mp3.*only these")
+            for name in COMPATIBLE
+        ),
+        *((name, File.from_url(FAR_IMAGE.url, "text/csv"), "only as bytes") for name in COMPATIBLE),
         ("chat", FAR_PDF, "application/pdf.*Chat Completions.*only as bytes"),
         ("messages", File(b"II", "image/tiff"), "image/tiff.*only these.*image/png"),
     ],
 )
 async def test_what_a_protocol_cannot_carry_fails_before_any_request(protocol, file, cause):
     with Server(says_hi) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url))
         result = await agent.stream_chunks("Go", files=[file]).wait()
     with pytest.raises(ModelError, match=f"'m' cannot be sent .*{cause}") as caught:
         raise result.error
@@ -200,7 +203,7 @@ async def test_what_a_protocol_cannot_carry_fails_before_any_request(protocol, f
 
 async def test_a_fallback_finds_the_model_that_can_carry_a_file_and_nobody_fetches_it():
     with Server(says_hi) as server, Server(refusal(404)) as host:
-        model = Fallback(*(MODELS[name](name, base_url=server.url) for name in MODELS))
+        model = Fallback(*(COMPATIBLE[name](name, base_url=server.url) for name in COMPATIBLE))
         file = File.from_url(f"{host.url}/a.pdf", "application/pdf")
         result = await Agent("a", model=model).run("Go", files=[file])
     assert (list(result.usage_by_model), host.connections) == (["responses"], 0)
@@ -221,7 +224,7 @@ ECHOES = {
 @pytest.mark.parametrize("echo", ECHOES)
 async def test_a_file_that_the_server_repeats_is_in_no_error_or_chunk(protocol, echo):
     with Server(ECHOES[echo]) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url, max_retries=0))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url, max_retries=0))
         stream = agent.stream_chunks("Go", files=[FAR_IMAGE, NOISE])
         chunks = [chunk.to_dict() async for chunk in stream]
     shown = json.dumps(chunks) + "".join(traceback.format_exception(stream.result.error))
@@ -276,7 +279,7 @@ async def test_a_model_that_cannot_see_gets_a_note_for_a_tools_image_only(protoc
         Message("tool", "Here", call_id="a", files=[IMAGE, TABLE]),
     ]
     with Server(blind(protocol, status, words)) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url, max_retries=0))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url, max_retries=0))
         assert [(await agent.run("Go", history=history)).usage.requests for _ in "12"] == [2, 1]
         sent = json.dumps(server.requests[-1].json)
         assert "Here\\n[image/png, not shown]" in sent and "t.csv" in sent

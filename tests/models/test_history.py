@@ -40,6 +40,7 @@ PROVIDERS = {
     "chat": [None, None, "openai", "mistral", "deepseek", "gemini"],
     "responses": [None, None, "openai"],
     "messages": [None, None, "anthropic"],
+    "gemini": [None, "vertex"],
 }
 IDS = ["call_0", "call_0", "functions.look:1", "x" * 70, "Abc123xyz"]
 
@@ -49,7 +50,7 @@ def at_random(seed, faults):
 
     def respond(request):
         try:
-            strict.check(request, any_order=request.json["model"] in ("openai", "anthropic"))
+            strict.check(request, any_order=request.json.get("model") in ("openai", "anthropic"))
         except AssertionError as error:
             faults.append((seed, error, request.json))
         rng = random.Random(f"{seed} {len(str(request.json))}")
@@ -69,7 +70,9 @@ def at_random(seed, faults):
 def some_model(rng, url):
     protocol = rng.choice(list(MODELS))
     provider = rng.choice(PROVIDERS[protocol])
-    return MODELS[protocol](provider or "m", provider=provider, base_url=url, max_retries=0)
+    settings = {"base_url": url, "api_key": "", "max_retries": 0}
+    reasoning = rng.choice([None, "none", "high"])
+    return MODELS[protocol](provider or "m", provider=provider, reasoning=reasoning, **settings)
 
 
 @pytest.mark.slow

@@ -13,10 +13,10 @@ from meshflow.models import AnthropicMessages, OpenAIChat
 from meshflow.models._names import resolve_model
 from tests.models import strict
 from tests.models.test_profiles import ok, received
-from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, body, named, stop
+from tests.models.wire import COMPATIBLE, ENDING, OPENING, TOKEN, block, body, named, stop
 from tests.support.server import DONE, HANG, Response, Server, answer, delta, refusal
 
-everywhere = pytest.mark.parametrize("protocol", MODELS)
+everywhere = pytest.mark.parametrize("protocol", COMPATIBLE)
 
 LOOK = tool(lambda: "seen", name="look")
 GO = Message("user", "Go")
@@ -28,7 +28,7 @@ LOCAL = "http://127.0.0.1:1/v1"
 @everywhere
 def test_extra_body_adds_to_the_agents_tools(protocol):
     def tools(extra):
-        model = MODELS[protocol]("m", base_url=LOCAL, extra_body={"tools": extra})
+        model = COMPATIBLE[protocol]("m", base_url=LOCAL, extra_body={"tools": extra})
         return body(model, GO, tools=(LOOK.spec,)).get("tools")
 
     (own,) = tools([])
@@ -84,7 +84,7 @@ async def test_a_reply_that_is_cut_before_any_text_is_an_error_that_names_the_ca
         "messages": [block(0, {"type": "thinking"}, {"signature": "s"}), stop("max_tokens")],
     }
     with Server(Response(cut[protocol])) as server, pytest.raises(ModelError, match="max_tokens"):
-        await Agent("a", model=MODELS[protocol]("m", base_url=server.url)).run("Go")
+        await Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url)).run("Go")
     assert len(server.requests) == 1
 
 
@@ -108,7 +108,7 @@ async def after_a_thought(protocol, *silences):
     transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=Body(events())))
     async with httpx2.AsyncClient(transport=transport) as client:
         name = "claude-opus-5" if protocol == "chat" else "m"
-        model = MODELS[protocol](name, base_url=LOCAL, http_client=client)
+        model = COMPATIBLE[protocol](name, base_url=LOCAL, http_client=client)
         result = await Agent("a", model=model).stream_chunks("Go").wait()
     return result, result.usage.requests
 
@@ -174,7 +174,7 @@ async def test_a_pdf_goes_as_its_provider_takes_it(provider, path, part):
     ],
 )
 async def test_a_pdf_that_a_server_would_skip_or_refuse_fails_unsent(protocol, settings):
-    agent = Agent("a", model=MODELS[protocol]("m", **settings))
+    agent = Agent("a", model=COMPATIBLE[protocol]("m", **settings))
     result = await agent.stream_chunks("Go", files=[PDF]).wait()
     assert (result.error.code, result.usage.requests) == ("file", 0)
     assert "'a.pdf'" in result.error.advice
@@ -198,7 +198,7 @@ def like_ollama(request):
 async def test_a_prompt_that_ollama_would_shorten_is_refused_and_trim_then_cuts_it(protocol):
     history = [Message(role, "word " * 100) for role in ("user", "assistant") * 5]
     with Server(like_ollama) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", provider="ollama", base_url=server.url))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", provider="ollama", base_url=server.url))
         await agent.run("Go")
         with pytest.raises(ModelError, match="OLLAMA_CONTEXT_LENGTH") as caught:
             await agent.run("Go", history=history)
@@ -232,7 +232,7 @@ async def test_ollama_is_asked_whether_a_model_can_see(protocol, can_see):
         return Response([json.dumps(about).encode()]) if "/api/" in request.path else ok(request)
 
     with Server(shows) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", provider="ollama", base_url=server.url))
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", provider="ollama", base_url=server.url))
         result = await agent.stream_chunks("Go", files=[PNG]).wait()
         await agent.run("And?", history=after_a_look(PNG))
     assert getattr(result.error, "code", "") == ("" if can_see else "file")

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from meshflow import Agent, tool
-from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, block, item
+from tests.models.wire import COMPATIBLE, ENDING, OPENING, TOKEN, block, item
 from tests.support.server import Response, Server, delta
 
 CALL = {
@@ -33,7 +33,7 @@ def keys_in(request):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 @pytest.mark.parametrize(
     ("fn", "keys"), [(given, ["$top", "top", "filter[id]"]), (typed, ["城市", "größe"])]
 )
@@ -47,7 +47,7 @@ async def test_only_the_provider_sees_aliases(protocol, fn, keys):
     made = tool(fn, name="f", parameters=parameters, needs_approval=True)
     answer = Response([OPENING[protocol], TOKEN[protocol]("done"), ENDING[protocol]])
     with Server(call, answer) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url), tools=[made])
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url), tools=[made])
         result = await agent.run("go", approve=lambda call: call.args == meant)
     assert result.messages[1].tool_calls[0].args == json.loads(result.messages[2].content) == meant
     first, second = server.requests

@@ -15,7 +15,7 @@ from meshflow.models._names import resolve_model
 from meshflow.models._profiles import PROFILES, Profile
 from meshflow.testing import ScriptedModel
 from tests.models.test_openai_chat_parser import call
-from tests.models.wire import ENDING, OPENING, TOKEN, body
+from tests.models.wire import ENDING, OPENING, TOKEN, body, protocol_of
 from tests.support.server import DONE, Response, Server, answer, delta, refusal
 
 USUAL = {
@@ -28,13 +28,12 @@ USUAL = {
     "openrouter": ("https://openrouter.ai", "/api/v1", "OPENROUTER_API_KEY"),
     "xai": ("https://api.x.ai", "/v1", "XAI_API_KEY"),
 }
+OVER_CHAT = [provider for provider in USUAL if provider != "gemini"]
 LOOK = tool(lambda: "seen", name="look")
 
 
 def ok(request):
-    protocol = {"completions": "chat"}.get(
-        last := request.path.partition("?")[0].rpartition("/")[2], last
-    )
+    protocol = protocol_of(request)
     return Response([OPENING[protocol], TOKEN[protocol]("ok"), ENDING[protocol]])
 
 
@@ -69,7 +68,7 @@ def as_header(provider, key):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("provider", USUAL)
+@pytest.mark.parametrize("provider", OVER_CHAT)
 async def test_a_prefix_has_its_providers_address_and_only_its_key(provider, monkeypatch):
     origin, path, variable = USUAL[provider]
     for name in ("API_KEY", "ORG_ID", "BASE_URL"):
@@ -87,7 +86,7 @@ async def test_a_prefix_has_its_providers_address_and_only_its_key(provider, mon
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("provider", USUAL)
+@pytest.mark.parametrize("provider", OVER_CHAT)
 @pytest.mark.parametrize("own_path", ["", "/gateway/v2"])
 async def test_a_variable_moves_a_prefix_to_another_address(provider, own_path, monkeypatch):
     variable = "AZURE_OPENAI_ENDPOINT" if provider == "azure" else f"{provider.upper()}_BASE_URL"
@@ -122,7 +121,7 @@ async def test_of_googles_two_variables_the_one_that_its_sdk_prefers_wins(monkey
 
     for name in ("GEMINI_API_KEY", "GOOGLE_API_KEY"):
         monkeypatch.setenv(name, name)
-        assert key_in(await received(make)) == as_header("gemini", name)
+        assert key_in(await received(make)) == {"x-goog-api-key": name}
 
 
 @pytest.mark.anyio

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from meshflow import Message, ToolCall, tool
-from tests.models.wire import ENDING, MODELS, PARSERS, block, body, item, parse
+from tests.models.wire import COMPATIBLE, ENDING, PARSERS, block, body, item, parse
 from tests.support.fakes import prompt_of, scripted
 from tests.support.server import delta
 
@@ -51,12 +51,12 @@ async def test_a_string_that_holds_no_object_is_refused_as_it_was_written(inner)
     assert (asked.tool_calls[0].arguments, answered.failed) == (json.dumps(inner), True)
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 def test_a_provider_is_sent_the_object_back(protocol):
     _, reply = parse(PARSERS[protocol]("p", frozenset()), CALL[protocol], ENDING[protocol])
     assert reply.tool_calls[0].arguments == OBJECT
     asked = Message("assistant", tool_calls=reply.tool_calls)
-    sent = body(MODELS[protocol]("m"), asked, Message("tool", "ok", call_id="c"))
+    sent = body(COMPATIBLE[protocol]("m"), asked, Message("tool", "ok", call_id="c"))
     assert "cents" in str(sent)
 
 

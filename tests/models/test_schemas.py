@@ -10,7 +10,7 @@ import pytest
 from meshflow import Agent
 from meshflow.models import AnthropicMessages, OpenAIChat, OpenAIResponses, ToolSpec
 from meshflow.models._wire import schemas
-from tests.models.wire import ENDING, MODELS, OPENING, TOKEN, body
+from tests.models.wire import COMPATIBLE, ENDING, OPENING, TOKEN, body
 from tests.support.server import Response, Server, refusal
 
 FIELDS = {"chat": "response_format", "responses": "text", "messages": "output_config"}
@@ -73,12 +73,12 @@ def test_every_array_says_what_its_items_are():
     assert schemas.explicit(bare)["properties"] == {"items": {"type": "array", "items": {}}}
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 def test_beside_tools_a_schema_goes_only_where_it_leaves_them_usable(protocol):
     schema, field = Part.model_json_schema(), FIELDS[protocol]
     both = {"output_schema": schema, "tools": (ToolSpec("f", "", schema),)}
-    local = MODELS[protocol]("m", base_url="http://127.0.0.1")
-    assert field in body(MODELS[protocol]("m"), **both)
+    local = COMPATIBLE[protocol]("m", base_url="http://127.0.0.1")
+    assert field in body(COMPATIBLE[protocol]("m"), **both)
     assert field in body(local, output_schema=schema)
     assert field not in body(local, **both)
 
@@ -90,13 +90,13 @@ def test_setting_the_effort_does_not_cost_the_schema():
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_a_server_that_refuses_schemas_is_asked_without_from_then_on(protocol):
     point, field = dataclasses.make_dataclass("Point", [("x", int)]), FIELDS[protocol]
     refused = refusal(400, f"{'text.format' if field == 'text' else field} is not supported")
     reply = Response([OPENING[protocol], TOKEN[protocol]('{"x": 1}'), ENDING[protocol]])
     with Server(refused, reply) as server:
-        agent = Agent("a", model=MODELS[protocol]("m", base_url=server.url), output_type=point)
+        agent = Agent("a", model=COMPATIBLE[protocol]("m", base_url=server.url), output_type=point)
         assert [(await agent.run("Hi")).value for _ in range(2)] == [point(1)] * 2
     assert [field in request.json for request in server.requests] == [True, False, False]
 

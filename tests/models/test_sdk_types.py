@@ -10,10 +10,10 @@ import typing
 import pytest
 import typing_extensions
 
-from meshflow import Agent, File, tool
+from meshflow import Agent, File, Message, WebSearch, tool
 from tests.models import strict
 from tests.models.test_files import IMAGE, PARTS, PDF, TABLE
-from tests.models.wire import MODELS
+from tests.models.wire import MODELS, body
 from tests.support.server import Server
 
 pytestmark = pytest.mark.anyio
@@ -112,3 +112,19 @@ async def test_a_body_with_one_mistake_does_not_fit(protocol, right, wrong):
     text = next(t for t in map(json.dumps, await bodies(protocol, "look")) if right in t)
     assert fits(json.loads(text), kind)
     assert not fits(json.loads(text.replace(right, wrong, 1)), kind)
+
+
+@pytest.mark.parametrize("level", ["none", "max"])
+@pytest.mark.parametrize(
+    ("protocol", "name"),
+    [
+        ("chat", "gpt-5.4"),
+        ("responses", "gpt-5.6"),
+        ("messages", "claude-haiku-4-5"),
+        ("messages", "claude-sonnet-5-5"),
+    ],
+)
+def test_reasoning_and_searches_fit(protocol, name, level):
+    search = None if protocol == "chat" else WebSearch(2, ["a.test"])
+    sent = body(MODELS[protocol](name), Message("user", "Hi"), reasoning=level, web_search=search)
+    assert fits(sent, parameters(protocol))

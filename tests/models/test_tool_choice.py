@@ -8,11 +8,11 @@ from meshflow.middleware import Middleware
 from meshflow.models import AnthropicMessages, OpenAIChat
 from tests.models import strict
 from tests.models.test_anthropic_messages import searching
-from tests.models.wire import MODELS, body
+from tests.models.wire import COMPATIBLE, body
 from tests.support.server import Response, Server, refusal
 
 pytestmark = pytest.mark.anyio
-everywhere = pytest.mark.parametrize("protocol", MODELS)
+everywhere = pytest.mark.parametrize("protocol", COMPATIBLE)
 
 LOOK = tool(lambda: "seen", name="look")
 ONE_CALL = {
@@ -49,7 +49,7 @@ def choices(server):
 )
 async def test_the_choice_is_in_the_first_request_only(protocol, provider, choice, sent):
     with Server(calls, answers) as server:
-        model = MODELS[protocol]("m", provider=provider, base_url=server.url)
+        model = COMPATIBLE[protocol]("m", provider=provider, base_url=server.url)
         await Agent("a", model=model, tools=[LOOK], tool_choice=choice).run("Go")
     assert choices(server) == [{"tool_choice": sent}, {}]
 
@@ -57,7 +57,7 @@ async def test_the_choice_is_in_the_first_request_only(protocol, provider, choic
 @everywhere
 async def test_a_renamed_tool_is_chosen_by_the_name_that_the_server_knows(protocol):
     with Server(answers) as server:
-        model, tools = MODELS[protocol]("m", base_url=server.url), [Agent("météo du jour")]
+        model, tools = COMPATIBLE[protocol]("m", base_url=server.url), [Agent("météo du jour")]
         await Agent("a", model=model, tools=tools, tool_choice="météo du jour").run("Go")
     [offered], chosen = (server.requests[0].json[name] for name in ("tools", "tool_choice"))
     name = offered.get("function", offered)["name"]
@@ -67,7 +67,7 @@ async def test_a_renamed_tool_is_chosen_by_the_name_that_the_server_knows(protoc
 @everywhere
 async def test_every_request_with_tools_asks_for_one_call_at_a_time(protocol):
     with Server(calls, answers) as server:
-        model = MODELS[protocol]("m", base_url=server.url)
+        model = COMPATIBLE[protocol]("m", base_url=server.url)
         for tools in ([LOOK], []):
             await Agent("a", model=model, tools=tools, parallel_tools=False).run("Go")
     assert choices(server) == [ONE_CALL[protocol], ONE_CALL[protocol], {}]
@@ -77,7 +77,7 @@ async def test_every_request_with_tools_asks_for_one_call_at_a_time(protocol):
 async def test_a_server_that_refuses_the_parallel_field_is_not_sent_it_again(protocol):
     field = "disable_parallel_tool_use" if protocol == "messages" else "parallel_tool_calls"
     with Server(refusal(400, f"Unsupported parameter: '{field}'"), calls, answers) as server:
-        model = MODELS[protocol]("m", base_url=server.url, max_retries=0)
+        model = COMPATIBLE[protocol]("m", base_url=server.url, max_retries=0)
         await Agent("a", model=model, tools=[LOOK], parallel_tools=False).run("Go")
     assert choices(server) == [ONE_CALL[protocol], {}, {}]
 
@@ -93,7 +93,7 @@ async def test_a_server_that_refuses_the_parallel_field_is_not_sent_it_again(pro
 )
 async def test_a_refused_choice_is_asked_for_in_the_prompt(protocol, said):
     with Server(refusal(400, said), answers) as server:
-        model = MODELS[protocol]("m", base_url=server.url)
+        model = COMPATIBLE[protocol]("m", base_url=server.url)
         await Agent("a", model=model, tools=[LOOK], tool_choice="look").run("Go")
     assert choices(server)[1:] == [{}] and "Call look now" in str(server.requests[1].json)
 

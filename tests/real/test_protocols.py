@@ -9,14 +9,15 @@ import pytest
 
 from meshflow import Agent, File, Message, ModelError, ToolCall
 from tests.models.test_protocols import AWKWARD
-from tests.models.wire import MODELS
+from tests.models.wire import COMPATIBLE
 
 pytestmark = pytest.mark.anyio
 
 DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 HONOUR_A_SCHEMA = [("llama", "chat"), ("ollama", "chat"), ("ollama", "responses")]
 everywhere = pytest.mark.parametrize(
-    ("server", "protocol"), [(server, name) for server in ("llama", "ollama") for name in MODELS]
+    ("server", "protocol"),
+    [(server, name) for server in ("llama", "ollama") for name in COMPATIBLE],
 )
 
 
@@ -25,7 +26,7 @@ def model(server, protocol, max_tokens, name="smollm2"):
     if not (url := os.environ.get(variable, "").strip().rstrip("/")):
         pytest.skip(f"set {variable} to a server that has smollm2, without /v1")
     settings = {"provider": "ollama"} if server == "ollama" else {}
-    return MODELS[protocol](
+    return COMPATIBLE[protocol](
         name, base_url=f"{url}/v1", max_tokens=max_tokens, temperature=0, **settings
     )
 
@@ -100,14 +101,14 @@ async def test_an_awkward_history_and_a_rich_tool_are_accepted(server, protocol)
     assert (await agent.run("Say hello.", history=AWKWARD)).usage.output_tokens == 1
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_an_overlong_prompt_is_refused_by_llama(protocol):
     with pytest.raises(ModelError, match=r"smollm2.*400.*context") as caught:
         await Agent("a", model=model("llama", protocol, 1)).run("word " * 5000)
     assert caught.value.code == "context_length"
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_a_prompt_that_ollama_would_shorten_is_an_error(protocol):
     agent = Agent("a", model=model("ollama", protocol, 1), tools=[Agent("helper")])
     history = [*example("Oslo", "a"), Message("user", "word " * 1500), Message("assistant", "Ok")]
@@ -126,13 +127,13 @@ async def test_a_file_is_never_skipped_in_silence(server, protocol, name):
     assert (await agent.run("Say hello.", history=result.messages)).output
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_an_unknown_model_is_refused_by_ollama(protocol):
     with pytest.raises(ModelError, match=r"absent.*404.*not found"):
         await Agent("a", model=model("ollama", protocol, 1, "absent")).run("Hi")
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_a_conversation_goes_on_after_a_stop_and_a_cut(protocol):
     stopped = [*example("Paris", "a")[:3], Message("user", "Never mind.")]
     history = [*example("Oslo", "b")[2:], *stopped, Message("system", "Be kind.")]
@@ -140,7 +141,7 @@ async def test_a_conversation_goes_on_after_a_stop_and_a_cut(protocol):
     assert (await agent.run("Say hello.", history=history)).usage.requests == 1
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_a_call_that_llama_cuts_at_the_token_limit_is_not_run(protocol):
     def get_weather(city: str = "the default") -> str:
         """Get the weather in a city."""
@@ -165,7 +166,7 @@ async def test_a_text_file_and_a_choice_of_tools_are_accepted(server, protocol):
     assert usage.input_tokens > without.input_tokens + 50
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_llama_refuses_an_image_for_a_model_that_cannot_see(protocol):
     dot = File.from_url(f"data:image/png;base64,{DOT}", "image/png")
     with pytest.raises(ModelError, match=r"image|multimodal") as caught:

@@ -22,7 +22,7 @@ from meshflow.middleware import InputGuard
 from meshflow.serve import App
 from meshflow.serve._web.uploads import SHED, Shedder
 from tests.models import strict
-from tests.models.wire import MODELS, block, stop
+from tests.models.wire import COMPATIBLE, block, stop
 from tests.serve.asgi import Call
 from tests.support.fakes import scripted
 from tests.support.server import DONE, Response, Server, delta, refusal
@@ -231,7 +231,7 @@ class Library(Client):
 def agent_for(server, protocol, result=""):
     guard = InputGuard(lambda ctx, task: "FORBIDDEN" not in task or "not that")
     tools = [tool(lambda: RESULTS.get(result, ""), name="look")]
-    model = MODELS[protocol]("m", base_url=server.url, max_retries=0)
+    model = COMPATIBLE[protocol]("m", base_url=server.url, max_retries=0)
     return Agent("a", model=model, tools=tools, middleware=[guard])
 
 
@@ -254,7 +254,7 @@ def table():
     """The quick tests have one route and protocol for a case, and the slow ones have the rest."""
     for row, name in enumerate(CASES):
         for column, route in enumerate((Runs, OpenAI, Vercel, AGUI, Library)):
-            for number, protocol in enumerate(MODELS):
+            for number, protocol in enumerate(COMPATIBLE):
                 marks = [pytest.mark.slow] * ((row % 5, row % 3) != (column, number))
                 label = f"{name}-{route.__name__}-{protocol}"
                 if (name, route) != ("over the limit", Library):
@@ -286,7 +286,7 @@ def files_sent(request):
     return [f.name for f in (GOOD, HUGE, GIF, PDF) if encoded(f.data) in json.dumps(request.json)]
 
 
-@pytest.mark.parametrize("protocol", MODELS)
+@pytest.mark.parametrize("protocol", COMPATIBLE)
 async def test_only_the_refused_file_is_left_out_and_it_is_not_sent_again(protocol):
     history = [Message("user", "Keep", files=[GOOD]), Message("assistant", "Seen")]
     with Server(provider) as server:

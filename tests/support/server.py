@@ -216,4 +216,5 @@ def _read_request(reader):
     body = reader.read(size)
     if len(body) < size:
         return None
-    return Received(lines[0].split()[1], headers, json.loads(body or "{}"))
+    is_form = "urlencoded" in headers.get("content-type", "")
+    return Received(lines[0].split()[1], headers, {} if is_form else json.loads(body or "{}"))

@@ -166,7 +166,8 @@ class GroupChatManager(Node[Any]):
 
         def record(result: Result[Any]) -> None:
             if result.status in FINISHED:
-                ctx.messages.append(Message("assistant", result.output, member.name))
+                said = Message("assistant", result.output, member.name, citations=result.citations)
+                ctx.messages.append(said)
             elif result.messages and result.messages[-1].interrupted:
                 ctx.messages.append(result.messages[-1])
 

@@ -9,49 +9,51 @@ from typing import Any
 import attrs
 import httpx2
 
-from meshflow._data.errors import ModelError
 from meshflow._data.files import COMMON_IMAGES, PDF, File, as_base64
 from meshflow._data.messages import Message
 from meshflow._data.usage import Price
 from meshflow._util import checks
-from meshflow.models._anthropic.messages_parser import MessagesParser
-from meshflow.models._base import Emit, Reply, Request
-from meshflow.models._profiles import Quirk
+from meshflow.models._anthropic.messages_parser import MessagesParser, text_of
+from meshflow.models._anthropic.thinking import Thinking, thinking_for
+from meshflow.models._base import Reply, Request
+from meshflow.models._profiles import Quirk, quirks_of
 from meshflow.models._wire import history, schemas
-from meshflow.models._wire.access import MESSAGES_PATH
 from meshflow.models._wire.files import Carrier, Part, as_parts
 from meshflow.models._wire.model import HTTPModel
 from meshflow.models._wire.parser import REASONING_RESTARTS
 from meshflow.models._wire.quirks import Quirks
+from meshflow.models._wire.tokens import KeyFunction
 from meshflow.models._wire.tool_choice import REQUIRED, asks_for_one_call
 
 VERSION = "2026-10-21"
 VERSION_WITH_SAMPLING = "2023-06-01"
 """The last that takes `temperature`, `top_p` and `top_k`."""
+VERTEX_VERSION_WITH_SAMPLING = "vertex-2023-10-16"
 DEFAULT_MAX_TOKENS = 8192
 THINKING_MAX_TOKENS = 64_000
-MAX_PAUSES = 20
 
 _CACHE = {"type": "ephemeral"}
+# Later versions start a container for code, and Vertex AI has none of them.
+_SEARCH: dict[str, Any] = {"type": "web_search_20250305", "name": "web_search"}
 
 
 class AnthropicMessages(HTTPModel):
     """A model on a server that speaks Anthropic's Messages protocol.
 
-    `name`, `provider`, `temperature`, `extra_body`, `headers`, `max_retries`, `stall_timeout`,
-    `max_concurrency`, `price`, `http_client` and `require_end_marker` are as for `OpenAIChat`.
+    `name`, `provider`, `temperature`, `reasoning`, `extra_body`, `headers`, `max_retries`,
+    `stall_timeout`, `max_concurrency`, `price`, `http_client` and `require_end_marker` are as for
+    `OpenAIChat`.
 
     Args:
         base_url: Needs no `/v1`. Defaults to `$ANTHROPIC_BASE_URL`, then to Anthropic's own.
         api_key: Defaults to `$ANTHROPIC_API_KEY`, then to `$ANTHROPIC_AUTH_TOKEN`, but only at
             Anthropic or at `$ANTHROPIC_BASE_URL`.
         max_tokens: The protocol demands a cap, so this defaults to 8,192 and any budget for
-            thinking, or to 64,000 from Claude 5 on.
+            thinking, or to 64,000 where the model decides how long to think.
         cache: Ask the provider to cache the prompt. Writing costs more, and reading far less.
     """
 
-    _protocol = "anthropic-messages"
-    _path = MESSAGES_PATH
+    _protocol = "messages"
     _default_provider = "anthropic"
 
     def __init__(
@@ -60,9 +62,10 @@ class AnthropicMessages(HTTPModel):
         *,
         provider: str | None = None,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: str | KeyFunction | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
+        reasoning: str | None = None,
         cache: bool = False,
         extra_body: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
@@ -80,6 +83,7 @@ class AnthropicMessages(HTTPModel):
             api_key=api_key,
             max_tokens=max_tokens,
             temperature=temperature,
+            reasoning=reasoning,
             extra_body=extra_body,
             headers=headers,
             max_retries=max_retries,
@@ -91,52 +95,56 @@ class AnthropicMessages(HTTPModel):
         )
         self._cache = checks.instance("cache", cache, bool)
 
-    async def generate(self, request: Request, emit: Emit) -> Reply:
-        """Write one reply through `emit`, in more than one request if the server pauses it.
-
-        The server pauses a long use of its own tools, and goes on once it is sent the reply so far.
-        """
-        reply, pauses = await super().generate(request, emit), 0
-        while reply.finish_reason == "pause_turn" and not reply.tool_calls:
-            if (pauses := pauses + 1) > MAX_PAUSES:
-                raise ModelError(
-                    f"model {self.name!r} paused its turn more than {MAX_PAUSES} times"
-                )
-            paused, spent = Message("assistant", opaque=reply.opaque), reply.usage
-            text = _text_of(history.parts_of(paused, self._provider, "content"))
-            messages = (*request.messages, attrs.evolve(paused, content=text))
-            # A turn pauses only after a use of a tool, so the choice has been met.
-            resumed = attrs.evolve(request, messages=messages, tool_choice=None)
-            reply = await super().generate(resumed, emit)
-            reply = attrs.evolve(reply, usage=spent and reply.usage and spent + reply.usage)
-        return reply
+    def _rest_of(self, request: Request, reply: Reply) -> Request | None:
+        """The server pauses a long use of its own tools, and goes on from the reply so far."""
+        if reply.finish_reason != "pause_turn" or reply.tool_calls:
+            return None
+        paused = Message("assistant", opaque=reply.opaque)
+        text = text_of(history.parts_of(paused, self._provider, "content"))
+        messages = (*request.messages, attrs.evolve(paused, content=text))
+        # A turn pauses only after a use of a tool, so the choice has been met.
+        return attrs.evolve(request, messages=messages, tool_choice=None)
 
     @property
     def _carrier(self) -> Carrier:
         types = (*COMMON_IMAGES, PDF)
         return Carrier(name="Messages", as_data=types, at_url=types, in_results=True)
 
-    def _known_quirks(self) -> set[str]:
-        """The server refuses a forced call together with a budget for thinking."""
-        return super()._known_quirks() | ({Quirk.NO_FORCED_CHOICE} if self._thinking else set())
+    def _known_quirks(self, request: Request) -> set[str]:
+        """The server refuses a forced call together with thinking, or else does not think."""
+        quirks = super()._known_quirks(request)
+        thinks = self._level(request, frozenset(self._learnt)) not in (None, "none")
+        return quirks | {Quirk.NO_FORCED_CHOICE} if thinks or self._own_budget else quirks
 
     @property
-    def _thinking(self) -> int:
+    def _has_own_level(self) -> bool:
+        match self._extra_body:
+            case {"thinking": {"type": "adaptive"}}:
+                return False
+        return "thinking" in self._extra_body
+
+    @property
+    def _own_budget(self) -> int:
         match self._extra_body:
             case {"thinking": {"type": "enabled", "budget_tokens": int(budget)}}:
                 return budget
         return 0
 
-    def _cap(self, quirks: Quirks) -> int:
+    def _cap(self, thinking: Thinking, quirks: Quirks) -> int:
         """Thinking counts towards the cap, so the default leaves room for it."""
-        thinks = Quirk.THINKS_UNASKED in quirks and Quirk.SMALL_CAP not in quirks
-        room = THINKING_MAX_TOKENS if thinks else DEFAULT_MAX_TOKENS + self._thinking
-        return self._max_tokens or room
+        adapts = thinking.effort or Quirk.THINKS_UNASKED in quirks_of(self.name)
+        if adapts and Quirk.SMALL_CAP not in quirks:
+            return self._max_tokens or THINKING_MAX_TOKENS
+        return self._max_tokens or DEFAULT_MAX_TOKENS + (thinking.budget or self._own_budget)
+
+    @property
+    def _samples(self) -> bool:
+        fields = {"temperature": self._temperature} | self._extra_body
+        return any(fields.get(name) is not None for name in ("temperature", "top_p", "top_k"))
 
     def _protocol_headers(self) -> dict[str, str]:
-        fields = {"temperature": self._temperature} | self._extra_body
-        samples = any(fields.get(name) is not None for name in ("temperature", "top_p", "top_k"))
-        return {"anthropic-version": VERSION_WITH_SAMPLING if samples else VERSION}
+        is_old = self._samples and not self._profile.in_google
+        return {"anthropic-version": VERSION_WITH_SAMPLING if is_old else VERSION}
 
     def _parser(self, request: Request, quirks: Quirks) -> MessagesParser:
         if not request.messages or (paused := request.messages[-1]).role != "assistant":
@@ -162,6 +170,11 @@ class AnthropicMessages(HTTPModel):
             }
             for tool in request.tools
         ]
+        if (search := request.web_search) is not None:
+            limits = {"max_uses": search.max_uses, "allowed_domains": list(search.domains)}
+            tools.append(_SEARCH | {name: limit for name, limit in limits.items() if limit})
+        level = self._level(request, quirks)
+        thinking = thinking_for(level, self.name, quirks, self._max_tokens, messages)
         cache = self._extra_body.get("cache_control") or _CACHE if self._cache else None
         # The top-level field marks the end of the conversation. A second mark after the tools and
         # the system message lets other conversations of the same agent share those.
@@ -171,17 +184,23 @@ class AnthropicMessages(HTTPModel):
             tools[-1]["cache_control"] = cache
         schema = self._output_schema(request, quirks)
         schema = schema and schemas.strict(schema, optional_fields=True)
+        output = {
+            "format": schema and {"type": "json_schema", "schema": schema},
+            "effort": thinking.effort,
+        }
+        version = VERTEX_VERSION_WITH_SAMPLING if self._samples else VERSION
         return {
-            "model": self.name,
+            **({"anthropic_version": version} if self._profile.in_google else {"model": self.name}),
             "system": system or None,
             "messages": messages,
             "stream": True,
-            "max_tokens": self._cap(quirks),
-            "temperature": self._temperature,
+            "max_tokens": self._cap(thinking, quirks),
+            "temperature": None if thinking.effort or thinking.budget else self._temperature,
+            "thinking": thinking.field,
             "tools": tools or None,
             "tool_choice": _tool_choice(request, quirks),
             "cache_control": cache,
-            "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
+            "output_config": {name: value for name, value in output.items() if value} or None,
         }
 
 
@@ -220,10 +239,6 @@ def _ended(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     return blocks or history.NOTHING
 
 
-def _text_of(blocks: list[dict[str, Any]]) -> str:
-    return "".join(block["text"] for block in blocks if block["type"] == "text")
-
-
 def _said(message: Message) -> str | list[Part]:
     if not (message.files or message.content.strip()):
         return history.NOTHING
@@ -251,7 +266,7 @@ def _content(message: Message, provider: str) -> str | list[dict[str, Any]]:
     own = history.parts_of(message, provider, "content")
     if not (own or calls):
         return message.content  # some chat templates print a list of blocks as it is
-    blocks = history.replayed(own, "tool_use", calls) if _text_of(own) == message.content else None
+    blocks = history.replayed(own, "tool_use", calls) if text_of(own) == message.content else None
     if not blocks:
         # The message is another's, or was edited. Thinking that led to calls is still demanded.
         kept = [block for block in own if block["type"] in (*history.THINKING, "compaction")]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
 import msgspec
 
 from meshflow._data.errors import ModelError
+from meshflow._data.searches import Search
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._wire.arguments import calls_from
@@ -20,6 +21,7 @@ from meshflow.models._wire.parser import (
     Piece,
     check_call_count,
     new_draft,
+    source_in,
     token_count,
 )
 from meshflow.models._wire.quirks import Quirks
@@ -33,6 +35,7 @@ _EVENTS = frozenset(
         b"message_stop",
         b"content_block_start",
         b"content_block_delta",
+        b"content_block_stop",
     }
 )
 _REASONS = {
@@ -93,6 +96,8 @@ class _Block:
     type: str
     fields: dict[str, Any]
     kind: Kind
+    offset: int
+    """The length of the reply's text before it."""
     pieces: list[str] = attrs.field(factory=list)
 
 
@@ -108,6 +113,11 @@ class MessagesParser(Parser):
         self._by_index: dict[int, _Block] = {}
         self._call_count = 0
         self._totals: dict[str, int] = {}
+        self._open_block: _Block | None = None
+        self._text_length = len(text_of(earlier))
+        self._paused = {block.get("id"): block for block in earlier if _is_search(block)}
+        self._under_way: set[str] = set()
+        """The searches that this request has begun, and that are counted while they last."""
 
     def _read(self, name: bytes, data: bytes) -> list[Piece]:
         if name == b"error":
@@ -124,6 +134,8 @@ class MessagesParser(Parser):
             return self._start(event.index, event.content_block or {})
         if type == "message_start" and isinstance(event.message, _Message):
             return self._open(event.message)
+        if type in ("content_block_stop", "message_delta", "message_stop"):
+            self._end_block()
         if type == "message_delta":
             self._read_usage(event.usage, final=True)
             self._stop(event.delta.stop_reason if event.delta else None)
@@ -150,8 +162,12 @@ class MessagesParser(Parser):
     def _start(self, index: int, fields: dict[str, Any]) -> list[Piece]:
         fields = self._keep(fields)
         start = msgspec.convert(fields, _Start)
-        self._by_index[index] = block = _Block(start.type, fields, _SHOWN.get(start.type, "call"))
+        self._end_block()
+        block = _Block(start.type, fields, _SHOWN.get(start.type, "call"), self._text_length)
+        self._by_index[index] = self._open_block = block
         self._blocks.append(block)
+        if start.type == "web_search_tool_result":
+            self._end_search(str(fields.get("tool_use_id")), fields.get("content"))
         self.is_thinking = start.type in ("thinking", "redacted_thinking")
         if start.type == "tool_use":
             self._call_count += 1
@@ -160,14 +176,49 @@ class MessagesParser(Parser):
             return [("call", start.name)] if start.name else []
         if start.type in _SHOWN and (text := fields.get(start.type)):
             block.pieces.append(text)
+            self._text_length += len(text) * (start.type == "text")
             return [(_SHOWN[start.type], text)]
         return []
+
+    def _end_block(self) -> None:
+        """A citation comes before its text, and covers that whole block."""
+        block, self._open_block = self._open_block, None
+        if block is not None and block.type == "text":
+            for cited in block.fields.get("citations") or ():
+                if isinstance(cited, dict):
+                    span = block.offset, self._text_length
+                    self._cite(source_in(cited), span, cited.get("cited_text"), is_out=True)
+        elif block is not None and _is_search(block.fields):
+            id = str(block.fields.get("id"))
+            self._note_search(Search(_queries_in(self._with_input(block)), None, id=id))
+            self._under_way.add(id)
+            self._count_searches(self.counts.get("searches", 0) + 1)
+
+    def _end_search(self, id: str, content: object) -> None:
+        begun = self._searches.get(id)
+        queries = _queries_in(self._paused.get(id, {})) if begun is None else begun.queries
+        sources = filter(None, map(source_in, content if isinstance(content, list) else ()))
+        error = str(content.get("error_code") or "failed") if isinstance(content, dict) else ""
+        self._note_search(Search(queries, list(sources), error=error, id=id))
+        change = (not error) - (id in self._under_way)  # one that fails is not billed
+        self._under_way.discard(id)
+        self._count_searches(self.counts.get("searches", 0) + change)
+
+    def _with_input(self, block: _Block) -> dict[str, Any]:
+        """Returns the fields of a block that calls a tool which the provider runs itself."""
+        if text := fix_surrogates("".join(block.pieces)):
+            with contextlib.suppress(ValueError, RecursionError):
+                block.fields |= self._keep({"input": json.loads(text)})
+                block.pieces.clear()
+        return block.fields
 
     def _extend(self, index: int, delta: _Delta) -> list[Piece]:
         if (block := self._by_index.get(index)) is None:
             raise ValueError("a delta came before the start of its block")
         if text := delta.text or delta.thinking or delta.partial_json:
             block.pieces.append(text)
+            if block.kind == "text":
+                self._text_length += len(text)
             return [(block.kind, text)]
         if delta.signature is not None:
             block.fields |= self._keep({"signature": delta.signature})
@@ -197,6 +248,11 @@ class MessagesParser(Parser):
             cache_write_tokens=self._totals.get("cache_creation_input_tokens"),
             output_tokens=self._totals.get("output_tokens"),
         )
+        if final:
+            billed = token_count(usage, "server_tool_use.web_search_requests")
+            ended = self.counts.get("searches", 0) - len(self._under_way)
+            self._count_searches(max(ended, 0) if billed is None else billed)
+            self._under_way.clear()
 
     def reply(self) -> Reply:
         if self.finish_reason == "schema_enforcement_failed":
@@ -210,14 +266,29 @@ class MessagesParser(Parser):
                 calls += calls_from(fields.get("name") or "", fields.get("id") or "", fragments)
             elif block.type in _SHOWN:
                 fields[block.type] = text
-            elif text:  # the input of a tool that the provider runs itself
-                with contextlib.suppress(ValueError, RecursionError):
-                    fields |= self._keep({"input": json.loads(text)})
+            else:
+                fields = self._with_input(block)
             # Thinking that was cut off has no signature, and is refused. Local servers sign none.
             if block.type != "thinking" or fields.get("signature") or self._call_count:
                 content.append(fields)
         plain = self.finish_reason != "pause_turn" and all(map(_is_plain, content))
-        return self._reply(calls, content=None if plain else content)
+        reply = self._reply(calls, content=None if plain else content)
+        return attrs.evolve(reply, cited_text=text_of(content)) if self._earlier else reply
+
+
+def text_of(blocks: Iterable[dict[str, Any]]) -> str:
+    return "".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def _is_search(block: dict[str, Any]) -> bool:
+    return (block.get("type"), block.get("name")) == ("server_tool_use", "web_search")
+
+
+def _queries_in(block: dict[str, Any]) -> tuple[str, ...]:
+    match block:
+        case {"input": {"query": str(query)}} if query:
+            return (query,)
+    return ()
 
 
 def _is_plain(block: dict[str, Any]) -> bool:

@@ -63,8 +63,9 @@ class LocalModel(Model):
     async def generate(self, request: Request, emit: Emit) -> Reply:
         emit.count(input_tokens=0, output_tokens=0)
         needs_tools = request.tools or request.tool_choice is not None
-        if needs_tools or request.output_schema is not None:
+        if needs_tools or request.output_schema is not None or request.web_search:
             feature = "call tools" if needs_tools else "follow an output schema"
+            feature = "search the web" if request.web_search else feature
             raise ModelError(
                 f"the local model {self.name} cannot {feature}; "
                 "use a model behind a server, such as 'ollama:NAME'"

@@ -8,6 +8,7 @@ from typing import Any
 
 from meshflow._data.files import PDF, File
 from meshflow._data.messages import Message, ToolCall
+from meshflow._data.searches import WebSearch
 from meshflow.models._base import Request
 from meshflow.models._openai.chat_parser import ChatParser
 from meshflow.models._openai.shared import OpenAIModel, function, pdf_data
@@ -36,9 +37,10 @@ class OpenAIChat(OpenAIModel):
             Without it, the variables are OpenAI's, and the host decides the form.
         base_url: Usually ends in `/v1`. Defaults to `$OPENAI_BASE_URL`, then to OpenAI's own.
         api_key: Defaults to `$OPENAI_API_KEY`, but only at OpenAI or at `$OPENAI_BASE_URL`. With
-            `""`, none is sent.
+            `""`, none is sent. A function, plain or async, is called for each request's.
         max_tokens: A cap on the reply. Reaching it gives `finish_reason="length"`.
         temperature: Sent only if set.
+        reasoning: How hard it thinks, unless its agent or the run says otherwise.
         extra_body: Fields that add to the request's, or replace them. `None` removes one.
         headers: Headers that add to the request's, or replace them.
         max_retries: Further tries after a transient failure that came before any output.
@@ -49,8 +51,7 @@ class OpenAIChat(OpenAIModel):
         require_end_marker: Turn this off for a server that ends a reply by just ending the body.
     """
 
-    _protocol = "openai-chat"
-    _path = "/chat/completions"
+    _protocol = "chat"
 
     @property
     def _carrier(self) -> Carrier:
@@ -60,12 +61,21 @@ class OpenAIChat(OpenAIModel):
         )
 
     def _parser(self, request: Request, quirks: Quirks) -> ChatParser:
-        return ChatParser(self._provider, quirks)
+        return ChatParser(self._provider, quirks, reads_cost=self._reads_cost)
 
     def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
         messages = self._history(request, quirks, self._profile.call_id)
         output = self._output_format(request, quirks)
-        tools = [{"type": "function", "function": function(tool)} for tool in request.tools]
+        tools: list[Part] = [
+            {"type": "function", "function": function(tool)} for tool in request.tools
+        ]
+        if (search := request.web_search) is not None:
+            limits = {"max_uses": search.max_uses, "allowed_domains": list(search.domains)}
+            parameters = {name: limit for name, limit in limits.items() if limit}
+            tools.append({"type": "openrouter:web_search", "parameters": parameters})
+        # Only Responses has OpenAI's highest level, unless a gateway translates.
+        is_capped = "gpt-" in self.name.lower() and not self._profile.reasoning_object
+        level = self._level(request, quirks, lacking=["max"] * is_capped)
         cap_field = self._profile.cap_field
         if Quirk.OTHER_CAP_FIELD in quirks:
             cap_field = _CAP_FIELDS[cap_field]
@@ -76,13 +86,23 @@ class OpenAIChat(OpenAIModel):
             "stream_options": None
             if Quirk.NO_STREAM_OPTIONS in quirks
             else {"include_usage": True},
-            "temperature": self._temperature,
+            "temperature": self._temperature_at(level),
+            **_reasoning(level, self._profile),
             "tools": tools or None,
             "tool_choice": _tool_choice(request.tool_choice, self._profile),
             "parallel_tool_calls": False if asks_for_one_call(request, quirks) else None,
             "response_format": output and {"type": "json_schema", "json_schema": output},
             cap_field: self._max_tokens,
         }
+
+    @property
+    def _reads_cost(self) -> bool:
+        return self._profile.reports_cost and self.price is None
+
+    def _objection_to(self, search: WebSearch) -> str:
+        objection = super()._objection_to(search)
+        has_responses = "responses" in self._profile.searches_over
+        return objection and objection + responses_advice(self.name) * has_responses
 
     def _advice(self, cause: str) -> str:
         if _POINTS_TO_RESPONSES.search(cause):
@@ -92,6 +112,14 @@ class OpenAIChat(OpenAIModel):
 
 def responses_advice(name: str) -> str:
     return f" (use OpenAIResponses({name!r}) in place of OpenAIChat)"
+
+
+def _reasoning(level: str | None, profile: Profile) -> dict[str, Any]:
+    if level == "none" and profile.thinking_switch:
+        return {"thinking": {"type": "disabled"}}
+    if level and profile.reasoning_object:
+        return {"reasoning": {"effort": level}}
+    return {"reasoning_effort": level}
 
 
 def _tool_choice(choice: str | None, profile: Profile) -> str | dict[str, Any] | None:

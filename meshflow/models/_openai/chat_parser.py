@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -12,13 +11,23 @@ import msgspec
 
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
+from meshflow._data.searches import Search
+from meshflow._data.usage import Usage
 from meshflow._util.surrogates import fix_surrogates
-from meshflow.models._base import Reply
+from meshflow.models._base import Reply, ended_by_itself
 from meshflow.models._drafts import Draft
 from meshflow.models._openai.chat_calls import Calls
-from meshflow.models._openai.shared import read_usage
+from meshflow.models._openai.shared import read_usage, reported_cost
 from meshflow.models._profiles import Quirk
-from meshflow.models._wire.parser import MAX_KEPT_CHARACTERS, MAX_REPLY_CHARACTERS, Parser, Piece
+from meshflow.models._wire.parser import (
+    MAX_KEPT_CHARACTERS,
+    MAX_REPLY_CHARACTERS,
+    Parser,
+    Piece,
+    only,
+    source_in,
+    span_in,
+)
 from meshflow.models._wire.quirks import Quirks
 from meshflow.models._wire.refusals import is_error, reported
 
@@ -33,12 +42,6 @@ _REASONS = {
     }.items()
     for word in words.split()
 }
-# Any other word means that a reply's calls may not be whole.
-_ENDED_BY_ITSELF = re.compile(
-    r"|(natural_)?stop(_sequence)?|(tool|function)_(calls?|use)|eos(_token)?|end(_turn)?"
-    r"|completed?|finished|done|null|none",
-    re.IGNORECASE,
-)
 _CUT = ("length", "content_filter")
 
 Fields = dict[str, Any]
@@ -69,6 +72,7 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning_content: str | None = None
     reasoning_details: Any = None
     tool_calls: list[_CallDelta] | None = None
+    annotations: Any = None
     extra_content: dict[str, Any] | None = None
 
 
@@ -92,26 +96,23 @@ class _Frame(msgspec.Struct, gc=False):
     error: Any = None
 
 
-_BLANK = tuple[()] | None
-
-
-def _only(shape: type[msgspec.Struct], **kept: Any) -> Any:
-    """`shape`, fitting only data in which all its other fields are absent, null or `[]`."""
-    blank = [(name, _BLANK, None) for name in shape.__struct_fields__ if name not in kept]
-    return msgspec.defstruct(shape.__name__, [*kept.items(), *blank], gc=False)
-
-
 _FRAME = msgspec.json.Decoder(_Frame)
-_TextChoice = _only(_Choice, index=Literal[0], delta=_only(_Delta, content=str))
-_TEXT_FRAME = msgspec.json.Decoder(_only(_Frame, choices=tuple[_TextChoice]))  # type: ignore[valid-type]
-_Fragment = _only(_CallDelta, index=int, function=_only(_Function, arguments=str))
-_CallChoice = _only(_Choice, index=Literal[0], delta=_only(_Delta, tool_calls=tuple[_Fragment]))  # type: ignore[valid-type]
-_CALL_FRAME = msgspec.json.Decoder(_only(_Frame, choices=tuple[_CallChoice]))  # type: ignore[valid-type]
+_TextChoice = only(_Choice, index=Literal[0], delta=only(_Delta, content=str))
+_TEXT_FRAME = msgspec.json.Decoder(only(_Frame, choices=tuple[_TextChoice]))  # type: ignore[valid-type]
+_Fragment = only(_CallDelta, index=int, function=only(_Function, arguments=str))
+_CallChoice = only(_Choice, index=Literal[0], delta=only(_Delta, tool_calls=tuple[_Fragment]))  # type: ignore[valid-type]
+_CALL_FRAME = msgspec.json.Decoder(only(_Frame, choices=tuple[_CallChoice]))  # type: ignore[valid-type]
 
 
 class ChatParser(Parser):
-    def __init__(self, provider: str, quirks: Quirks = frozenset()) -> None:
+    """With `reads_cost`, a request that has searched costs what the server says."""
+
+    def __init__(
+        self, provider: str, quirks: Quirks = frozenset(), *, reads_cost: bool = False
+    ) -> None:
         super().__init__(provider, quirks)
+        self._reads_cost = reads_cost
+        self._cost: float | None = None
         self._refused = False
         self._reasoning_content: list[str] = []
         self._reasoning: list[str] = []
@@ -162,6 +163,7 @@ class ChatParser(Parser):
         groq = frame.x_groq or _Groq()
         if usage := frame.usage or groq.usage:
             self._count(**read_usage(usage))
+            self._cost = reported_cost(usage) if self._reads_cost else None
         if frame.error or (not (frame.choices or usage) and is_error(data)):
             raise reported(data)
         if groq.error:
@@ -193,6 +195,11 @@ class ChatParser(Parser):
         if delta.tool_calls:
             for call in delta.tool_calls:
                 pieces += self._read_call(call)
+        for annotation in delta.annotations if isinstance(delta.annotations, list) else ():
+            match annotation:
+                case {"url_citation": dict() as fields}:
+                    page = self._keep(fields)
+                    self._cite(source_in(page), span_in(page), page.get("content"), is_out=False)
         if delta.extra_content:
             self._calls.add_extra_content(self._keep(delta.extra_content))
 
@@ -232,7 +239,16 @@ class ChatParser(Parser):
             call.extra_content = self._keep(delta.extra_content)
         return written
 
+    @property
+    def usage(self) -> Usage | None:
+        usage = super().usage
+        return attrs.evolve(usage, cost_usd=self._cost) if usage and usage.searches else usage
+
     def reply(self) -> Reply:
+        if self.counts.get("searches"):  # the server says neither what it asked nor what it found
+            titles = {citation.url: citation.title for citation in self._citations}
+            sources = [{"url": url, "title": title} for url, title in titles.items()]
+            self._searches[""] = Search((), sources)
         calls = [
             ToolCall(
                 call.name,
@@ -244,9 +260,7 @@ class ChatParser(Parser):
         ]
         if self._refused and self.finish_reason in ("", "stop", "tool_calls"):
             self.finish_reason = "content_filter"
-        elif calls and not (
-            self.finish_reason in _CUT or _ENDED_BY_ITSELF.fullmatch(self.finish_reason)
-        ):
+        elif calls and not (self.finish_reason in _CUT or ended_by_itself(self.finish_reason)):
             self.finish_reason = "incomplete"
         is_wanted = calls or Quirk.NEEDS_REASONING_CONTENT in self._quirks
         reasoning = fix_surrogates("".join(self._reasoning_content)) if is_wanted else ""

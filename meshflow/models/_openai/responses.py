@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import attrs
+
 from meshflow._data.errors import ModelError
 from meshflow._data.files import PDF, File, identified
 from meshflow._data.messages import Message
@@ -14,7 +16,6 @@ from meshflow.models._openai.responses_parser import ResponsesParser, text_of
 from meshflow.models._openai.shared import OpenAIModel, function, pdf_data
 from meshflow.models._profiles import Quirk
 from meshflow.models._wire import history
-from meshflow.models._wire.access import RESPONSES_PATH
 from meshflow.models._wire.files import Carrier, Part, as_parts, as_url, files_in
 from meshflow.models._wire.model import share_quirks
 from meshflow.models._wire.quirks import Quirks
@@ -30,12 +31,12 @@ class OpenAIResponses(OpenAIModel):
     Every request holds the whole conversation, and asks the server not to store it.
 
     It reads the same variables as `OpenAIChat`, and takes the same arguments: `name`, `provider`,
-    `base_url`, `api_key`, `max_tokens`, `temperature`, `extra_body`, `headers`, `max_retries`,
-    `stall_timeout`, `max_concurrency`, `price`, `http_client` and `require_end_marker`.
+    `base_url`, `api_key`, `max_tokens`, `temperature`, `reasoning`, `extra_body`, `headers`,
+    `max_retries`, `stall_timeout`, `max_concurrency`, `price`, `http_client` and
+    `require_end_marker`.
     """
 
-    _protocol = "openai-responses"
-    _path = RESPONSES_PATH
+    _protocol = "responses"
 
     @property
     def _carrier(self) -> Carrier:
@@ -51,16 +52,25 @@ class OpenAIResponses(OpenAIModel):
         output = self._output_format(request, quirks)
         # Left to itself this protocol makes a tool strict, and so all its parameters required.
         tools = [{"type": "function", **function(tool), "strict": False} for tool in request.tools]
-        asks = self._profile.ask_for_encrypted_reasoning
-        asks &= Quirk.NO_ENCRYPTED_REASONING not in quirks
+        include = ["reasoning.encrypted_content"] * self._profile.ask_for_encrypted_reasoning
+        if Quirk.NO_ENCRYPTED_REASONING in quirks:
+            include = []
+        if (search := request.web_search) is not None:
+            only = {"filters": {"allowed_domains": list(search.domains)}} if search.domains else {}
+            tools.append({"type": "web_search", **only})
+            include += ["web_search_call.action.sources"] * (Quirk.NO_SOURCES not in quirks)
+        level = self._level(request, quirks)
+        is_shown = self._asked_level(request) != "none" and Quirk.NO_SUMMARIES not in quirks
         return {
             "model": self.name,
             "input": [item for message in messages for item in _items(message, self._provider)],
             "stream": True,
             "store": False,
-            "include": ["reasoning.encrypted_content"] if asks else None,
+            "include": include or None,
             "max_output_tokens": self._max_tokens,
-            "temperature": self._temperature,
+            "temperature": self._temperature_at(level),
+            "reasoning": level and {"effort": level, **({"summary": "auto"} if is_shown else {})},
+            "max_tool_calls": search and search.max_uses,
             "tools": tools or None,
             "tool_choice": _tool_choice(request.tool_choice),
             "parallel_tool_calls": False if asks_for_one_call(request, quirks) else None,
@@ -97,30 +107,43 @@ def _file(file: File) -> Part:
 
 
 class ChatOrResponses(OpenAIChat):
-    """Speaks Chat, except for the requests that Chat is known to refuse in favour of Responses."""
+    """Speaks Chat, except for the requests that only Responses is known to do all of."""
 
     def __init__(self, name: str, **settings: Any) -> None:
         super().__init__(name, **settings)
         self._settings = settings
 
     async def generate(self, request: Request, emit: Emit) -> Reply:
-        quirk = _WITH_TOOLS if request.tools else _WITHOUT_TOOLS
-        models = self._profile.tools_need_responses
-        is_listed = request.tools and models and re.match(models, self.name, re.IGNORECASE)
-        has_pdf = self._profile.pdf_part is None and any(
-            identified(file).media_type == PDF for file in files_in(request.messages)
-        )
-        if not (is_listed or has_pdf or quirk in self._learnt):
-            try:
-                return await super().generate(request, emit)
-            except ModelError as error:
-                if error.status_code is None or not str(error).endswith(
-                    responses_advice(self.name)
-                ):
-                    raise
-        responses = OpenAIResponses(self.name, **self._settings)
-        share_quirks(responses)
-        reply = await responses.generate(request, emit)
-        if not has_pdf:
-            self._learnt.add(quirk)
+        if self._needs_responses(request):
+            return await self._responses().generate(request, emit)
+        try:
+            return await super().generate(request, emit)
+        except ModelError as error:
+            if error.status_code is None or not str(error).endswith(responses_advice(self.name)):
+                raise
+        reply = await self._responses().generate(request, emit)
+        self._learnt.add(_WITH_TOOLS if request.tools else _WITHOUT_TOOLS)
         return reply
+
+    def body(self, request: Request) -> dict[str, Any]:
+        is_moved = self._needs_responses(request)
+        return self._responses().body(request) if is_moved else super().body(request)
+
+    def _responses(self) -> OpenAIResponses:
+        share_quirks(responses := OpenAIResponses(self.name, **self._settings))
+        return responses
+
+    def _needs_responses(self, request: Request) -> bool:
+        profile, models = self._profile, self._profile.tools_need_responses
+        if (_WITH_TOOLS if request.tools else _WITHOUT_TOOLS) in self._learnt:
+            return True
+        if request.tools and models and re.match(models, self.name, re.IGNORECASE):
+            return True
+        if request.web_search and "chat" not in profile.searches_over:
+            return "responses" in profile.searches_over
+        if profile.openai_reasoning and (asked := request.reasoning or self._reasoning):
+            level = self._level(attrs.evolve(request, reasoning=asked), frozenset())
+            if level not in (None, "none"):
+                return True
+        files = () if profile.pdf_part else files_in(request.messages)
+        return any(identified(file).media_type == PDF for file in files)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall
+from meshflow._data.searches import Search
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
 from meshflow.models._openai.shared import read_usage
@@ -20,6 +21,8 @@ from meshflow.models._wire.parser import (
     Piece,
     check_call_count,
     new_draft,
+    source_in,
+    span_in,
     token_count,
 )
 from meshflow.models._wire.quirks import Quirks
@@ -44,17 +47,25 @@ class _Event(msgspec.Struct, gc=False):
     response: Any = None
     summary_index: Any = None
     item_id: Any = None
+    annotation: Any = None
 
 
 class _Part(msgspec.Struct, gc=False):
     text: str | None = None
     refusal: str | None = None
+    annotations: Any = None
 
 
 class _Call(msgspec.Struct, gc=False):
     call_id: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
+
+
+class _Action(msgspec.Struct, gc=False):
+    query: str | None = None
+    queries: list[str] | None = None
+    sources: list[Any] | None = None
 
 
 class _Details(msgspec.Struct, gc=False):
@@ -66,6 +77,7 @@ class _Response(msgspec.Struct, gc=False):
     output: list[dict[str, Any]] | None = None
     incomplete_details: _Details | None = None
     usage: Any = None
+    tool_usage: Any = None
     error: Any = None
 
 
@@ -90,7 +102,9 @@ class ResponsesParser(Parser):
         self._drafts: dict[str, Kind] = {}
         """By the ids of their items."""
         self._latest_draft: Kind = "call"
-        self._spoke = self._refused = False
+        self._refused = self._has_annotation_events = False
+        self._part_start = 0
+        """Where the part that is being written begins in the reply's text."""
 
     def _read(self, name: bytes, data: bytes) -> list[Piece]:
         if name == b"error":
@@ -107,7 +121,8 @@ class ResponsesParser(Parser):
             if kind == "call":
                 item_id = event.item_id if isinstance(event.item_id, str) else ""
                 return [(self._drafts.get(item_id, self._latest_draft), event.delta)]
-            self._spoke |= kind == "text"
+            if kind == "text":
+                self._text_length += len(event.delta)
             self._refused |= type == "response.refusal.delta"
             return [(kind, event.delta)]
         if not type.startswith("response.") and is_error(data):
@@ -118,6 +133,12 @@ class ResponsesParser(Parser):
             if _object(event.item).get("type") == "function_call":
                 self._begin_call(event.item)
             self.is_thinking = event.item.get("type") == "reasoning"
+            self._part_start = self._text_length
+        elif type == "response.content_part.added":
+            self._part_start = self._text_length
+        elif type == "response.output_text.annotation.added":
+            self._has_annotation_events = True
+            self._annotate(self._keep(_object(event.annotation)), self._part_start)
         elif type == "response.output_item.done":
             self._take(_object(event.item))
         elif type in _ENDINGS:
@@ -130,6 +151,25 @@ class ResponsesParser(Parser):
         self._latest_draft = new_draft(item.get("name"), item.get("call_id"))
         if isinstance(item_id := item.get("id"), str) and item_id:
             self._drafts[item_id] = self._latest_draft
+
+    def _annotate(self, annotation: object, offset: int) -> None:
+        if isinstance(annotation, dict) and annotation.get("type") == "url_citation":
+            span = span_in(annotation, offset)
+            is_out = span is not None and span[1] <= self._text_length
+            self._cite(source_in(annotation), span, is_out=is_out)
+
+    def _read_search(self, item: dict[str, Any]) -> None:
+        """Only a finished item says whether the model searched, or just opened a page."""
+        action = item.get("action") or {"type": "search"}
+        id = str(item.get("id") or len(self._items))
+        if _object(action).get("type") != "search" or id in self._searches:
+            return
+        asked = msgspec.convert(action, _Action)
+        queries = filter(None, asked.queries or [asked.query or ""])
+        sources = filter(None, map(source_in, asked.sources or ()))
+        error = "the search failed" if item.get("status") == "failed" else ""
+        self._note_search(Search(queries, list(sources), error=error, id=id))
+        self._count_searches(self.counts.get("searches", 0) + (not error))
 
     def _take(self, item: dict[str, Any]) -> None:
         if item.get("type") == "function_call":
@@ -145,7 +185,9 @@ class ResponsesParser(Parser):
             item.get("type") != "reasoning" or item.get("encrypted_content") or item.get("content")
         ):
             text_of([item])  # refuses a malformed message now, and not in the next request
-            self._items.append(self._keep(item))
+            self._items.append(item := self._keep(item))
+            if item.get("type") == "web_search_call":
+                self._read_search(item)
 
     def _end(self, type: str, response: _Response) -> list[Piece]:
         self._count(**read_usage(response.usage))
@@ -161,6 +203,8 @@ class ResponsesParser(Parser):
             self._items, self._calls = [], []
             for item in output:
                 self._take(item)
+        if (billed := token_count(response.tool_usage, "web_search.num_requests")) is not None:
+            self._count_searches(billed)
 
         if type == "response.incomplete" or response.status == "incomplete":
             reason = (response.incomplete_details or _Details()).reason or "incomplete"
@@ -173,7 +217,7 @@ class ResponsesParser(Parser):
         else:
             self.finish_reason = "content_filter" if self._refused else "stop"
         self.ended = True
-        unspoken = "" if self._spoke else text_of(self._items)
+        unspoken = "" if self._text_length or self._halves else text_of(self._items)
         return [("text", unspoken)] if unspoken else []
 
     def reply(self) -> Reply:
@@ -181,6 +225,11 @@ class ResponsesParser(Parser):
             raise reported(b"")
         if self._calls_begun > len(self._calls) and self.finish_reason in ("", "stop"):
             raise ModelError("the reply has a tool call that was never finished", retryable=True)
+        offset = 0
+        for part in () if self._has_annotation_events else _parts_in(self._items):
+            for annotation in part.annotations if isinstance(part.annotations, list) else ():
+                self._annotate(annotation, offset)
+            offset += len(part.text or part.refusal or "")
         items = list(self._items)
         while items and items[-1].get("type") == "reasoning":
             items.pop()  # it is refused without the item that it led to
@@ -192,12 +241,13 @@ class ResponsesParser(Parser):
 
 
 def text_of(items: Iterable[dict[str, Any]]) -> str:
-    return "".join(
-        part.text or part.refusal or ""
-        for item in items
-        if item.get("type") == "message"
-        for part in msgspec.convert(item.get("content") or [], list[_Part])
-    )
+    return "".join(part.text or part.refusal or "" for part in _parts_in(items))
+
+
+def _parts_in(items: Iterable[dict[str, Any]]) -> Iterator[_Part]:
+    for item in items:
+        if item.get("type") == "message":
+            yield from msgspec.convert(item.get("content") or [], list[_Part])
 
 
 def _object(item: object) -> dict[str, Any]:

@@ -31,10 +31,22 @@ _REASONING = (
     "completion_tokens_details.reasoning_tokens",
     "output_tokens_details.reasoning_tokens",
 )
+_SEARCHES = ("server_tool_use_details.web_search_requests", "server_tool_use.web_search_requests")
 
 
 class OpenAIModel(HTTPModel):
     _default_provider = "openai"
+
+    @property
+    def _has_own_level(self) -> bool:
+        match self._extra_body:
+            case {"reasoning": {"effort": _} | {"max_tokens": _} | {"enabled": _}}:
+                return True
+        return not self._extra_body.keys().isdisjoint(("reasoning_effort", "thinking"))
+
+    def _temperature_at(self, level: str | None) -> float | None:
+        is_refused = self._profile.openai_reasoning and level not in (None, "none")
+        return None if is_refused else self._temperature
 
     def _output_format(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:
         if (schema := self._output_schema(request, quirks)) is None:
@@ -77,4 +89,13 @@ def read_usage(usage: object) -> dict[str, int | None]:
         "output_tokens": output,
         "cached_tokens": cached,
         "cache_write_tokens": written,
+        "searches": token_count(usage, *_SEARCHES),
     }
+
+
+def reported_cost(usage: object) -> float | None:
+    """Returns OpenRouter's figure. With the user's own key there, that is only a fee."""
+    match usage:
+        case {"cost": int(cost) | float(cost), **rest} if 0 <= cost < 2**40:
+            return None if rest.get("is_byok") else float(cost)
+    return None

@@ -5,54 +5,45 @@ Only the provider sees them. Approvers, middleware, chunks and messages have a t
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import TypeVar
 
 import attrs
 
 from meshflow._data.messages import Message, ToolSpec
 from meshflow._util.schemas.key_aliases import with_aliases, with_keys_renamed
-from meshflow.models._base import Emit, Reply, Request
-from meshflow.models._calling import without_drafts
+from meshflow.models._base import Reply, Request
 
-M = TypeVar("M")
 Caller = TypeVar("Caller", Message, Reply)
 
 _accepted = weakref.WeakValueDictionary[int, ToolSpec]()
 """By `id`, the tools that need no aliases, so that no later request reads their schemas."""
 
 
-def with_accepted_keys(
-    generate: Callable[[M, Request, Emit], Awaitable[Reply]],
-) -> Callable[[M, Request, Emit], Coroutine[Any, Any, Reply]]:
-    """For the `generate` of any protocol, since a gateway may pass a request on to Claude."""
+def with_accepted_keys(request: Request) -> tuple[Request, dict[str, dict[str, str]]]:
+    """Returns `request` with aliases, and by tool the key that each stands for.
 
-    @functools.wraps(generate)
-    async def translated(self: M, request: Request, emit: Emit) -> Reply:
-        tools, there, back = list(request.tools), {}, {}
-        for position, tool in enumerate(request.tools):
-            if id(tool) in _accepted:
-                continue
-            parameters, aliases = with_aliases(tool.parameters)
-            if aliases:
-                tools[position] = attrs.evolve(tool, parameters=parameters)
-                there[tool.name] = aliases
-                back[tool.name] = {alias: key for key, alias in aliases.items()}
-            else:
-                _accepted[id(tool)] = tool
-        if not there:
-            return await generate(self, request, emit)
-        messages = tuple(_renamed(message, there) for message in request.messages)
-        request = attrs.evolve(request, messages=messages, tools=tuple(tools))
-        # The pieces of a call's arguments would show the aliases.
-        return _renamed(await generate(self, request, without_drafts(emit)), back)
-
-    return translated
+    Every protocol needs this, since a gateway may pass a request on to Claude.
+    """
+    tools, there, back = list(request.tools), {}, {}
+    for position, tool in enumerate(request.tools):
+        if id(tool) in _accepted:
+            continue
+        parameters, aliases = with_aliases(tool.parameters)
+        if aliases:
+            tools[position] = attrs.evolve(tool, parameters=parameters)
+            there[tool.name] = aliases
+            back[tool.name] = {alias: key for key, alias in aliases.items()}
+        else:
+            _accepted[id(tool)] = tool
+    if not there:
+        return request, back
+    messages = tuple(renamed(message, there) for message in request.messages)
+    return attrs.evolve(request, messages=messages, tools=tuple(tools)), back
 
 
-def _renamed(caller: Caller, names: Mapping[str, Mapping[str, str]]) -> Caller:
+def renamed(caller: Caller, names: Mapping[str, Mapping[str, str]]) -> Caller:
     """`names` has the new name of each key, by tool."""
     calls = [
         attrs.evolve(call, arguments=with_keys_renamed(call.arguments, names[call.name]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import json
 import weakref
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from typing import Any, ClassVar
 
 import anyio
@@ -15,26 +15,29 @@ import httpx2
 from meshflow._data.errors import ModelError
 from meshflow._data.marks import marked
 from meshflow._data.messages import Message
-from meshflow._data.usage import Price, Usage
+from meshflow._data.searches import WebSearch
+from meshflow._data.usage import Price, Usage, cost_at
 from meshflow._http.headers import checked_headers
 from meshflow._http.pool import Pool
 from meshflow._http.proxies import proxy_for
 from meshflow._http.transport import Exchange
 from meshflow._util import checks
 from meshflow._util.environment import tidy
-from meshflow.models._base import Emit, Reply, Request
+from meshflow.models._base import Emit, Reply, Request, checked_level
 from meshflow.models._billing import Billing, RemoteModel
-from meshflow.models._calling import current_payer, withdraw_wrapper
-from meshflow.models._profiles import Quirk, quirks_of
+from meshflow.models._calling import current_payer, withdraw_wrapper, without_drafts
+from meshflow.models._profiles import Protocol, Quirk, profile_at, quirks_of
 from meshflow.models._wire import history, ollama
 from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
 from meshflow.models._wire.files import Carrier
-from meshflow.models._wire.keys import with_accepted_keys
+from meshflow.models._wire.keys import renamed, with_accepted_keys
 from meshflow.models._wire.parser import Parser
 from meshflow.models._wire.prices import ListPrice
 from meshflow.models._wire.quirks import Quirks, learnt_by_string, no_schema_like
+from meshflow.models._wire.reasoning import nearest_level
 from meshflow.models._wire.sender import Sender
+from meshflow.models._wire.tokens import KeyFunction, authorizer
 from meshflow.models._wire.tool_choice import check_choice, choice_in_words
 
 # All other waiting is the stall timeout's business.
@@ -46,13 +49,26 @@ _HEADERS = {
     "content-type": "application/json",
     "user-agent": "meshflow",
 }
+_STORED_NAMES = {
+    "chat": "openai-chat",
+    "responses": "openai-responses",
+    "messages": "anthropic-messages",
+    "gemini": "gemini",
+}
+
+_MERGED_OBJECTS = (
+    *("output_config", "text", "stream_options", "reasoning"),
+    *("generationConfig", "thinkingConfig", "toolConfig", "functionCallingConfig"),
+)
+
+MAX_PAUSES = 20
 
 
 class HTTPModel(RemoteModel):
-    """A protocol supplies its path, a request body and a `Parser`."""
+    """A protocol supplies a request body and a `Parser`."""
 
-    _protocol: ClassVar[str]
-    _path: ClassVar[str]
+    _protocol: ClassVar[Protocol]
+    _query: ClassVar[tuple[tuple[str, str], ...]] = ()
     _default_provider: ClassVar[str]
     """The one that defines the protocol."""
 
@@ -62,9 +78,10 @@ class HTTPModel(RemoteModel):
         *,
         provider: str | None = None,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: str | KeyFunction | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
+        reasoning: str | None = None,
         extra_body: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         max_retries: int = 2,
@@ -86,7 +103,7 @@ class HTTPModel(RemoteModel):
             raise ValueError("stall_timeout must be more than zero, or None for no limit")
         for label, value, kind in (
             ("base_url", base_url, str),
-            ("api_key", api_key, str),
+            ("api_key", None if callable(api_key) else api_key, str),
             ("extra_body", extra_body, Mapping),
             ("headers", headers, Mapping),
             ("price", price, Price),
@@ -99,14 +116,21 @@ class HTTPModel(RemoteModel):
         self._max_tokens = max_tokens
         self._temperature = temperature
         self._extra_body = _json_copy(extra_body or {})
-        base_url, api_key = base_url and tidy(base_url), api_key and tidy(api_key)
-        access = Access.find(provider, self._default_provider, base_url, self._path)
-        self._profile, self._url = access.profile, access.url
-        self._list_price = ListPrice(self.name, self._url)
-        credentials = access.credentials(api_key, headers := headers or {})
+        self._reasoning = checked_level(reasoning)
+        base_url = base_url and tidy(base_url)
+        access = Access.find(provider, self._default_provider, base_url, self._protocol, self.name)
+        self._profile, self._url, self._path = access.profile, access.url, access.path
+        if self._query:
+            self._url = self._url.copy_merge_params(self._query)
+        price_list = self._profile.price_list and profile_at(self._url.host).price_list
+        self._list_price = ListPrice(self.name, self._url, price_list)
+        headers = headers or {}
+        key = "" if callable(api_key) else api_key and tidy(api_key)
+        credentials = access.credentials(key, headers)
         self._headers = checked_headers(_HEADERS, self._protocol_headers(), credentials, headers)
-        self._missing_key = access.missing_key(self._headers)
-        self._advice_on_key = access.advice_on_key(self._headers)
+        self._authorize = authorizer(access, api_key, headers, self.name)
+        self._missing_key = None if self._authorize else access.missing_key(self._headers)
+        self._advice_on_key = "" if self._authorize else access.advice_on_key(self._headers)
         self._max_retries = max_retries
         self._stall_timeout = stall_timeout
         self._max_concurrency = max_concurrency
@@ -133,8 +157,44 @@ class HTTPModel(RemoteModel):
     def _carrier(self) -> Carrier:
         """Which files the protocol can send to this server."""
 
-    def _known_quirks(self) -> set[str]:
-        return {*self._profile.quirks, *quirks_of(self.name)}
+    @property
+    @abc.abstractmethod
+    def _has_own_level(self) -> bool:
+        """Whether `extra_body` says how hard the model is to think."""
+
+    def _rest_of(self, request: Request, reply: Reply) -> Request | None:
+        """If the server has only paused `reply`, this returns the request that goes on with it."""
+        return None
+
+    def _objection_to(self, search: WebSearch) -> str:
+        """Why this model cannot make that search, if it cannot."""
+        if self._protocol in self._profile.searches_over:
+            return ""
+        return f"its provider has no web search on the protocol of {type(self).__name__}"
+
+    def _asked_level(self, request: Request) -> str | None:
+        return None if request.reasoning is None or self._has_own_level else request.reasoning
+
+    def _level(self, request: Request, quirks: Quirks, lacking: Collection[str] = ()) -> str | None:
+        """The provider's word for how hard to think, unless that is among `lacking`."""
+        asked = self._asked_level(request)
+        return nearest_level(asked, self.name, self._profile, quirks, lacking=lacking)
+
+    def _known_quirks(self, request: Request) -> set[str]:
+        thinks = [Quirk.THINKS_UNASKED] * (self._asked_level(request) not in (None, "none"))
+        return {*self._profile.quirks, *quirks_of(self.name), *thinks}
+
+    @property
+    def _takes_any_order(self) -> bool:
+        return self._profile.any_order
+
+    @property
+    def _takes_schemas_with_tools(self) -> bool:
+        return self._profile.schemas_with_tools
+
+    @property
+    def _reads_cost(self) -> bool:
+        return False
 
     def _protocol_headers(self) -> dict[str, str]:
         return {}
@@ -150,7 +210,7 @@ class HTTPModel(RemoteModel):
             messages,
             self._provider,
             call_id=call_id,
-            any_order=self._profile.any_order,
+            any_order=self._takes_any_order,
             drop_signed_reasoning=Quirk.DROP_SIGNED_REASONING in quirks,
             files_in_results=carrier.in_results,
         )
@@ -160,7 +220,7 @@ class HTTPModel(RemoteModel):
         if (schema := request.output_schema) is None:
             return None
         # Most servers enforce it with a grammar, which leaves the model no way to call a tool.
-        if request.tools and not self._profile.schemas_with_tools:
+        if (request.tools or request.web_search) and not self._takes_schemas_with_tools:
             return None
         is_refused = Quirk.NO_SCHEMA in quirks or (quirks and no_schema_like(schema) in quirks)
         return None if is_refused else schema
@@ -168,25 +228,50 @@ class HTTPModel(RemoteModel):
     def _billing(self) -> Billing:
         name = self._profile.telemetry_name or self._default_provider
         port = self._url.port or (443 if self._url.scheme == "https" else 80)
-        return Billing(self.name, self._cost, name, (self._url.host, port))
+        return Billing(self.name, self._cost, name, (self._url.host, port), self._reads_cost)
 
     def _cost(self, usage: Usage) -> float | None:
-        return self._list_price.cost(usage) if self.price is None else self.price.cost(usage)
+        return self._list_price.cost(usage) if self.price is None else cost_at(self.price, usage)
 
     @property
     def _provider(self) -> str:
         """The key of this server's opaque data. It is stored with messages, so it is a format."""
-        return f"{self._protocol}:{self._url.netloc.decode()}"
+        return f"{_STORED_NAMES[self._protocol]}:{self._url.netloc.decode()}"
 
     @property
     def _origin(self) -> str:
         """The part of the URL that cannot hold a secret."""
         return f"{self._url.scheme}://{self._url.netloc.decode()}"
 
-    @with_accepted_keys
-    async def generate(self, request: Request, emit: Emit) -> Reply:
-        withdraw_wrapper()
+    def body(self, request: Request) -> dict[str, Any]:
+        """Returns the JSON that would be sent for `request`. Nothing is sent, and it has no key."""
+        request, _ = self._checked(checks.instance("request", request, Request))
+        quirks = frozenset(self._learnt | self._known_quirks(request))
+        return dict(json.loads(self._outgoing(request, quirks).content))
+
+    def _checked(self, request: Request) -> tuple[Request, dict[str, dict[str, str]]]:
         check_choice(request, self.name)
+        if request.web_search and (objection := self._objection_to(request.web_search)):
+            raise ModelError(f"model {self.name!r} cannot be given this WebSearch: {objection}")
+        if request.reasoning is None and self._reasoning is not None:
+            request = attrs.evolve(request, reasoning=self._reasoning)
+        return with_accepted_keys(request)
+
+    async def generate(self, request: Request, emit: Emit) -> Reply:
+        """Write one reply through `emit`, in more than one request if the server pauses it."""
+        withdraw_wrapper()
+        request, own_keys = self._checked(request)
+        if own_keys:  # the pieces of a call's arguments would show the aliases
+            emit = without_drafts(emit)
+        reply, pauses = await self._generate(request, emit), 0
+        while (rest := self._rest_of(request, reply)) is not None:
+            if (pauses := pauses + 1) > MAX_PAUSES:
+                paused = f"paused its turn more than {MAX_PAUSES} times"
+                raise ModelError(f"model {self.name!r} {paused}")
+            reply = _joined(reply, await self._generate(rest, emit))
+        return renamed(reply, own_keys) if own_keys else reply
+
+    async def _generate(self, request: Request, emit: Emit) -> Reply:
         if self._missing_key is not None and self._http_client is None:
             message = f"model {self.name!r} needs an API key: {self._missing_key}"
             raise ModelError(message, code="auth")
@@ -204,36 +289,41 @@ class HTTPModel(RemoteModel):
     ) -> Awaitable[Reply]:
         if self._profile.skips_unseen:
             return self._reply_of_ollama(source, request, emit)
-        return self._sender(source).reply(request, emit)
+        return self._sender(source, request).reply(request, emit)
 
     async def _reply_of_ollama(
         self, source: Pool | httpx2.AsyncClient, request: Request, emit: Emit
     ) -> Reply:
-        def ask(route: str, body: dict[str, Any]) -> Awaitable[ollama.Answer]:
+        async def ask(route: str, body: dict[str, Any]) -> ollama.Answer:
             post = self._post(ollama.url_of(route, self._url, self._path), body)
+            if self._authorize is not None:
+                await self._authorize(post)
             exchange = Exchange(source, self._proxy, reuse=False)
-            return ollama.answer_to(post, exchange, self._stall_timeout)
+            return await ollama.answer_to(post, exchange, self._stall_timeout)
 
         request = await ollama.without_unseen_images(ask, self.name, request)
         if not ollama.may_shorten(self.name, request):
-            return await self._sender(source).reply(request, emit)
-        messages = self._history(request, frozenset(self._learnt | self._known_quirks()), ".+")
+            return await self._sender(source, request).reply(request, emit)
+        messages = self._history(
+            request, frozenset(self._learnt | self._known_quirks(request)), ".+"
+        )
         fits = await ollama.check_length(ask, self.name, messages, request.tools)
-        reply = await self._sender(source).reply(request, emit)
+        reply = await self._sender(source, request).reply(request, emit)
         if not fits and reply.usage and ollama.was_shortened(messages, reply.usage):
             raise ollama.too_long(self.name)
         return reply
 
-    def _sender(self, source: Pool | httpx2.AsyncClient) -> Sender:
+    def _sender(self, source: Pool | httpx2.AsyncClient, request: Request) -> Sender:
         return Sender(
             source=source,
             proxy=self._proxy,
             origin=self._origin,
             billing=self._billing(),
             build=self._outgoing,
+            authorize=self._authorize,
             new_parser=self._parser,
             profile=self._profile,
-            known=self._known_quirks(),
+            known=self._known_quirks(request),
             learnt=self._learnt,
             advice=self._advice,
             advice_on_key=self._advice_on_key,
@@ -274,10 +364,29 @@ def share_quirks(model: HTTPModel) -> None:
     model._learnt = learnt_by_string(str(model._url), model.name)
 
 
+def _joined(first: Reply, rest: Reply) -> Reply:
+    """The parser of the rest has put the first part into its opaque data and its offsets."""
+    calls = (*first.tool_calls, *rest.tool_calls)
+    return attrs.evolve(
+        rest,
+        tool_calls=calls,
+        finish_reason="tool_calls"
+        if calls and rest.finish_reason == "stop"
+        else rest.finish_reason,
+        usage=first.usage and rest.usage and first.usage + rest.usage,
+        citations=(*first.citations, *rest.citations),
+        searches={search.id: search for search in (*first.searches, *rest.searches)}.values(),
+    )
+
+
 def _merged(name: str, ours: Any, extra: Any) -> Any:
     """A field of `extra_body` must not cost the agent its tools, its schema or its usage."""
-    if isinstance(extra, dict) and name in ("output_config", "text", "stream_options"):
-        return (ours or {}) | extra
+    if isinstance(extra, dict) and name in _MERGED_OBJECTS:
+        ours = ours or {}
+        return ours | {
+            key: _merged(key, ours.get(key), value) if key in _MERGED_OBJECTS else value
+            for key, value in extra.items()
+        }
     if isinstance(extra, list) and name in ("include", "tools"):
         replaced = list(map(_identity, extra))
         return [*(each for each in ours or () if _identity(each) not in replaced), *extra] or None
@@ -288,6 +397,10 @@ def _identity(item: Any) -> object:
     match item:
         case {"function": {"name": name}} | {"name": name}:
             return name
+        case {"type": "web_search" | "openrouter:web_search" as kind}:
+            return kind
+        case {"googleSearch": _}:
+            return "googleSearch"
     return item
 
 

@@ -9,8 +9,10 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from meshflow._data.citations import Citation, is_web_address
 from meshflow._data.errors import ModelError
 from meshflow._data.messages import ToolCall, as_received
+from meshflow._data.searches import Search
 from meshflow._data.usage import Usage
 from meshflow._util.surrogates import fix_surrogates
 from meshflow.models._base import Reply
@@ -23,6 +25,7 @@ T = TypeVar("T")
 
 MAX_REPLY_CHARACTERS = 4 * 2**20
 MAX_TOOL_CALLS = 1000
+MAX_CITATIONS = 10_000
 MAX_KEPT_CHARACTERS = 8 * 2**20
 MAX_KEPT_VALUES = 200_000
 MAX_DEPTH = 64
@@ -33,6 +36,9 @@ REASONING_RESTARTS = "reasoning_restarts"
 Kind = Literal["text", "reasoning", "call"] | Draft
 Piece = tuple[Kind, str]
 """Some output. That of a `Draft` is arguments, and any other of a `call` is not shown."""
+Span = tuple[int, int]
+
+_BLANK = tuple[()] | None
 
 
 class Parser(abc.ABC):
@@ -51,6 +57,12 @@ class Parser(abc.ABC):
         """The provider's latest totals, by their names in `Usage`."""
         self.recounted = False
         """Set when `counts` changes, and cleared by whoever passes them on."""
+        self.found: list[Search | Citation] = []
+        """What readers may be shown at once. Whoever passes it on clears this."""
+        self._citations: list[Citation] = []
+        self._searches: dict[str, Search] = {}
+        self._text_length = 0
+        """A parser that needs the length of the text so far adds each piece's to this."""
         self._provider = provider
         self._quirks = quirks
         self._size = self._kept_characters = self._kept_values = 0
@@ -101,6 +113,7 @@ class Parser(abc.ABC):
             output_tokens=counts["output_tokens"],
             cached_tokens=counts.get("cached_tokens", 0),
             cache_write_tokens=counts.get("cache_write_tokens", 0),
+            searches=counts.get("searches", 0),
         )
 
     def _count(self, **totals: int | None) -> None:
@@ -108,6 +121,30 @@ class Parser(abc.ABC):
         if any(known.values()):  # all zeros is how some servers say that they do not know
             self.counts.update(known)
             self.recounted = True
+
+    def _count_searches(self, count: int) -> None:
+        if count != self.counts.get("searches", 0):
+            self.counts["searches"], self.recounted = count, True
+
+    def _note_search(self, search: Search) -> None:
+        self._searches[search.id] = search
+        check_call_count(len(self._searches))
+        self.found.append(search)
+
+    def _cite(
+        self, source: dict[str, str] | None, span: Span | None, quote: object = "", *, is_out: bool
+    ) -> None:
+        """`is_out` says that its text has been passed on, so that it may follow at once."""
+        if source is None:
+            return
+        is_placed = span is not None and 0 <= span[0] < span[1] and not self._think.has_thought
+        start, end = span if span and is_placed else (None, None)
+        words = fix_surrogates(quote) if isinstance(quote, str) else ""
+        citation = Citation(source["url"], source["title"], start, end, words)
+        self._citations.append(citation)
+        self.found += [citation] * is_out
+        if len(self._citations) > MAX_CITATIONS:
+            raise ModelError(f"the reply has more than {MAX_CITATIONS:,} citations")
 
     def _keep(self, opaque: dict[str, Any]) -> dict[str, Any]:
         """A copy of `opaque` that is safe to store, and counts towards the limits."""
@@ -141,6 +178,8 @@ class Parser(abc.ABC):
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             usage=self.usage,
             opaque=self._opaque(**kept),
+            citations=self._citations,
+            searches=self._searches.values(),
         )
 
     def _decode(self, decoder: msgspec.json.Decoder[T], data: bytes) -> T:
@@ -161,11 +200,12 @@ class Parser(abc.ABC):
     def _pair_surrogates(self, pieces: list[Piece]) -> list[Piece]:
         whole: list[Piece] = []
         for kind, text in pieces:
-            text = self._halves.pop(kind, "") + text
+            length, text = len(text), self._halves.pop(kind, "") + text
             if "\ud800" <= text[-1] <= "\udbff":
                 text, self._halves[kind] = text[:-1], text[-1]
-            if text:
-                whole.append((kind, fix_surrogates(text)))
+            if text := fix_surrogates(text):
+                whole.append((kind, text))
+            self._text_length += (len(text) - length) * (kind == "text")
         return whole
 
 
@@ -174,6 +214,33 @@ def new_draft(name: object, id: object) -> Kind:
     if not (name and isinstance(name, str)):
         return "call"
     return Draft(fix_surrogates(name), fix_surrogates(id) if isinstance(id, str) else "")
+
+
+def only(shape: type[msgspec.Struct], **kept: Any) -> Any:
+    """`shape`, fitting only data in which all its other fields are absent, null or `[]`.
+
+    Each of `kept` is a field's type, or its type and its default.
+    """
+    given: list[Any] = [(k, *v) if isinstance(v, tuple) else (k, v) for k, v in kept.items()]
+    blank = [(name, _BLANK, None) for name in shape.__struct_fields__ if name not in kept]
+    names = dict(zip(shape.__struct_fields__, shape.__struct_encode_fields__, strict=True))
+    return msgspec.defstruct(shape.__name__, [*given, *blank], kw_only=True, rename=names, gc=False)
+
+
+def source_in(fields: object, key: str = "url") -> dict[str, str] | None:
+    """Returns the `url` and the `title` of the web page that a provider's object names, if any."""
+    if not (isinstance(fields, dict) and isinstance(url := fields.get(key), str)):
+        return None
+    title = fix_surrogates(title) if isinstance(title := fields.get("title"), str) else ""
+    return {"url": fix_surrogates(url), "title": title} if is_web_address(url) else None
+
+
+def span_in(fields: dict[str, Any], offset: int = 0) -> Span | None:
+    """Returns that of one of OpenAI's annotations, whose text begins at `offset`."""
+    match fields:
+        case {"start_index": int(start), "end_index": int(end)} if start >= 0:
+            return offset + start, offset + end
+    return None
 
 
 def token_count(usage: object, *paths: str) -> int | None:

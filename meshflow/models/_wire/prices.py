@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import re
+from decimal import Decimal
 
 import anyio.to_thread
 import httpx2
@@ -13,11 +14,15 @@ from meshflow._data.usage import Usage
 
 
 class ListPrice:
-    """What the provider at `url` charges for the model `name`, as far as that is known."""
+    """What the provider at `url` charges for the model `name`, as far as that is known.
+
+    `price_list` names that provider, if the data does not know it by its address.
+    """
 
     _loaded = False
 
-    def __init__(self, name: str, url: httpx2.URL) -> None:
+    def __init__(self, name: str, url: httpx2.URL, price_list: str = "") -> None:
+        self._price_list = price_list
         self._name = name
         self._origin = f"{url.scheme}://{url.host}"
         self._path = url.path
@@ -43,17 +48,24 @@ class ListPrice:
         )
         url = self._origin + self._path
         try:
-            price = genai_prices.calc_price(counts, self._name, provider_api_url=url)
+            if self._price_list:
+                price = genai_prices.calc_price(counts, self._name, provider_id=self._price_list)
+            else:
+                price = genai_prices.calc_price(counts, self._name, provider_api_url=url)
         except LookupError:
             return None
         finally:
             ListPrice._loaded = True
         # The patterns match a prefix, so HOST.example.org would pass for HOST.
         match = re.match(price.provider.api_pattern, url)
-        if match is None or not re.fullmatch(r"\w*", self._origin[match.end() :]):
+        if not (self._price_list or (match and re.fullmatch(r"\w*", self._origin[match.end() :]))):
+            return None
+        search = getattr(price.model_price, "web_searches_kcount", None)
+        if usage.searches and not isinstance(search, Decimal):
             return None
         # A fee for each request is not due on a refusal, nor part of the rate for output.
-        return float(price.total_price if usage.input_tokens else price.output_price)
+        tokens = price.total_price if usage.input_tokens else price.output_price
+        return float(tokens + (search * usage.searches / 1000 if search and usage.searches else 0))
 
 
 @functools.cache

@@ -14,12 +14,15 @@ from meshflow.models._profiles import Profile, Quirk
 MAX_REMEMBERED = 256
 
 Quirks = frozenset[str]
-"""Each is a `Quirk`, comes from `no_schema_like`, or is a choice of `ChatOrResponses`."""
+"""Each is a `Quirk`, a refused schema or level of reasoning, or a choice of `ChatOrResponses`."""
 
 _SIGNS = {
     Quirk.NO_STREAM_OPTIONS: r"stream_options|include_usage",
     Quirk.NO_PARALLEL_FIELD: r"parallel.tool.(calls|use)",
     Quirk.NO_ENCRYPTED_REASONING: r"encrypted.content.{0,40}not supported|include\[0\]",
+    Quirk.NO_SOURCES: r"web_search_call.action.sources",
+    Quirk.NO_SUMMARIES: r"reasoning.summar",
+    Quirk.NO_THINKING_BUDGET: r"thinking.type.enabled.{0,20}not supported",
     Quirk.NEEDS_REASONING_CONTENT: r"reasoning_content.{0,60}(passed back|missing)"
     r"|missing.{0,20}reasoning_content",
     Quirk.NO_FORCED_CHOICE: r"(not support|unsupported|may not be enabled).{0,40}tool.choice"
@@ -31,7 +34,10 @@ _SIGNS = {
     r"|invalid_encrypted_content|encrypted.content.{0,80}not be (verified|decrypted)"
     r"|(corrupted|invalid) thought.signature|thought.signature is not valid",
 }
-_SCHEMA_FIELD = r"response_format|json_schema|output_config|output format|text\.format"
+_SCHEMA_FIELD = (
+    r"response_format|json_schema|output_config|output format|text\.format"
+    r"|response.?(json.?)?schema|response.mime.type|json mode is not enabled"
+)
 _THIS_SCHEMA = (
     r"too many (optional )?parameters|too complex|grammar (is too large|size|compilation)"
     r"|invalid schema for response_format"
@@ -68,7 +74,7 @@ def shown_by(refusal: str, status: int | None, request: Request, profile: Profil
         quirks.add(Quirk.OTHER_CAP_FIELD)
     if request.output_schema is not None and says(_THIS_SCHEMA):
         quirks.add(no_schema_like(request.output_schema))
-    elif says(_SCHEMA_FIELD):
+    elif says(_SCHEMA_FIELD) and not says(r"output_config.effort"):
         quirks.add(Quirk.NO_SCHEMA)
     return quirks
 

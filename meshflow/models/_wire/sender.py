@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 
 import anyio
@@ -20,6 +20,7 @@ from meshflow.models._base import Emit, Reply, Request
 from meshflow.models._billing import Billing
 from meshflow.models._calling import open_meter
 from meshflow.models._profiles import Profile
+from meshflow.models._wire import reasoning
 from meshflow.models._wire.concurrency import Limit, Place
 from meshflow.models._wire.files import files_in
 from meshflow.models._wire.omissions import Omissions
@@ -36,6 +37,8 @@ class Sender:
     origin: str
     billing: Billing
     build: Callable[[Request, Quirks], httpx2.Request]
+    authorize: Callable[[httpx2.Request], Awaitable[None]] | None
+    """Adds a key that is fetched for each request."""
     new_parser: Callable[[Request, Quirks], Parser]
     profile: Profile
     known: set[str]
@@ -65,15 +68,14 @@ class Sender:
                 require_end_marker=self.require_end_marker,
             )
             try:
-                async with (
-                    nullcontext() if self.limit is None else Place(self.limit) as place,
-                    open_meter(self.billing, request, emit) as meter,
-                ):
-                    reply = await transfer.run(meter, place)
-                    meter.finish(reply)
+                async with nullcontext() if self.limit is None else Place(self.limit) as place:
+                    if self.authorize is not None:
+                        await self.authorize(outgoing)
+                    async with open_meter(self.billing, request, emit) as meter:
+                        reply = meter.finish(await transfer.run(meter, place))
             except ModelError as error:
                 if transfer.cause is None:
-                    raise  # it came from `emit`, and says nothing about this request
+                    raise  # it came from `emit` or `authorize`, and says nothing about this request
                 cause, failure = transfer.cause, reworded(error, "")
             else:
                 remember(self.learnt, quirks)  # only now are they known to help
@@ -88,6 +90,8 @@ class Sender:
                 reuse = False
                 continue
             changed = quirks | shown_by(cause, failure.status_code, request, self.profile)
+            if changed == quirks and failure.status_code in (400, 422):
+                changed |= reasoning.shown_by(cause, request.reasoning, quirks)
             if changed != quirks and self.build(request, changed).content != outgoing.content:
                 quirks = changed
                 continue

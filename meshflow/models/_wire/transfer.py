@@ -187,9 +187,11 @@ class Transfer:
                             raise
                         self._quiet_since = now()
                 finally:
-                    if parser.recounted:
+                    if recounted := parser.recounted:
                         parser.recounted = False
                         meter.count(**parser.counts)
+                if parser.found or (recounted and "searches" in parser.counts):
+                    await self._report_found()
                 if parser.ended:
                     if not parser.is_failing:
                         return
@@ -220,6 +222,19 @@ class Transfer:
         except Exception:
             self._emit_failed = True
             raise
+
+    async def _report_found(self) -> None:
+        found, self._parser.found = self._parser.found, []
+        self._quiet_since = math.inf
+        try:
+            for each in found:
+                await self._meter.report(each)
+            if not self._parser.finish_reason:  # a whole reply is kept, whatever it has cost
+                await self._meter.check_searches()
+        except Exception:
+            self._emit_failed = True
+            raise
+        self._quiet_since = self._now()
 
     async def _excerpt(self, body: AsyncIterator[bytes]) -> bytes:
         self._quiet_since = math.inf  # report the refusal, even if its body then stalls

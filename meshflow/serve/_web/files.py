@@ -180,6 +180,8 @@ def _names_a_url(part: dict[str, Any]) -> bool:
     for key, value in part.items():
         url = value.get("url") if isinstance(value, dict) else value
         is_source = key == "source" and isinstance(value, dict)
+        if key in ("fileData", "file_data") and isinstance(value, dict):  # Gemini's
+            return True
         if (is_source or _URL_FIELD.fullmatch(key)) and url and not _is_inline(url):
             return True
     return False
