@@ -8,7 +8,7 @@ from collections import OrderedDict
 from typing import TextIO
 
 from meshflow._data.chunks import StreamChunk
-from meshflow.cli._transcript import Section, Transcript, unseen_output
+from meshflow.cli._transcript import Section, Transcript
 
 
 class Display(abc.ABC):
@@ -50,7 +50,7 @@ class PlainText(Display):
         if (section := self._transcript.section_of(chunk)) is not None:
             self._add(section, "".join(text for _, text in section.read(chunk)))
         elif chunk.is_done:
-            if output := unseen_output(chunk):
+            if output := self._transcript.unseen(chunk):
                 self._write(f"{self._gap}[output]\n{output}")
             self._write(self._gap[1:])
         self._file.flush()

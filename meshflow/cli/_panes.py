@@ -20,7 +20,7 @@ from rich.text import Text
 
 from meshflow._data.chunks import StreamChunk
 from meshflow.cli._displays import Display
-from meshflow.cli._transcript import Piece, Section, Transcript, unseen_output
+from meshflow.cli._transcript import Piece, Section, Transcript
 from meshflow.models._local.loading import is_loading
 
 TAIL_CHARACTERS = 2000
@@ -77,7 +77,7 @@ class Panes(Display):
                 self._print(_panel(section.name, section.status, self._open.pop(section).whole()))
         elif chunk.is_done:
             self.close()
-            if output := unseen_output(chunk):
+            if output := self._transcript.unseen(chunk):
                 self._print(_panel("output", "done", Text(output)))
             self._print(self._table(chunk))
 

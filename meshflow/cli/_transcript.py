@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.open_nodes import NodeState, OpenNodes
-from meshflow.cli._terminal import one_line, printable
+from meshflow.cli._terminal import exact, one_line, printable
 
 Tone: TypeAlias = Literal["answer", "reasoning", "note"]
 Piece: TypeAlias = tuple[Tone, str]
@@ -26,14 +26,31 @@ _ENDINGS = {
 }
 
 
+class Footnotes:
+    """Numbers the pages that a run cites. A page keeps its number wherever it is cited."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+
+    def lines(self, citations: Iterable[Mapping[str, Any]]) -> str:
+        lines: dict[str, str] = {}
+        for url, title in ((each["url"], each["title"]) for each in citations):
+            number = self.numbers.setdefault(url, len(self.numbers) + 1)
+            words = (f"[{number}]", exact(one_line(title)), f"<{exact(url)}>")
+            lines.setdefault(url, " ".join(filter(None, words)) + "\n")
+        return "".join(lines.values())
+
+
 @attrs.define(eq=False)
 class Section:
     """One start of a node, as it is printed."""
 
     node: NodeState
     parent: Section | None
+    footnotes: Footnotes
     seconds: float = 0.0
     _started_at: float = attrs.field(factory=time.monotonic)
+    _cited: list[Mapping[str, Any]] = attrs.field(factory=list)
     _tone: Tone = "answer"
     _answered: bool = False
     _mid_line: bool = False
@@ -63,6 +80,8 @@ class Section:
             case "reasoning":
                 label = "" if self._tone == "reasoning" else "(thinking) "
                 yield from self._write("reasoning", label + content)
+            case "citation":
+                self._cited.append(metadata)
             case "task_start":
                 yield from self._note(f"task: {metadata.get('description', '')}")
             case "tool_call":
@@ -77,6 +96,7 @@ class Section:
             case "results_read" if self._mid_line:
                 yield from self._write("answer", "\n")
             case "reset" if "keeps_text" not in metadata:
+                self._cited = [each for each in self._cited if each["offset"] < len(content)]
                 yield from self._note(f"starts again: {metadata.get('reason', '')}")
                 yield from self._write("answer", content)
             case "error":
@@ -89,6 +109,7 @@ class Section:
                 if metadata.get("finish_reason") == "length":
                     yield from self._note("cut off at the token limit")
         if not self.is_open:
+            yield from self._write("note", self.footnotes.lines(self._cited))
             self.seconds = metadata.get("duration_s", time.monotonic() - self._started_at)
 
     def _note(self, text: str) -> Iterator[Piece]:
@@ -109,17 +130,26 @@ class Transcript:
     def __init__(self) -> None:
         self.sections: dict[NodeState, Section] = {}
         self._open_nodes = OpenNodes()
+        self._footnotes = Footnotes()
 
     def section_of(self, chunk: StreamChunk) -> Section | None:
         """Take the run's next chunk. Returns `None` for one that belongs to no node."""
         if (node := self._open_nodes.add(chunk)) is None:
             return None
         if node not in self.sections:
-            self.sections[node] = Section(node, self.sections[node.parent] if node.parent else None)
+            parent = self.sections[node.parent] if node.parent else None
+            self.sections[node] = Section(node, parent, self._footnotes)
         return self.sections[node]
 
+    def unseen(self, done: StreamChunk) -> str:
+        """Returns what the sections lack of the run's output and of its sources."""
+        cited = done.metadata.get("citations", ())
+        if not (output := _unseen_output(done)):
+            cited = [each for each in cited if each["url"] not in self._footnotes.numbers]
+        return "\n".join(filter(None, [output, self._footnotes.lines(cited).rstrip()]))
 
-def unseen_output(done: StreamChunk) -> str:
+
+def _unseen_output(done: StreamChunk) -> str:
     """The run's output, unless it only repeats what the agents wrote, with or without labels."""
     outputs = done.metadata.get("outputs", {}).values()
     seen = {line for output in outputs for line in output.splitlines()}

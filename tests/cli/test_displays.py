@@ -155,3 +155,27 @@ def test_a_tools_files_are_named():
         PlainText, chunk("node_start", 1), chunk("tool_result", 1, "Two", tool="snap", files=files)
     )
     assert "(snap returns: [a.png] [image/png] Two)" in text
+
+
+@pytest.mark.parametrize("make", [PlainText, panes])
+def test_citations_are_numbered_footnotes_that_stay_text(make):
+    def cited(node, url, title="", offset=0):
+        return chunk("citation", node, url, url=url, title=title, offset=offset)
+
+    end = done("Two", n2="Two")
+    end.metadata["citations"] = [{"url": url, "title": ""} for url in ("a:1", "a:4")]
+    text = shown(
+        make,
+        *(chunk("node_start", 1), chunk("token", 1, "Old"), cited(1, "a:refused")),
+        *(chunk("reset", 1), chunk("token", 1, "One"), cited(1, "a:1", "First"), cited(1, "a:1")),
+        *(chunk("node_end", 1), chunk("node_start", 2), chunk("token", 2, "Two")),
+        *(cited(2, "a:2\n\u202e", HOSTILE[:16]), cited(2, "a:1", "First"), chunk("node_end", 2)),
+        end,
+    )
+    assert re.findall(r"\[\d\] .*>", text) == [
+        "[1] First <a:1>",
+        r"[2] [/bold]\x1b]0;title <a:2\n\u202e>",
+        "[1] First <a:1>",
+        "[3] <a:4>",
+    ]
+    assert not CONTROL.search(text)

@@ -8,8 +8,11 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
+from meshflow import Agent, WebSearch
+from tests.models.searching import TEXT, model_at, searched
 from tests.serve.desk import desk_app
 from tests.serve.studio import Studio
+from tests.support.server import Server
 
 CLIENTS = Path(__file__).with_name("clients")
 
@@ -39,6 +42,16 @@ def test_a_real_client_holds_a_conversation(serve, server, store, journal, comma
     routes = [Route("/gate/{state}", gate), Mount("", app)]
     drive(command, serve(Starlette(routes=routes, lifespan=app.lifespan), server))
     assert store.effects == ["ship 7", "refund 8", "refund 0", "refund 1"]
+
+
+@pytest.mark.parametrize("command", ["sources.mjs ai6", "sources.mjs ai7"])
+def test_real_clients_get_searches_and_sources(serve, journal, command):
+    with Server(searched) as server:
+        agent = Agent("a", model=model_at(server, "messages"), tools=[WebSearch()])
+        drive(command, serve(desk_app(agent, journal=journal, enable=[])))
+    assert len(server.requests) == 4
+    for second_turn in server.requests[1::2]:
+        assert [each["content"] for each in second_turn.json["messages"]] == ["Go", TEXT, "More"]
 
 
 @pytest.mark.parametrize("enable", [["threads"], []], ids=["threads", "history"])

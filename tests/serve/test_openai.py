@@ -4,9 +4,10 @@ import math
 
 import pytest
 
-from meshflow import Blocked, Team, ToolCall, Usage
+from meshflow import Blocked, Citation, Team, ToolCall, Usage, tool
 from meshflow.models import Reply
 from meshflow.serve import App
+from tests.models.searching import CITED, PIECES
 from tests.serve.test_ag_ui import adder
 from tests.serve.test_files import INLINE, PHOTO, URL
 from tests.support.fakes import scripted
@@ -44,6 +45,25 @@ def ask(client, messages=GO, *, stream, **fields):
 @pytest.fixture(params=[True, False], ids=["streamed", "whole"])
 def stream(request):
     return request.param
+
+
+def test_citations_are_annotations_with_offsets_into_all_the_text(connect, stream):
+    first = ["Let me see.", Citation("https://early.test/", "", 0, 3), ToolCall("look")]
+    agent = scripted("a", first, [*PIECES, *CITED], tools=[tool(lambda: "seen", name="look")])
+    create = connect(App(agent)).chat.completions.create
+    if stream:
+        deltas = [each.choices[0].delta for each in create(model="m", messages=GO, stream=True)]
+        text = "".join(each.content or "" for each in deltas)
+        notes = [note for each in deltas for note in each.to_dict().get("annotations", ())]
+    else:
+        message = create(model="m", messages=GO).choices[0].message
+        text, notes = message.content, [each.to_dict() for each in message.annotations]
+    pages = [note["url_citation"] for note in notes]
+    assert [(p["url"], text[p["start_index"] : p["end_index"]]) for p in pages] == [
+        (CITED[0].url, PIECES[1]),
+        (CITED[1].url, PIECES[3]),
+        ("https://early.test/", ""),
+    ]
 
 
 def test_two_turns_with_an_image_and_the_fields_that_uis_send(new_app, connect, server, stream):

@@ -9,6 +9,7 @@ import attrs
 from starlette.exceptions import HTTPException
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import Citation, is_web_address
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall, note_of
 from meshflow._data.pairing import NO_RESULT, paired
@@ -128,6 +129,12 @@ def inputs_from(verdicts: Iterable[Answer]) -> Inputs:
     return Inputs(run_ids.pop(), inputs)
 
 
+def links_in(chunk: StreamChunk) -> list[Citation]:
+    """Returns those citations of a `citation` or a `done` that a client may make links of."""
+    stored = chunk.metadata.get("citations", ()) if chunk.is_done else [chunk.metadata]
+    return [each for each in map(Citation.from_dict, stored) if is_web_address(each.url)]
+
+
 def client_metadata(chunk: StreamChunk) -> dict[str, Any]:
     """Returns the metadata of a closing chunk or a `done`, as a chat client keeps it."""
     left_out = (
@@ -138,4 +145,7 @@ def client_metadata(chunk: StreamChunk) -> dict[str, Any]:
         *SAID,
         *["finish_reason"] * chunk.is_done,
     )
-    return {key: value for key, value in chunk.metadata.items() if key not in left_out}
+    kept = {key: value for key, value in chunk.metadata.items() if key not in left_out}
+    if "citations" in kept:
+        kept["citations"] = [each.to_dict() for each in links_in(chunk)]
+    return kept

@@ -13,13 +13,14 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import shifted
 from meshflow._data.messages import Message
 from meshflow._data.notes import is_note
 from meshflow._engine.job import Job
 from meshflow._nodes.answer import AnswerText
 from meshflow._runs.log import to_line
 from meshflow._runs.view import TAKEN_BACK, ClientView, Render, RunEvent, RunView
-from meshflow.serve._frontends.conversation import ClientMessage, job_from
+from meshflow.serve._frontends.conversation import ClientMessage, job_from, links_in
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
 from meshflow.serve._web.files import Forgiven, history_message
 from meshflow.serve._web.response import json_response, sse
@@ -113,6 +114,8 @@ class _Completion:
         self._has_usage = has_usage
         self._answer = AnswerText()
         self._parts: list[str] = []
+        self._length = 0
+        """Of the text that has been streamed."""
         self._why_cancelled = "cancelled"
         self._is_started = self._has_given_up = False
 
@@ -127,10 +130,13 @@ class _Completion:
             self._is_started = True
             items.append(self._delta({"role": "assistant", "content": ""}))
         if (text := self._pick(chunk)) and not self._view.has_seen(chunk):
+            self._length += len(text)
             items.append(self._delta({"content": text}))
         if chunk.is_done and (failure := self._failure(chunk)):
             items.append(_error(*failure))
         elif chunk.is_done:
+            if annotations := _annotations(chunk, self._length):
+                items.append(self._delta(annotations))
             items.append(self._delta(self._sender(chunk), self._finish_reason))
             if self._has_usage:
                 items.append(self._delta({}) | {"choices": [], "usage": _usage(chunk)})
@@ -147,7 +153,9 @@ class _Completion:
             return json_response(
                 _error(*failure), failure[0], headers | {"x-should-retry": "false"}
             )
-        message = {"role": "assistant", "content": "".join(self._parts), **self._sender(chunk)}
+        content = "".join(self._parts)
+        message: dict[str, Any] = {"role": "assistant", "content": content, **self._sender(chunk)}
+        message |= _annotations(chunk, len(content))
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
         whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(chunk)}
         return json_response(self._head | whole, 200, headers)
@@ -157,7 +165,7 @@ class _Completion:
             self._why_cancelled = chunk.content
         return self._answer.pick(chunk)
 
-    def _delta(self, delta: dict[str, str], finish_reason: str | None = None) -> dict[str, Any]:
+    def _delta(self, delta: dict[str, Any], finish_reason: str | None = None) -> dict[str, Any]:
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
         return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
 
@@ -184,6 +192,23 @@ class _Completion:
         if done.metadata["status"] == "cancelled":
             return 503, self._why_cancelled, "Cancelled"
         return None
+
+
+def _annotations(done: StreamChunk, length: int) -> dict[str, Any]:
+    """The answer ends a text of `length`. The protocol demands offsets, so none are two zeros."""
+    annotations = [
+        {
+            "type": "url_citation",
+            "url_citation": {
+                "url": each.url,
+                "title": each.title,
+                "start_index": each.start or 0,
+                "end_index": each.end or 0,
+            },
+        }
+        for each in shifted(links_in(done), length - len(done.content))
+    ]
+    return {"annotations": annotations} if annotations else {}
 
 
 def _usage(done: StreamChunk) -> dict[str, Any]:

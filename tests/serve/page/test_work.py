@@ -19,14 +19,16 @@ from meshflow import (
     Team,
     ToolCall,
     ToolContext,
+    WebSearch,
 )
 from meshflow.models import OpenAIChat, Price, Reply
 from meshflow.serve import App
 from meshflow.testing import FunctionModel
+from tests.models import searching
 from tests.serve.page.console import in_chromium
 from tests.serve.test_ag_ui import adder, quiet_refund, restarter
 from tests.support.fakes import echo, scripted
-from tests.support.server import DONE, Response, Server, answer, delta, refusal, token, usage
+from tests.support.server import DONE, HANG, Response, Server, answer, delta, refusal, token, usage
 
 pytestmark = in_chromium
 
@@ -277,3 +279,13 @@ def test_a_chain_of_tasks_beside_a_slow_one_is_a_column(visit):
     waiter, a, b = console.boxes("slow", "a", "b")
     assert waiter["right"] < a["left"] == b["left"]
     assert waiter["top"] == a["top"] < b["top"]
+
+
+def test_an_answer_stays_whole_and_in_view_around_a_search(visit):
+    steps = searching.events("messages")[:-1]
+    with Server(Response([*steps, searching.claude_search(6, "s2"), HANG])) as server:
+        agent = Agent("a", model=searching.model_at(server, "messages"), tools=[WebSearch()])
+        console = visit(App(agent))
+        console.submit()
+        expect(console.turns.last).to_contain_text("2 tool calls")
+        expect(console.answers).to_contain_text(searching.TEXT)

@@ -258,6 +258,7 @@ def _read(index: int, message: core.Message, forgiven: Forgiven) -> list[Message
     calls = [
         ToolCall(call.function.name, call.function.arguments, id=short_id(call.id))
         for call in message.tool_calls or ()
+        if not (call.metadata or {}).get("by_provider")  # a search is no part of a history
     ]
     return [Message("assistant", message.content or "", message.name or "", calls)]
 

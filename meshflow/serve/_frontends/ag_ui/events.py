@@ -10,13 +10,14 @@ from collections.abc import Iterable
 import attrs
 from ag_ui import core
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, is_search
+from meshflow._data.citations import shifted
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._runs.log import to_line
 from meshflow._runs.view import Render, RunEvent, RunView
 from meshflow.serve._frontends.ag_ui.call_ids import client_call_id, handed_call_id
 from meshflow.serve._frontends.ag_ui.speakers import Draft, Events, Fields, Reply, Speaker
-from meshflow.serve._frontends.conversation import approval_id, client_metadata
+from meshflow.serve._frontends.conversation import approval_id, client_metadata, links_in
 from meshflow.serve._web.response import sse
 
 _ENDS_REPLY = ("tool_result", "reset", "node_cancelled", "error")
@@ -103,6 +104,8 @@ class Translator:
             self._for_client.add(chunk.metadata["call_id"])
         if chunk.is_token:
             self._repliers[chunk.node_id] = self._repliers.pop(chunk.node_id, None)
+        elif is_search(chunk):
+            pass
         elif chunk.kind in _ENDS_REPLY and "keeps_text" not in chunk.metadata:
             self._repliers.pop(chunk.node_id, None)
         elif chunk.kind == "tool_call" and not chunk.metadata["needs_approval"]:
@@ -127,6 +130,10 @@ class Translator:
                 yield from self._say(speaker, chunk.content)
             case "reasoning", Speaker() as speaker:
                 yield from self._think(speaker, chunk.content)
+            case "citation", Speaker() as speaker:
+                self._cite(speaker, chunk)
+            case "tool_call", Speaker() as speaker if is_search(chunk):
+                yield from self._search(speaker, chunk)
             case "tool_call_delta", Speaker() as speaker:
                 if (call_id := chunk.metadata["call_id"]) not in speaker.drafts:
                     yield from self._start_call(speaker, chunk)
@@ -185,7 +192,9 @@ class Translator:
         """See that `speaker` has a message open."""
         yield from speaker.end_thought()
         if speaker.writing is None:
-            reply = speaker.writing = Reply(next(self._ids))
+            reply = speaker.writing = Reply(
+                next(self._ids), offset=speaker.seen_length + speaker.length
+            )
             speaker.replies.append(reply)
             self._replies.append((speaker, reply))
             speaker.text_delta = core.TextMessageContentEvent(
@@ -213,6 +222,35 @@ class Translator:
                 message_id=thought, role="reasoning", subagent_run_id=speaker.id
             )
         yield speaker.thought_delta | {"delta": text}
+
+    def _cite(self, speaker: Speaker, chunk: StreamChunk) -> None:
+        """The end of a message has its citations. One that has ended gets them in a snapshot."""
+        if (
+            reply := next((each for each in reversed(speaker.replies) if each.parts), None)
+        ) is None:
+            return
+        reply.citations += shifted(links_in(chunk), chunk.metadata.get("offset", 0) - reply.offset)
+        self._owes_snapshot |= reply is not speaker.writing
+
+    def _search(self, speaker: Speaker, chunk: StreamChunk) -> Events:
+        """It gets a message of its own, since the text of its reply goes on after it."""
+        yield from speaker.end_thought()
+        call_id, name = self._call_id(chunk.metadata["call_id"]), chunk.metadata["tool"]
+        function = core.FunctionCall(name=name, arguments=chunk.content)
+        call = core.ToolCall(id=call_id, function=function, metadata={"by_provider": True})
+        reply = speaker.calls[chunk.metadata["call_id"]] = Reply(next(self._ids), calls=[call])
+        self._replies.append((speaker, reply))
+        yield core.ToolCallStartEvent(
+            tool_call_id=call_id,
+            tool_call_name=name,
+            parent_message_id=reply.id,
+            subagent_run_id=speaker.id,
+            metadata=call.metadata,
+        )
+        yield core.ToolCallArgsEvent(
+            tool_call_id=call_id, delta=chunk.content, subagent_run_id=speaker.id
+        )
+        yield core.ToolCallEndEvent(tool_call_id=call_id, subagent_run_id=speaker.id)
 
     def _start_call(self, speaker: Speaker, chunk: StreamChunk) -> Events:
         if speaker.calling is None:
@@ -256,7 +294,7 @@ class Translator:
     def _result(self, speaker: Speaker, chunk: StreamChunk) -> core.BaseEvent:
         if (reply := speaker.calls.pop(chunk.metadata["call_id"], None)) is None:
             self._replies.append((speaker, reply := Reply("")))  # it was made before a pause
-        if not speaker.drafts:
+        if not (speaker.drafts or is_search(chunk)):
             speaker.calling = None
         fields = {
             "tool_call_id": self._call_id(chunk.metadata["call_id"]),
@@ -305,6 +343,7 @@ class Translator:
                     content=text,
                     tool_calls=reply.calls or None,
                     subagent_run_id=author.id,
+                    metadata=reply.metadata,
                 )
                 messages.append(said)
             messages += reply.results
@@ -343,6 +382,7 @@ class Translator:
         if done.content.strip() and not is_last:
             speaker = Speaker(None, done.node_name)
             yield from self._say(speaker, done.content)
+            speaker.replies[-1].citations += links_in(done)
             yield from speaker.end_message()
         outcome: core.RunFinishedOutcome | None = None
         if ending.status == "cancelled":

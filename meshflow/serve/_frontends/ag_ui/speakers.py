@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import attrs
 from ag_ui import core
 
+from meshflow._data.citations import Citation
+
 Fields = dict[str, object]
 """An event as it is sent. A message's deltas share theirs, which saves a model for each token."""
 
@@ -19,8 +21,15 @@ class Reply:
 
     id: str
     parts: list[str] = attrs.Factory(list)
+    offset: int = 0
+    """Where it begins in its node's text."""
     calls: list[core.ToolCall] = attrs.Factory(list)
     results: list[core.ToolMessage] = attrs.Factory(list)
+    citations: list[Citation] = attrs.Factory(list)
+
+    @property
+    def metadata(self) -> Fields | None:
+        return {"citations": [c.to_dict() for c in self.citations]} if self.citations else None
 
 
 @attrs.define
@@ -75,7 +84,9 @@ class Speaker:
         yield from self.end_thought()
         if (reply := self.writing) is not None:
             self.writing = None
-            yield core.TextMessageEndEvent(message_id=reply.id, subagent_run_id=self.id)
+            yield core.TextMessageEndEvent(
+                message_id=reply.id, subagent_run_id=self.id, metadata=reply.metadata
+            )
 
     def take_back(self, kept: int) -> None:
         """Cut its text down to that length, at a cost that depends only on what is cut."""
@@ -84,6 +95,7 @@ class Speaker:
             text = "".join(reply.parts)
             self.length -= len(text)
             reply.parts.clear()
+            reply.citations.clear()
             if self.length < kept:
                 reply.parts.append(text[: kept - self.length])
                 self.replies.append(reply)

@@ -46,6 +46,8 @@ class _Ours(msgspec.Struct):
     """The call ran with these, which an approver gave it."""
     answer_to: str = ""
     """The call runs on the client, and this is the id under which it takes its result."""
+    by_provider: bool = False
+    """The call is a provider's own search, which is no part of a history."""
 
 
 class _ProviderMetadata(msgspec.Struct):
@@ -78,6 +80,10 @@ class _Part(msgspec.Struct, rename="camel"):
     def is_call(self) -> bool:
         is_whole = self.state != "input-streaming" and self.error_text != DROPPED
         return is_whole and (self.type.startswith("tool-") or self.type == "dynamic-tool")
+
+    @property
+    def is_search(self) -> bool:
+        return (self.call_provider_metadata or _ProviderMetadata()).meshflow.by_provider
 
     @property
     def answer_to(self) -> str:
@@ -115,6 +121,7 @@ class Vercel(FrontEnd):
     _denied: Container[str] = ()
     _results: Sequence[Answer] = ()
     _dropped: Iterable[str] = ()
+    _sources: Iterable[str] = ()
 
     def read(self, body: object) -> Job | Inputs | Results:
         chat = converted(body, _Body)
@@ -126,6 +133,7 @@ class Vercel(FrontEnd):
             sent = inputs_from([*map(_verdict, approvals), *results])
             self._results = [each for each in sent.verdicts if each.is_result]
             self._dropped = [part.tool_call_id for part in parts if part.error_text == DROPPED]
+            self._sources = [part.url or "" for part in parts if part.type == "source-url"]
             return attrs.evolve(
                 sent,
                 answer_is_text=True,
@@ -173,7 +181,12 @@ class Vercel(FrontEnd):
 
     def renderer(self, run: RunView) -> Render:
         translator = Translator(
-            run, self._denied, self._results, self._dropped, names_message=self.has_threads
+            run,
+            self._denied,
+            self._results,
+            self._dropped,
+            self._sources,
+            names_message=self.has_threads,
         )
         return lambda event: translator.render_served(event[1])
 
@@ -220,7 +233,7 @@ def _verdict(approval: _Approval) -> Answer:
 def _messages(messages: list[_Message]) -> Iterator[ClientMessage]:
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=0)
     for index, message in enumerate(messages):
-        parts = message.parts
+        parts = [part for part in message.parts if not part.is_search]
         # A task that was refused must not come back as history, which no guard checks.
         if index < last_user and any(map(_tells_of_a_refused_task, messages[index : index + 2])):
             parts = [part for part in parts if part.is_call]

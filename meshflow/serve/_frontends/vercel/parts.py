@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, is_between_replies, is_search
+from meshflow._data.citations import Citation
 from meshflow._data.errors import MeshflowError
 from meshflow._data.verdicts import Deny
 from meshflow._nodes.answer import AnswerText
 from meshflow._runs.inputs import Answer
 from meshflow._runs.log import to_line
 from meshflow._runs.view import TAKEN_BACK, EndState, RunView
-from meshflow.serve._frontends.conversation import approval_id, client_metadata
+from meshflow.serve._frontends.conversation import approval_id, client_metadata, links_in
+from meshflow.serve._frontends.vercel.sources import Sources, passages
 from meshflow.serve._web.response import sse
 
 HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
@@ -26,6 +28,7 @@ DROPPED = "This call was not made."
 Parts = Iterator[dict[str, Any]]
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "content_filter": "content-filter"}
+_CLOSING = ("node_end", "task_end", "node_cancelled", "error")
 _END = sse("[DONE]")
 
 
@@ -41,7 +44,8 @@ class Translator:
     """`denied` has the ids of the approvals that the client has just refused, if that is known.
 
     It has just given `results`, which the response confirms so that it does not give them again.
-    Its message has a part that says `DROPPED` for each call in `dropped`.
+    Its message has a part that says `DROPPED` for each call in `dropped`, and one for each of the
+    addresses in `sources`.
     With `names_message`, the message has the run's id, so that a replay takes that one's place.
     """
 
@@ -51,6 +55,7 @@ class Translator:
         denied: Container[str] | None = None,
         results: Iterable[Answer] = (),
         dropped: Iterable[str] = (),
+        sources: Iterable[str] = (),
         *,
         names_message: bool = False,
     ) -> None:
@@ -63,6 +68,9 @@ class Translator:
         self._ids = map(str, itertools.count(1))
         self._open: dict[tuple[str, int], str] = {}
         """The id of each text or reasoning part that is open, by its type and its node."""
+        self._texts: dict[int, list[str]] = {}
+        """What each node's open text part has, for the offsets of its citations."""
+        self._sources = Sources(sources)
         self._calls: set[str] = set()
         """The ids of the tool calls that have been sent, and have no result yet."""
         self._held: dict[str, StreamChunk] = {}
@@ -106,15 +114,23 @@ class Translator:
     def _chunk(self, chunk: StreamChunk) -> Parts:
         if chunk.kind == "restart":
             yield from self._drop(lambda first: True)
-            self._answer = AnswerText(is_one_text=False)
+            self._answer, self._sources.held = AnswerText(is_one_text=False), {}
         text, node = self._answer.pick(chunk), chunk.node_id
         if chunk.kind == "request_failed" or self._view.has_seen(chunk):
             return
         if chunk.kind == "reset" and self._answer.is_taken_back_by(chunk):
             raise TextTakenBack
+        if chunk.kind == "citation":
+            return self._sources.hold(chunk)
+        if is_search(chunk):  # the reply's text goes on after it, in the same part
+            return (yield from self._search(chunk))
+        if chunk.kind == "reset" and "keeps_text" not in chunk.metadata:
+            self._sources.held.pop(node, None)
         for kind, goes_on in (("reasoning", chunk.kind == "reasoning"), ("text", chunk.is_token)):
             if not (goes_on or chunk.kind in ("tool_result", "progress")):  # a background call's
                 yield from self._end_part(kind, node)
+        if node in self._sources.held and (is_between_replies(chunk) or chunk.kind in _CLOSING):
+            yield from self._sources.parts(self._sources.held.pop(node))
         if text:
             yield from self._write("text", text, chunk)
         match chunk.kind:
@@ -143,6 +159,9 @@ class Translator:
             case "state":
                 yield {"type": "data-state", "id": "state", "data": chunk.metadata["state"]}
             case "done":
+                cited = links_in(chunk)
+                yield from self._end_part("text", 0, cited)
+                yield from self._sources.parts(cited)
                 yield from self._finish(self._view.ending, client_metadata(chunk))
 
     # Steps, text and reasoning
@@ -167,13 +186,35 @@ class Translator:
         if (key := (kind, 0 if chunk is None else chunk.node_id)) not in self._open:
             self._open[key] = next(self._ids)
             yield {"type": f"{kind}-start", "id": self._open[key], **_sender(chunk)}
+        if kind == "text":
+            self._texts.setdefault(key[1], []).append(text)
         yield {"type": f"{kind}-delta", "id": self._open[key], "delta": text}
 
-    def _end_part(self, kind: str, node: int) -> Parts:
-        if (part_id := self._open.pop((kind, node), None)) is not None:
-            yield {"type": f"{kind}-end", "id": part_id}
+    def _end_part(self, kind: str, node: int, of_output: Sequence[Citation] = ()) -> Parts:
+        if (part_id := self._open.pop((kind, node), None)) is None:
+            return
+        part: dict[str, Any] = {"type": f"{kind}-end", "id": part_id}
+        pieces = self._texts.pop(node) if kind == "text" else []
+        if pieces and (cited := of_output or self._sources.held.get(node)):
+            text = "".join(pieces)
+            offset = 0 if of_output else self._answer.live_length - len(text)
+            part |= {"citations": found} if (found := passages(cited, text, offset)) else {}
+        yield part
 
     # Tools
+
+    def _search(self, chunk: StreamChunk) -> Parts:
+        part = {"toolCallId": chunk.metadata["call_id"], "providerExecuted": True}
+        if chunk.kind == "tool_call":
+            yield from self._step()
+            yield from self._end_part("reasoning", chunk.node_id)
+            ours = {"meshflow": {"sender": chunk.node_name, "by_provider": True}}
+            asked = {"input": _arguments(chunk.content), "providerMetadata": ours}
+            yield {"type": "tool-input-available", **_named(chunk), **part, **asked}
+        elif chunk.metadata["failed"]:
+            yield {"type": "tool-output-error", **part, "errorText": chunk.content}
+        else:
+            yield {"type": "tool-output-available", **part, "output": _arguments(chunk.content)}
 
     def _may_wait(self, call: StreamChunk) -> bool:
         if call.metadata["needs_approval"]:

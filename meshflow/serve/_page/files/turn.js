@@ -72,7 +72,7 @@ export class Turn {
     const isBlocked = this.work.errors.some((error) => error.metadata.is_task);
     const hasReply = transcript?.some((message) => message.role === "assistant");
     if (hasReply && status !== "failed" && !isBlocked) return transcript;
-    const calls = [...this.work.calls.values()];
+    const calls = [...this.work.calls.values()].filter((call) => !call.isSearch);
     if (!calls.length) return [];
     if (hasReply)
       return transcript.filter((each) => !isBlocked || each.role !== "user").map(harmless);

@@ -80,13 +80,13 @@ class Agent {
   }
 
   write(type, text) {
-    const last = this.parts.at(-1);
+    const last = this.parts.findLast((part) => !(part.isSearch && type === "text"));
     if (last?.type === type && !last.isWhole) last.text += text;
     else this.parts.push({ type, text, callsBefore: this.calls.length });
   }
 
   endReply() {
-    const last = this.parts.at(-1);
+    const last = this.parts.findLast((part) => !part.isSearch);
     if (last?.type === "text") last.isWhole = true;
   }
 
@@ -126,6 +126,8 @@ class Call {
     const { call_id: id, tool: name, needs_approval: needsApproval } = metadata;
     Object.assign(this, { id, name, caller, start, needsApproval, arguments: content });
     this.isOnClient = Boolean(metadata.on_client);
+    // A provider's search lies within a reply, whose text goes on after it.
+    this.isSearch = Boolean(metadata.by_provider);
     // Of the other calls that belong to no agent, only a Flow's question needs no approval.
     this.isQuestion = nodeId === 0 && !needsApproval && !this.isOnClient;
   }
@@ -179,7 +181,7 @@ export class Work {
 
   /** The text that is being written as the answer, or that was. */
   get liveAnswer() {
-    const last = this.#answerer?.parts.findLast((part) => part.type !== "reasoning");
+    const last = this.#answerer?.parts.findLast((part) => part.type !== "reasoning" && !part.isSearch);
     return last?.type === "text" ? last : null;
   }
 
