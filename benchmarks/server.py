@@ -1,6 +1,7 @@
 """A Chat Completions server on loopback, in a process of its own so that its CPU is not counted.
 
 `POST /TOKENS/RATE/v1/chat/completions` streams TOKENS tokens, RATE a second (0: all at once).
+With `/models/NAME:streamGenerateContent` in place of `/chat/completions`, it speaks as Gemini does.
 `GET /open` gives the number of replies under way.
 """
 
@@ -45,6 +46,32 @@ def ending(tokens):
     return delta("stop") + frame([], usage=usage) + http_chunk(b"data: [DONE]\n\n") + b"0\r\n\r\n"
 
 
+def gemini_event(text, tokens, **candidate):
+    """Each of Gemini's events repeats the counts, and ends its lines in CRLF."""
+    content = {"parts": [{"text": text}], "role": "model"}
+    counts = {
+        "promptTokenCount": 10,
+        "candidatesTokenCount": tokens,
+        "totalTokenCount": tokens + 10,
+        "promptTokensDetails": [{"modality": "TEXT", "tokenCount": 10}],
+    }
+    data = {
+        "candidates": [{"content": content, **candidate, "index": 0}],
+        "usageMetadata": counts,
+        "modelVersion": "gemini-bench",
+        "responseId": "0123456789abcdefghijklm",
+    }
+    return http_chunk(b"data: " + json.dumps(data).encode() + b"\r\n\r\n")
+
+
+def gemini_ending(tokens):
+    return gemini_event("", tokens, finishReason="STOP") + b"0\r\n\r\n"
+
+
+CHAT = OPENING, TOKEN, ending
+GEMINI = b"", gemini_event(" word", 100), gemini_ending
+
+
 def whole(data):
     return HEADERS + http_chunk(json.dumps(data).encode()) + b"0\r\n\r\n"
 
@@ -69,18 +96,20 @@ class Server:
                     continue
                 self.open += 1
                 try:
-                    await self.reply(writer, *map(int, path.split("/")[1:3]))
+                    protocol = GEMINI if "/models/" in path else CHAT
+                    await self.reply(writer, *map(int, path.split("/")[1:3]), protocol)
                 finally:
                     self.open -= 1
         writer.close()
 
-    async def reply(self, writer, tokens, rate):
-        writer.write(HEADERS + OPENING)
+    async def reply(self, writer, tokens, rate, protocol=CHAT):
+        opening, token, ending = protocol
+        writer.write(HEADERS + opening)
         batch = 1 if rate else 100
         for sent in range(0, tokens, batch):
             if rate:
                 await asyncio.sleep(1 / rate)
-            writer.write(TOKEN * min(batch, tokens - sent))
+            writer.write(token * min(batch, tokens - sent))
             await writer.drain()
         writer.write(ending(tokens))
 

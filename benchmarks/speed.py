@@ -9,6 +9,7 @@ import anyio
 import attrs
 
 from benchmarks import server, workloads
+from meshflow.models import Gemini
 
 HEADING = f"{'Microseconds of CPU per token':<53}meshflow  baseline  ratio  limit"
 
@@ -55,6 +56,13 @@ def main():
                 Work(workloads.team_over_http, (burst, 4), 8000),
                 Work(workloads.bare_over_http, (burst, 4), 8000),
                 limit=1.2,
+            ),
+            compare(
+                "4 agents on Gemini / on Chat",
+                Work(workloads.team_over_http, (burst, 4, Gemini), 8000),
+                Work(workloads.team_over_http, (burst, 4), 8000),
+                limit=1.2,
+                rounds=25,
             ),
             compare(
                 "4 agents in process / asyncio Queue(64)",

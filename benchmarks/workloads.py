@@ -29,8 +29,8 @@ def parallel(model, agents):
     return Team([Agent(f"agent{number}", model=model) for number in range(agents)], "parallel")
 
 
-async def team_over_http(url, agents):
-    return await count_tokens(parallel(OpenAIChat("bench", base_url=url), agents))
+async def team_over_http(url, agents, protocol=OpenAIChat):
+    return await count_tokens(parallel(protocol("bench", base_url=url), agents))
 
 
 async def runs_over_http(url, runs):
