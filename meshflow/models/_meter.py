@@ -160,8 +160,8 @@ class Meter(CarriesDrafts):
 
     async def check_searches(self) -> None:
         """Set aside the price of those that have been counted since this was last called."""
-        new, self._reserved_searches = self._searches - self._reserved_searches, self._searches
-        account = self._account
+        new, account = self._searches - self._reserved_searches, self._account
+        self._reserved_searches += max(new, 0)  # what a failed one has set aside serves the next
         if new > 0 and account is not None and (excess := account.add_searches(new)) is not None:
             await self._send_last(_discard, "", excess)
 

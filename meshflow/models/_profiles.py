@@ -55,7 +55,8 @@ class Profile:
         messages_path: The same for Anthropic's, or `None` if it is not known to speak that.
         gemini_path: The same for Google's.
         model_paths: A pattern for some of its models, and where OpenAI's protocols are for those.
-        any_usual_path: A pattern for all those paths, if `url_variable` may end in any of them.
+        other_paths: For `messages` and for `openai`, a pattern for the paths that are dropped from
+            `url_variable`, since that serves all its models.
         protocols: Patterns for its models, each with the protocol of a string that names one.
         chat_only_path: A pattern for a part of an address that Responses does without.
         hosts: A model at one of these, or at a subdomain, has this profile. `*` is any region.
@@ -87,8 +88,7 @@ class Profile:
         other_levels: Those of a model that no pattern knows.
         reasoning_object: Chat takes the level within `reasoning`.
         thinking_switch: Chat turns reasoning off with `thinking`, and not with a level.
-        openai_reasoning: Only Responses shows reasoning, and a model that reasons takes no
-            temperature.
+        reasons_over_responses: Only Responses shows its models' reasoning.
         quirks: The changes to a request that it is known to need.
     """
 
@@ -100,7 +100,7 @@ class Profile:
     messages_path: str | None = None
     gemini_path: str | None = None
     model_paths: tuple[tuple[str, str], ...] = ()
-    any_usual_path: str = ""
+    other_paths: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     protocols: tuple[tuple[str, Protocol], ...] = ()
     chat_only_path: str = ""
     hosts: tuple[str, ...] = ()
@@ -132,7 +132,7 @@ class Profile:
     other_levels: str = ""
     reasoning_object: bool = False
     thinking_switch: bool = False
-    openai_reasoning: bool = False
+    reasons_over_responses: bool = False
     quirks: tuple[Quirk, ...] = ()
 
     def path_of(self, protocol: Protocol, model: str) -> str | None:
@@ -161,7 +161,7 @@ _LIKE_OPENAI = Profile(
     schemas_with_tools=True,
     tools_need_responses=r"gpt-(5\.([6-9]|\d\d)|[6-9])\b",
     searches_over=("responses", "messages"),
-    openai_reasoning=True,
+    reasons_over_responses=True,
 )
 
 PROFILES = {
@@ -211,8 +211,11 @@ PROFILES = {
         variables={"region": ("AWS_REGION", "AWS_DEFAULT_REGION")},
         path="/v1",
         messages_path="/anthropic",
-        model_paths=((_OPENAI_ON_AWS, "/openai/v1"),),
-        any_usual_path=r"(/openai|/anthropic)?(/v1)?/?$",
+        model_paths=((rf"{_OPENAI_ON_AWS}|xai\.|google\.gemma-4", "/openai/v1"),),
+        other_paths={
+            "messages": "(/openai|/anthropic)?/v1",
+            "openai": "/anthropic(/v1)?|(?<!/openai)/v1",
+        },
         protocols=((r"anthropic\.", "messages"), (_OPENAI_ON_AWS, "responses")),
         hosts=("bedrock-mantle.*.api.aws",),
         url_variable="AWS_BEDROCK_BASE_URL",

@@ -10,13 +10,13 @@ import anyio
 import pytest
 import trustme
 
-from meshflow import Agent, ModelError, Usage
+from meshflow import Agent, File, Message, ModelError, Usage
 from meshflow.durable import Journal
 from meshflow.models import Fallback, Gemini, OpenAIChat
 from meshflow.models._names import resolve_model
 from meshflow.models._wire import tokens
 from tests.models.test_profiles import key_in, ok, received
-from tests.models.wire import MODELS
+from tests.models.wire import MODELS, body
 from tests.support.server import Response, Server, refusal
 
 pytestmark = pytest.mark.anyio
@@ -66,11 +66,12 @@ async def test_bedrock_has_a_path_for_each_family(name, path, monkeypatch):
     sent = await received(functools.partial(resolve_model, f"bedrock:{name}"))
     assert (sent.headers["host"], sent.path) == ("bedrock-mantle.eu-west-1.api.aws", path)
     assert (key_in(sent), sent.json["model"]) == ({"authorization": "Bearer own"}, name)
-    for given in ("", "/openai/v1/", "/v1"):
+    for given in ("", "/openai/v1/", "/v1", "/anthropic"):
         with Server(ok) as server:
             monkeypatch.setenv("AWS_BEDROCK_BASE_URL", f"http://127.0.0.1:{server.port}{given}")
             await Agent("a", model=f"bedrock:{name}").run("Hi")
-        assert server.requests[0].path == path
+        is_chosen = "openai" in given and "chat" in path
+        assert server.requests[0].path == "/openai" * is_chosen + path
 
 
 @pytest.mark.parametrize(
@@ -97,6 +98,31 @@ def test_their_models_have_list_prices(name, monkeypatch):
     usage = Usage(input_tokens=1000)
     assert resolve_model(name)._cost(usage) > 0
     assert resolve_model(name, base_url="https://gateway.test/v1")._cost(usage) is None
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://us-central1-aiplatform.googleapis.com/v1/projects/p/locations/l/endpoints/openapi",
+        "https://bedrock-mantle.us-east-1.api.aws/openai/v1",
+    ],
+)
+async def test_openais_own_variables_hold_at_either_cloud(address, monkeypatch, tmp_path):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "none"))
+    monkeypatch.setenv("OPENAI_BASE_URL", address)
+    monkeypatch.setenv("OPENAI_API_KEY", "mine")
+    sent = await received(functools.partial(resolve_model, "openai:m"))
+    assert f"https://{sent.headers['host']}{sent.path}" == f"{address}/chat/completions"
+    assert key_in(sent) == {"authorization": "Bearer mine"}
+
+
+def test_what_a_model_refuses_at_a_cloud_is_not_sent():
+    there = {"base_url": "https://gateway.test/v1", "api_key": "k"}
+    task = Message("user", "Hi", files=[File.from_url("https://a.test/", "image/png")])
+    with pytest.raises(ModelError, match="only as bytes"):
+        body(resolve_model("vertex:claude-x", **there), task)
+    gpt = resolve_model("bedrock:openai.gpt-5.6-luna", temperature=0.2, **there)
+    assert "temperature" not in body(gpt, task, reasoning="high")
 
 
 # A function as the key

@@ -144,7 +144,8 @@ async def test_a_task_and_its_results_are_in_the_protocols_forms():
         "functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": ["look"]},
         "includeServerSideToolInvocations": True,
     }
-    assert first["generationConfig"]["responseJsonSchema"]["required"] == ["count"]
+    assert "responseMimeType" not in first["generationConfig"]  # beside a forced call
+    assert second["generationConfig"]["responseJsonSchema"]["required"] == ["count"]
     _, reply, results = second["contents"]
     assert reply["parts"] == [
         {"text": "Let me see."},
@@ -158,7 +159,7 @@ async def test_a_task_and_its_results_are_in_the_protocols_forms():
 
 async def test_an_older_model_and_vertex_are_not_sent_what_they_refuse():
     first, second = await requests_of_a_full_task("gemini-2.5-flash")
-    assert "responseJsonSchema" not in first["generationConfig"]
+    assert "responseJsonSchema" not in second["generationConfig"]
     assert "inlineData" not in str(second["contents"][2]) and "inlineData" in str(
         second["contents"][-1]
     )
@@ -420,3 +421,21 @@ async def test_a_signature_that_is_refused_is_replaced():
 def test_a_reply_may_be_only_so_long():
     with pytest.raises(ModelError, match="longer than 4,194,304"):
         read(*[parts("x" * 2**20)] * 5)
+
+
+@pytest.mark.parametrize("second", ["bc", "abc"])
+def test_a_support_counts_the_sources_of_earlier_events(second):
+    def sources(names, **more):
+        chunks = [{"web": {"uri": f"https://{name}.test"}} for name in names]
+        return parts("x", groundingMetadata={"groundingChunks": chunks, **more})
+
+    support = {"segment": {"endIndex": 2}, "groundingChunkIndices": [1]}
+    _, reply = read(sources("a"), sources(second, groundingSupports=[support]), STOP)
+    assert [each.url for each in reply.citations] == ["https://b.test"]
+
+
+def test_fragments_that_contradict_each_other_at_the_end_are_a_model_error():
+    given = ("$.a.b", {"stringValue": "x", "willContinue": True}), ("$.a", {"numberValue": 1})
+    opening = parts(call(name="f", willContinue=True))
+    with pytest.raises(ModelError, match="malformed"):
+        read(opening, fragments(*given), parts(finishReason="MAX_TOKENS"))

@@ -140,6 +140,7 @@ def test_an_unknown_word_lists_the_five(make):
     [
         ("Unsupported value: 'reasoning_effort' does not support 'high'.", ["high", "medium"]),
         ("Unsupported parameter: 'reasoning_effort' is not supported.", ["high", "-"]),
+        ("Model m does not support parameter reasoningEffort.", ["high", "-"]),
         ('"tiny" does not support thinking', ["high", "-"]),
     ],
 )
@@ -237,3 +238,19 @@ async def test_messages_of_the_first_release_go_on_over_any_protocol(protocol):
     with Server(strictly) as server:
         assert (await agent_on(protocol, server).run("Go", history=history)).output == "Hi"
     assert len(server.requests) == 2
+
+
+async def test_a_request_that_thinks_changes_nothing_for_the_next():
+    asked = {"tools": (ToolSpec("f", "", {"type": "object"}),), "tool_choice": "f"}
+    with Server(ok) as server:
+        model = AnthropicMessages("claude-sonnet-4-6", base_url=server.url)
+        await Agent("a", model=model).run("Hi", reasoning="low")
+    assert body(model, HI, **asked)["tool_choice"] == {"type": "tool", "name": "f"}
+
+
+def test_claudes_effort_and_cap_in_extra_body_are_heeded():
+    model = AnthropicMessages("claude-opus-4-7", extra_body={"output_config": {"effort": "max"}})
+    sent = body(model, HI, reasoning="none")
+    assert (sent["thinking"]["type"], level_in(sent)) == ("adaptive", "max")
+    model = AnthropicMessages("claude-haiku-4-5", extra_body={"max_tokens": 4000})
+    assert level_in(body(model, HI, reasoning="high")) == 3000

@@ -289,6 +289,16 @@ async def test_a_budget_stops_a_request_that_goes_on_searching():
     assert budget.spent.searches == 3
 
 
+async def test_searches_that_fail_do_not_use_a_budget_up():
+    failure = {"error_code": "max_uses_exceeded"}
+    failed = [
+        searching.claude_search(0, id) + searching.claude_result(1, id, failure) for id in "abc"
+    ]
+    with Server(Response([*failed, *searching.events("messages")])) as server:
+        agent = researcher(server, "messages", price=PRICE)
+        assert (await agent.run("Go", budget=Budget(cost_usd=0.015))).usage.searches == 1
+
+
 async def test_a_search_without_a_price_is_never_taken_to_be_free():
     with Server(searched) as server:
         agent = researcher(server, "messages", price=Price(input=1, output=1))

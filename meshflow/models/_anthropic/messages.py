@@ -108,7 +108,8 @@ class AnthropicMessages(HTTPModel):
     @property
     def _carrier(self) -> Carrier:
         types = (*COMMON_IMAGES, PDF)
-        return Carrier(name="Messages", as_data=types, at_url=types, in_results=True)
+        at_url = () if self._profile.in_google else types
+        return Carrier(name="Messages", as_data=types, at_url=at_url, in_results=True)
 
     def _known_quirks(self, request: Request) -> set[str]:
         """The server refuses a forced call together with thinking, or else does not think."""
@@ -174,7 +175,12 @@ class AnthropicMessages(HTTPModel):
             limits = {"max_uses": search.max_uses, "allowed_domains": list(search.domains)}
             tools.append(_SEARCH | {name: limit for name, limit in limits.items() if limit})
         level = self._level(request, quirks)
-        thinking = thinking_for(level, self.name, quirks, self._max_tokens, messages)
+        match self._extra_body:
+            case {"output_config": {"effort": str(effort)}} if level == "none":
+                level = effort
+        cap = self._extra_body.get("max_tokens", self._max_tokens)
+        cap = cap if isinstance(cap, int) else None
+        thinking = thinking_for(level, self.name, quirks, cap, messages)
         cache = self._extra_body.get("cache_control") or _CACHE if self._cache else None
         # The top-level field marks the end of the conversation. A second mark after the tools and
         # the system message lets other conversations of the same agent share those.

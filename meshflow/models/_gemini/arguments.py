@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from meshflow._data.errors import ModelError
 from meshflow.models._wire.parser import MAX_DEPTH
 
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]""")
@@ -37,8 +38,11 @@ class Arguments:
             self._set(path, fragment.number_value if is_number else fragment.bool_value)
 
     def as_json(self) -> str:
-        for path, pieces in self._strings.items():
-            self._set(path, "".join(pieces))
+        try:
+            for path, pieces in self._strings.items():
+                self._set(path, "".join(pieces))
+        except ValueError as error:
+            raise ModelError(f"the server sent a malformed call ({error})") from None
         return json.dumps(self._root, ensure_ascii=False)
 
     def _set(self, path: str, value: object) -> None:

@@ -66,12 +66,10 @@ class Grounding:
             return
         self._latest = metadata
         self._stated |= dict.fromkeys(filter(None, metadata.web_search_queries))
-        chunks, supports = metadata.grounding_chunks, metadata.grounding_supports
-        self._chunks += chunks
-        # An event's supports may refer to the sources of earlier events.
-        if any(i >= len(chunks) for each in supports for i in each.grounding_chunk_indices):
-            chunks = self._chunks
-        for support in supports:
+        # Indices count the sources of all the events, unless this one repeats the earlier ones.
+        chunks, new = self._chunks, metadata.grounding_chunks
+        chunks += new[len(chunks) :] if new[: len(chunks)] == chunks else new
+        for support in metadata.grounding_supports:
             cited = (chunks[i] for i in support.grounding_chunk_indices if 0 <= i < len(chunks))
             self._supports += ((support.segment, chunk) for chunk in cited)
 

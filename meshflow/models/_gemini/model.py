@@ -107,7 +107,8 @@ class Gemini(HTTPModel):
         ]
         tools: list[Part] = [{"functionDeclarations": functions}] if functions else []
         tools += [{"googleSearch": {}}] if request.web_search else []
-        schema = self._output_schema(request, quirks)
+        # The server refuses a schema together with a forced call.
+        schema = None if request.tool_choice else self._output_schema(request, quirks)
         settings = {
             "maxOutputTokens": self._max_tokens,
             "temperature": self._temperature,

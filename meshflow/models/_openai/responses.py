@@ -141,7 +141,7 @@ class ChatOrResponses(OpenAIChat):
             return True
         if request.web_search and "chat" not in profile.searches_over:
             return "responses" in profile.searches_over
-        if profile.openai_reasoning and (asked := request.reasoning or self._reasoning):
+        if profile.reasons_over_responses and (asked := request.reasoning or self._reasoning):
             level = self._level(attrs.evolve(request, reasoning=asked), frozenset())
             if level not in (None, "none"):
                 return True

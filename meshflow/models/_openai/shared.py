@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from meshflow._data.files import File
@@ -45,7 +46,9 @@ class OpenAIModel(HTTPModel):
         return not self._extra_body.keys().isdisjoint(("reasoning_effort", "thinking"))
 
     def _temperature_at(self, level: str | None) -> float | None:
-        is_refused = self._profile.openai_reasoning and level not in (None, "none")
+        """OpenAI's own models refuse one while they reason, wherever they are served."""
+        is_openais = self._profile.reasons_over_responses or re.search(r"gpt-\d", self.name.lower())
+        is_refused = is_openais and level not in (None, "none")
         return None if is_refused else self._temperature
 
     def _output_format(self, request: Request, quirks: Quirks) -> dict[str, Any] | None:

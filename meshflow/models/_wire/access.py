@@ -65,8 +65,9 @@ class Access:
         url, profile = endpoint(setting, base_url, ""), source
         if provider is None:
             profile = PROFILES["ollama"] if url.port == OLLAMA_PORT else profile_at(url.host)
-        if profile.any_usual_path and setting != "base_url":
-            url = url.copy_with(path=re.sub(profile.any_usual_path, "", url.path) or "/")
+        if source.other_paths and setting != "base_url":
+            others = source.other_paths.get("messages" if protocol == "messages" else "openai")
+            url = url.copy_with(path=re.sub(f"({others})/?$", "", url.path) or "/")
         path = _CLAUDE_IN_PATH if protocol == "messages" and profile.in_google else _PATHS[protocol]
         path = path.format(model=quote(model.removeprefix("models/"), safe="@"))
         is_root = setting != "base_url" and source.variable_is_root

@@ -47,7 +47,7 @@ _LEVELS = (
 _USUAL = "none low medium high"
 
 _ABOUT_LEVEL = re.compile(
-    r"reasoning.effort|\beffort\b|thinking.?(level|budget)|thinking.type.disabled"
+    r"reasoning.?effort|\beffort\b|thinking.?(level|budget)|thinking.type.disabled"
     r"|reasoning is mandatory|only works in thinking mode|\bthink value"
     r"|unsupported value: .(none|minimal|low|medium|x?high|max)\b",
     re.IGNORECASE,
@@ -55,7 +55,8 @@ _ABOUT_LEVEL = re.compile(
 _NO_SUCH_FIELD = re.compile(
     r"(not support|n.t support) (extended )?(thinking|reasoning)\b(?!.{0,9}(effort|level).{0,3}\w)"
     r"|(unsupported|unknown|unrecogni[sz]ed) (request )?(parameter|argument|field|name)"
-    r".{0,20}(reasoning|thinking)(?!.summary)|thinking is not supported",
+    r".{0,20}(reasoning|thinking)(?!.summary)|thinking is not supported"
+    r"|not support parameter reasoning",
     re.IGNORECASE,
 )
 

@@ -42,7 +42,7 @@ class Sender:
     new_parser: Callable[[Request, Quirks], Parser]
     profile: Profile
     known: set[str]
-    """The quirks that the provider and the model are known to have."""
+    """The quirks that the provider and the model are known to have, given this request."""
     learnt: set[str]
     """The quirks that this server has shown. It is the model's own set, and is added to."""
     advice: Callable[[str], str]
@@ -78,7 +78,7 @@ class Sender:
                     raise  # it came from `emit` or `authorize`, and says nothing about this request
                 cause, failure = transfer.cause, reworded(error, "")
             else:
-                remember(self.learnt, quirks)  # only now are they known to help
+                remember(self.learnt, quirks - self.known)  # only now are they known to help
                 omissions.remember()
                 if reply.opaque and (words := choice_in_words(request, quirks)):
                     return attrs.evolve(reply, opaque=with_mark(reply.opaque, "asked", words))
