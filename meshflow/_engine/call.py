@@ -153,6 +153,8 @@ class Call:
             self.messages.append(Message("assistant", answer.output, self.name))
         if answer.citations or self.sources.of_replies:
             answer = self._with_all_citations(answer)
+        elif self.parent is not None and self.parent.sources.of_answers:
+            self.parent.sources.of_answers.pop(answer.output, None)
         self._answer, self._deciders_transcript = answer, answer.transcript
         self._name_speakers(hash(answer.output.strip()))
 

@@ -237,6 +237,10 @@ class Context(Generic[SettingsT]):
         """Set what the reply at `keys` adds to `Result.citations`."""
         self._call.record_citations({self.address + keys: citations})
 
+    def citations_of(self, output: str) -> Sequence[Citation]:
+        """Returns those of the latest child that has answered with `output`."""
+        return self._call.sources.of_answers.get(output, ())
+
     def charge(self, model: str, usage: Usage) -> None:
         self._call.charge(model, usage)
 

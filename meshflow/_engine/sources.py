@@ -14,12 +14,12 @@ class Sources:
         self.of_replies: dict[tuple[str, ...], Sequence[Citation]] = {}
         """By the address of each reply."""
         self.of_answers: dict[str, Sequence[Citation]] = {}
-        """By the output of each child, for a Flow that returns only that text."""
+        """By the output of each child, for a Flow or a final tool that passes on only that text."""
 
     def with_answer(self, answer: Result[Any]) -> list[Citation]:
         own: Sequence[Citation] = answer.citations
         replies = [each.content for each in answer.messages if each.role == "assistant"]
-        if replies and answer.output not in replies:  # a Flow has changed a child's result
+        if replies and answer.output != replies[-1]:  # a Flow has changed a child's result
             own = without_offsets(own)
         return with_others(own, self.without_answer())
 

@@ -20,7 +20,14 @@ from meshflow._nodes import prompts
 from meshflow._nodes.assignment import Assignment, Handoff
 from meshflow._nodes.child_runs import ChildRuns, ToolCallHost
 from meshflow._nodes.contexts import AgentContext
-from meshflow._nodes.middleware import MessageChecks, message_guards, showing_of
+from meshflow._nodes.middleware import (
+    MessageChecks,
+    Middleware,
+    checked_source,
+    citation_guards,
+    message_guards,
+    showing_of,
+)
 from meshflow._nodes.suspects import FilterMemory, Suspects
 from meshflow._nodes.toolsets import AgentTools
 from meshflow._nodes.views import as_handed_to, as_history_of
@@ -31,7 +38,6 @@ from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext, model_of
-from meshflow._steps.showing import Showing
 from meshflow._steps.step import Step
 from meshflow._steps.tool_round import ToolRound, refuse_calls
 from meshflow._util import checks
@@ -83,6 +89,9 @@ class AgentLoop:
         self._shape = shape_of(assignment.output_type)
         self._middleware: tuple[Any, ...] = (*ctx.settings.middleware, *agent.middleware)
         self._showing = showing_of(ctx.settings.middleware, agent.middleware, self._check)
+        if agent.middleware and (agent.tools or assignment.tools):
+            above = (*ctx.settings.middleware_above, *agent.middleware)
+            ctx.settings = attrs.evolve(ctx.settings, middleware_above=above)
         self._filter_memory = filter_memory
         self._suspects: Suspects | None = None
         self._state: dict[Any, Any] = {}
@@ -131,7 +140,7 @@ class AgentLoop:
                 if isinstance(outcome, Result):
                     return outcome
                 await writer.take_back(outcome.error)
-                self._ctx.record_citations(self._reply_keys, ())
+                self._drop_citations(reply)
                 self._ctx.messages.append(Message("user", outcome.correction))
                 self._final_call = None
                 retries += 1
@@ -210,25 +219,25 @@ class AgentLoop:
                     suspects.note(reply)
                     if not (reply.citations or reply.searches):
                         return reply
-                    showing = self._showing_above() or self._showing
-                    return await writer.open_sources().settle(reply, writer.text, showing)
+                    guards = self._citation_guards()
+                    check = partial(checked_source, guards, self._check) if guards else None
+                    return await writer.open_sources().settle(
+                        reply, writer.text, self._showing, check
+                    )
 
     def _show_while_written(self, writer: ReplyWriter) -> None:
         """Citations wait for the whole reply if any of the user's code could yet change them."""
         tools, taken = self._tools.named, self._ctx.settings.call_ids
         if self._tools.web_search is not None:
-            cites = isinstance(self._model, RemoteModel) and not self._middleware
+            is_free = not (self._middleware or self._citation_guards())
+            cites = is_free and isinstance(self._model, RemoteModel)
             sources = writer.open_sources()
             writer.drafts = DraftWriter(self._node, taken, tools, sources, cites=cites)
         elif tools:
             writer.drafts = DraftWriter(self._node, taken, tools)
 
-    def _showing_above(self) -> Showing | None:
-        """For a quiet agent, this includes the middleware for whose sake it is quiet."""
-        if not (above := self._ctx.settings.guards_above):
-            return None
-        of_agent = (*above, *self._agent.middleware)
-        return showing_of(self._ctx.settings.middleware, of_agent, self._check)
+    def _citation_guards(self) -> tuple[Middleware, ...]:
+        return citation_guards((*self._ctx.settings.middleware_above, *self._middleware))
 
     @property
     def _has_users_new_task(self) -> bool:
@@ -254,7 +263,8 @@ class AgentLoop:
         step = Step(ctx, self._reply_keys, self._node.parts)
         source: Model | FinalResult = self._model
         if self._final_call is not None and self._round is not None:
-            source = FinalResult(self._final_call.output, self._round.settle_answer)
+            text = self._final_call.output
+            source = FinalResult(text, self._round.settle_answer, ctx.citations_of(text))
         if not layers:
             return await call_model(step, source, request, writer)
         context, children = self._open_context(self._reply_keys, new)
@@ -311,6 +321,10 @@ class AgentLoop:
         if said.citations:
             self._ctx.record_citations(self._reply_keys, said.citations)
 
+    def _drop_citations(self, refused: Reply) -> None:
+        if refused.citations:
+            self._ctx.record_citations(self._reply_keys, ())
+
     async def _reply_again(self) -> tuple[ReplyWriter, Reply] | None:
         """A reply is not the answer if a message has come since, or a call's result is to come."""
         while await self._is_followed():
@@ -352,6 +366,10 @@ class AgentLoop:
         if is_last_step and not (is_models and any(tool.ends_turn for tool in called)):
             refuse_calls(ctx, reply.tool_calls, "not run: the agent is out of steps")
         else:
+            showing_above = None
+            if above := ctx.settings.guards_above:
+                of_agent = (*above, *agent.middleware)
+                showing_above = showing_of(ctx.settings.middleware, of_agent, self._check)
             self._round = ToolRound(
                 ctx,
                 self._node,
@@ -362,7 +380,7 @@ class AgentLoop:
                 ToolCallHost,
                 is_replayed=self._is_replayed,
                 is_last=is_last_step,
-                showing_above=self._showing_above(),
+                showing_above=showing_above,
             )
             last = await self._round.answer(keys, reply, tools, agent.parallel_tools)
             if last is None or not is_models:
@@ -394,6 +412,7 @@ class AgentLoop:
                     ctx.recorder.save_value(value_key, value)
                 return None
             if is_last_try:
+                self._drop_citations(reply)
                 raise refusal.error
             return str(refusal.error), refusal.correction
 
@@ -461,13 +480,15 @@ class AgentLoop:
     ) -> tuple[AgentContext[Any], ChildRuns]:
         ctx, is_final = self._ctx, self._final_call is not None
         owner = f"{keys[-1]} of {ctx.name}"
-        settings = attrs.evolve(ctx.settings, middleware=(), reads_messages=False)
+        settings = attrs.evolve(
+            ctx.settings, middleware=(), middleware_above=(), reads_messages=False
+        )
         children, number = ChildRuns(ctx, owner, keys, settings), self._reply_number
         context = AgentContext(ctx, children, number, self._state, is_final, self._listener, new)
         return context, children
 
-    def _check(self, may_show: Callable[..., object], text: str) -> Awaitable[object]:
-        return self._call_function((*self._reply_keys, "may_show"), may_show, text)
+    def _check(self, check: Callable[..., object], shown: object) -> Awaitable[object]:
+        return self._call_function((*self._reply_keys, "may_show"), check, shown)
 
     async def _call_function(
         self, keys: Address, fn: Callable[..., object], *args: object

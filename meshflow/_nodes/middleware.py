@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from meshflow._data.citations import Citation
 from meshflow._data.marks import WITHHELD
 from meshflow._data.messages import Message, ToolCall
+from meshflow._data.searches import SEARCH_TOOL
 from meshflow._steps.settings import ProceedWithModel
 from meshflow._steps.showing import Showing
 from meshflow._util import checks, tracing
@@ -78,6 +80,37 @@ class Middleware:
     async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
         """Whether readers may get a text at all, before it is given to `show`. It may take time."""
         return True
+
+    async def check_citation(self, ctx: AgentContext[Any], citation: Citation) -> Citation | None:
+        """Returns a source as readers and results get it, or `None` to drop it. It has no offsets.
+
+        It is also called for the agents beneath this one's tools, with their own `ctx`. By default,
+        its address, title and quote each pass `may_show` and `show`.
+        """
+        call, texts = ToolCall(SEARCH_TOOL), []
+        for text in (citation.url, citation.title, citation.quote):
+            if text and await self.may_show(ctx, text) is not True:
+                return None
+            texts.append(text and self.show(call, text))
+        return Citation(texts[0], texts[1], None, None, texts[2])
+
+
+def citation_guards(middleware: Iterable[Middleware]) -> tuple[Middleware, ...]:
+    methods = ("check_citation", "may_show", "show")
+    unique = {id(each): each for each in middleware}.values()
+    return tuple(each for each in unique if any(_overrides(each, name) for name in methods))
+
+
+async def checked_source(
+    guards: Sequence[Middleware], call_function: Callable[..., Awaitable[object]], source: Citation
+) -> Citation | None:
+    for guard in reversed(guards):
+        with Setting(tracing.in_middleware, True):
+            if (passed := await call_function(guard.check_citation, source)) is None:
+                return None
+        label = f"what {type(guard).__name__}.check_citation returns"
+        source = checks.instance(label, passed, Citation)
+    return source
 
 
 class MessageChecks:

@@ -176,20 +176,28 @@ class SavedNode:
     def citations(self) -> list[Citation]:
         """As its result has them. Only a reply that is the whole answer gives offsets."""
         output, own, others = self.output(), tuple[Citation, ...](), list[Citation]()
-        for message in self._cited_replies():
-            own = message.citations if message.content == output else own
-            others += message.citations
+        for text, cited in self._cited():
+            own = cited if text is not None and text == output else own
+            others += cited
         return with_others(own, others)
 
-    def _cited_replies(self) -> Iterator[Message]:
-        beneath = self.children()
-        for reply in self.replies():
-            if reply.message.citations and reply.correction is None:
-                yield reply.message
-            beneath += (node for tool in reply.tools for node in tool.beneath)
+    def _cited(self) -> Iterator[tuple[str | None, tuple[Citation, ...]]]:
+        """The text and the citations of each reply at or beneath it. A branch has no such text."""
+        ending, beneath = self.get("ending") or {}, list[SavedNode]()
+        entries = [ending, self.get("losers") or {}, {"branches": [ending.get("branch") or {}]}]
+        if not ending:
+            beneath += self.children()
+            for reply in self.replies():
+                if reply.message.citations and reply.correction is None:
+                    yield reply.message.content, reply.message.citations
+                entries += (reply.entry, *(tool.entry for tool in reply.tools))
+                beneath += (node for tool in reply.tools for node in tool.beneath)
+        for branch in (branch for entry in entries for branch in entry.get("branches", ())):
+            for _, stored in branch.get("citations", ()):
+                yield None, tuple(map(Citation.from_dict, stored))
         for node in beneath:
             if node.entry.get("cites", not node.entry.get("quiet")):
-                yield from node._cited_replies()
+                yield from node._cited()
 
     def text(self) -> str:
         """What its saved replies have sent."""

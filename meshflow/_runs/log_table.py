@@ -161,13 +161,17 @@ def _closing_chunks(
     for chunk in chunks:
         if (node := left_open.add(chunk)) is not None and chunk.is_token:
             latest[chunk.node_name] = node
-    for (_, call_id), call in left_open.calls.items():
-        data = {"tool": call.metadata["tool"], "call_id": call_id, **result_metadata("interrupted")}
-        yield attrs.evolve(call, kind="tool_result", content="result unknown", metadata=data)
+    yield from map(lost_result, left_open.calls.values())
     yield from cancelled_nodes(left_open)
     yield error_chunk(GONE, "ReplicaLost", name, usage)
     outputs = {agent: "".join(node.parts) for agent, node in latest.items()}
     yield done_chunk(name, Result(status="failed", outputs=outputs, usage=usage))
+
+
+def lost_result(call: StreamChunk) -> StreamChunk:
+    about = {k: v for k, v in call.metadata.items() if k in ("tool", "call_id", "by_provider")}
+    data = about | result_metadata("interrupted")
+    return attrs.evolve(call, kind="tool_result", content="result unknown", metadata=data)
 
 
 def cancelled_nodes(left_open: OpenNodes) -> Iterator[StreamChunk]:

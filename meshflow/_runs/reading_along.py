@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Iterator
 import anyio
 import attrs
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, is_search
 from meshflow._data.open_nodes import OpenNodes
 from meshflow._runs.follower import Follower
 from meshflow._runs.log import parse_lines
-from meshflow._runs.log_table import cancelled_nodes
+from meshflow._runs.log_table import cancelled_nodes, lost_result
 from meshflow._runs.seen import SavedStream, Seen, tally
 from meshflow._runs.view import EndState, Failure, Renderer
 
@@ -71,7 +71,9 @@ class _LoggedView:
         if chunk.kind == "restart":
             ends = [*self._held, *cancelled_nodes(self._nodes)]
             self._stream.add(resets := list(self._resets(ends)))
-            self._held = [*resets, *ends]
+            # Unlike a tool's call, a search that was cut off does not go on under its id.
+            searches = map(lost_result, filter(is_search, self._nodes.calls.values()))
+            self._held = [*searches, *resets, *ends]
             self._counts |= tally(self._stream.chunks())
             self._nodes, self._seen = OpenNodes(), None
         self._nodes.add(chunk)

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from meshflow._data.citations import Citation
 from meshflow._data.errors import Blocked, ModelError
 from meshflow._data.messages import as_received
 from meshflow._steps.chain import chain
@@ -27,11 +28,13 @@ class FinalResult:
     text: str
     settle: Callable[[str | Blocked], None]
     """Gets the reply's text or its refusal, before any of that is sent."""
+    citations: Sequence[Citation] = ()
+    """The tool's result has these, if it is a node's answer."""
 
     async def write(self, request: Request, emit: Emit) -> Reply:
         """What stands in for the model."""
         await emit(self.text)
-        return Reply()
+        return Reply(citations=self.citations, cited_text=self.text)
 
     async def through(self, middleware: ProceedWithModel, request: Request, emit: Emit) -> Reply:
         draft = _Draft(emit)

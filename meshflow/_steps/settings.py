@@ -50,6 +50,8 @@ class Settings:
     connections: Connections | None = None
     guards_above: tuple[Any, ...] = ()
     """It is quiet for the sake of this middleware, which has a say in any result that it sends."""
+    middleware_above: tuple[Any, ...] = ()
+    """That of the agents above it, to whose results its citations go too."""
     reads_messages: bool = True
     """It is false for the agents that middleware runs."""
     call_ids: set[str] = attrs.field(factory=set)

@@ -7,13 +7,12 @@ has passed the middleware and has been saved.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.citations import Citation, without_offsets
-from meshflow._data.marks import WITHHELD
 from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._data.searches import SEARCH_TOOL, Search, ShownSearch
 from meshflow._engine.open_node import OpenNode
@@ -21,6 +20,9 @@ from meshflow._steps.settings import NodeContext
 from meshflow._steps.showing import Showing
 from meshflow.models._base import Reply
 
+Check = Callable[[Citation], Awaitable[Citation | None]]
+
+CHECKS_AT_ONCE = 8
 UNFINISHED = "the reply ended before this search had a result"
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
@@ -77,13 +79,15 @@ class SourceWriter:
 
     # Once the reply is whole
 
-    async def settle(self, reply: Reply, text: str, showing: Showing | None) -> Reply:
+    async def settle(
+        self, reply: Reply, text: str, showing: Showing | None, check: Check | None
+    ) -> Reply:
         """Returns `reply` with its citations as they fit `text`, and as readers may get them."""
         citations = reply.citations
         if reply.cited_text not in (None, text) or any((c.end or 0) > len(text) for c in citations):
             citations = without_offsets(citations)
-        if showing is not None:
-            citations = await _screened(citations, showing)
+        if check is not None and citations:
+            citations = await self._checked(citations, check)
         for search in reply.searches:
             if (shown := self._live.get(search.id)) is None:
                 shown = _shown(search, new_call_id())
@@ -95,6 +99,21 @@ class SourceWriter:
                 self._unsent.append(shown)
             self.searches.append(shown)
         return attrs.evolve(reply, citations=citations)
+
+    async def _checked(self, citations: Sequence[Citation], check: Check) -> tuple[Citation, ...]:
+        """Each source is checked once, however many passages cite it."""
+        passed: dict[Citation, Citation | None] = {}
+
+        async def check_one(source: Citation) -> None:
+            passed[source] = await check(source)
+
+        async with self._ctx.open_group() as group:
+            group.start_each(check_one, without_offsets(citations), CHECKS_AT_ONCE)
+        return tuple(
+            attrs.evolve(source, start=each.start, end=each.end)
+            for each in citations
+            if (source := passed[without_offsets([each])[0]]) is not None
+        )
 
     async def send_rest(self, reply: Reply, *, is_replayed: bool) -> None:
         await self.send_searches(self._unsent, is_replayed=False)
@@ -130,16 +149,3 @@ def _shown(search: Search, call_id: str) -> ShownSearch:
     if search.error:
         return ShownSearch(call_id, arguments, search.error, "error")
     return ShownSearch(call_id, arguments, _as_json(search.sources))
-
-
-async def _screened(citations: Iterable[Citation], showing: Showing) -> tuple[Citation, ...]:
-    """Each text is checked once. A citation with one that may not be shown is dropped."""
-    call, shown, kept = ToolCall(SEARCH_TOOL), {"": ""}, []
-    for citation in citations:
-        texts = {"url": citation.url, "title": citation.title, "quote": citation.quote}
-        for text in (each for each in texts.values() if each not in shown):
-            shown[text] = await showing.text(call, text)
-        url, title, quote = map(shown.__getitem__, texts.values())
-        if WITHHELD not in (url, title, quote):
-            kept.append(attrs.evolve(citation, url=url, title=title, quote=quote))
-    return tuple(kept)

@@ -8,9 +8,8 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
-import attrs
 
-from meshflow import AgentContext, Blocked
+from meshflow import AgentContext, Blocked, Citation
 from meshflow.middleware import Middleware
 from meshflow.middleware._checking import Check, checked, require_pass, side_by_side
 from meshflow.middleware._escapes import LONGEST_ESCAPE, readings
@@ -38,8 +37,7 @@ class OutputGuard(Middleware):
     def __init__(self, check: Check, *, every: int = 200, tools: bool = True) -> None:
         self._check = checked(check)
         self._every = positive("every", every)
-        self._shows = flag("tools", tools)
-        if not tools:
+        if not flag("tools", tools):
             self.may_show = super().may_show  # type: ignore[method-assign]
 
     async def model(
@@ -54,15 +52,11 @@ class OutputGuard(Middleware):
             gate.end()
 
         await side_by_side(ask, gate.check_and_release)
-        # With `tools`, the agent gives the citations to `may_show`.
-        passed = reply if self._shows else await self._with_passed_citations(ctx, reply)
-        return without_reasoning(passed) if gate.has_reasoned else passed
+        return without_reasoning(reply) if gate.has_reasoned else reply
 
-    async def _with_passed_citations(self, ctx: AgentContext[Any], reply: Reply) -> Reply:
-        parts = {each: {each.url, each.title, each.quote} - {""} for each in reply.citations}
-        texts = sorted(set[str]().union(*parts.values()))
-        passed = {text for text in texts if await self._passes(ctx, text)}
-        return attrs.evolve(reply, citations=[each for each in parts if parts[each] <= passed])
+    async def check_citation(self, ctx: AgentContext[Any], citation: Citation) -> Citation | None:
+        text = "\n".join(filter(None, (citation.title, citation.url, citation.quote)))
+        return citation if await self._passes(ctx, text) else None
 
     async def may_show(self, ctx: AgentContext[Any], text: str) -> bool:
         return await self._passes(ctx, text)

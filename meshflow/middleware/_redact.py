@@ -44,8 +44,7 @@ class Redact(Middleware):
         tools: bool = True,
     ) -> None:
         self._rule = Rule(pattern, replacement, positive("longest", longest))
-        self._shows = flag("tools", tools)
-        if not tools:
+        if not flag("tools", tools):
             self.show = super().show  # type: ignore[method-assign]
 
     async def model(
@@ -54,16 +53,14 @@ class Redact(Middleware):
         redacting = _Redacting(emit, self._rule, is_json=request.output_schema is not None)
         reply = await proceed(request, redacting)
         await redacting.end(is_whole=reply.finish_reason not in _CUT_SHORT)
-        if not self._shows:  # or else the agent gives them to `show`
-            reply = attrs.evolve(reply, citations=map(self._masked_citation, reply.citations))
         return without_reasoning(reply) if redacting.has_replaced else reply
+
+    async def check_citation(self, ctx: AgentContext[Any], citation: Citation) -> Citation:
+        url, title, quote = map(self._masked, (citation.url, citation.title, citation.quote))
+        return attrs.evolve(citation, url=url, title=title, quote=quote)
 
     def show(self, call: ToolCall, text: str) -> str:
         return self._masked(text)
-
-    def _masked_citation(self, citation: Citation) -> Citation:
-        url, title, quote = map(self._masked, (citation.url, citation.title, citation.quote))
-        return attrs.evolve(citation, url=url, title=title, quote=quote)
 
     def _masked(self, text: str) -> str:
         is_string = _LONE_STRING.fullmatch(text) is not None

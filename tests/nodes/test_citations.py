@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import anyio
 import attrs
 import pytest
 
@@ -20,6 +21,7 @@ from meshflow import (
     ToolCall,
     ToolContext,
     WebSearch,
+    tool,
 )
 from meshflow.durable import Journal
 from meshflow.middleware import InputGuard, Middleware, OutputGuard, Redact, Trim
@@ -105,6 +107,7 @@ def handoff():
         lambda: Flow(returns_result),
         lambda: Flow(returns_text),
         handoff,
+        lambda: scripted("lead", DELEGATES, tools=[tool(finder(), final=True)]),
     ],
 )
 async def test_the_answers_citations_keep_their_passages_in_any_node(make):
@@ -118,6 +121,11 @@ async def rewrites(ctx, task):
     return attrs.evolve(result, output=f"So: {result.output}")
 
 
+async def returns_an_earlier_reply(ctx, task):
+    result = await ctx.run(scripted("a", ["First", ToolCall("nothing")], REPLY), task)
+    return attrs.evolve(result, output="First")
+
+
 @pytest.mark.parametrize(
     ("make", "own"),
     [
@@ -126,6 +134,7 @@ async def rewrites(ctx, task):
         (lambda: Team([scripted("lead", DELEGATES, TEXT), finder()], "hierarchical"), []),
         (lambda: scripted("a", [*REPLY, ToolCall("nothing")], "So"), []),
         (lambda: Flow(rewrites), []),
+        (lambda: Flow(returns_an_earlier_reply), []),
     ],
 )
 async def test_the_sources_of_others_follow_without_offsets(make, own):
@@ -141,7 +150,18 @@ async def test_a_quiet_agents_and_a_refused_replys_are_left_out():
         if text == TEXT:
             raise OutputError("Again")
 
-    for node in Flow(flow), scripted("a", REPLY, "Done", validate=validate):
+    async def same_words(ctx, task):
+        await ctx.run(finder(), task, quiet=True)
+        return (await ctx.run(scripted("b", TEXT), task)).output
+
+    gives_up = scripted("a", REPLY, validate=validate, output_retries=0)
+    tolerant = Team([gives_up, scripted("b", "Done")], on_error="continue")
+    for node in (
+        Flow(flow),
+        Flow(same_words),
+        tolerant,
+        scripted("a", REPLY, "Done", validate=validate),
+    ):
         assert (await node.run("Go")).citations == []
 
 
@@ -236,6 +256,43 @@ async def test_a_sub_agents_citations_pass_its_leaders_guards_and_survive_a_resu
     result = await runs.approve_and_resume(lead, paused)
     assert [each.title for each in result.citations] == ["https://[redacted]", AGE["title"]]
     assert paused.citations == result.citations
+
+
+async def test_a_leaders_guard_checks_the_sources_of_a_sub_agent_that_streams():
+    tools = [tool(scripted("finder", leaking("url")), final=True)]
+    lead = scripted("lead", DELEGATES, tools=tools, middleware=[Redact(r"PIN\d+", tools=False)])
+    chunks = await collect(stream := lead.stream_chunks("Go"))
+    assert "PIN" not in str([[c for c in chunks if "by_provider" not in c.metadata], stream.result])
+    assert [each.url for each in stream.result.citations] == ["https://[redacted]", AGE["url"]]
+
+
+async def test_each_source_is_checked_once_and_beside_the_others(journal):
+    checked, both = [], anyio.Event()
+
+    class Counting(Middleware):
+        async def check_citation(self, ctx, citation):
+            checked.append(citation)
+            if len(checked) == 2:
+                both.set()
+            await both.wait()
+            return citation
+
+    agent = scripted("a", [*REPLY, attrs.evolve(CITED[0], start=0)], middleware=[Counting()])
+    for _ in range(2):
+        assert len((await Runs(journal).attempt(agent)).citations) == 3
+    assert sorted(checked, key=SOURCES.index) == SOURCES
+
+
+async def test_what_middleware_hides_of_tools_it_hides_of_citations():
+    class Hiding(Middleware):
+        def show(self, call, text):
+            return text.replace("长城", "*")
+
+        async def may_show(self, ctx, text):
+            return text != AGE["title"]
+
+    result = await finder(middleware=[Hiding()]).run("Go")
+    assert result.citations == [attrs.evolve(CITED[0], title="* <b>")]
 
 
 async def test_a_search_is_not_shown_before_the_task_has_passed():

@@ -2,15 +2,28 @@
 
 import pytest
 
-from meshflow import Agent, Citation, Message, OutputError, Team, ToolCall, WebSearch
-from meshflow.models import Search
+from meshflow import (
+    Agent,
+    Citation,
+    Message,
+    OutputError,
+    Team,
+    ToolCall,
+    ToolContext,
+    WebSearch,
+    tool,
+)
+from meshflow.models import Fallback, Search
+from tests.models import searching
 from tests.models.searching import AGE, CITED, PIECES, TEXT, WALL, model_at, searched
-from tests.models.wire import MODELS
+from tests.models.test_profiles import ok
+from tests.models.wire import MODELS, stop, streamed_call
 from tests.nodes.test_citations import REPLY, finder
 from tests.serve.desk import open_desk
 from tests.support.durable import Outbox
 from tests.support.fakes import scripted
-from tests.support.server import Server
+from tests.support.server import HANG, Response, Server
+from tests.support.steering import until
 
 pytestmark = pytest.mark.anyio
 
@@ -146,3 +159,45 @@ async def test_a_client_cannot_have_gemini_fetch_a_file_through_opaque_data():
     async with open_desk(agent := scripted("a", "Hi")) as ann:
         reply = await ann.call("POST", "/runs", {"task": "Go", "history": history})
     assert (reply.status, agent.model.requests) == (422, [])
+
+
+async def test_a_stopped_run_keeps_the_sources_of_an_agent_that_a_function_ran(journal):
+    async def find(ctx: ToolContext) -> str:
+        return (await ctx.run(finder(), "Find")).output
+
+    team = Team([scripted("lead", ToolCall("find"), "So", tools=[find]), Outbox().clerk()])
+    async with open_desk(team, journal=journal) as ann:
+        await ann.once(run_id := await ann.start("Go"), "paused")
+        await ann.call("DELETE", f"/runs/{run_id}")
+        await ann.once(run_id, "cancelled")
+        done = (await ann.call("GET", f"/runs/{run_id}/events")).events[-1]
+    assert [each["url"] for each in done["metadata"]["citations"]] == [WALL["url"], AGE["url"]]
+
+
+async def test_citations_that_follow_a_streamed_call_cost_one_snapshot():
+    *said, _ = searching.events("messages")
+    call = streamed_call("messages", "look", "c", "{}", index=9)
+    with Server(Response([*said, *call, stop()]), ok) as server:
+        tools = [WebSearch(), tool(lambda: "seen", name="look")]
+        async with open_desk(
+            Agent("a", model=Fallback(model_at(server, "messages")), tools=tools)
+        ) as ann:
+            reply = await ann.call("POST", "/ag-ui", AG_UI)
+    [snapshot] = of_type(reply, "MESSAGES_SNAPSHOT")
+    assert snapshot["messages"][1]["metadata"]["citations"] == [each.to_dict() for each in CITED]
+
+
+async def test_a_search_that_a_deploy_cuts_off_ends_for_a_client_that_reads_along(journal):
+    with Server(Response([searching.claude_search(0), HANG]), searched) as server:
+        agent = Agent("a", model=model_at(server, "messages"), tools=[WebSearch()])
+        async with open_desk(agent, journal=journal) as ann:
+            reply = await ann.open("POST", "/vercel", VERCEL | {"background": True})
+            await until(lambda: b"web_search" in reply.body)
+            (runner := ann.app._runs.replica.runners[reply.id]).shut_down()
+            runner.run.pause()
+            await reply.end()
+    outcomes = [e["type"] for e in reply.events if e["type"].startswith("tool-output")]
+    assert (outcomes, sources(reply)) == (
+        ["tool-output-error", "tool-output-available"],
+        [WALL, AGE],
+    )

@@ -33,11 +33,8 @@ def authorizer(
     access: Access, api_key: str | KeyFunction | None, own: Mapping[str, str], model: str
 ) -> Callable[[httpx2.Request], Awaitable[None]] | None:
     """Returns what adds a fresh key to a request, if any is needed. `own` headers win."""
-    logs_in = api_key is None and access.may_log_in
-    if not (
-        callable(api_key)
-        or (logs_in and not has_credential(access.credentials(None, own) | dict(own)))
-    ):
+    logs_in = api_key is None and access.may_log_in and not has_credential(own)
+    if not (callable(api_key) or (logs_in and not access.credentials(None, own))):
         return None
     login = _login_with(environment("GOOGLE_APPLICATION_CREDENTIALS"))
 

@@ -82,7 +82,8 @@ class Translator:
     def render(self, event: RunEvent) -> str:
         text = "".join(map(_frame, self._events(event[1])))
         self._allowance.earn(len(text))
-        if self._owes_snapshot and self._allowance.has_room:
+        # A reply's citations come in a row, and one snapshot serves for them all.
+        if self._owes_snapshot and self._allowance.has_room and event[1].kind != "citation":
             snapshot = _frame(self._catch_up())
             self._allowance.spend(len(snapshot))
             text += snapshot
