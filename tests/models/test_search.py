@@ -163,6 +163,12 @@ async def test_a_model_that_cannot_search_fails_before_any_request(make, search,
     assert server.requests == []
 
 
+async def test_a_server_that_is_known_to_skip_a_search_is_not_believed():
+    skipped = Response([searching.claude_text(0, "Hi"), stop()], headers={"server": "llama.cpp"})
+    with Server(skipped) as server, pytest.raises(ModelError, match="no web search"):
+        await researcher(server, "messages").run("Go")
+
+
 async def test_a_fallback_goes_on_to_a_model_that_can_search():
     with Server(searched) as server:
         model = Fallback(OpenAIChat("m", base_url=server.url), model_at(server, "messages"))

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 import pytest
 
-from meshflow import Agent, File, Message, ModelError, ToolCall
+from meshflow import Agent, File, Message, ModelError, ToolCall, WebSearch
 from tests.models.test_protocols import AWKWARD
 from tests.models.wire import COMPATIBLE
 
@@ -39,6 +39,19 @@ def example(city, id):
         Message("tool", "sunny", call_id=id),
         Message("assistant", f"It is sunny in {city}."),
     ]
+
+
+@everywhere
+async def test_a_search_is_refused_and_never_skipped(server, protocol):
+    with pytest.raises(ModelError, match="no web search"):
+        await Agent("a", model=model(server, protocol, 4), tools=[WebSearch()]).run("Hi")
+
+
+@everywhere
+async def test_a_model_that_cannot_reason_answers_at_any_level(server, protocol):
+    agent = Agent("a", model=model(server, protocol, 4))
+    for level in ("none", "max"):
+        assert (await agent.run("Hi", reasoning=level)).output
 
 
 @everywhere

@@ -1,7 +1,8 @@
-"""Noticing that llama.cpp has skipped a file. No I/O.
+"""Noticing that llama.cpp has skipped a file or a search. No I/O.
 
 Over Messages, build 9222 skips PDFs and the files in a tool's result, and answers as if they had
-not been sent. This can go once it refuses them, as it does over its other protocols.
+not been sent. This can go once it refuses them, as it does over its other protocols. It has no web
+search either, and does not refuse a request for one.
 """
 
 from __future__ import annotations
@@ -11,6 +12,11 @@ import json
 import httpx2
 
 from meshflow._data.errors import ModelError
+
+
+def check_search(response: httpx2.Response) -> None:
+    if response.headers.get("server") == "llama.cpp":
+        raise ModelError("llama.cpp has no web search, and would answer without one")
 
 
 def check_files(request: httpx2.Request, response: httpx2.Response) -> None:

@@ -64,6 +64,7 @@ class Sender:
                 outgoing,
                 self.new_parser(request, quirks),
                 files=files_in(request.messages),
+                searches=request.web_search is not None,
                 stall_timeout=self.stall_timeout,
                 require_end_marker=self.require_end_marker,
             )

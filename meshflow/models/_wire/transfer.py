@@ -48,6 +48,7 @@ class Transfer:
         parser: Parser,
         *,
         files: Sequence[File],
+        searches: bool,
         stall_timeout: float | None,
         require_end_marker: bool,
     ) -> None:
@@ -59,6 +60,7 @@ class Transfer:
         self._request = request
         self._parser = parser
         self._files = files
+        self._searches = searches
         self._stall_timeout = math.inf if stall_timeout is None else stall_timeout
         self._require_end_marker = require_end_marker
         self._now = fast_clock()
@@ -150,6 +152,8 @@ class Transfer:
             raise refusals.not_a_stream(response, await self._excerpt(body))
         if self._files:
             llama_cpp.check_files(self._request, response)
+        if self._searches:
+            llama_cpp.check_search(response)
 
         if place is not None:
             body = self._spool = Spool(body, place, self._stall_timeout)
