@@ -12,7 +12,7 @@ import attrs
 from meshflow._data.background import started_message
 from meshflow._data.chunks import call_metadata, result_metadata
 from meshflow._data.errors import Blocked, MeshflowError, NobodyToAsk, ToolError
-from meshflow._data.marks import mark_of, marked, shown_call, shown_message
+from meshflow._data.marks import marked, shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.notes import MadeCall
 from meshflow._data.pairing import edit_notice, tool_message
@@ -96,8 +96,7 @@ class ToolRound:
         ]
         try:
             for call in pending:
-                reason = "incomplete" if mark_of(call.request, "faulty") else reply.finish_reason
-                if cause := _CUT_SHORT.get(reason):
+                if cause := _CUT_SHORT.get(reply.finish_reason):
                     call.action = ToolError(f"not run: the reply that made this call {cause}")
                 else:
                     call.check()
