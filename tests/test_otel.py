@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from meshflow import Agent, File, Team, ToolCall, otel, tool
 from meshflow.middleware import Middleware
 from meshflow.models import Fallback, OpenAIChat
+from tests.models.searching import model_at, searched
 from tests.support.fakes import FOREVER, scripted
 from tests.support.server import DONE, Response, Server, answer, delta, event, refusal
 from tests.support.sinks import Through, upper
@@ -184,3 +185,14 @@ async def test_a_model_of_your_own_has_its_calls_and_its_failure_in_its_spans(pr
     assert (first["gen_ai.output.type"], "server.address" in first) == ("text", False)
     assert len(json.loads(first["gen_ai.output.messages"])[0]["parts"]) == 2
     assert json.loads(second["gen_ai.output.messages"])[0]["finish_reason"] == "error"
+
+
+async def test_a_token_that_is_fetched_is_in_no_span_and_searches_are_counted(provider):
+    otel.instrument(provider, capture_content=True)
+    with Server(refusal(401, "Bad token SECRETTOKEN"), searched) as server:
+        model = model_at(server, "gemini", api_key=lambda: "SECRETTOKEN")
+        await Agent("a", model=Fallback(model, model)).run("Go")
+    assert not any("SECRETTOKEN" in span.to_json() for span in provider.spans())
+    refused, answered = (span for span in provider.spans() if span.name.startswith("chat gemini"))
+    assert "Bad token ***" in refused.status.description
+    assert answered.attributes["meshflow.usage.searches"] == 1

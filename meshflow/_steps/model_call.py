@@ -10,6 +10,7 @@ import attrs
 
 from meshflow._data.citations import Citation
 from meshflow._data.errors import Blocked, ModelError
+from meshflow._data.marks import mark_of
 from meshflow._data.messages import as_received
 from meshflow._steps.chain import chain
 from meshflow._steps.reply_writer import ReplyWriter
@@ -109,6 +110,9 @@ async def call_model(
         if not (ended_by_itself(reply.finish_reason) or writer.text.strip()):
             raise _cut_before_any_text(step.ctx.name, reply.finish_reason)
         return reply
+    if any(mark_of(each, "faulty") for each in calls):
+        # A journal saves this word, by which every release knows not to run the calls.
+        return attrs.evolve(reply, tool_calls=calls, finish_reason="incomplete")
     return attrs.evolve(reply, tool_calls=calls)
 
 

@@ -2,10 +2,11 @@
 
 import json
 
+import anyio
 import attrs
 import pytest
 
-from meshflow import Agent, File, Message, ModelError, ToolCall, WebSearch, tool
+from meshflow import Agent, Connections, File, Message, ModelError, ToolCall, WebSearch, tool
 from meshflow.middleware import Redact
 from meshflow.models import Gemini, ToolSpec
 from meshflow.models._gemini.parser import GeminiParser
@@ -15,7 +16,8 @@ from tests.models.test_files import FAR_IMAGE, IMAGE, PDF, TABLE
 from tests.models.test_profiles import ok, received
 from tests.models.wire import body, parse, parts
 from tests.support.grammar import collect
-from tests.support.server import CUT, Response, Server, event, refusal
+from tests.support.leaving import WAYS
+from tests.support.server import CUT, HANG, Response, Server, event, refusal
 
 pytestmark = pytest.mark.anyio
 
@@ -376,6 +378,34 @@ async def test_a_call_is_shown_before_it_is_made_and_thoughts_pass_the_guards():
         assert (
             "".join(each.content for each in chunks if each.kind == "reasoning") == f"PIN {thought}"
         )
+
+
+@pytest.mark.parametrize("fast", [False, True])
+async def test_runs_share_a_connection_on_either_transport(fast):
+    with Server(searching.searched) as server:
+        async with Connections(fast=fast) as connections:
+            for _ in range(2):
+                result = await agent_at(server).run("Hi", connections=connections)
+    assert (result.citations, server.connections) == (searching.CITED, 1)
+    assert server.requests[1].path.endswith(":streamGenerateContent?alt=sse")
+
+
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+@pytest.mark.parametrize("scoped", [True, False])
+async def test_leaving_closes_the_connection_and_keeps_the_text(anyio_backend, leave, scoped):
+    ended, results = anyio.Event(), []
+
+    async def on_end(result):
+        results.append(result)
+        ended.set()
+
+    with Server(Response([parts("a", usage={"promptTokenCount": 70}), parts("b"), HANG])) as server:
+        await leave(lambda: agent_at(server).stream_chunks("Hi", on_end=on_end), 3, scoped)
+        await ended.wait()
+        await anyio.to_thread.run_sync(server.join)
+    [result] = results
+    assert (result.status, result.outputs) == ("cancelled", {"a": "ab"})
+    assert (result.usage.tokens, result.usage.estimated) == (72, True)
 
 
 # Failures
