@@ -30,6 +30,7 @@ from meshflow.models._profiles import Protocol, Quirk, profile_at, quirks_of
 from meshflow.models._wire import history, ollama
 from meshflow.models._wire.access import Access
 from meshflow.models._wire.concurrency import Limit
+from meshflow.models._wire.extra_body import json_copy, merged
 from meshflow.models._wire.files import Carrier
 from meshflow.models._wire.keys import renamed, with_accepted_keys
 from meshflow.models._wire.parser import Parser
@@ -56,10 +57,6 @@ _STORED_NAMES = {
     "gemini": "gemini",
 }
 
-_MERGED_OBJECTS = (
-    *("output_config", "text", "stream_options", "reasoning"),
-    *("generationConfig", "thinkingConfig", "toolConfig", "functionCallingConfig"),
-)
 
 MAX_PAUSES = 20
 
@@ -115,7 +112,7 @@ class HTTPModel(RemoteModel):
         self.price = price
         self._max_tokens = max_tokens
         self._temperature = temperature
-        self._extra_body = _json_copy(extra_body or {})
+        self._extra_body = json_copy(extra_body or {})
         self._reasoning = checked_level(reasoning)
         base_url = base_url and tidy(base_url)
         access = Access.find(provider, self._default_provider, base_url, self._protocol, self.name)
@@ -339,7 +336,7 @@ class HTTPModel(RemoteModel):
             request = attrs.evolve(request, messages=messages, tool_choice=None)
         fields = self._body(request, quirks)
         for name, value in self._extra_body.items():
-            fields[name] = _merged(name, fields.get(name), value)
+            fields[name] = merged(name, fields.get(name), value)
         return self._post(self._url, {k: v for k, v in fields.items() if v is not None})
 
     def _post(self, url: httpx2.URL, body: dict[str, Any]) -> httpx2.Request:
@@ -377,35 +374,3 @@ def _joined(first: Reply, rest: Reply) -> Reply:
         citations=(*first.citations, *rest.citations),
         searches={search.id: search for search in (*first.searches, *rest.searches)}.values(),
     )
-
-
-def _merged(name: str, ours: Any, extra: Any) -> Any:
-    """A field of `extra_body` must not cost the agent its tools, its schema or its usage."""
-    if isinstance(extra, dict) and name in _MERGED_OBJECTS:
-        ours = ours or {}
-        return ours | {
-            key: _merged(key, ours.get(key), value) if key in _MERGED_OBJECTS else value
-            for key, value in extra.items()
-        }
-    if isinstance(extra, list) and name in ("include", "tools"):
-        replaced = list(map(_identity, extra))
-        return [*(each for each in ours or () if _identity(each) not in replaced), *extra] or None
-    return extra
-
-
-def _identity(item: Any) -> object:
-    match item:
-        case {"function": {"name": name}} | {"name": name}:
-            return name
-        case {"type": "web_search" | "openrouter:web_search" as kind}:
-            return kind
-        case {"googleSearch": _}:
-            return "googleSearch"
-    return item
-
-
-def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return dict(json.loads(json.dumps(dict(extra_body), allow_nan=False)))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"extra_body must hold only JSON values: {error}") from None
