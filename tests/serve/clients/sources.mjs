@@ -23,7 +23,9 @@ assert.deepEqual(
 const [search] = parts("tool-web_search");
 assert.deepEqual([search.input, search.output], [{ queries: ["长城 length"] }, pages]);
 if (process.argv[3] === "ai7") {
-  const cited = parts("text")[0].citations.map((each) => text.slice(each.startIndex, each.endIndex));
+  const cited = parts("text")[0].citations.map((each) =>
+    text.slice(each.startIndex, each.endIndex),
+  );
   assert.deepEqual(cited, passages);
 }
 await chat.sendMessage({ text: "More" });

@@ -181,7 +181,9 @@ export class Work {
 
   /** The text that is being written as the answer, or that was. */
   get liveAnswer() {
-    const last = this.#answerer?.parts.findLast((part) => part.type !== "reasoning" && !part.isSearch);
+    const last = this.#answerer?.parts.findLast(
+      (part) => part.type !== "reasoning" && !part.isSearch,
+    );
     return last?.type === "text" ? last : null;
   }
 
