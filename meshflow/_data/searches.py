@@ -43,6 +43,12 @@ class WebSearch:
         checks.count("max_uses", self.max_uses, minimum=1, optional=True)
 
 
+def limits_of(search: WebSearch) -> dict[str, Any]:
+    """Returns those that are set, by the names that Anthropic and OpenRouter share."""
+    limits = {"max_uses": search.max_uses, "allowed_domains": list(search.domains)}
+    return {name: limit for name, limit in limits.items() if limit}
+
+
 def _queries(queries: Iterable[str]) -> tuple[str, ...]:
     return checks.each("queries", queries, str)
 

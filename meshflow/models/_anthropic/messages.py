@@ -11,6 +11,7 @@ import httpx2
 
 from meshflow._data.files import COMMON_IMAGES, PDF, File, as_base64
 from meshflow._data.messages import Message
+from meshflow._data.searches import limits_of
 from meshflow._data.usage import Price
 from meshflow._util import checks
 from meshflow.models._anthropic.messages_parser import MessagesParser, text_of
@@ -171,9 +172,8 @@ class AnthropicMessages(HTTPModel):
             }
             for tool in request.tools
         ]
-        if (search := request.web_search) is not None:
-            limits = {"max_uses": search.max_uses, "allowed_domains": list(search.domains)}
-            tools.append(_SEARCH | {name: limit for name, limit in limits.items() if limit})
+        if request.web_search is not None:
+            tools.append(_SEARCH | limits_of(request.web_search))
         level = self._level(request, quirks)
         match self._extra_body:
             case {"output_config": {"effort": str(effort)}} if level == "none":

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshflow._data.files import PDF, File
 from meshflow._data.messages import Message, ToolCall
-from meshflow._data.searches import WebSearch
+from meshflow._data.searches import WebSearch, limits_of
 from meshflow.models._base import Request
 from meshflow.models._openai.chat_parser import ChatParser
 from meshflow.models._openai.shared import OpenAIModel, function, pdf_data
@@ -70,9 +70,7 @@ class OpenAIChat(OpenAIModel):
             {"type": "function", "function": function(tool)} for tool in request.tools
         ]
         if (search := request.web_search) is not None:
-            limits = {"max_uses": search.max_uses, "allowed_domains": list(search.domains)}
-            parameters = {name: limit for name, limit in limits.items() if limit}
-            tools.append({"type": "openrouter:web_search", "parameters": parameters})
+            tools.append({"type": "openrouter:web_search", "parameters": limits_of(search)})
         # Only Responses has OpenAI's highest level, unless a gateway translates.
         is_capped = "gpt-" in self.name.lower() and not self._profile.reasoning_object
         level = self._level(request, quirks, lacking=["max"] * is_capped)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import attrs
-
 from meshflow._data.errors import ModelError
 from meshflow._data.files import PDF, File, identified
 from meshflow._data.messages import Message
@@ -141,9 +139,8 @@ class ChatOrResponses(OpenAIChat):
             return True
         if request.web_search and "chat" not in profile.searches_over:
             return "responses" in profile.searches_over
-        if profile.reasons_over_responses and (asked := request.reasoning or self._reasoning):
-            level = self._level(attrs.evolve(request, reasoning=asked), frozenset())
-            if level not in (None, "none"):
-                return True
+        level = self._level(request, frozenset()) if profile.reasons_over_responses else None
+        if level not in (None, "none"):
+            return True
         files = () if profile.pdf_part else files_in(request.messages)
         return any(identified(file).media_type == PDF for file in files)

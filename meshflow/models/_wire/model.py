@@ -170,7 +170,8 @@ class HTTPModel(RemoteModel):
         return f"its provider has no web search on the protocol of {type(self).__name__}"
 
     def _asked_level(self, request: Request) -> str | None:
-        return None if request.reasoning is None or self._has_own_level else request.reasoning
+        asked = request.reasoning or self._reasoning
+        return None if asked is None or self._has_own_level else asked
 
     def _level(self, request: Request, quirks: Quirks, lacking: Collection[str] = ()) -> str | None:
         """The provider's word for how hard to think, unless that is among `lacking`."""
