@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
+from meshflow._data.citations import Citation
 from meshflow._data.results import Result
 from meshflow._data.usage import Usage
 from meshflow._util import checks
@@ -132,6 +133,11 @@ def call_metadata(*, needs_approval: bool, on_client: bool) -> dict[str, Any]:
 def result_metadata(cause: Cause | None) -> dict[str, Any]:
     """Returns what a `tool_result` says of its outcome. It has failed if there is a `cause`."""
     return {"failed": False} if cause is None else {"failed": True, "cause": cause}
+
+
+def citation_metadata(citation: Citation, offset: int) -> dict[str, Any]:
+    """Its reply begins at `offset` of the node's text."""
+    return citation.to_dict() | {"offset": offset}
 
 
 def done_chunk(name: str, result: Result[Any], speakers: Iterable[int] = ()) -> StreamChunk:

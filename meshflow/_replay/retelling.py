@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk, call_metadata, result_metadata
+from meshflow._data.chunks import StreamChunk, call_metadata, citation_metadata, result_metadata
 from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
@@ -19,7 +19,7 @@ from meshflow._data.usage import NO_USAGE
 from meshflow._journal.encoding import dumps, load_cause
 from meshflow._replay.playback import Branch, renumbered
 from meshflow._replay.questions import Questions
-from meshflow._replay.saved_run import SavedNode, SavedReply, searches_in
+from meshflow._replay.saved_run import SavedNode, SavedReply, branches_in, searches_in
 from meshflow._replay.spending import Spending
 
 UNANSWERED = "cancelled before it was answered"
@@ -78,8 +78,7 @@ class Retelling:
         entry, ending = node.entry, node.get("ending") or {}
         is_quiet = is_quiet or (entry["quiet"] if "quiet" in entry else self._was_quiet(node))
         if ending:
-            branches = ending.get("branches") or filter(None, [ending.get("branch")])
-            return self._play(branches, above, is_quiet)
+            return self._play(branches_in(ending), above, is_quiet)
         if (question := self.questions.get((node.number, "question"))) is not None:
             return self._ask(node, StreamChunk("", node_name=question.node_name), question.call)
         start = None if is_quiet else self._start(node, above)
@@ -166,7 +165,7 @@ class Retelling:
             if reply.message.content:
                 self._send(voice, "token", reply.message.content)
             for citation in reply.message.citations:
-                self._send(voice, "citation", citation.url, **citation.to_dict(), offset=offset)
+                self._send(voice, "citation", citation.url, **citation_metadata(citation, offset))
 
     def _ask(self, node: SavedNode, voice: StreamChunk, call: ToolCall) -> None:
         self._call(voice, call)

@@ -18,6 +18,7 @@ from meshflow._engine.inbox import Inbox
 from meshflow._journal.encoding import load
 from meshflow._journal.rows import Key, Question
 from meshflow._replay.contents import Contents, Keys
+from meshflow._replay.playback import Branch
 
 INTERRUPTED = (
     "the call was interrupted before it had a result, and was not run again; "
@@ -32,6 +33,11 @@ STARTED = "background"
 _GOES_ON = "not finished yet: this call goes on when its own turn does; do not make it again"
 _WITH_CLIENT = "no result yet: the client was asked to run this call, and may have done so"
 _REFUSED = "not run: this call was denied or withdrawn, so its own turn will not run it"
+
+
+def branches_in(entry: Mapping[str, Any]) -> list[Branch]:
+    """The ending of a call that failed has just one, under a key of its own."""
+    return list(entry.get("branches") or filter(None, [entry.get("branch")]))
 
 
 def searches_in(reply: Mapping[str, Any]) -> list[ShownSearch]:
@@ -184,7 +190,7 @@ class SavedNode:
     def _cited(self) -> Iterator[tuple[str | None, tuple[Citation, ...]]]:
         """The text and the citations of each reply at or beneath it. A branch has no such text."""
         ending, beneath = self.get("ending") or {}, list[SavedNode]()
-        entries = [ending, self.get("losers") or {}, {"branches": [ending.get("branch") or {}]}]
+        entries = [ending, self.get("losers") or {}]
         if not ending:
             beneath += self.children()
             for reply in self.replies():
@@ -192,7 +198,7 @@ class SavedNode:
                     yield reply.message.content, reply.message.citations
                 entries += (reply.entry, *(tool.entry for tool in reply.tools))
                 beneath += (node for tool in reply.tools for node in tool.beneath)
-        for branch in (branch for entry in entries for branch in entry.get("branches", ())):
+        for branch in itertools.chain.from_iterable(map(branches_in, entries)):
             for _, stored in branch.get("citations", ()):
                 yield None, tuple(map(Citation.from_dict, stored))
         for node in beneath:
@@ -238,8 +244,7 @@ class SavedNode:
 
     def _is_task_refused(self) -> bool:
         """Every member of a team is given the team's task."""
-        ending = self.get("ending") or {}
-        branches = ending.get("branches") or filter(None, [ending.get("branch")])
+        branches = branches_in(self.get("ending") or {})
         members = (child for child in self.children() if child.keys[0].startswith("member "))
         is_own = any(branch["is_blocked"] for branch in branches)
         return is_own or any(member._is_task_refused() for member in members)

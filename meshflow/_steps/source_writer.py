@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import attrs
 
-from meshflow._data.chunks import StreamChunk
+from meshflow._data.chunks import StreamChunk, citation_metadata
 from meshflow._data.citations import Citation, without_offsets
 from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._data.searches import SEARCH_TOOL, Search, ShownSearch
@@ -135,7 +135,7 @@ class SourceWriter:
             await self._ctx.pace()
 
     def _about(self, citation: Citation) -> tuple[str, dict[str, object]]:
-        return citation.url, citation.to_dict() | {"offset": self._offset}
+        return citation.url, citation_metadata(citation, self._offset)
 
 
 def _marks(is_replayed: bool) -> dict[str, object]:
