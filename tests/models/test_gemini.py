@@ -7,6 +7,7 @@ import attrs
 import pytest
 
 from meshflow import Agent, Connections, File, Message, ModelError, ToolCall, WebSearch, tool
+from meshflow.durable import Journal
 from meshflow.middleware import Redact
 from meshflow.models import Gemini, ToolSpec
 from meshflow.models._gemini.parser import GeminiParser
@@ -15,6 +16,7 @@ from tests.models import searching, strict
 from tests.models.test_files import FAR_IMAGE, IMAGE, PDF, TABLE
 from tests.models.test_profiles import ok, received
 from tests.models.wire import body, parse, parts
+from tests.support.durable import Outbox, Runs, token
 from tests.support.grammar import collect
 from tests.support.leaving import WAYS
 from tests.support.server import CUT, HANG, Response, Server, event, refusal
@@ -406,6 +408,20 @@ async def test_leaving_closes_the_connection_and_keeps_the_text(anyio_backend, l
     [result] = results
     assert (result.status, result.outputs) == ("cancelled", {"a": "ab"})
     assert (result.usage.tokens, result.usage.estimated) == (72, True)
+
+
+async def test_a_call_acts_once_across_a_pause_a_stop_and_a_retry_and_keeps_its_signature(tmp_path):
+    asks = parts(call(name="send") | {"thoughtSignature": "Uw=="})
+    busy = refusal(503, headers={"retry-after-ms": "1"})
+    replies = Response([asks, STOP]), Response([parts("So"), HANG]), busy, ok
+    with Server(*replies) as server, Journal(tmp_path / "runs.db") as journal:
+        outbox, runs = Outbox(), Runs(journal)
+        agent = agent_at(server, tools=[outbox.tool(needs_approval=True)])
+        await runs.answer((await runs.attempt(agent)).pending[0])
+        assert (await runs.attempt(agent, stop_at=token("So"))).status == "cancelled"
+        assert (await runs.attempt(agent)).output == "ok"
+    assert (outbox.sent, len(server.requests)) == (["ann"], 4)
+    assert server.requests[-1].json["contents"][1]["parts"][0]["thoughtSignature"] == "Uw=="
 
 
 # Failures

@@ -32,6 +32,7 @@ from tests.support.durable import Outbox, Runs, asked
 from tests.support.fakes import FOREVER, scripted
 from tests.support.grammar import collect
 from tests.support.guards import allow, refusing
+from tests.support.leaving import WAYS
 from tests.support.server import Server
 
 pytestmark = pytest.mark.anyio
@@ -281,6 +282,31 @@ async def test_each_source_is_checked_once_and_beside_the_others(journal):
     for _ in range(2):
         assert len((await Runs(journal).attempt(agent)).citations) == 3
     assert sorted(checked, key=SOURCES.index) == SOURCES
+
+
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+@pytest.mark.parametrize("scoped", [True, False])
+async def test_leaving_stops_the_checks_and_shows_no_unchecked_source(anyio_backend, leave, scoped):
+    at_work, ended, results = [], anyio.Event(), []
+
+    class Slow(Middleware):
+        async def check_citation(self, ctx, citation):
+            at_work.append(citation)
+            try:
+                if len(at_work) == 2:
+                    await ctx.run(scripted("judge", ["Hm", FOREVER]), "Fine?", quiet=False)
+                await anyio.sleep_forever()
+            finally:
+                at_work.remove(citation)
+
+    async def on_end(result):
+        results.append((result.status, result.citations, result.outputs["finder"], len(at_work)))
+        ended.set()
+
+    agent = finder(middleware=[Slow()])
+    read, _ = await leave(lambda: agent.stream_chunks("Go", on_end=on_end), 7, scoped)
+    await ended.wait()
+    assert (read[6].content, results) == ("Hm", [("cancelled", [], TEXT, 0)])
 
 
 async def test_what_middleware_hides_of_tools_it_hides_of_citations():
