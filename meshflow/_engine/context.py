@@ -146,7 +146,7 @@ class Context(Generic[SettingsT]):
             task_index=parent.task_index if task_index is None else task_index,
             node_id=parent.node_id,
         )
-        (recorder or parent.recorder.child(keys, kind, name, inputs)).attach(child)
+        (recorder or parent.recorder.child(keys, kind, name, task, inputs)).attach(child)
         ctx = Context(child, self.settings if settings is None else settings)
         return child.execute(body, ctx, check=check, on_result=on_result)
 

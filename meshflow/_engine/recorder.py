@@ -125,7 +125,9 @@ class Recorder:
         """Whether something may depend on the call's saved answer, which must then stand."""
         return True
 
-    def child(self, keys: Address, kind: str, name: str, inputs: Callable[[], object]) -> Recorder:
+    def child(
+        self, keys: Address, kind: str, name: str, task: str, inputs: Callable[[], object]
+    ) -> Recorder:
         return self
 
     def attach(self, call: Call) -> None:

@@ -100,10 +100,15 @@ def has_turns(tx: Transaction, thread: int, after: int = 0) -> bool:
     return bool(select(tx, "thread = ? AND position > ? LIMIT 1", thread, after))
 
 
-def replaced(tx: Transaction, thread: int) -> set[int]:
-    """Returns the positions of those that have been replaced."""
+def replaced(tx: Transaction, turn: TurnRow, seen: int) -> set[int]:
+    """Returns the positions of the turns that `turn` knows to have been replaced."""
     sql = "SELECT position FROM meshflow_turns WHERE thread = ? AND is_replaced = 1"
-    return {position for (position,) in tx.execute(sql, thread).fetchall()}
+    found = {position for (position,) in tx.execute(sql, turn.thread).fetchall()}
+    if not turn.is_replaced:
+        return found
+    sql = "SELECT turn FROM meshflow_thread_entries WHERE thread = ? AND key = 'replaced'"
+    later = tx.execute(sql + " AND version >= ?", turn.thread, seen).fetchall()
+    return found - {position for (position,) in later}
 
 
 def answering(tx: Transaction, thread: int, message_id: str) -> TurnRow | None:
@@ -162,8 +167,13 @@ def mark_stopped(tx: Transaction, turn: TurnRow) -> None:
 
 
 def mark_replaced(tx: Transaction, first: TurnRow, *, alone: bool = False) -> None:
-    sql = "UPDATE meshflow_turns SET is_replaced = 1 WHERE thread = ? AND position "
-    tx.execute(sql + ("= ?" if alone else ">= ?"), first.thread, first.position)
+    which = f"WHERE thread = ? AND is_replaced = 0 AND position {'=' if alone else '>='} ?"
+    tx.execute(
+        "INSERT INTO meshflow_thread_entries"
+        f" SELECT thread, 'replaced', position, ?, ? FROM meshflow_turns {which}",
+        *(lock(tx, first.thread), b"", first.thread, first.position),
+    )
+    tx.execute(f"UPDATE meshflow_turns SET is_replaced = 1 {which}", first.thread, first.position)
 
 
 def begin(tx: Transaction, turn: TurnRow) -> int:

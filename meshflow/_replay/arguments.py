@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType
@@ -19,6 +19,8 @@ from meshflow._replay.values import fields_of
 
 Digests = list[str | None]
 """One for each value. It is `None` for a value that does not count."""
+Part = tuple[str, object, str | None]
+"""A captured variable's name or none, one of a step's values, and its digest."""
 
 _SCALARS = (str, bytes, int, float, type(None))
 
@@ -99,10 +101,10 @@ class Arguments:
         }
         """Objects by identity, and captured variables by name."""
 
-    def of(self, fn: object, args: tuple[Any, ...]) -> tuple[Digests, Callable[[], Digests]]:
-        """The digests now, and a function that gives those to save once the step has run."""
+    def of(self, fn: object, args: tuple[Any, ...]) -> tuple[list[Part], Callable[[], Digests]]:
+        """The parts now, and a function that gives the digests to save once the step has run."""
 
-        def digests() -> list[tuple[str, object, str | None]]:
+        def digests() -> list[Part]:
             parts = (part for value in (fn, *args) for part in self._parts(value))
             return [(name, value, self._digest(name, value)) for name, value in parts]
 
@@ -115,7 +117,7 @@ class Arguments:
             return [None if self._is_ignored(name, value) else each for name, value, each in before]
 
         before = digests()
-        return [digest for _, _, digest in before], unchanged
+        return before, unchanged
 
     def _parts(self, value: Any) -> Iterator[tuple[str, object]]:
         """A function has what it is bound to as well. A captured variable comes with its name."""
@@ -163,6 +165,10 @@ class Arguments:
         if unknown and not isinstance(value, list | tuple | dict):
             return None
         return hashlib.sha256(data).hexdigest()[:32]
+
+
+def without_ambient(parts: Iterable[Part]) -> list[Part]:
+    return [part for part in parts if part[1] is not _AMBIENT and part[1] is not _UNKNOWN]
 
 
 _AMBIENT, _UNKNOWN = "an object from outside the flow", object()

@@ -14,6 +14,7 @@ from meshflow._data.chunks import result_metadata
 from meshflow._data.messages import ToolCall, new_call_id
 from meshflow._engine.activity import current_activity
 from meshflow._journal.encoding import dumps
+from meshflow._replay.contents import BEGAN_AT
 from meshflow._replay.retelling import UNANSWERED, answer_metadata
 from meshflow._steps.settings import NodeContext
 from meshflow._util.awaitables import settled
@@ -98,8 +99,9 @@ class CallAsker:
             finally:
                 activity.add(-1)
         record.attempt.lease.fence()
-        record.put(self.name, {"began": True, "parked": parked, "question": key})
+        began = {k: v for k, v in record.get(self.name).items() if k in ("began", BEGAN_AT)}
+        record.put(self.name, {**began, "parked": parked, "question": key})
         answer = await answered()
-        record.put(self.name, {"began": True})  # from here on, it may act
+        record.put(self.name, began)  # from here on, it may act
         await record.attempt.commit()
         return answer

@@ -21,7 +21,7 @@ from meshflow._engine.inbox import Inbox
 from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question, outcome_key
-from meshflow._replay.contents import Contents
+from meshflow._replay.contents import SAVED_AT, Contents
 from meshflow._replay.fingerprints import Fingerprint, fingerprint
 from meshflow._replay.line import arrival_of
 from meshflow._replay.outcome import Outcome
@@ -215,7 +215,8 @@ class Attempt(RunRecorder):
 
     def settle_message(self, number: int, refusal: str | None) -> None:
         if refusal is not None:
-            self.contents.put(RUN_NODE, outcome_key(number), {"refused": refusal})
+            outcome = {"refused": refusal, SAVED_AT: self.contents.now()}
+            self.contents.put(RUN_NODE, outcome_key(number), outcome)
         elif self.contents.get(RUN_NODE, outcome_key(number)) is None:
             self.contents.put(RUN_NODE, outcome_key(number), {})
 

@@ -6,8 +6,10 @@ Each call of a node has a number, and entries under that number. docs/journal.md
 from __future__ import annotations
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from meshflow._data.files import File
@@ -16,8 +18,12 @@ from meshflow._engine.inbox import Inbox
 from meshflow._journal.encoding import FILE, file_key, load_message, save_message
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Claim, outcome_key
+from meshflow._replay.inputs import InputPacker, unpacked
 
 Keys = tuple[str, ...]
+
+BEGAN_AT, SAVED_AT = "began_at", "saved_at"
+"""These have the times at which an entry's step began, and at which the entry was first put."""
 
 _BOOKKEEPING = ("node", "usage", "ending", "returned", "output", "time left")
 
@@ -35,6 +41,7 @@ class Contents:
         self._by_step = defaultdict[tuple[int, Keys], list[int]](list)
         self._with_progress: set[int] = set()
         self._with_effects: set[int] = set()
+        self._time = max((each.get(SAVED_AT, 0) for each in self._entries.values()), default=0)
         nodes = sorted(node for node, key in self._entries if key == "node")
         self._numbers = itertools.count(max(nodes, default=RUN_NODE) + 1)
         for node in nodes:
@@ -49,6 +56,8 @@ class Contents:
 
     def put(self, node: int, key: str, value: dict[str, Any]) -> None:
         assert self._lease is not None
+        if node != RUN_NODE and value and SAVED_AT not in value:
+            value = {**value, SAVED_AT: self.now()}
         if key.startswith(FILE):
             self._lease.put_file(key, value)
         else:
@@ -60,6 +69,11 @@ class Contents:
         assert self._lease is not None
         if self._entries.pop((node, key), None) is not None:
             self._lease.delete((node, key))
+
+    def now(self) -> float:
+        """Each time is later than the run's others, whatever the clock does, and so orders them."""
+        self._time = round(max(time.time(), self._time + 1e-6), 6)
+        return float(self._time)
 
     def call_ids(self) -> Iterator[str]:
         for value in self._entries.values():
@@ -81,10 +95,28 @@ class Contents:
     def new_number(self) -> int:
         return next(self._numbers)
 
-    def add(self, node: int, parent: int, keys: Keys, about: dict[str, Any]) -> None:
+    def add(
+        self, node: int, parent: int, keys: Keys, about: dict[str, Any], input: str | None
+    ) -> None:
+        if input is not None:
+            about = {**about, "input": self._packer.pack(node, input)}
         self.put(node, "node", {"parent": parent, "keys": keys, **about})
         self._link(node)
         self.added.append(node)
+
+    @cached_property
+    def _packer(self) -> InputPacker:
+        return InputPacker(self._task)
+
+    @property
+    def _task(self) -> str:
+        return str((self.get(RUN_NODE, "start") or {"task": ""})["task"])
+
+    def inputs(self) -> dict[int, str]:
+        """Returns what each node was given. The first release saved that only for the root."""
+        nodes = ((node, value) for (node, key), value in self._entries.items() if key == "node")
+        texts = unpacked(self._task, {node: e["input"] for node, e in nodes if "input" in e})
+        return texts | dict.fromkeys(self.at(RUN_NODE, ()), self._task)
 
     def _link(self, node: int) -> None:
         entry = self._entries[node, "node"]

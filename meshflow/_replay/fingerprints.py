@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import attrs
+
 from meshflow._journal.encoding import digest
 
 Fingerprint: TypeAlias = dict[str, str]
-Identity: TypeAlias = tuple[Fingerprint, dict[str, Any]]
-"""A fingerprint, and details that are saved beside it, where the first release ignores them."""
+
+
+@attrs.frozen
+class Identity:
+    fingerprint: Fingerprint
+    details: dict[str, Any]
+    """These are saved beside it, where the first release ignores them."""
+    input: str | None = None
+    """What the call was given, as text."""
 
 
 def fingerprint(kind: str, name: str, **inputs: object) -> Fingerprint:

@@ -64,7 +64,7 @@ def past_of(tx: Transaction, cache: RecordCache, turn: TurnRow, seen: int) -> Pa
             latest[position] = version, record
             if position < turn.position and version <= seen:
                 fixed[position] = record
-    replaced = turn_queries.replaced(tx, turn.thread)
+    replaced = turn_queries.replaced(tx, turn, seen)
     history: list[Message] = []
     for position, record in fixed.items():
         if position in replaced:

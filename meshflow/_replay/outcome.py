@@ -8,7 +8,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.citations import without_offsets
-from meshflow._data.errors import RunChanged
+from meshflow._data.errors import MeshflowError, RunChanged, describe, leaves
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
@@ -155,6 +155,8 @@ class Outcome:
                 attempt.contents.allow_replacing(attempt.contents.added.pop())
         elif result.status in FINISHED:
             attempt.questions.withdraw(lambda key: True)
+        elif (error := result.fatal_error) is not None and status == "failed":
+            lease.put((RUN_NODE, "failure"), {"text": _in_safe_words(error)})
         if attempt.turn is not None:
             attempt.turn.record(result, status)
         attempt.set_state(status=status, is_leased=lease.is_reserved or not is_last)
@@ -173,3 +175,11 @@ class Outcome:
         if lease.turn is not None:
             lease.writer.wake_line(lease.turn.thread)
         return None
+
+
+def _in_safe_words(error: Exception) -> str:
+    """The message of an exception of the user's may hold anything, such as a key."""
+    return "; ".join(
+        type(each).__name__ + f": {describe(each)}" * isinstance(each, MeshflowError)
+        for each in leaves(error)
+    )

@@ -25,17 +25,18 @@ from meshflow._journal.queries import differences
 from meshflow._journal.rows import RUN_NODE, Key
 from meshflow._replay import endings
 from meshflow._replay.arguments import differ
-from meshflow._replay.contents import Keys
+from meshflow._replay.contents import BEGAN_AT, Keys
 from meshflow._replay.fingerprints import Fingerprint, Identity, fingerprint
 from meshflow._replay.playback import STARTS
 from meshflow._replay.saved_run import STARTED, SavedNode
 from meshflow._replay.saved_steps import SavedCall, saved_or_new_reply
 from meshflow._replay.user_calls import saved_user_calls
-from meshflow._replay.user_steps import UserCode
+from meshflow._replay.user_steps import UserCode, running_step
 from meshflow._replay.values import as_saved
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow._steps.settings import NodeContext
+from meshflow._steps.step import current_step
 from meshflow._util.awaitables import settled
 from meshflow.models._base import Reply
 
@@ -73,6 +74,10 @@ class Record(Recorder):
 
     details: dict[str, Any] = attrs.field(factory=dict, init=False)
     """What is saved beside its fingerprint. docs/journal.md lists that."""
+    input: str | None = attrs.field(default=None, init=False)
+    began: dict[str, float] = attrs.field(factory=dict, init=False)
+    """When each of its steps began, by the key of that step's entry."""
+    latest_reply: str = attrs.field(default="", init=False)
     unreached: Unreached | None = attrs.field(default=None, init=False)
     """Set while the user's code for this call is run again."""
     call: Call | None = attrs.field(default=None, init=False)
@@ -106,18 +111,21 @@ class Record(Recorder):
             known = self._find(self.number, keys, identity)
             number = known or self.attempt.contents.new_number()
         can_pause = can_pause and self.can_pause and number is not None
-        marks, details = identity or ({}, {})
-        child = Record(self.attempt, self, keys, marks, number, can_pause, bool(known))
-        child.details.update(details)
+        identity = identity or Identity({}, {})
+        marks, is_known = identity.fingerprint, bool(known)
+        child = type(self)(self.attempt, self, keys, marks, number, can_pause, is_known)
+        child.details, child.input = dict(identity.details), identity.input
         self.children.append(child)
         self._by_step.setdefault(keys[:-1], []).append(child)
         return child
 
-    def child(self, keys: Keys, kind: str, name: str, inputs: Callable[[], object]) -> Record:
-        return self.new_child(keys, (fingerprint(kind, name, task=inputs()), {}))
+    def child(
+        self, keys: Keys, kind: str, name: str, task: str, inputs: Callable[[], object]
+    ) -> Record:
+        return self.new_child(keys, Identity(fingerprint(kind, name, task=inputs()), {}, task))
 
     def _find(self, number: int, keys: Keys, identity: Identity) -> int | None:
-        contents, (marks, details) = self.attempt.contents, identity
+        contents, marks, details = self.attempt.contents, identity.fingerprint, identity.details
         for known in reversed(contents.at(number, keys)):
             entry = contents.get(known, "node")
             if entry.get("only_on_failure") and sys.exception() is None:
@@ -260,7 +268,7 @@ class Record(Recorder):
         if self.get("node") is None:
             parent = RUN_NODE if self.parent is None else self.parent.key_for_writing("node")[0]
             about = {"fingerprint": self.fingerprint, **self.details}
-            self.attempt.contents.add(self.number, parent, self.keys, about)
+            self.attempt.contents.add(self.number, parent, self.keys, about, self.input)
         return self.number, key
 
     async def save(self, key: str, value: dict[str, Any]) -> None:
@@ -302,6 +310,7 @@ class Record(Recorder):
     # Steps
 
     def reply(self, keys: Keys, writer: ReplyWriter, proceed: Work[Reply]) -> Awaitable[Reply]:
+        self.latest_reply = " / ".join(keys)
         return saved_or_new_reply(self, keys, writer, proceed)
 
     def tool_calls(self, calls: Sequence[PendingCall]) -> None:
@@ -353,6 +362,7 @@ class Record(Recorder):
         if self.can_pause and (activity := current_activity()) is not None:
             await activity.take_slots()
             await self._wait_if_suspended()
+        self.began[" / ".join(keys)] = self.attempt.contents.now()
 
     async def before_effect(self, call: ToolCall | None) -> None:
         """Raise `RunChanged` if `call`, or this step, could repeat what a lost call has done."""
@@ -395,5 +405,17 @@ class Record(Recorder):
     def _put_usage(self, key: Key | None, model: str, usage: Usage, *, is_final: bool) -> Key:
         payer = next(record for record in self.lineage() if record.number is not None)
         key = key or self.attempt.spending.new_key(payer.key_for_writing("usage")[0])
-        self.attempt.spending.put(key, model, usage, nested=payer is not self, is_final=is_final)
+        about = {**self._step_of(payer), **({} if payer is self else {"nested": True})}
+        self.attempt.spending.put(key, model, usage, about, is_final=is_final)
         return key
+
+    def _step_of(self, payer: Record) -> dict[str, Any]:
+        """Says for which of `payer`'s steps the current request is made."""
+        keys = next((each.keys for each in self.lineage() if each.parent is payer), None)
+        if keys is None and (step := current_step()) is not None:
+            keys = step.address[len(step.ctx.address) :]
+        if (running := running_step()) is not None and running.parent is payer:
+            return {"step": " / ".join(running.keys)}
+        if (key := " / ".join((keys or ())[:2])) not in payer.began:
+            key = payer.latest_reply  # which pays for its instructions, guards and `validate` too
+        return {"step": key, BEGAN_AT: payer.began[key]} if key in payer.began else {}

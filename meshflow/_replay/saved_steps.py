@@ -16,6 +16,7 @@ from meshflow._engine.recorder import Address
 from meshflow._journal.encoding import digest, load_cause
 from meshflow._replay import playback
 from meshflow._replay.asking import CallAsker, Show
+from meshflow._replay.contents import BEGAN_AT, SAVED_AT
 from meshflow._replay.saved_run import INTERRUPTED, STARTED, searches_in
 from meshflow._steps.pending_call import CallRecorder, PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
@@ -53,7 +54,7 @@ async def saved_or_new_reply(
         saved["searches"] = list(map(attrs.asdict, writer.sources.searches))
     if branches := playback.branches_of(record.children_of_step(keys)):
         saved["branches"] = branches
-    await record.save(key, saved)
+    await record.save(key, saved | {BEGAN_AT: record.began[key]})
     return reply
 
 
@@ -115,6 +116,14 @@ class SavedCall(CallRecorder):
                     f"the call {self._record.quoted_address(call.keys)} has had effects, and its "
                     f"tool {call.request.name} is now gone or of another kind"
                 )
+
+    @property
+    def _start(self) -> dict[str, float]:
+        """For its entry. A call that never began, such as a denied one, has no such time."""
+        began = (self._saved or {}).get(BEGAN_AT) or self._record.began.get(self._name)
+        if began is None and self.has_begun:
+            began = self._attempt.contents.now()
+        return {} if began is None else {BEGAN_AT: began}
 
     def new_idempotency_key(self) -> str:
         return digest([self._attempt.lease.claimed.serial, *self._key])
@@ -182,13 +191,13 @@ class SavedCall(CallRecorder):
 
     def save_start(self) -> None:
         self._attempt.lease.fence()
-        self._record.put(f"{self._name} / {STARTED}", {})
+        self._record.put(f"{self._name} / {STARTED}", {SAVED_AT: self._attempt.contents.now()})
 
     def save_stop(self) -> None:
         """Queue the result as it stands. The call replaces that once it has unwound."""
         self._withdraw_questions()
         message = self._attempt.contents.save_message(self._call.result)
-        self._record.put(self._name, {"message": message, "cause": self._call.cause})
+        self._record.put(self._name, {"message": message, "cause": self._call.cause, **self._start})
 
     # Running it
 
@@ -212,7 +221,7 @@ class SavedCall(CallRecorder):
             await self._attempt.commit()  # a holder that has been replaced learns of it here
             return await run()
         try:
-            record.put(self._name, {"began": True})
+            record.put(self._name, {"began": True, **self._start})
             await self._attempt.commit()
             return await run()
         except BaseException:
@@ -250,7 +259,10 @@ class SavedCall(CallRecorder):
         children = record.children_of_step(call.keys)
         if call.may_repeat and any(child.was_cut_short for child in children):
             return  # the result only reflects the stop, so let a resume run the tool again
-        saved: dict[str, Any] = {"message": attempt.contents.save_message(call.result)}
+        saved: dict[str, Any] = {
+            "message": attempt.contents.save_message(call.result),
+            **self._start,
+        }
         if call.result.failed:
             saved["cause"] = call.cause
         if branches := self._skipped + playback.branches_of(children):

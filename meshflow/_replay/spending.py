@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from typing import Any
 
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._journal.encoding import compact, load
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import Key
-from meshflow._replay.contents import Contents
+from meshflow._replay.contents import SAVED_AT, Contents
 
 
 def _add(totals: dict[str, Usage], model: str, usage: Usage) -> None:
@@ -28,6 +29,7 @@ class Spending:
         """By node, and then by model."""
         self.own = defaultdict[int, Usage](Usage)
         self._lease = lease
+        self._contents = contents
         self._numbers = itertools.count(1)
         for (node, key), entry in lease.claimed.entries.items():
             if key.startswith("usage"):
@@ -42,9 +44,11 @@ class Spending:
     def new_key(self, node: int) -> Key:
         return node, f"usage {self._lease.claimed.attempt}.{next(self._numbers)}"
 
-    def put(self, key: Key, model: str, usage: Usage, *, nested: bool, is_final: bool) -> None:
-        """With `nested`, it was used by a call beneath that node, and that call is not saved."""
+    def put(
+        self, key: Key, model: str, usage: Usage, about: dict[str, Any], *, is_final: bool
+    ) -> None:
+        """`about` may have its `step`, and `nested` if a call that is not saved has used it."""
         entry = {"attempt": self._lease.claimed.attempt, "model": model, "usage": compact(usage)}
-        self._lease.put(key, {**entry, "nested": True} if nested else entry)
+        self._lease.put(key, {**entry, **about, SAVED_AT: self._contents.now()})
         if is_final:
             _add(self.unreported, model, usage)

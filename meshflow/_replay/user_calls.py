@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
+import attrs
 
 from meshflow._data.errors import MeshflowError
 from meshflow._data.results import Result
@@ -37,7 +38,7 @@ def saved_user_calls(
     if call is not None:
         if call.tool is None or not (call.tool.idempotent and call.recorder.is_saved):
             return CallsInStep(record.new_child(keys, None), user, ())
-        own = record.new_child(keys, ({}, {"code": user.code.digest}))
+        own = record.new_child(keys, Identity({}, {"code": user.code.digest}))
         return RepeatedCalls(own, user, is_step=True, in_thread=call.tool.needs_thread)
     if keys or record.number is None:
         return CallsInStep(record, user, keys)
@@ -61,7 +62,8 @@ class CallsInStep(SavedUserCalls):
             return await work(parent.new_child((*self._keys, "run"), None))
         if keys in parent.keys_in_use:
             raise MeshflowError(f"{self.caller} has two calls at once with the key {key!r}")
-        record = parent.new_child(keys, identity(), can_pause=False)
+        # Middleware gives its nodes the history, of which the journal keeps no copy.
+        record = parent.new_child(keys, attrs.evolve(identity(), input=None), can_pause=False)
         record.is_from_user_code = record.details["in_step"] = True
         parent.keys_in_use.add(keys)
         try:
@@ -254,6 +256,7 @@ class RepeatedCalls(SavedUserCalls):
             if not (self._is_cancelled() or record.attempt.run.is_stopping()):
                 await self._take_turn(record, error)
             raise
+        self._user.describer.learn(value)
         if isinstance(value, Result):
             _keep_order_of_outputs(record, value.outputs)
         await self._take_turn(record, value.fatal_error if isinstance(value, Result) else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import json
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -16,9 +17,11 @@ from meshflow._data.notes import without_notes
 from meshflow._data.results import Result
 from meshflow._engine.recorder import CallChild, ChildRun, UserCalls, Work
 from meshflow._replay import endings
-from meshflow._replay.arguments import Arguments, Code, Digests
+from meshflow._replay.arguments import Arguments, Code, Digests, without_ambient
 from meshflow._replay.asking import ask
+from meshflow._replay.contents import BEGAN_AT
 from meshflow._replay.fingerprints import Identity, fingerprint
+from meshflow._replay.inputs import StepDescriber
 from meshflow._steps.settings import NodeContext
 from meshflow._util.awaitables import settled
 from meshflow._util.json_values import snapshot
@@ -47,6 +50,10 @@ class UserCode:
     @cached_property
     def arguments(self) -> Arguments:
         return Arguments(self.code, self.ctx.settings.deps)
+
+    @cached_property
+    def describer(self) -> StepDescriber:
+        return StepDescriber(self.ctx.task)
 
 
 class SavedUserCalls(UserCalls, abc.ABC):
@@ -79,7 +86,10 @@ class SavedUserCalls(UserCalls, abc.ABC):
                 "history": None if history is None else [extends, added],
                 "files": None if files == ctx.files else files,
             }
-            return fingerprint(kind, name, **inputs), {}
+            extras = [f"{len(history)} messages of history"] if history is not None else []
+            extras += (f"the file {file.name!r}" for file in files if files != ctx.files)
+            details = {"with": extras} if extras else {}
+            return Identity(fingerprint(kind, name, **inputs), details, task)
 
         async def call_or_replay(record: Record) -> Result[Any]:
             ending, result = record.get("ending"), await call(record)
@@ -97,15 +107,24 @@ class SavedUserCalls(UserCalls, abc.ABC):
         args: tuple[Any, ...],
         until_closed: Callable[[Work[Any]], Awaitable[Any]],
     ) -> Awaitable[Any]:
-        digests, unchanged = self._user.arguments.of(fn, args)
-        identity: Identity = fingerprint("step", name), {"arguments": digests}
+        parts, unchanged = self._user.arguments.of(fn, args)
+        text = self._user.describer.describe(name, without_ambient(parts[1:]))
+        identity = Identity(fingerprint("step", name), {"arguments": [p[2] for p in parts]}, text)
         work = partial(_step, name, partial(fn, *args), unchanged)
         return until_closed(partial(self.call, key, lambda: identity, work))
 
     def ask(self, key: str | None, question: object) -> Awaitable[Any]:
         question = snapshot("a question", question)
-        identity: Identity = fingerprint("ask", "ask", question=question), {}
+        identity = Identity(
+            fingerprint("ask", "ask", question=question),
+            {},
+            json.dumps(question, ensure_ascii=False),
+        )
         return self.call(key, lambda: identity, partial(_ask, self._user.ctx, question))
+
+
+def running_step() -> Record | None:
+    return _stepping.get()
 
 
 def is_in_step_of(record: Record) -> bool:
@@ -130,7 +149,7 @@ async def _step(
             with Setting(_stepping, record if record.number else _stepping.get()):
                 value = await settled(fn())
         finally:
-            record.add_details(arguments=arguments())
+            record.add_details(arguments=arguments(), **{BEGAN_AT: record.began[""]})
         saved = {"value": snapshot(f"what the step {name} returns", value)}
         await record.save("value", saved)
     return copy.deepcopy(saved["value"])
