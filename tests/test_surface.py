@@ -22,7 +22,8 @@ PUBLIC = {
         Reply Request Search ToolSpec ask
     """,
     "meshflow.durable": """
-        Journal RunChanged RunInfo RunPaused RunTaken ThreadBusy ThreadInfo Turn WaitingCall
+        Journal RecordedStep Recording RunChanged RunInfo RunPaused RunTaken ThreadBusy ThreadInfo
+        Turn WaitingCall
     """,
     "meshflow.durable.temporal": "TemporalQueue",
     "meshflow.middleware": "InputGuard Middleware OutputGuard Redact Trim",

@@ -42,6 +42,8 @@ class RunRecorder:
     """Records a whole run. The run's result gets `run_id`."""
 
     is_durable = has_approver = False
+    asks_always = False
+    """Every tool call that may have an effect needs approval."""
     secret = os.urandom(16)
     """No reader knows it, and it is the same in all the attempts of a run."""
     follows_verdict = False
@@ -59,6 +61,9 @@ class RunRecorder:
 
     def attach(self, root: Call) -> None:
         """Become the recorder of a run that has not started."""
+
+    def admit(self, inner: Run) -> None:
+        """The user's code has started a run of its own within this one."""
 
     async def post(self, inbox: Inbox, message: Message) -> None:
         """Accept a message for the run."""
@@ -171,6 +176,18 @@ class Recorder:
     def changed(self, how: str) -> RunChanged:
         """Stop the run, since it cannot follow a saved choice. The caller raises the result."""
         return RunChanged(how)
+
+    def audits(self, verdict: str) -> bool:
+        """Whether an accepted reply is judged again. `verdict` is the key of that choice."""
+        return False
+
+    def audit(self, validate: Work[T]) -> Awaitable[T | None]:
+        """Returns what `validate` does, or `None` if it cannot be run again."""
+        return validate()
+
+    def refused(self, keys: Address, reply: str, why: str) -> RunChanged:
+        """Like `changed`, for a saved answer that is no longer accepted."""
+        return RunChanged(why)
 
     def race(self) -> RaceRecorder:
         return RaceRecorder()

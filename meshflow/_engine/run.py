@@ -279,6 +279,8 @@ class Run:
             self._outer = ancestors[-1]
             self._outer._inner.add(self)
         self.started = True
+        for outer in ancestors:
+            outer.recorder.admit(self)
 
     @protected
     async def main(self) -> None:

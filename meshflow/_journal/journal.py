@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         TurnDetails,
         WaitingCall,
     )
+    from meshflow._recordings.recording import Recording
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
 # What may hold a password: a URL even in quotes or through `Path`, or libpq's `host=... user=...`.
@@ -133,6 +134,12 @@ class Journal:
     async def turns(self, thread: str, *, owner: str = "") -> list[Turn]:
         """A thread's turns in the order in which they began, or none if there is no such one."""
         return [details.turn for details in await turns_of(self, thread, owner)]
+
+    async def export(self, run_id: str) -> Recording:
+        """A copy of the run as it stands, whatever its status. Raises `LookupError` without one."""
+        from meshflow._recordings.recording import export
+
+        return await export(self, run_id)
 
     async def forget(
         self, run_id: str | None = None, *, thread: str | None = None, owner: str | None = None

@@ -70,6 +70,28 @@ def create(tx: Transaction, run_id: str, fingerprint: Mapping[str, str]) -> int 
     return serial
 
 
+def restore(tx: Transaction, run_id: str, fingerprint: Mapping[str, str], run: Claim) -> None:
+    """Create a run that has all that `run` has, unless there is one with this id."""
+    delete_if_expired(tx, run_id)
+    counted: dict[str, Any] = {MESSAGES: len(run.messages)} if run.messages else {}
+    if (serial := create(tx, run_id, {**fingerprint, **counted})) is None:
+        return
+    tx.execute("UPDATE meshflow_runs SET status = ? WHERE serial = ?", run.status, serial)
+    put_entries(tx, [(serial, *key, dumps(value)) for key, value in run.entries.items()])
+    verdicts = {key: dumps(verdict) for key, verdict in run.verdicts.items()}
+    tx.execute_many(
+        "INSERT INTO meshflow_questions VALUES (?, ?, ?, ?, ?, ?, ?, NULL)",
+        [
+            (*_question_row(serial, key, *asked), verdicts.get(key))
+            for key, asked in run.questions.items()
+        ],
+    )
+
+
+def _question_row(serial: int, key: Key, question: Question, is_open: bool) -> tuple[object, ...]:
+    return serial, *key, dumps(question.call_id), dumps(attrs.asdict(question)), int(is_open)
+
+
 def confirm_reservation(
     tx: Transaction, run_id: str, holder: str, fingerprint: Mapping[str, str]
 ) -> None:
@@ -173,13 +195,16 @@ def messages_after(
     tx: Transaction, serial: int, known: int, fingerprint: bytes | None = None
 ) -> dict[int, Message]:
     """Returns the messages that have been sent to the run after the first `known`, by number."""
-    if fingerprint is None:
-        sql = "SELECT fingerprint FROM meshflow_runs WHERE serial = ?"
-        (fingerprint,) = tx.execute(sql, serial).fetchone()
+    marks = fingerprint_of(tx, serial) if fingerprint is None else loads(fingerprint)
     return {
         number: load_message(entry(tx, serial, message_key(number)), partial(_file, tx, serial))
-        for number in range(known + 1, loads(fingerprint).get(MESSAGES, 0) + 1)
+        for number in range(known + 1, marks.get(MESSAGES, 0) + 1)
     }
+
+
+def fingerprint_of(tx: Transaction, serial: int) -> Any:
+    sql = "SELECT fingerprint FROM meshflow_runs WHERE serial = ?"
+    return loads(tx.execute(sql, serial).fetchone()[0])
 
 
 def check_owner(tx: Transaction, run_id: str, owner: str | None) -> None:
@@ -277,9 +302,9 @@ def write(
         "INSERT INTO meshflow_questions VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
         " ON CONFLICT (run, node, key) DO UPDATE SET is_open = excluded.is_open",
         [
-            (w.serial, *key, dumps(question.call_id), dumps(attrs.asdict(question)), int(is_open))
+            _question_row(w.serial, key, *asked)
             for w in owned
-            for key, (question, is_open) in w.changes.questions.items()
+            for key, asked in w.changes.questions.items()
         ],
     )
     tx.execute_many(

@@ -418,13 +418,16 @@ class AgentLoop:
 
         key, value_key = (f"reply {self._reply_number} / {part}" for part in ("verdict", "value"))
         was_judged = ctx.recorder.get(key) is not None
-        if shape is not None or self._agent.validate is not None or was_judged:
-            if (verdict := await ctx.recorder.decide(key, judge)) is not None:
-                return _Refusal(refusal.error if refusal else OutputError(verdict[0]), verdict[1])
-            if refusal is not None:
-                raise ctx.recorder.changed(f"{refusal.error}, although it was accepted before")
-        if was_judged and shape is not None:
-            value = await self._as_accepted(shape, text, value, ctx.recorder.get(value_key))
+        needs_verdict = shape is not None or self._agent.validate is not None or was_judged
+        if is_audited := ctx.recorder.audits(key):
+            refusal = refusal or await ctx.recorder.audit(partial(self._validate, value))
+        elif needs_verdict and (verdict := await ctx.recorder.decide(key, judge)) is not None:
+            return _Refusal(refusal.error if refusal else OutputError(verdict[0]), verdict[1])
+        if refusal is not None:
+            raise ctx.recorder.refused(self._reply_keys, text, str(refusal.error))
+        saved = ctx.recorder.get(value_key)
+        if was_judged and shape is not None and (saved is not None or not is_audited):
+            value = await self._as_accepted(shape, text, value, saved)
         value = None if self._assignment.output_type is None else value
         return Result(
             status="completed",

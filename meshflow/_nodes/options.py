@@ -26,6 +26,8 @@ from meshflow.models._base import Model
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
+    from meshflow._journal.lease import Lease
+
     Given = TypeVar("Given", default=Any)
 else:
     Given = typing.TypeVar("Given")
@@ -111,13 +113,23 @@ def recorder_of(
     keywords: RunOptions, served_id: str | None = None, owner: str | None = None
 ) -> RunRecorder:
     """Returns the recorder that `journal=` and `run_id=` ask for. A server gives the rest."""
+    if (lease := lease_of(keywords, served_id, owner)) is None:
+        return RunRecorder(served_id)
+    from meshflow._replay.attempt import Attempt
+
+    return Attempt(lease)
+
+
+def lease_of(
+    keywords: RunOptions, served_id: str | None = None, owner: str | None = None
+) -> Lease | None:
     journal, run_id = keywords.get("journal"), keywords.get("run_id")
     is_turn = keywords.get("thread") is not None
     if journal is None:
         for name in ("run_id", "thread", "owner") if keywords else ():
             if keywords.get(name) is not None:
                 raise ValueError(f"{name}= needs a journal=, or nothing would be saved")
-        return RunRecorder(served_id)
+        return None
     checks.instance("journal", journal, Journal)
     if run_id is None and not is_turn:
         raise ValueError("journal= needs a run_id=, by which the run can be resumed")
@@ -125,6 +137,4 @@ def recorder_of(
         run_id = served_id or os.urandom(12).hex()
     if owner is None and (is_turn or "owner" in keywords):
         owner = checks.instance("owner", keywords.get("owner", ""), str)
-    from meshflow._replay.attempt import Attempt
-
-    return Attempt(lease_on(journal, checked_run_id(run_id), owner))
+    return lease_on(journal, checked_run_id(run_id), owner)

@@ -43,6 +43,7 @@ async def ask(
         await record.before_effect(None)
     call = ToolCall("ask", arguments, id=new_call_id()) if asked is None else asked.call
     if questions.ask(key, call, ctx.name, is_ask=True):
+        record.answer_if_known(key, call)
         await attempt.commit()
 
     def send(kind: str, content: str, *, replayed: bool, **metadata: object) -> None:

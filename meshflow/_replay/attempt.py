@@ -22,7 +22,7 @@ from meshflow._engine.recorder import RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question, outcome_key
 from meshflow._replay.contents import SAVED_AT, Contents
-from meshflow._replay.fingerprints import Fingerprint, fingerprint
+from meshflow._replay.fingerprints import Fingerprint, Identity, Side, fingerprint
 from meshflow._replay.line import arrival_of
 from meshflow._replay.outcome import Outcome
 from meshflow._replay.questions import Questions
@@ -51,11 +51,12 @@ class Attempt(RunRecorder):
     """Runs the root call under the run's lease."""
 
     is_durable = True
+    record_type = Record
 
     # These exist once it has its run.
     run: Run
     _task: Message
-    _identity: Fingerprint
+    identity: Fingerprint
 
     # These exist once the run is claimed.
     contents: Contents
@@ -114,14 +115,14 @@ class Attempt(RunRecorder):
             self.turn = TurnKeeper(
                 self, arrival_of(job, root.name, self._task, self.lease.owner or "")
             )
-        self._identity = fingerprint(root.kind, root.name, **inputs)
+        self.identity = fingerprint(root.kind, root.name, **inputs)
 
     @property
     def settings(self) -> Settings:
         return cast(Settings, self.run.settings)
 
     async def execute(self, root: Call, work: Callable[[], Awaitable[object]]) -> None:
-        run, identity = self.run, self._identity
+        run, identity = self.run, self.identity
         self.outcome.start = self._task, identity
         try:
             # A server has reserved the run, so the claim is quick, and even a stop needs it.
@@ -138,7 +139,7 @@ class Attempt(RunRecorder):
                 RUN_NODE, "start", {"task": root.task, "inputs": run.job.inputs, "files": files}
             )
         self._continue_from_earlier(self.settings)
-        self._root = Record.root(self)
+        self._root = self.record_type.root(self)
         self._root.attach(root)
         self.set_state(usage=root.usage)
         self._idle, self._activity = anyio.Event(), Activity(lambda: self._idle.set())
@@ -195,17 +196,24 @@ class Attempt(RunRecorder):
         self.run.stop(self.failure)
         return False
 
-    def changed(self, how: str) -> RunChanged:
-        """Stop the run, whatever its nodes would tolerate. The caller raises what this returns."""
+    def changed(self, how: str, was: Side = None, now: Side = None) -> RunChanged:
+        """Stop the run, whatever its nodes would tolerate. The caller raises what this returns.
+
+        Only a replay shows the two sides, since a server may log this error.
+        """
         error = RunChanged(f"the run {self.lease.run_id!r} cannot be resumed: {how}")
         self.run.stop(error)
         return error
+
+    def was_edited_to(self, node: int, identity: Identity) -> bool:
+        """Whether that node is this call after all. Only a recording can have been edited."""
+        return False
 
     # Messages
 
     async def post(self, inbox: Inbox, message: Message) -> None:
         join = None if self.turn is None else self.turn.join_early
-        await self.lease.post(message, self._identity, join)
+        await self.lease.post(message, self.identity, join)
 
     async def refresh(self) -> None:
         """Each write brings any new messages, so this makes one only if the last is not recent."""

@@ -47,6 +47,14 @@ def save_exception(error: Exception) -> dict[str, Any]:
     return saved
 
 
+def describe_saved(saved: dict[str, Any]) -> str:
+    """Its type and what readers got of its message, without making the exception."""
+    if "group" in saved:
+        return "; ".join(map(describe_saved, saved["group"]))
+    name = next((qualname for _, qualname in saved["classes"]), "").rpartition(".")[2]
+    return f"{name}: {saved['attributes'].get(SHOWN, saved['message'])}"
+
+
 def load_exception(saved: dict[str, Any]) -> Exception:
     """If its class is gone, it is of the nearest base that is not."""
     if "group" in saved:

@@ -20,6 +20,10 @@ class Identity:
     """What the call was given, as text."""
 
 
+Side: TypeAlias = int | Identity | str | tuple[str, str] | None
+"""One side of a change: a saved node's number, a new call, or some words and a text after them."""
+
+
 def fingerprint(kind: str, name: str, **inputs: object) -> Fingerprint:
     """An input that is `None` is the parent's own, and so is in the parent's fingerprint."""
     digests = {part: digest(value) for part, value in inputs.items() if value is not None}

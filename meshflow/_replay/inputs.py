@@ -134,8 +134,8 @@ class StepDescriber:
         is_short = type(value) is str and len(value) <= LONGEST_ARGUMENT
         if value is None or is_number or (is_short and self._has(value)):
             return repr(value)
-        if inspect.isroutine(value):
-            return str(getattr(value, "__name__", "<function>"))
+        if inspect.isroutine(value) and (name := getattr(value, "__name__", "")).isidentifier():
+            return name
         return f"<{type(value).__name__}{f' {digest[:6]}' if digest else ''}>"
 
     def _has(self, text: str) -> bool:

@@ -30,6 +30,8 @@ class Outcome:
         """Its server goes on with the run if the journal fails, or if the code has changed."""
         self.start: tuple[Message, Fingerprint] | None = None
         """The run's task and fingerprint, once the attempt has begun."""
+        self.failed_step: tuple[Exception | None, str] = None, ""
+        """The latest exception of a `ctx.step`, and words that say which step that was."""
         self._attempt = attempt
         self._lease = attempt.lease
         self._found: Claim | None = None
@@ -156,7 +158,8 @@ class Outcome:
         elif result.status in FINISHED:
             attempt.questions.withdraw(lambda key: True)
         elif (error := result.fatal_error) is not None and status == "failed":
-            lease.put((RUN_NODE, "failure"), {"text": _in_safe_words(error)})
+            where = self.failed_step[1] * (self.failed_step[0] is error)
+            lease.put((RUN_NODE, "failure"), {"text": _in_safe_words(error) + where})
         if attempt.turn is not None:
             attempt.turn.record(result, status)
         attempt.set_state(status=status, is_leased=lease.is_reserved or not is_last)

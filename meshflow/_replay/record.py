@@ -134,11 +134,20 @@ class Record(Recorder):
             has_arguments = keys[0].startswith("run ") and "arguments" in entry
             if not changed and has_arguments and differ(entry["arguments"], details["arguments"]):
                 changed = "different arguments; if those may differ, give the step a key="
-            if not changed:
+            if not changed or self.attempt.was_edited_to(known, identity):
                 return known
             if not entry.get("replaceable"):
-                raise self.attempt.changed(f"{self.quoted_address(keys)} was saved with {changed}")
+                how = f"{self.quoted_address(keys)} was saved with {changed}"
+                raise self.attempt.changed(how, known, identity)
         return None
+
+    def unsaved_child(self, keys: Keys) -> Record:
+        """Returns the record of a call that the user's code makes as a part of some step."""
+        return self.new_child(keys, None)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.fingerprint, self.details, self.input)
 
     @property
     def is_settled(self) -> bool:
@@ -149,9 +158,12 @@ class Record(Recorder):
         entry = self.get("node")
         return entry is not None and "quiet" not in entry
 
-    def quoted_address(self, keys: Keys) -> str:
+    def address(self, keys: Keys) -> str:
         above = [key for record in reversed(list(self.lineage())) for key in record.keys]
-        return repr(" / ".join((*above, *keys)))
+        return " / ".join((*above, *keys))
+
+    def quoted_address(self, keys: Keys) -> str:
+        return repr(self.address(keys))
 
     def lineage(self) -> Iterator[Record]:
         record: Record | None = self
@@ -172,9 +184,11 @@ class Record(Recorder):
             if matters and not child.entry.get("replaceable"):
                 address, name = self.quoted_address(child.keys), expected.get(child.keys)
                 if name is None:
-                    raise attempt.changed(f"{address} was saved, and {child.name} is now gone")
+                    how = f"{address} was saved, and {child.name} is now gone"
+                    raise attempt.changed(how, child.number, "nothing")
                 if changed := differences({"name": child.name}, {"name": name}):
-                    raise attempt.changed(f"{address} was saved with {changed}")
+                    how = f"{address} was saved with {changed}"
+                    raise attempt.changed(how, child.number, f"the node {name!r}")
 
     def made_calls(self, name: str) -> Iterator[MadeCall]:
         if self.number is not None and self.attempt.contents.children(self.number):
@@ -216,7 +230,8 @@ class Record(Recorder):
         """An agent's is its last reply. Any other node's cannot be told from its children's."""
         if (saved := self.get("output")) is None or saved["text"] != text:
             if saved is not None and self.parent is None and self.attempt.is_finished:
-                raise self.attempt.changed("it has finished, and did so with another output")
+                how = "it has finished, and did so with another output"
+                raise self.attempt.changed(how, ("the output", saved["text"]), ("the output", text))
             self.put("output", {"text": text})
 
     def went_on_from(self, failure: Exception) -> None:
@@ -298,6 +313,10 @@ class Record(Recorder):
     def changed(self, how: str) -> RunChanged:
         return self.attempt.changed(how)
 
+    def refused(self, keys: Keys, reply: str, why: str) -> RunChanged:
+        how = f"{self.quoted_address(keys)} is refused, although it was accepted before"
+        return self.attempt.changed(f"{how}: {why}", ("the answer", reply), ("the refusal", why))
+
     def race(self) -> RaceRecorder:
         return RaceRecorder() if self.number is None else endings.SavedRace(self)
 
@@ -319,7 +338,13 @@ class Record(Recorder):
             if is_repeat and self._is_new_work(call):
                 call.action, call.needs_approval = ToolError(WAITS_ELSEWHERE), False
             if self.number is not None:
-                call.recorder = SavedCall(self, call)
+                call.recorder = self.saved_call(call)
+
+    def saved_call(self, call: PendingCall) -> SavedCall:
+        return SavedCall(self, call)
+
+    def answer_if_known(self, key: Key, call: ToolCall) -> None:
+        """A question has just been queued. Only a fork may know its answer."""
 
     async def ask(self, calls: Sequence[PendingCall], name: str, *, has_approver: bool) -> None:
         """Questions are saved before they are announced, so that a reader can answer at once."""
@@ -415,7 +440,8 @@ class Record(Recorder):
         if keys is None and (step := current_step()) is not None:
             keys = step.address[len(step.ctx.address) :]
         if (running := running_step()) is not None and running.parent is payer:
-            return {"step": " / ".join(running.keys)}
+            about = {BEGAN_AT: running.began[""], "function": running.fingerprint["name"]}
+            return {"step": " / ".join(running.keys), **about}
         if (key := " / ".join((keys or ())[:2])) not in payer.began:
             key = payer.latest_reply  # which pays for its instructions, guards and `validate` too
         return {"step": key, BEGAN_AT: payer.began[key]} if key in payer.began else {}

@@ -107,7 +107,7 @@ class SavedNode:
     def keys(self) -> Keys:
         return tuple(self.entry["keys"])
 
-    def _child(self, number: int) -> SavedNode:
+    def child(self, number: int) -> SavedNode:
         name = self.contents.get(number, "node")["fingerprint"].get("name", self.name)
         return attrs.evolve(self, number=number, name=name)
 
@@ -115,7 +115,7 @@ class SavedNode:
         """Those of a team, a chat or a Flow. What an agent's own code has run is part of a step."""
         if self.get("reply 1") is not None:
             return []
-        children = map(self._child, self.contents.children(self.number))
+        children = map(self.child, self.contents.children(self.number))
         return [child for child in children if not child.entry.get("in_step")]
 
     # An agent's steps
@@ -129,17 +129,17 @@ class SavedNode:
             refusal = (self.get(f"{key} / verdict") or {}).get("value")
             results = (self.get(f"{key} / results") or {}).get("read", [])
             yield SavedReply(
-                message, entry, tools, refusal and refusal[1], self._read(key), results
+                message, entry, tools, refusal and refusal[1], self.read_for(key), results
             )
 
-    def _read(self, reply: str) -> dict[int, Message]:
+    def read_for(self, reply: str) -> dict[int, Message]:
         numbers = (self.get(f"{reply} / inbox") or {}).get("read", ())
         return {number: self.contents.sent[number - 1] for number in numbers}
 
     def _tool(self, reply: str, position: int, request: ToolCall) -> SavedTool:
         keys = reply, f"call {position}"
         entry = self.get(key := " / ".join(keys)) or {}
-        beneath = list(map(self._child, self.contents.beneath_step(self.number, keys)))
+        beneath = list(map(self.child, self.contents.beneath_step(self.number, keys)))
         result = self.contents.load_message(entry["message"]) if "message" in entry else None
         if result is None and (self.number, key) in self.refused:
             result = tool_message(request, _REFUSED, failed=True)
@@ -174,7 +174,7 @@ class SavedNode:
         last = replies[-1]
         if any("transfers_to" in tool.entry for tool in last.tools):
             return ""
-        is_followed = last.correction is not None or self._read(f"reply {len(replies) + 1}")
+        is_followed = last.correction is not None or self.read_for(f"reply {len(replies) + 1}")
         starts = sum(tool.is_started for reply in replies for tool in reply.tools)
         has_unread = starts > sum(len(reply.results) for reply in replies)
         return None if last.tools or is_followed or has_unread else last.message.content

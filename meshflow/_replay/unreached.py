@@ -81,18 +81,18 @@ class Unreached:
             # Its replies need not be paid for again, if its first effect is sure to be refused.
             twin = self._twin(child, None)
             if twin is not None and child.details["own"] and _is_own(twin):
-                raise self._changed(twin)
+                raise self._changed(twin, child)
 
     async def check(self, child: Record, call: ToolCall | None) -> None:
         """Before a new effect at or beneath `child`: a step, or the tool call `call`."""
         while self._nodes and (node := self._in_the_way(child, call)) is not None:
             if child.details.get("own") and _is_own(node):
-                raise self._changed(node)
+                raise self._changed(node, child)
             began = node.entry.get("began") or (node.get("returned") or {}).get("began", 0)
             with anyio.CancelScope(deadline=self._start + began + LATE_SECONDS) as scope:
                 await self._reached.wait()
             if scope.cancelled_caught and node.number in self._nodes:
-                raise self._changed(node)
+                raise self._changed(node, child)
 
     def _in_the_way(self, child: Record, call: ToolCall | None) -> SavedNode | None:
         if child.details.get("own") and (node := self._first(self._always)) is not None:
@@ -114,12 +114,14 @@ class Unreached:
     def finish(self) -> None:
         """The code has returned."""
         if (node := self._first(self._required)) is not None:
-            raise self._changed(node)
+            raise self._changed(node, None)
 
-    def _changed(self, node: SavedNode) -> Exception:
+    def _changed(self, node: SavedNode, instead: Record | None) -> Exception:
         address = self._record.quoted_address(node.keys)
         return self._record.attempt.changed(
-            f"its call {address} of {node.name} is saved, but the code no longer reaches it"
+            f"its call {address} of {node.name} is saved, but the code no longer reaches it",
+            node.number,
+            "the code has returned" if instead is None else instead.identity,
         )
 
 

@@ -59,7 +59,7 @@ class CallsInStep(SavedUserCalls):
     async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
         parent, keys = self._record, (f"key {key}",)
         if key is None or parent.number is None:
-            return await work(parent.new_child((*self._keys, "run"), None))
+            return await work(parent.unsaved_child((*self._keys, "run")))
         if keys in parent.keys_in_use:
             raise MeshflowError(f"{self.caller} has two calls at once with the key {key!r}")
         # Middleware gives its nodes the history, of which the journal keeps no copy.
@@ -190,7 +190,7 @@ class RepeatedCalls(SavedUserCalls):
 
     async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
         if is_in_step_of(self._record) or self._is_cleaning_up():
-            return await work(self._record.new_child(("run",), None))
+            return await work(self._record.unsaved_child(("run",)))
         is_own = self._in_thread or anyio.get_current_task().id == self._own_task
         keys = self._keys_for(key, is_own)
         self._save_endings()

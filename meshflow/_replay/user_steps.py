@@ -148,6 +148,10 @@ async def _step(
         try:
             with Setting(_stepping, record if record.number else _stepping.get()):
                 value = await settled(fn())
+        except Exception as error:
+            where = f" in the step {record.input or name} at {record.quoted_address(())}"
+            record.attempt.outcome.failed_step = error, where
+            raise
         finally:
             record.add_details(arguments=arguments(), **{BEGAN_AT: record.began[""]})
         saved = {"value": snapshot(f"what the step {name} returns", value)}

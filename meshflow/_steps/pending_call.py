@@ -143,6 +143,12 @@ class PendingCall:
         return self.tool is not None and isinstance(self.tool.source, ToolSource)
 
     @property
+    def may_act(self) -> bool:
+        """Whether it would run a tool of the user's here. Ask this after `check`."""
+        is_users = self.tool is not None and not (self.tool.is_own or self.is_node)
+        return is_users and not (self.is_for_client or isinstance(self.action, Exception))
+
+    @property
     def may_repeat(self) -> bool:
         """Whether a resume may run it again. A node repeats none of its own steps."""
         is_idempotent = self.tool is not None and self.tool.idempotent

@@ -100,6 +100,7 @@ class ToolRound:
                     call.action = ToolError(f"not run: the reply that made this call {cause}")
                 else:
                     call.check()
+                    call.needs_approval |= ctx.run_recorder.asks_always and call.may_act
                 call.is_background &= not self._is_last
             if self._background.unread or any(call.is_background for call in pending):
                 for call in (call for call in pending if call.tool and call.tool.ends_turn):

@@ -1,0 +1,1 @@
+"""A run outside its journal: its file, its steps, and replaying or forking it."""

@@ -1,0 +1,127 @@
+"""A replay: a resume from a recording, in which nothing new may happen."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import attrs
+
+from meshflow._data.errors import RunChanged
+from meshflow._recordings.seeded import SeededAttempt
+from meshflow._replay.contents import Keys
+from meshflow._replay.fingerprints import Side
+from meshflow._replay.record import Record
+from meshflow._replay.saved_run import SavedNode
+from meshflow._util.variables import Setting
+
+if TYPE_CHECKING:
+    from meshflow._engine.run import Run
+
+T = TypeVar("T")
+
+_unrecorded: ContextVar[list[RunChanged] | None] = ContextVar("meshflow audit", default=None)
+"""Within `validate`, this collects its tries at work of which no journal keeps anything."""
+
+_ENDINGS = {
+    "failed": "the run had failed",
+    "cancelled": "the run was stopped",
+    "paused": "the run was paused",
+    "running": "the run was still at work",
+}
+
+
+@attrs.define(eq=False)
+class ReplayRecord(Record):
+    @property
+    def _replay(self) -> Replay:
+        return cast(Replay, self.attempt)
+
+    def require_unfinished(self, keys: Keys) -> None:
+        if self.attempt.is_finished:
+            raise self._not_recorded(keys)
+
+    async def begin_step(self, keys: Keys = ()) -> None:
+        """Only a node in `tools` may go on, since it is made of steps that are checked in turn."""
+        contents = self.attempt.contents
+        beneath = [] if self.number is None else contents.beneath_step(self.number, keys)
+        if not beneath or contents.get(beneath[0], "node")["keys"][-1] == "context":
+            raise self._not_recorded(keys)
+        await super().begin_step(keys)
+
+    def unsaved_child(self, keys: Keys) -> Record:
+        raise self._replay.never_recorded(f"{self._name} makes a call that has no key")
+
+    async def before_request(self) -> None:
+        raise self._replay.never_recorded(f"{self._name} asks a model by itself")
+
+    @property
+    def _name(self) -> str:
+        return next(each.call.name for each in self.lineage() if each.call is not None)
+
+    def _not_recorded(self, keys: Keys) -> RunChanged:
+        data = self._replay.document.data
+        was: Side = f"no such step, and {_ENDINGS.get(data['status'], 'the run had finished')}"
+        if data["error"]:
+            was = f"{was} with", data["error"]
+        now: Side = self.identity
+        if keys and self.call is not None:
+            now = self._next_step(keys, self.call.task)
+        return self.attempt.changed(f"{self.quoted_address(keys)} was not recorded", was, now)
+
+    def _next_step(self, keys: Keys, task: str) -> Side:
+        assert self.number is not None
+        replies = list(SavedNode(self.attempt.contents, self.number, "").replies())
+        calls = (t.request for r in replies[-1:] for t in r.tools if t.key == " / ".join(keys))
+        if (call := next(calls, None)) is not None:
+            return f"the agent {self._name!r} would run the tool {call.name!r} with", call.arguments
+        if replies and (correction := replies[-1].correction) is not None:
+            return f"the agent {self._name!r} would tell its model", correction
+        return f"the agent {self._name!r} would ask its model, for the task", task
+
+    # Answers
+
+    async def answer(self, text: str) -> str:
+        if (saved := await super().answer(text)) != text:
+            where = f" at {self.quoted_address(())}" * bool(self.parent)
+            how = f"the flow {self._name!r}{where} has returned another text"
+            raise self.attempt.changed(how, ("the answer", saved), ("the answer", text))
+        return text
+
+    def audits(self, verdict: str) -> bool:
+        saved = self.get(verdict)
+        return self.attempt.is_finished if saved is None else saved["value"] is None
+
+    async def audit(self, validate: Callable[[], Awaitable[T]]) -> T | None:
+        """If `validate` needs a model whose replies are not recorded, its first verdict stands."""
+        tries: list[RunChanged] = []
+        with Setting(_unrecorded, tries):
+            try:
+                outcome = await validate()
+            except Exception:
+                if not tries:
+                    raise
+        return None if tries else outcome
+
+
+class Replay(SeededAttempt):
+    record_type = ReplayRecord
+
+    def never_recorded(self, what: str) -> RunChanged:
+        """Stop the run, unless it is in `validate`. The caller raises what this returns.
+
+        It is safe from any thread.
+        """
+        saved = "only `ctx.run` and `ctx.step` are recorded, and outside a Flow only with a key"
+        error = self.difference(f"{what}; {saved}", None, None)
+        if (tries := _unrecorded.get()) is None:
+            self.run.ending.stopped(error)
+            self.run.loop.call_soon(partial(self.run.stop, error))
+        else:
+            tries.append(error)
+        return error
+
+    def admit(self, inner: Run) -> None:
+        inner.stop(self.never_recorded(f"its code starts a run of {inner.name!r} by itself"))

@@ -1,0 +1,289 @@
+"""A recording's steps, read with none of the user's code."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from meshflow._data.marks import WITHHELD, shown_call, shown_message
+from meshflow._data.messages import Message
+from meshflow._data.usage import NO_USAGE, Usage
+from meshflow._journal.encoding import load, load_cause
+from meshflow._journal.rows import RUN_NODE, Key
+from meshflow._recordings.document import Document, joined
+from meshflow._recordings.timeline import Timeline
+from meshflow._replay.contents import BEGAN_AT, SAVED_AT
+from meshflow._replay.exceptions import describe_saved
+from meshflow._replay.saved_run import SavedNode, SavedReply, SavedTool, branches_in
+
+
+@attrs.frozen(kw_only=True)
+class RecordedStep:
+    """One step of a recorded run. What the journal does not know is `None`.
+
+    Args:
+        address: Where it stands in the run's tree, such as `member 1 / reply 2 / call 0`.
+        kind: `model`, `tool`, `step` for a `ctx.step`, or `ask` for a Flow's question.
+        name: That of the model, the tool or the function.
+        node_name: That of the agent or the Flow whose step it is.
+        started: When it began, in seconds as `time.time()` gives them.
+        duration_s: How long it took. It is `None` too if the step never ended.
+        usage: What its requests used, without those of the steps beneath it.
+        input: For a model, what was new to its agent: the task, results and messages. For a tool,
+            its arguments as JSON.
+        output: The reply's text, the tool's result, or the value as JSON. It is `None` too if the
+            step never ended.
+        failure: Why it failed or was refused, or else nothing.
+    """
+
+    address: str
+    kind: str
+    name: str
+    node_name: str
+    started: float | None
+    duration_s: float | None
+    usage: Usage | None
+    input: str | None
+    output: str | None
+    failure: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """As the command and a server give it."""
+        return attrs.asdict(self, recurse=False) | {"usage": self.usage and self.usage.to_dict()}
+
+
+class Heading(NamedTuple):
+    """A node in the tree."""
+
+    address: str
+    name: str
+
+
+@attrs.frozen
+class Placed:
+    """A step with its place in the tree, the key of its entry, and the moment at which it began."""
+
+    step: RecordedStep
+    above: tuple[Heading, ...]
+    key: Key
+    began: float
+    tool: SavedTool | None = None
+
+
+@attrs.frozen
+class _Place:
+    node: SavedNode
+    above: tuple[Heading, ...]
+    is_hidden: bool = False
+    failures: Mapping[str, str] = attrs.Factory(dict)
+    """By their names, these agents have made a node above fail."""
+
+
+class StepReader:
+    """With `as_shown`, the steps lack what middleware has kept from the run's readers."""
+
+    def __init__(self, document: Document, *, as_shown: bool = False) -> None:
+        self.timeline = Timeline(document)
+        self._document = document
+        self._as_shown = as_shown
+        self._requests = defaultdict[str, list[tuple[Key, Any]]](list)
+        """These are the `usage` entries of each step, by its address."""
+        self._functions = defaultdict[int, list[str]](list)
+        """These are the keys of each node's `ctx.step`s that have made requests."""
+        self._unplaced = defaultdict[int, list[Any]](list)
+        """The first release did not save for which step a node had made these requests."""
+        usages = (item for item in document.claim.entries.items() if item[0][1].startswith("usage"))
+        for key, entry in sorted(usages, key=lambda item: _number_of(item[0][1])):
+            if "step" in entry:
+                address = joined(document.addresses[key[0]], entry["step"])
+                self._requests[address].append((key, entry))
+                self._functions[key[0]] += [entry["step"]] * ("function" in entry)
+            elif SAVED_AT not in entry:
+                self._unplaced[key[0]].append(entry)
+        self.in_tree: list[Placed] = []
+        """Each comes before those beneath it."""
+        for number in document.contents.children(RUN_NODE):
+            root = SavedNode(document.contents, number, document.claim.name)
+            self.in_tree += self._node(_Place(root, (Heading("", root.name),)))
+        self.in_order = sorted(self.in_tree, key=lambda placed: placed.began)
+
+    def _node(self, place: _Place) -> Iterator[Placed]:
+        node, contents = place.node, self._document.contents
+        children = [node.child(number) for number in contents.children(node.number)]
+        for child in children:
+            if not child.keys[0].startswith("reply "):
+                yield from self._child(place, child)
+        for key in dict.fromkeys(self._functions[node.number]):
+            if not contents.at(node.number, (key,)):
+                yield from self._unfinished(place, key, None)
+        news, replies = [self._document.inputs.get(node.number)], list(node.replies())
+        results = {tool.request.id: tool for reply in replies for tool in reply.tools}
+        for number, reply in enumerate([*replies, None], 1):
+            key = f"reply {number}"
+            read = (node.get(f"{key} / results") or {}).get("read", ())
+            news += (self._text(results[call_id].message) for call_id in read)
+            news += (message.content for message in node.read_for(key).values())
+            text = None if None in news else "\n\n".join(filter(None, news))
+            if reply is None:
+                yield from self._unfinished(place, key, text)
+                break
+            yield self._reply(place, key, reply, text, len(replies))
+            for tool in reply.tools:
+                yield from self._tool(place, tool)
+            news = [self._text(tool.message) for tool in reply.tools if not tool.is_started]
+            news.append(reply.correction or "")
+
+    def _child(self, place: _Place, child: SavedNode) -> Iterator[Placed]:
+        entry, address = child.entry, self._document.addresses[child.number]
+        is_guarded = self._as_shown and bool(entry.get("cites") or entry.get("in_step"))
+        place = attrs.evolve(place, is_hidden=place.is_hidden or is_guarded)
+        if (kind := entry["fingerprint"].get("kind")) in ("step", "ask"):
+            yield self._user_step(place, child, kind)
+        else:
+            above = (*place.above, Heading(address, child.name))
+            failures = dict(_failures_beneath(child)) or place.failures
+            yield from self._node(_Place(child, above, place.is_hidden, failures))
+
+    # Each kind of step
+
+    def _reply(
+        self, place: _Place, key: str, reply: SavedReply, news: str | None, count: int
+    ) -> Placed:
+        node = place.node
+        requests = [entry for _, entry in self._requests[self._address(node, key)]]
+        unplaced = [each for each in self._unplaced[node.number] if not each.get("nested")]
+        if SAVED_AT not in reply.entry and len(unplaced) == count:
+            requests = [unplaced[int(key.split()[1]) - 1]]
+        verdict = (node.get(f"{key} / verdict") or {}).get("value")
+        return self._placed(
+            place,
+            (node.number, key),
+            self.timeline.began[node.number, key],
+            kind="model",
+            name=_model_of(requests),
+            usage=_total(requests) if requests or SAVED_AT in reply.entry else None,
+            input=news,
+            output=reply.message.content,
+            failure=verdict[0] if verdict else "",
+            **_times(reply.entry.get(BEGAN_AT), reply.entry),
+        )
+
+    def _unfinished(self, place: _Place, key: str, news: str | None) -> Iterator[Placed]:
+        """Only the requests that were made for it tell of a step that failed or was stopped."""
+        node = place.node
+        if found := self._requests[self._address(node, key)]:
+            requests, (last, entry) = [entry for _, entry in found], found[-1]
+            yield self._placed(
+                place,
+                (node.number, key),
+                self.timeline.began[last],
+                kind="step" if "function" in entry else "model",
+                name=entry.get("function") or _model_of(requests),
+                usage=_total(requests),
+                input=news,
+                output=None,
+                failure=_failure_of(node) or place.failures.get(node.name, ""),
+                **_times(entry.get(BEGAN_AT), {}),
+            )
+
+    def _tool(self, place: _Place, tool: SavedTool) -> Iterator[Placed]:
+        node, result = place.node, tool.result
+        key = node.number, tool.key
+        beneath = [placed for child in tool.beneath for placed in self._child(place, child)]
+        starts = [tool.entry.get(BEGAN_AT, tool.entry.get(SAVED_AT))]
+        starts += (placed.step.started for placed in beneath)
+        moments = [self.timeline.began.get(key), *(placed.began for placed in beneath)]
+        call = shown_call(tool.request) if self._as_shown else tool.request
+        requests = [entry for _, entry in self._requests[self._address(node, tool.key)]]
+        is_unknown = any(each.get("nested") for each in self._unplaced[node.number])
+        placed = self._placed(
+            place,
+            key,
+            min(filter(None, moments), default=None) or self._if_never_begun(key),
+            kind="tool",
+            name=call.name,
+            usage=None if is_unknown else _total(requests),
+            input=call.arguments,
+            output=result and self._text(result),
+            failure=load_cause(tool.entry, result.content) if result and result.failed else "",
+            **_times(min(filter(None, starts), default=None), tool.entry if result else {}),
+        )
+        yield attrs.evolve(placed, tool=tool)
+        yield from beneath
+
+    def _if_never_begun(self, call: Key) -> float:
+        """A call that still waits comes after all else, and any other right after its reply."""
+        if self._document.claim.questions.get(call, (None, False))[1]:
+            return math.inf
+        return math.nextafter(self.timeline.saved[call[0], call[1].partition(" / ")[0]], math.inf)
+
+    def _user_step(self, place: _Place, node: SavedNode, kind: str) -> Placed:
+        claim, asked = self._document.claim, (node.number, "question")
+        text, value = self._document.inputs.get(node.number), node.get("value") or {}
+        if kind == "ask" and asked in claim.questions:
+            text = json.dumps(claim.questions[asked][0].call.args["question"], ensure_ascii=False)
+            value = {"value": claim.verdicts[asked]} if asked in claim.verdicts else {}
+        requests = [entry for _, entry in self._requests[self._address(node, "")]]
+        started = node.entry.get(BEGAN_AT, node.entry.get(SAVED_AT))
+        end = node.get("value") or node.get("returned") or node.get("ending") or {}
+        return self._placed(
+            place,
+            (node.number, ""),
+            self.timeline.began[node.number, "node"],
+            kind=kind,
+            name=node.name,
+            usage=None if self._unplaced[place.node.number] else _total(requests),
+            input=text,
+            output=json.dumps(value["value"], ensure_ascii=False) if "value" in value else None,
+            failure=_failure_of(node),
+            **_times(started, end),
+        )
+
+    def _placed(self, place: _Place, key: Key, began: float, **fields: Any) -> Placed:
+        if place.is_hidden:
+            fields |= {name: fields[name] and WITHHELD for name in ("input", "output", "failure")}
+        address = joined(self._document.addresses[key[0]], key[1])
+        step = RecordedStep(address=address, node_name=place.node.name, **fields)
+        return Placed(step, place.above, key, began)
+
+    def _address(self, node: SavedNode, key: str) -> str:
+        return joined(self._document.addresses[node.number], key)
+
+    def _text(self, message: Message) -> str:
+        return (shown_message(message)[0] if self._as_shown else message).content
+
+
+def _number_of(usage_key: str) -> list[int]:
+    return list(map(int, usage_key.split()[1].split(".")))
+
+
+def _total(requests: list[Any]) -> Usage:
+    return sum((load(Usage, each["usage"]) for each in requests), NO_USAGE)
+
+
+def _model_of(requests: list[Any]) -> str:
+    return next((str(each["model"]) for each in reversed(requests) if not each.get("nested")), "")
+
+
+def _times(started: float | None, end: Mapping[str, Any]) -> dict[str, float | None]:
+    seconds = round(end[SAVED_AT] - started, 6) if started and SAVED_AT in end else None
+    return {"started": started, "duration_s": seconds}
+
+
+def _failure_of(node: SavedNode) -> str:
+    if (ending := node.get("ending")) is None or ending["status"] != "failed":
+        return "" if ending is None else "cancelled"
+    error = ending["error"]
+    return describe_saved(ending["branch"]["errors"][error] if isinstance(error, int) else error)
+
+
+def _failures_beneath(node: SavedNode) -> Iterator[tuple[str, str]]:
+    for branch in branches_in(node.get("ending") or {}):
+        for chunk in branch["chunks"]:
+            if chunk["error"] is not None:
+                yield chunk["node_name"], describe_saved(branch["errors"][chunk["error"]])
