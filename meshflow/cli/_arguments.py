@@ -31,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "give a task to a team and stream its work"
     _add_run(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
-    summary = "list, show, answer and forget the runs in a journal"
+    summary = "list, show, export, answer and forget the runs in a journal"
     _add_runs(commands.add_parser("runs", help=summary, description=summary, allow_abbrev=False))
     summary = "list, show and forget the threads in a journal"
     _add_threads(
@@ -114,6 +114,16 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--owner", metavar="NAME", type=_identifier, help="whose run and thread it is"
     )
+    parser.add_argument(
+        "--replay",
+        metavar="FILE",
+        help="take the task and the steps from this recording, with no request and no tool run",
+    )
+    parser.add_argument(
+        "--until",
+        metavar="ADDRESS",
+        help="with --replay: go on live from the step at this address, or from the `end`",
+    )
     _add_backend(parser)
 
 
@@ -131,6 +141,13 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
     waiting = add("waiting", _runs.waiting, "the calls that wait in any run, the oldest first")
     waiting.add_argument("--owner", metavar="NAME", type=str.strip, default=None, help="whose runs")
     show = add("show", _runs.show, "one run, and the calls that it waits for")
+    show.add_argument(
+        "--steps", action="store_true", default=False, help="also its steps, as a tree"
+    )
+    export = add("export", _runs.export, "write a run as a recording, for `meshflow run --replay`")
+    export.add_argument(
+        "--output", "-o", metavar="FILE", default=None, help="where to write it (default: stdout)"
+    )
     answer = add("answer", _runs.answer, "give a call its verdict; `meshflow run` then resumes")
     forget = add("forget", _runs.forget, "delete a run")
     answer.add_argument("call_id", metavar="CALL")
@@ -142,7 +159,7 @@ def _add_runs(parser: argparse.ArgumentParser) -> None:
         "--arguments", metavar="JSON", default=None, help="with --approve: run it with these"
     )
     answer.add_argument("--reason", default=None, help="with --deny: what the model is told")
-    for each in (parser, listing, waiting, show, answer, forget):
+    for each in (parser, listing, waiting, show, export, answer, forget):
         each.add_argument(
             "--journal", metavar="FILE", help=f"or a postgresql:// URL (default: ${VARIABLE})"
         )
@@ -227,7 +244,9 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--approvals", action="store_true", help="let a run's owner answer its waiting calls"
     )
-    parser.add_argument("--debug", action="store_true", help="show clients the text of exceptions")
+    parser.add_argument(
+        "--debug", action="store_true", help="show clients the text of exceptions, and steps"
+    )
     _add_app(parser)
 
 

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import anyio
 
 from meshflow._data.chunks import StreamChunk
-from meshflow._data.errors import MeshflowError, describe
+from meshflow._data.errors import MeshflowError, RunPaused, describe
 from meshflow._data.results import FINISHED
 from meshflow._engine.stream import Stream
 from meshflow._journal.journal import Journal, details_of, start_of
@@ -41,15 +41,16 @@ NO_TERMINAL = (
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with journal_for(arguments) as journal:
+    _check_replay_flags(arguments)
+    with journal_for(arguments) as journal, ExitStack() as stack:
         try:
-            return _run(arguments, journal)
+            return _run(arguments, journal, stack)
         except MeshflowError as error:  # the journal's, since a run's failures come as chunks
             say(describe(error))
             return _exits.FAILED
 
 
-def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
+def _run(arguments: argparse.Namespace, journal: Journal | None, stack: ExitStack) -> int:
     try:
         if arguments.target is None:
             node: Node[Any] = _demo.team(arguments.pattern or "sequential")
@@ -62,9 +63,12 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
                 options["thread"] = arguments.thread
             if arguments.owner is not None:
                 options["owner"] = arguments.owner
-        elif can_ask():
+        elif can_ask() and not _is_plain_replay(arguments):
             options["approve"] = display.approve
-        stream = _open_stream(arguments, node, options)
+        if arguments.replay is None:
+            stream = _open_stream(arguments, node, options)
+        else:
+            stream = stack.enter_context(_open_replay(arguments, node, options))
     except (ValueError, MeshflowError) as error:
         raise _exits.UsageError(describe(error)) from error
     try:
@@ -79,17 +83,53 @@ def _run(arguments: argparse.Namespace, journal: Journal | None) -> int:
             say(f"{one_line(chunk.node_name)} failed: {chunk.metadata['type']}: {chunk.content}")
         else:
             say(chunk.content)
-    if not options.keys() & {"approve", "journal"} and any(map(needs_approval, noted)):
+    assert stream.result is not None
+    is_paused, is_live = stream.result.status == "paused", not _is_plain_replay(arguments)
+    asked = (chunk for chunk in noted if not chunk.metadata.get("replayed"))
+    if is_live and not options.keys() & {"approve", "journal"} and any(map(needs_approval, asked)):
         say(NO_TERMINAL)
     if presses:
         if journal is not None:
             say(how_to_resume(arguments))
         return _exits.INTERRUPTED
-    assert stream.result is not None
-    if journal is not None and stream.result.status == "paused":
-        explain_pause(journal, arguments)
+    if is_paused:
+        if journal is not None:
+            explain_pause(journal, arguments)
+        else:
+            say(str(RunPaused(stream.result)) + "; to answer later, add --journal" * is_live)
         return _exits.PAUSED
     return _exits.OK if stream.result.status in FINISHED else _exits.FAILED
+
+
+def _is_plain_replay(arguments: argparse.Namespace) -> bool:
+    return arguments.replay is not None and arguments.until is None
+
+
+def _check_replay_flags(arguments: argparse.Namespace) -> None:
+    if arguments.replay is None:
+        if arguments.until is not None:
+            raise _exits.UsageError("--until goes with --replay")
+    elif arguments.task is not None or arguments.files or arguments.input or arguments.thread:
+        raise _exits.UsageError(
+            "the recording has the task, so --replay takes no TASK, --file, --input or --thread"
+        )
+    elif arguments.until is None and (arguments.journal or arguments.run_id or arguments.owner):
+        raise _exits.UsageError("only a fork can be saved in a journal; give it an --until")
+
+
+def _open_replay(
+    arguments: argparse.Namespace, node: Node[Any], options: RunOptions
+) -> AbstractContextManager[Stream[StreamChunk]]:
+    from meshflow._recordings.recording import Recording, replay_stream
+
+    try:
+        recording = Recording.load(arguments.replay)
+    except OSError as error:
+        raise ValueError(f"cannot read {arguments.replay!r}: {error.strerror}") from None
+    del options["files"]
+    if arguments.until is not None:
+        options["model"] = _choose_model(arguments, node)
+    return replay_stream(recording, node, arguments.until, options)
 
 
 def _open_stream(
@@ -233,6 +273,7 @@ def explain_pause(journal: Journal, arguments: argparse.Namespace) -> None:
 
 def how_to_resume(arguments: argparse.Namespace) -> str:
     """The command to paste. It repeats the target and the model, but the journal has the task."""
-    flags = {name: getattr(arguments, name) for name in ("target", "pattern", "model", "run_id")}
+    names = ("target", "pattern", "model", "replay", "until", "run_id")
+    flags = {name: getattr(arguments, name) for name in names}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
     return "To resume it:\n  " + command_line(arguments.journal, ["run", *words])

@@ -1,4 +1,4 @@
-"""`meshflow runs`: list a journal's runs or waiting calls, show or forget a run, or answer."""
+"""`meshflow runs`: list a journal's runs or waiting calls, answer one, or act on a run."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from meshflow._journal.rows import Question, RunInfo
 from meshflow._util import checks
 from meshflow.cli import _exits
 from meshflow.cli._journal import how_to_answer, open_journal, print_table, when
+from meshflow.cli._steps import tree_lines, usage_in_words
 from meshflow.cli._terminal import exact, one_line, say
 
 Action = Callable[[Journal, argparse.Namespace], Awaitable[int]]
@@ -69,18 +70,38 @@ async def show(journal: Journal, arguments: argparse.Namespace) -> int:
     ((info, questions),) = found
     start = await start_of(journal, info.id)
     task = "" if start is None else start.task
+    recording = await journal.export(info.id) if arguments.steps else None
     if arguments.json:
-        print(json.dumps({**_as_dict(info, questions), "task": task}))
+        about: dict[str, Any] = {"task": task}
+        if recording is not None:
+            about |= {"error": recording.error, "steps": [s.to_dict() for s in recording.steps]}
+        print(json.dumps(_as_dict(info, questions) | about))
         return _exits.OK
-    usage = info.usage
-    cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.4f}"
     print(f"run      {exact(info.id)}")
     print(f"task     {one_line(task)}")
     print(f"status   {info.status}")
     print(f"updated  {when(info.updated)}")
-    print(f"usage    {usage.tokens} tokens in {usage.requests} requests{cost}")
+    print(f"usage    {usage_in_words(info.usage)}")
+    if recording is not None:
+        if recording.error:
+            print(f"error    {exact(recording.error)}")
+        print("", *tree_lines(recording), sep="\n")
     for each in questions:
         print("", *how_to_answer(arguments.journal, info.id, each), sep="\n")
+    return _exits.OK
+
+
+async def export(journal: Journal, arguments: argparse.Namespace) -> int:
+    from meshflow._recordings.recording import as_json
+
+    recording = await journal.export(arguments.run_id)
+    if arguments.output is None:
+        sys.stdout.write(as_json(recording, ensure_ascii=True))
+        return _exits.OK
+    try:
+        recording.save(arguments.output)
+    except OSError as error:
+        raise ValueError(f"cannot write {arguments.output!r}: {error.strerror}") from None
     return _exits.OK
 
 
