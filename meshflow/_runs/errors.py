@@ -16,6 +16,8 @@ TAKES_NO_MESSAGES = "the run was not started by a server that takes messages for
 
 
 def not_enabled(feature: str) -> str:
+    if feature == "debug":
+        return "the server needs App(debug=True) or --debug for this"
     return f'the server needs App(enable=["{feature}"]) or --enable {feature} for this'
 
 

@@ -68,6 +68,7 @@ class JournalTable:
 
     def __init__(self, journal: Journal, logs: RunLogs, name: str, *, is_lasting: bool) -> None:
         self.outlives_process = is_lasting
+        self.journal = journal
         self.writer = writer_of(journal)
         self._logs = logs
         self._name = name

@@ -121,6 +121,21 @@ class Runs:
         table = self.dispatcher.table
         self.dispatcher.pass_on(await table.change(run.row.id, table.rows.retry))
 
+    async def steps(self, run: StoredRun) -> dict[str, Any]:
+        """Returns the run's status, error and steps, less what middleware hides from readers."""
+        from meshflow._recordings.recording import document_of
+        from meshflow._recordings.steps import StepReader
+
+        if run.table.needs_log:
+            raise Conflict("the run is not in a journal, so it has no saved steps")
+        try:
+            recording = await self.dispatcher.table.journal.export(run.row.id)
+        except LookupError:
+            raise UnknownRun from None
+        placed = StepReader(document_of(recording), as_shown=True).in_order
+        steps = [each.step.to_dict() for each in placed]
+        return {"status": run.summary["status"], "error": recording.error, "steps": steps}
+
     async def send(self, run_id: str, *inputs: Input) -> None:
         """Put `inputs` in the run's inbox. If they let it go on, it does so in the background."""
         for table in self._tables:

@@ -90,7 +90,7 @@ class App:
         queue: A `TemporalQueue`, whose workers then run the background runs.
         enable: What else is served: `threads`, `messages` or `retry`. All but `messages` need a
             journal.
-        debug: Show clients the text of exceptions.
+        debug: Show clients the text of exceptions, and the steps of their runs.
         fast: As for `Connections`, which the App opens for its runs to share.
     """
 
@@ -142,6 +142,7 @@ class App:
                 Route("/runs/{id}", self._get_run, methods=["GET"]),
                 Route("/runs/{id}", self._delete_run, methods=["DELETE"]),
                 Route("/runs/{id}/events", self._get_events, methods=["GET"]),
+                Route("/runs/{id}/steps", self._get_steps, methods=["GET"]),
                 Route("/runs/{id}/answers", self._post_answer, methods=["POST"]),
                 Route("/runs/{id}/messages", self._post_message, methods=["POST"]),
                 Route("/runs/{id}/retry", self._post_retry, methods=["POST"]),
@@ -291,6 +292,10 @@ class App:
         if not self._runs.has_more(run, after):
             return Response(None, 204)  # which tells an EventSource not to come back
         return Following(self._runs.follow(run, after))
+
+    async def _get_steps(self, request: Request) -> Response:
+        run = await self._find(request, "debug")
+        return json_response({"id": run.row.id, **await self._runs.steps(run)})
 
     async def _get_markdown(self, request: Request) -> Response:
         run = await self._find(request)

@@ -162,7 +162,7 @@ class Config(ServiceConfig):
         return owner if self.owner is None else self.owner, settings
 
     def require(self, feature: str) -> None:
-        if feature not in self.enable:
+        if not (self.debug if feature == "debug" else feature in self.enable):
             raise HTTPException(404, not_enabled(feature))
 
     async def allows(self, request: Request, caller: str, owner: str, call: ToolCall) -> bool:

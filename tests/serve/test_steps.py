@@ -1,0 +1,76 @@
+"""`GET /runs/{id}/steps`, and recordings of served runs."""
+
+import pytest
+
+from meshflow import ToolCall
+from meshflow.durable import Journal
+from meshflow.middleware import Redact
+from tests.serve.desk import open_desk
+from tests.support.fakes import echo, scripted
+from tests.support.steering import Store
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def journal():
+    with Journal(":memory:") as journal:
+        yield journal
+
+
+async def test_with_debug_the_owner_alone_reads_a_runs_steps(journal):
+    store = Store()
+    async with open_desk(agent := store.agent(), journal=journal, debug=True) as ann:
+        await ann.say("ship 7")
+        run = await ann.once((await ann.say("refund 7")).id, "paused")
+        path = f"/runs/{run['id']}/steps"
+        assert [step["output"] for step in (await ann.call("GET", path)).json["steps"]] == [
+            "So: ",
+            None,
+        ]
+        await ann.approve(run)
+        run = await ann.once(run["id"], "completed")
+        body = (await ann.call("GET", f"{path}/")).json
+        assert (await ann.named("bob").call("GET", path)).status == 404
+    recording = await journal.export(run["id"])
+    steps = [step.to_dict() for step in recording.steps]
+    assert body == {"id": run["id"], "status": "completed", "error": "", "steps": steps}
+    assert (await recording.replay(agent)).output == run["output"] == "So: ship 7 | refund 7"
+    assert (await recording.replay(agent, until="reply 1")).output == run["output"]
+    assert store.effects == ["ship 7", "refund 7"]
+
+
+async def test_a_turn_that_waits_in_line_has_no_steps_yet(journal):
+    store = Store()
+    async with open_desk(store.agent(), journal=journal, debug=True) as ann:
+        await ann.start("hold")
+        await store.until_waiting()
+        queued = await ann.start("ship 7")
+        assert (await ann.call("GET", f"/runs/{queued}/steps")).json["steps"] == []
+        assert (await journal.export(queued)).task == "ship 7"
+        store.is_open = True
+
+
+@pytest.mark.parametrize(
+    ("debug", "status", "cause"), [(False, 404, "debug=True"), (True, 409, "not in a journal")]
+)
+async def test_it_needs_debug_and_a_journal(journal, debug, status, cause):
+    async with open_desk(echo("a"), journal=None if debug else journal, debug=debug) as ann:
+        run_id = (await ann.call("POST", "/runs", {"task": "Hi"})).id
+        reply = await ann.call("GET", f"/runs/{run_id}/steps")
+    assert reply.status == status and cause in reply.body.decode()
+
+
+async def test_it_lacks_what_middleware_keeps_from_readers(journal):
+    def card(number: str) -> str:
+        return f"the card {number} is good"
+
+    calls = [ToolCall("card", {"number": "4242"}), ToolCall("helper", {"task": "Check 4242"})]
+    tools = [card, echo("helper")]
+    agent = scripted("a", calls, "Fine.", tools=tools, middleware=[Redact("4242")])
+    async with open_desk(agent, journal=journal, debug=True) as ann:
+        run_id = (await ann.say("Pay")).id
+        steps = (await ann.call("GET", f"/runs/{run_id}/steps")).json["steps"]
+    texts = repr([(step["input"], step["output"]) for step in steps])
+    assert len(steps) == 5 and "is good" in texts and "4242" not in texts
+    assert "the card 4242 is good" in repr((await journal.export(run_id)).steps)
