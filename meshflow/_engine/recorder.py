@@ -181,9 +181,9 @@ class Recorder:
         """Whether an accepted reply is judged again. `verdict` is the key of that choice."""
         return False
 
-    def audit(self, validate: Work[T]) -> Awaitable[T | None]:
-        """Returns what `validate` does, or `None` if it cannot be run again."""
-        return validate()
+    def audit(self, code: Work[T]) -> Awaitable[T | None]:
+        """Run the user's `code` for a saved step. This returns `None` if that cannot be done."""
+        return code()
 
     def refused(self, keys: Address, reply: str, why: str) -> RunChanged:
         """Like `changed`, for a saved answer that is no longer accepted."""

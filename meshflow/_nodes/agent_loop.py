@@ -359,7 +359,7 @@ class AgentLoop:
         if not (self._tools.is_gathered or ctx.recorder.has_results(keys, count)):
             await self._tools.gather()
         elif any(call.name not in self._tools.named for call in reply.tool_calls):
-            await self._tools.read_toolsets()
+            await ctx.recorder.audit(self._tools.read_toolsets)
         tools = self._tools.named
         is_last_step = self._steps == agent.max_steps
         called = (tools[call.name] for call in reply.tool_calls if call.name in tools)

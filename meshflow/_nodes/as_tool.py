@@ -28,6 +28,8 @@ def node_tool(
     kind: str,
     body: Body[Settings],
     delegate: Callable[[CallNode], Awaitable[str]] = _output_of,
+    *,
+    has_flow: bool,
 ) -> Tool:
     """`delegate` makes the call, and returns the tool's result."""
 
@@ -49,4 +51,4 @@ def node_tool(
         description = f"Give a task to {node.name}."
     elif name != node.name:
         description = with_name(node.name, description)
-    return Tool(ToolSpec(name, description, parameters), prepare, source=node)
+    return Tool(ToolSpec(name, description, parameters), prepare, source=node, may_act=has_flow)

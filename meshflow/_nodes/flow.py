@@ -66,6 +66,9 @@ class Flow(Node[Value_co]):
     def _kind(self) -> str:
         return "flow"
 
+    def _has_flow(self) -> bool:
+        return True
+
     async def _execute(self, ctx: NodeContext) -> str | Result[Any]:
         children = ChildRuns(ctx, f"the flow {self.name}", fn=self.fn)
         answer = await children.during(partial(self._call, ctx, FlowContext(ctx, children)))

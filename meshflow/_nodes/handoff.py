@@ -108,4 +108,4 @@ def _transfer_to(agent: Agent[Any]) -> Tool:
         prompts.transfer_to(agent.name, agent.description),
         {"type": "object", "properties": {}},
     )
-    return Tool(spec, lambda call: act, is_own=True, transfers_to=agent.name)
+    return Tool(spec, lambda call: act, may_act=False, transfers_to=agent.name)

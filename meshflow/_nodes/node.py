@@ -83,6 +83,10 @@ class Node(ToolSource[Needs], Generic[T_co, Needs]):
     def _agents(self) -> AgentMap:
         return {}
 
+    def _has_flow(self) -> bool:
+        """Whether it or a member is a Flow, and so may have effects that are no tool calls."""
+        return False
+
     def _check_nestable(self) -> None:
         """Raise `ValueError` if a task is not all that this node needs."""
 
@@ -95,7 +99,7 @@ class Node(ToolSource[Needs], Generic[T_co, Needs]):
         return failed
 
     def _as_tool(self) -> Tool:
-        return node_tool(self, self._kind(), self._execute)
+        return node_tool(self, self._kind(), self._execute, has_flow=self._has_flow())
 
 
 def start(
@@ -153,6 +157,10 @@ def with_values(node: Node[Any], failed: Result[Any], saved: list[Any]) -> Resul
 
 def agents_of(node: Node[Any]) -> AgentMap:
     return node._agents()
+
+
+def has_flow(node: Node[Any]) -> bool:
+    return node._has_flow()
 
 
 def check_nestable(node: Node[Any]) -> None:

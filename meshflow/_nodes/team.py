@@ -29,7 +29,7 @@ from meshflow._nodes.members import (
     error_policy,
     name_after,
 )
-from meshflow._nodes.node import AgentMap, Node, body_of, kind_of
+from meshflow._nodes.node import AgentMap, Node, body_of, has_flow, kind_of
 from meshflow._nodes.options import RunOptions
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
@@ -97,6 +97,9 @@ class Team(Node[Any]):
 
     def _agents(self) -> AgentMap:
         return self._agent_map
+
+    def _has_flow(self) -> bool:
+        return any(map(has_flow, self.agents))
 
     async def _execute(self, ctx: NodeContext) -> Result[Any]:
         if self.pattern in ("sequential", "parallel", "race"):
@@ -225,7 +228,10 @@ def _members_as_tools(team: Team) -> tuple[Tool, ...]:
 
     members = by_name(team.agents[1:]).values()
     return tuple(
-        node_tool(each, kind_of(each), body_of(each), partial(delegate, each)) for each in members
+        node_tool(
+            each, kind_of(each), body_of(each), partial(delegate, each), has_flow=has_flow(each)
+        )
+        for each in members
     )
 
 

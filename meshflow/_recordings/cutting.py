@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from meshflow._journal.rows import RUN_NODE, Claim, Key, message_key, outcome_key
-from meshflow._recordings.document import Document
+from meshflow._recordings.document import FORKED, Document
 from meshflow._recordings.steps import StepReader
 
 END = "end"
@@ -21,14 +21,17 @@ def whole(document: Document) -> Claim:
     return attrs.evolve(document.claim, entries=_as_spent_before(document.claim.entries))
 
 
-def moment_of(reader: StepReader, until: str) -> float:
-    """Returns when the step at the address `until` began. A replaced one had that address first."""
-    moments = {_plain(placed.step.address): placed.began for placed in reader.in_order}
+def find(reader: StepReader, until: str) -> tuple[str, float]:
+    """Returns the address of the step that `until` names, and the moment at which that began.
+
+    If a retry has replaced a step, this takes the later one at that address.
+    """
     exact = {placed.step.address: placed.began for placed in reader.in_order}
-    if (moment := exact.get(until, moments.get(_plain(until)))) is not None:
-        return moment
+    address = until if until in exact else {_plain(a): a for a in exact}.get(_plain(until))
+    if address is not None:
+        return address, exact[address]
     if _plain(until) == END:
-        return math.inf
+        return END, math.inf
     near = difflib.get_close_matches(until[:1000], exact, cutoff=0) if len(exact) < 1000 else []
     hint = f"; the nearest are {', '.join(map(repr, near))}" if near else ""
     raise ValueError(f"until: the recording has no step at the address {until[:200]!r}{hint}")
@@ -38,8 +41,9 @@ def _plain(address: str) -> str:
     return "".join(address.casefold().split()).strip("/")
 
 
-def before(document: Document, reader: StepReader, moment: float) -> Claim:
+def before(reader: StepReader, moment: float) -> Claim:
     """Returns the run as its journal had it at `moment`, less the calls that were then at work."""
+    document = reader.document
     claim, contents, saved = document.claim, document.contents, reader.timeline.saved
     kept = {key for key in claim.entries if key[1] != "node" and saved[key] < moment}
     kept -= {key for key in kept if "began" in claim.entries[key] and " / call " in key[1]}
@@ -70,10 +74,13 @@ def before(document: Document, reader: StepReader, moment: float) -> Claim:
     later |= {outcome_key(number) for number in numbers if number not in settled}
     kept |= {key for key in claim.entries if key[0] == RUN_NODE and key[1] not in later}
     asked = [k for k in claim.questions if k in kept or (k[0], "returned") in kept]
+    entries = {key: value for key, value in claim.entries.items() if key in kept}
+    if document.history is not None:
+        entries[RUN_NODE, FORKED] = {key: document.data[key] for key in ("history", "client_tools")}
     return attrs.evolve(
         claim,
         status="running",
-        entries=_as_spent_before({k: v for k, v in claim.entries.items() if k in kept}),
+        entries=_as_spent_before(entries),
         questions={key: (claim.questions[key][0], False) for key in asked},
         verdicts={key: claim.verdicts[key] for key in asked if key in claim.verdicts},
         messages=claim.messages[:count],

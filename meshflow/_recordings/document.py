@@ -21,6 +21,8 @@ from meshflow._replay.history import past_of
 
 TYPE = "meshflow recording"
 FORMAT = 1
+FORKED = "forked"
+"""A fork keeps under this key what a served run has in its job, so that it can be exported."""
 
 
 @attrs.frozen(slots=False)
@@ -110,7 +112,7 @@ def read_run(tx: Transaction, run_id: str, records: RecordCache) -> Document:
         raise LookupError(f"the journal has no run {run_id!r}")
     own = {key: value for (node, key), value in claim.entries.items() if node == RUN_NODE}
     fingerprint, files = queries.fingerprint_of(tx, claim.serial), FileSaver()
-    job = own.get("job", {})
+    job = own.get("job") or own.get(FORKED, {})
     start = own.get("start") or _start_of(job)
     if "thread" in fingerprint or "thread" in job:
         turn = turn_queries.find(tx, run_id, claim.serial)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import anyio
@@ -20,14 +23,21 @@ from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Key, outcome_key
 from meshflow._recordings import cutting
 from meshflow._recordings.document import Document, joined
-from meshflow._recordings.recorded_calls import RecordedCalls, is_same, was_refused
+from meshflow._recordings.recorded_calls import (
+    AS_ASKED,
+    REUSES,
+    RecordedCall,
+    RecordedCalls,
+    is_same,
+    was_refused,
+)
 from meshflow._recordings.seeded import SeededAttempt
 from meshflow._recordings.steps import StepReader
 from meshflow._replay import playback
 from meshflow._replay.contents import Keys
 from meshflow._replay.record import Record
 from meshflow._replay.saved_run import INTERRUPTED, SavedTool
-from meshflow._replay.saved_steps import SavedCall
+from meshflow._replay.saved_steps import SavedCall, function_of
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
 from meshflow.models._base import Reply
@@ -38,28 +48,53 @@ if TYPE_CHECKING:
 
 
 class ReusedCall(SavedCall):
-    """It gets a recorded result, which has passed its middleware already, and runs nothing."""
+    """It gets a recorded result, and runs no tool.
 
-    def __init__(self, record: Record, call: PendingCall, recorded: SavedTool) -> None:
+    Middleware runs around that result only if it is what the tool returned. Any other has been
+    through middleware already, or has lost its type.
+    """
+
+    def __init__(self, record: Record, call: PendingCall, found: RecordedCall) -> None:
+        assert found.tool is not None and call.tool is not None
         call.needs_approval = False
-        call.is_background &= recorded.is_started or not was_refused(recorded)
+        call.is_background &= found.tool.is_started or not was_refused(found.tool)
         super().__init__(record, call)
         self.has_begun = True
-        self._recorded = recorded
+        self._found, self._recorded = found, found.tool
+        self._text = found.tool.message.content.removeprefix(edit_notice(found.tool.request))
+        self._form = "" if call.is_for_client else found.tool.entry.get("raw", "")
+        # Middleware that proceeds again has the tool prepare the call anew.
+        call.tool = attrs.evolve(call.tool, prepare=lambda request: self._recorded_value)
+        call.action = self._recorded_value
 
     async def around(self, run: Callable[[], Awaitable[None]]) -> None:
-        record, call, recorded = self._record, self._call, self._recorded
-        await record.begin_step(call.keys)
-        if not is_same(call.request, recorded.request):
+        call, entry, old = self._call, self._recorded.entry, self._recorded.message
+        await self._record.begin_step(call.keys)
+        if not is_same(call.request, self._recorded.request):
             await self._edit_again()
-        self._skipped += recorded.entry.get("branches", ())
-        await playback.play_all(record, self._skipped)
-        old = recorded.message
-        text = old.content.removeprefix(edit_notice(recorded.request))
-        result = tool_message(call.request, text, failed=old.failed)
-        call.refusal = load_cause(recorded.entry, text)
-        call.give(attrs.evolve(result, files=old.files, opaque=old.opaque))
-        call.value = text if recorded.entry.get("final") == "text" else None
+        if self._form and not old.failed:
+            return await run()
+        await self._recorded_value(None)
+        result = tool_message(call.request, self._text, failed=old.failed)
+        call.refusal = load_cause(entry, self._text)
+        call.value = self._text if entry.get("final") == "text" else None
+        return call.give(attrs.evolve(result, files=old.files, opaque=old.opaque))
+
+    async def _recorded_value(self, site: object) -> object:
+        if not self._skipped:  # middleware may proceed twice
+            self._skipped += self._recorded.entry.get("branches", ())
+            await playback.play_all(self._record, self._skipped)
+        with suppress(ValueError):  # the file may have been edited
+            return json.loads(self._text) if self._form == "json" else self._text
+        return self._text
+
+    def _origin(self) -> dict[str, str]:
+        origin, as_asked = super()._origin() | {REUSES: self._found.label}, self._found.as_asked
+        return (
+            origin
+            if as_asked == self._recorded.request.arguments
+            else origin | {AS_ASKED: as_asked}
+        )
 
     async def _edit_again(self) -> None:
         """The model has made the call that an approver then edited."""
@@ -90,31 +125,52 @@ class ForkRecord(Record):
 
     def saved_call(self, call: PendingCall) -> SavedCall:
         assert self.number is not None
-        key = joined(*call.keys)
-        is_known = self.get(key) or self.attempt.questions.get((self.number, key))
-        if is_known or isinstance(call.action, Exception) or (call.tool and call.tool.is_own):
+        fork, key = self._fork, joined(*call.keys)
+        is_known = self.get(key) or fork.questions.get((self.number, key))
+        if is_known or isinstance(call.action, Exception):
             return SavedCall(self, call)
-        recorded = self._fork.calls.tool(call.request, self.address(call.keys))
-        if recorded is not None and _stands_for(recorded, call):
-            return ReusedCall(self, call, recorded)
+        if (found := fork.calls.withdrawn(call.request, self.address(call.keys))) is not None:
+            return ReusedCall(self, call, found)
+        acts = call.may_act or call.is_for_client
+        if acts or call.is_node:
+            found = fork.calls.take(
+                call.request,
+                self.address(()),
+                self._name,
+                function=function_of(call),
+                may_repeat=acts,
+            )
+        if found is not None and found.tool is not None and self._stands_for(found.tool, call):
+            return ReusedCall(self, call, found)
         saved = SavedCall(self, call)
-        if call.is_node and recorded is not None and is_same(recorded.request, call.request):
-            call.needs_approval, saved.has_begun = False, True  # its own calls are checked in turn
-        elif call.is_started and not call.is_node:  # it is too late to ask for approval
+        is_resumed = saved.has_begun or fork.is_within(self.address(call.keys))
+        was_allowed = found is not None and found.tool and is_same(found.tool.request, call.request)
+        if call.is_node and (is_resumed or (was_allowed and not acts)):
+            call.needs_approval, saved.has_begun = False, True
+        elif call.is_started and acts:  # it is too late to ask for approval
             call.action, call.refusal = ToolError(INTERRUPTED), "interrupted"
         return saved
 
+    def _stands_for(self, recorded: SavedTool, call: PendingCall) -> bool:
+        """Agents run again, since their own calls follow these rules. So does the chosen step."""
+        if was_refused(recorded):
+            return True
+        if call.is_node and (not call.may_act or self._fork.is_within(self.address(call.keys))):
+            return False
+        return recorded.result is not None or not call.may_repeat
+
+    @property
+    def _name(self) -> str:
+        return next(each.call.name for each in self.lineage() if each.call is not None)
+
     def answer_if_known(self, key: Key, call: ToolCall) -> None:
         fork = self._fork
-        if key[1] == "question" and (asked := fork.calls.question(call, self.address(()))):
-            fork.lease.put_verdict(key, fork.document.claim.verdicts[asked])
-
-
-def _stands_for(recorded: SavedTool, call: PendingCall) -> bool:
-    """A node is run again. So is an idempotent tool that has no result, once it is approved."""
-    if call.is_node:
-        return was_refused(recorded)
-    return recorded.result is not None or not call.may_repeat
+        if key[1] != "question" or self.parent is None:
+            return
+        found = fork.calls.take(call, self.parent.address(()), self._name)
+        if found is not None and found.tool is None:
+            self.add_details(**{REUSES: found.label})
+            fork.lease.put_verdict(key, fork.document.claim.verdicts[found.key[0], "question"])
 
 
 class Fork(SeededAttempt):
@@ -124,10 +180,9 @@ class Fork(SeededAttempt):
     asks_always = True
 
     def __init__(self, lease: Lease, document: Document, until: str, *, is_kept: bool) -> None:
-        reader = StepReader(document)
-        self._moment = moment = cutting.moment_of(reader, until)
-        super().__init__(lease, document, cutting.before(document, reader, moment), is_kept=is_kept)
-        self.calls = RecordedCalls(document, reader, moment)
+        self._reader = reader = StepReader(document)
+        self._address, self._moment = cutting.find(reader, until)
+        super().__init__(lease, document, cutting.before(reader, self._moment), is_kept=is_kept)
         self.read_before: dict[str, int] = {}
         self.read_after: dict[str, int] = {}
         """By a reply's address, these count the messages that it has, and that follow an answer."""
@@ -137,7 +192,19 @@ class Fork(SeededAttempt):
     def attach(self, root: Call) -> None:
         super().attach(root)
         # So nothing but this same fork resumes it, and no resume runs a tool unasked.
-        self.identity["fork"] = digest([self.document.data["run_id"], str(self._moment)])
+        data = json.dumps(self.document.data, sort_keys=True) if self._is_kept else ""
+        self.identity["fork"] = digest([data, self._address])
+
+    @cached_property
+    def calls(self) -> RecordedCalls:
+        """Use it once the run is claimed."""
+        own = (v for k, v in self.lease.claimed.entries.items() if k not in self._seed.entries)
+        used = {entry[REUSES] for entry in own if REUSES in entry}
+        return RecordedCalls(self._reader, self._moment, used)
+
+    def is_within(self, call: str) -> bool:
+        """Whether the fork begins beneath the call at that address."""
+        return self._address.startswith(f"{call} / ")
 
     def admit(self, inner: Run) -> None:
         inner.recorder.asks_always = True

@@ -3,71 +3,97 @@
 from __future__ import annotations
 
 import json
-from collections import OrderedDict, defaultdict
+from collections import defaultdict, deque
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import Generic, TypeVar
+
+import attrs
 
 from meshflow._data.messages import ToolCall
 from meshflow._journal.encoding import load_cause
 from meshflow._journal.rows import Key
-from meshflow._recordings.document import Document
 from meshflow._recordings.steps import StepReader
 from meshflow._replay.contents import BEGAN_AT, SAVED_AT
 from meshflow._replay.saved_run import SavedTool
 
-T = TypeVar("T")
+REUSES, AS_ASKED = "reuses", "as_asked"
+"""A fork's entry names the recorded step that it took, and has an edited call's first arguments."""
+
+
+@attrs.frozen(eq=False)
+class RecordedCall:
+    label: str
+    """It tells this step from the recording's others."""
+    key: Key
+    node_name: str
+    tool: SavedTool | None
+    as_asked: str
 
 
 class RecordedCalls:
-    """Of several equal calls, a fork gets the one at its own address, or else the next in order.
+    """Equal calls get the recorded ones in order: the same node's, the same agent's, then any.
 
-    Once it has had them all, it gets the last one's result again. That does not hold for an answer
-    to a question, or for a call that was interrupted, since either could then go on for ever.
+    Once a fork has had them all, it gets the last one again. That does not hold for a question, or
+    for a call that was interrupted, since either could then go on for ever. `used` has the labels
+    of those that an earlier attempt took.
     """
 
-    def __init__(self, document: Document, reader: StepReader, moment: float) -> None:
-        self._tools, self._questions = _Index[SavedTool](), _Index[Key]()
-        self._latest: dict[tuple[str, str], SavedTool] = {}
-        claim, saved = document.claim, reader.timeline.saved
+    def __init__(self, reader: StepReader, moment: float, used: set[str]) -> None:
+        self._used = used
+        self._due = defaultdict[Hashable, deque[RecordedCall]](deque)
+        self._latest: dict[Hashable, RecordedCall] = {}
+        self._withdrawn: dict[Hashable, RecordedCall] = {}
+        document, saved = reader.document, reader.timeline.saved
         for placed in reader.in_order:
-            address, (node, _), tool = placed.step.address, placed.key, placed.tool
-            if placed.step.kind == "ask" and (asked := (node, "question")) in claim.verdicts:
-                is_due = saved[node, "returned"] >= moment
-                self._questions.add(claim.questions[asked][0].call, address, asked, is_due=is_due)
-            if tool is None or not (was_refused(tool) or _has_begun(tool)):
-                continue
-            # A call that a message withdrew says nothing about the same call after that message.
-            is_void = _cause_of(tool) == "withdrawn"
-            question = claim.questions.get(placed.key)  # which has the call before any edit
-            for call in [tool.request, *([question[0].call] if question else [])]:
-                is_due = saved[placed.key] >= moment or tool.result is None
-                self._tools.add(call, address, tool, is_due=is_due and not is_void)
-                if not is_void and _cause_of(tool) != "interrupted":
-                    self._latest[_mark(call)] = tool
+            (node, key), tool, step = placed.key, placed.tool, placed.step
+            question = document.claim.questions.get((node, key or "question"))
+            calls = [question[0].call] if question else []
+            if tool is None:
+                is_due, cause = saved[node, "returned"] >= moment, "interrupted"
+                calls *= step.kind == "ask" and (node, "question") in document.claim.verdicts
+            else:
+                is_due, cause = saved[placed.key] >= moment or not tool.result, _cause_of(tool)
+                if AS_ASKED in tool.entry:
+                    calls = [ToolCall(tool.request.name, tool.entry[AS_ASKED])]
+                calls = [*calls, tool.request] * (was_refused(tool) or _has_begun(tool))
+            as_asked = calls[0].arguments if calls else ""
+            found = RecordedCall(
+                f"{node} {key}".strip(), placed.key, step.node_name, tool, as_asked
+            )
+            for mark in set(map(_mark, calls)):
+                if cause == "withdrawn":  # which says nothing of that call after the message
+                    self._withdrawn[mark, step.address] = found
+                    continue
+                for scope in _scopes(mark, placed.above[-1].address, step.node_name):
+                    self._due[scope] += [found] * is_due
+                    if cause != "interrupted":
+                        self._latest[scope] = found
 
-    def tool(self, call: ToolCall, address: str) -> SavedTool | None:
-        return self._tools.take(call, address) or self._latest.get(_mark(call))
+    def withdrawn(self, call: ToolCall, address: str) -> RecordedCall | None:
+        return self._withdrawn.get((_mark(call), address))
 
-    def question(self, call: ToolCall, address: str) -> Key | None:
-        return self._questions.take(call, address)
+    def take(
+        self, call: ToolCall, node: str, name: str, *, function: str = "", may_repeat: bool = False
+    ) -> RecordedCall | None:
+        """`node` is the caller's address. Another agent's call must be of the same `function`."""
+
+        def fits(found: RecordedCall) -> bool:
+            theirs = found.tool.entry.get("function") if found.tool else None
+            return found.node_name == name or not (function and theirs) or theirs == function
+
+        scopes = _scopes(_mark(call), node, name)
+        for due in (self._due[scope] for scope in scopes):
+            while due and due[0].label in self._used:
+                due.popleft()
+            if due and fits(due[0]):
+                self._used.add(due[0].label)
+                return due.popleft()
+        latest = (self._latest.get(scope) for scope in scopes if may_repeat)
+        return next(filter(fits, filter(None, latest)), None)
 
 
-class _Index(Generic[T]):
-    def __init__(self) -> None:
-        self._at: dict[tuple[str, str, str], T] = {}
-        self._due = defaultdict[tuple[str, str], OrderedDict[str, T]](OrderedDict)
-
-    def add(self, call: ToolCall, address: str, item: T, *, is_due: bool) -> None:
-        self._at[*_mark(call), address] = item
-        if is_due:
-            self._due[_mark(call)][address] = item
-
-    def take(self, call: ToolCall, address: str) -> T | None:
-        due = self._due[mark := _mark(call)]
-        if (*mark, address) in self._at:
-            due.pop(address, None)
-            return self._at[*mark, address]
-        return due.popitem(last=False)[1] if due else None
+def _scopes(mark: Hashable, node: str, name: str) -> list[Hashable]:
+    return [(mark, node, name), (mark, name), mark]
 
 
 def is_same(one: ToolCall, other: ToolCall) -> bool:

@@ -42,6 +42,9 @@ class Recording:
 
     You do not make one yourself: `journal.export` and `Recording.load` return one.
 
+    Args:
+        document: Its JSON.
+
     Attributes:
         run_id: That of the run.
         status: How the run stood when it was exported.

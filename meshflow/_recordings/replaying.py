@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import attrs
 
-from meshflow._data.errors import RunChanged
+from meshflow._data.errors import RunChanged, describe
 from meshflow._recordings.seeded import SeededAttempt
 from meshflow._replay.contents import Keys
 from meshflow._replay.fingerprints import Side
+from meshflow._replay.playback import Branch
 from meshflow._replay.record import Record
 from meshflow._replay.saved_run import SavedNode
+from meshflow._replay.saved_steps import SavedCall
+from meshflow._steps.pending_call import PendingCall
+from meshflow._steps.settings import NodeContext
 from meshflow._util.variables import Setting
+from meshflow.tools._base import CallSite
+from meshflow.tools._context import ToolContext
 
 if TYPE_CHECKING:
     from meshflow._engine.run import Run
@@ -23,7 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _unrecorded: ContextVar[list[RunChanged] | None] = ContextVar("meshflow audit", default=None)
-"""Within `validate`, this collects its tries at work of which no journal keeps anything."""
+"""Within an audit, this collects the tries at work of which no journal keeps anything."""
 
 _ENDINGS = {
     "failed": "the run had failed",
@@ -35,21 +41,34 @@ _ENDINGS = {
 
 @attrs.define(eq=False)
 class ReplayRecord(Record):
+    """Nothing resumes a replay, so it keeps none of what a branch is made from."""
+
+    keeps_chunks = False
+
+    async def execute(self, body: Callable[[T], Awaitable[Any]], ctx: T) -> Any:
+        try:
+            return await super().execute(body, ctx)
+        finally:
+            self.call = None
+
     @property
     def _replay(self) -> Replay:
         return cast(Replay, self.attempt)
 
     def require_unfinished(self, keys: Keys) -> None:
         if self.attempt.is_finished:
-            raise self._not_recorded(keys)
+            raise self.not_recorded(keys)
 
     async def begin_step(self, keys: Keys = ()) -> None:
         """Only a node in `tools` may go on, since it is made of steps that are checked in turn."""
         contents = self.attempt.contents
         beneath = [] if self.number is None else contents.beneath_step(self.number, keys)
         if not beneath or contents.get(beneath[0], "node")["keys"][-1] == "context":
-            raise self._not_recorded(keys)
+            raise self.not_recorded(keys)
         await super().begin_step(keys)
+
+    def saved_call(self, call: PendingCall) -> SavedCall:
+        return ReplayedCall(self, call)
 
     def unsaved_child(self, keys: Keys) -> Record:
         raise self._replay.never_recorded(f"{self._name} makes a call that has no key")
@@ -59,11 +78,13 @@ class ReplayRecord(Record):
 
     @property
     def _name(self) -> str:
-        return next(each.call.name for each in self.lineage() if each.call is not None)
+        names = (each.call.name for each in self.lineage() if each.call is not None)
+        return next(names, self.attempt.run.name)
 
-    def _not_recorded(self, keys: Keys) -> RunChanged:
+    def not_recorded(self, keys: Keys) -> RunChanged:
         data = self._replay.document.data
-        was: Side = f"no such step, and {_ENDINGS.get(data['status'], 'the run had finished')}"
+        lacking = "no result" if keys[1:] else "no such step"
+        was: Side = f"{lacking}, and {_ENDINGS.get(data['status'], 'the run had finished')}"
         if data["error"]:
             was = f"{was} with", data["error"]
         now: Side = self.identity
@@ -94,23 +115,63 @@ class ReplayRecord(Record):
         saved = self.get(verdict)
         return self.attempt.is_finished if saved is None else saved["value"] is None
 
-    async def audit(self, validate: Callable[[], Awaitable[T]]) -> T | None:
-        """If `validate` needs a model whose replies are not recorded, its first verdict stands."""
+    async def audit(self, code: Callable[[], Awaitable[T]]) -> T | None:
+        """If `code` needs a model whose replies are not recorded, the replay goes on without it."""
         tries: list[RunChanged] = []
         with Setting(_unrecorded, tries):
             try:
-                outcome = await validate()
+                outcome = await code()
             except Exception:
                 if not tries:
                     raise
         return None if tries else outcome
 
 
+class ReplayedCall(SavedCall):
+    """A node in `tools` is run again from its own steps, so that its code is tested too."""
+
+    def __init__(self, record: ReplayRecord, call: PendingCall) -> None:
+        super().__init__(record, call)
+        if self._saved is not None and not (self.has_result or call.is_with_client):
+            raise record.not_recorded(call.keys)
+
+    async def around(self, run: Callable[[], Awaitable[None]]) -> None:
+        if self._call.is_with_client:
+            await self.client_result()  # a paused run has none, and so pauses again
+        await super().around(run)
+
+    async def _play_back(self, ctx: NodeContext, branches: Sequence[Branch]) -> None:
+        call, attempt = self._call, self._attempt
+        beneath = attempt.contents.beneath_step(self._key[0], call.keys)
+        nodes = [SavedNode(attempt.contents, number, "") for number in beneath]
+        answer = nodes[0].output() if len(nodes) == 1 and nodes[0].keys[-1] == "run 1" else None
+        if answer is None or call.result.failed or nodes[0].get("ending"):
+            return await super()._play_back(ctx, branches)
+        where = f"the call {self._record.quoted_address(call.keys)}"
+        if isinstance(call.action, Exception) or not call.is_node:
+            how = f"{where} was of a node, which is no longer among the tools"
+            raise attempt.changed(how, nodes[0].number, "no such node")
+        assert call.tool is not None
+        call_child = partial(ctx.call, nodes[0].keys, guarded=bool(nodes[0].entry.get("cites")))
+        context = ToolContext(ctx.settings.deps, call.request.id)
+        try:
+            value = await call.action(
+                CallSite(context, call_child, None, ctx.files * call.tool.files)
+            )
+        except Exception as error:
+            now = "the failure", f"{type(error).__name__}: {describe(error)}"
+            raise attempt.changed(f"{where} fails", ("the answer", answer), now) from error
+        if value != answer:
+            sides = ("the answer", answer), ("the answer", str(value))
+            raise attempt.changed(f"{where} has another answer", *sides)
+        return None
+
+
 class Replay(SeededAttempt):
     record_type = ReplayRecord
 
     def never_recorded(self, what: str) -> RunChanged:
-        """Stop the run, unless it is in `validate`. The caller raises what this returns.
+        """Stop the run, unless it is in an audit. The caller raises what this returns.
 
         It is safe from any thread.
         """

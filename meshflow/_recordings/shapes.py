@@ -91,7 +91,7 @@ _NODE = {
     "fingerprint": Mapped(str),
     **{f"{name}?": bool for name in ("quiet", "cites", "own", "in_step", "is_doubtful")},
     **{f"{name}?": bool for name in ("replaceable", "only_on_failure")},
-    **dict.fromkeys(("share?", "code?"), str),
+    **dict.fromkeys(("share?", "code?", "reuses?"), str),
     "start?": {"kind": str, "task_index": int, "metadata": dict},
     "began?": float,
     "arguments?": [(str, NULL)],
@@ -102,6 +102,7 @@ _SEARCH = {"call_id": str, "arguments": str, "outcome": str, "cause?": (str, NUL
 _TOOL_RESULT = {
     "message": _MESSAGE,
     **dict.fromkeys(("cause?", "transfers_to?", "final?"), str),
+    **dict.fromkeys(("function?", "raw?", "reuses?", "as_asked?"), str),
     "branches?": [_BRANCH],
 }
 _FAILED = {
@@ -147,6 +148,7 @@ _ENTRIES: dict[str, Any] = {
     "time left": {"seconds": float},
     "ending": (_FAILED, {"status": {"cancelled"}, "seconds": float, "branches": [_BRANCH]}),
 }
+_TIME_KEYS = {"began_at", "saved_at"}
 _TIMES = {"began_at?": float, "saved_at?": float}
 _QUESTION = {
     **dict.fromkeys(("key", "call_id", "tool", "arguments", "node_name", "edit_error"), str),
@@ -163,7 +165,7 @@ RECORDING = {
     "history": ([_MESSAGE], {"digest": str}),
     "client_tools": [{"name": str, "description": str, "parameters": dict}],
     "messages": [{"message": _MESSAGE, "outcome": (NULL, {"refused?": str, **_TIMES})}],
-    "nodes": [{"number": int, "entries": Mapped(dict)}],
+    "nodes": [{"address?": str, "number": int, "entries": Mapped(dict)}],
     "questions": [_QUESTION],
     "stored": Mapped({"media_type": str, "name?": str, "data?": str, "url?": str}),
 }
@@ -187,10 +189,11 @@ class Misfit(NamedTuple):
         return Misfit((key, *self.path), self.problem)
 
 
-def entry_misfit(key: str, entry: object) -> Misfit | None:
+def entry_misfit(key: str, entry: dict[str, Any]) -> Misfit | None:
     for pattern, shape in _ENTRIES.items():
         if re.fullmatch(pattern, key):
-            return misfit(entry, shape) or misfit(entry, _TIMES)
+            times = {name: entry[name] for name in _TIME_KEYS if name in entry}
+            return misfit(entry, shape) or misfit(times, _TIMES)
     return Misfit((), "is no entry that a node can have")
 
 
@@ -241,7 +244,7 @@ def _misfit_within(value: Any, shape: Any) -> Misfit | None:
         known = {key.removesuffix("?"): each for key, each in shape.items()}
         if lacking := [key for key in shape if key[-1] != "?" and key not in value]:
             return Misfit((), f"lacks the key {lacking[0]!r}")
-        for key in value.keys() - known.keys() - {"began_at", "saved_at"}:
+        for key in value.keys() - known.keys() - _TIME_KEYS:
             if meant := difflib.get_close_matches(key[:50], known.keys() - value.keys(), 1, 0.8):
                 return Misfit((), f"has the key {key!r}, which should be {meant[0]!r}")
         parts += (part for part in known.items() if part[0] in value)

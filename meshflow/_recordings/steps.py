@@ -89,7 +89,7 @@ class StepReader:
 
     def __init__(self, document: Document, *, as_shown: bool = False) -> None:
         self.timeline = Timeline(document)
-        self._document = document
+        self.document = document
         self._as_shown = as_shown
         self._requests = defaultdict[str, list[tuple[Key, Any]]](list)
         """These are the `usage` entries of each step, by its address."""
@@ -113,7 +113,7 @@ class StepReader:
         self.in_order = sorted(self.in_tree, key=lambda placed: placed.began)
 
     def _node(self, place: _Place) -> Iterator[Placed]:
-        node, contents = place.node, self._document.contents
+        node, contents = place.node, self.document.contents
         children = [node.child(number) for number in contents.children(node.number)]
         for child in children:
             if not child.keys[0].startswith("reply "):
@@ -121,7 +121,7 @@ class StepReader:
         for key in dict.fromkeys(self._functions[node.number]):
             if not contents.at(node.number, (key,)):
                 yield from self._unfinished(place, key, None)
-        news, replies = [self._document.inputs.get(node.number)], list(node.replies())
+        news, replies = [self.document.inputs.get(node.number)], list(node.replies())
         results = {tool.request.id: tool for reply in replies for tool in reply.tools}
         for number, reply in enumerate([*replies, None], 1):
             key = f"reply {number}"
@@ -139,7 +139,7 @@ class StepReader:
             news.append(reply.correction or "")
 
     def _child(self, place: _Place, child: SavedNode) -> Iterator[Placed]:
-        entry, address = child.entry, self._document.addresses[child.number]
+        entry, address = child.entry, self.document.addresses[child.number]
         is_guarded = self._as_shown and bool(entry.get("cites") or entry.get("in_step"))
         place = attrs.evolve(place, is_hidden=place.is_hidden or is_guarded)
         if (kind := entry["fingerprint"].get("kind")) in ("step", "ask"):
@@ -218,13 +218,13 @@ class StepReader:
 
     def _if_never_begun(self, call: Key) -> float:
         """A call that still waits comes after all else, and any other right after its reply."""
-        if self._document.claim.questions.get(call, (None, False))[1]:
+        if self.document.claim.questions.get(call, (None, False))[1]:
             return math.inf
         return math.nextafter(self.timeline.saved[call[0], call[1].partition(" / ")[0]], math.inf)
 
     def _user_step(self, place: _Place, node: SavedNode, kind: str) -> Placed:
-        claim, asked = self._document.claim, (node.number, "question")
-        text, value = self._document.inputs.get(node.number), node.get("value") or {}
+        claim, asked = self.document.claim, (node.number, "question")
+        text, value = self.document.inputs.get(node.number), node.get("value") or {}
         if kind == "ask" and asked in claim.questions:
             text = json.dumps(claim.questions[asked][0].call.args["question"], ensure_ascii=False)
             value = {"value": claim.verdicts[asked]} if asked in claim.verdicts else {}
@@ -247,12 +247,12 @@ class StepReader:
     def _placed(self, place: _Place, key: Key, began: float, **fields: Any) -> Placed:
         if place.is_hidden:
             fields |= {name: fields[name] and WITHHELD for name in ("input", "output", "failure")}
-        address = joined(self._document.addresses[key[0]], key[1])
+        address = joined(self.document.addresses[key[0]], key[1])
         step = RecordedStep(address=address, node_name=place.node.name, **fields)
         return Placed(step, place.above, key, began)
 
     def _address(self, node: SavedNode, key: str) -> str:
-        return joined(self._document.addresses[node.number], key)
+        return joined(self.document.addresses[node.number], key)
 
     def _text(self, message: Message) -> str:
         return (shown_message(message)[0] if self._as_shown else message).content

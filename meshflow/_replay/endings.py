@@ -17,7 +17,7 @@ from meshflow._data.usage import Usage
 from meshflow._engine.recorder import RaceRecorder
 from meshflow._journal.encoding import compact, load
 from meshflow._replay import playback
-from meshflow._replay.contents import Contents
+from meshflow._replay.contents import SAVED_AT, Contents
 from meshflow._replay.exceptions import load_exception, save_exception
 from meshflow._replay.values import as_saved
 
@@ -115,7 +115,7 @@ def save_cancelled(record: Record, seconds: float) -> None:
 
 
 def _save(record: Record, ending: dict[str, Any]) -> None:
-    record.put("ending", ending)
+    record.put("ending", {**ending, SAVED_AT: record.end_time})
     record.withdraw_questions()
 
 

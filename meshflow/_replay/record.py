@@ -60,7 +60,7 @@ next_moment = itertools.count(1).__next__
 
 @attrs.define(eq=False)
 class Record(Recorder):
-    is_durable = True
+    is_durable = keeps_chunks = True
 
     attempt: Attempt
     parent: Record | None
@@ -95,6 +95,8 @@ class Record(Recorder):
     """A stop of the run has ended it, or a call beneath it."""
     began_at: int = attrs.field(factory=next_moment, init=False)
     ended_at: float = attrs.field(default=math.inf, init=False)
+    end_time: float = attrs.field(default=0, init=False)
+    """Its ending is saved under this time, although that is done only once the run goes on."""
     keys_in_use: set[Keys] = attrs.field(factory=set, init=False)
     _by_step: dict[Keys, list[Record]] = attrs.field(factory=dict, init=False)
 
@@ -241,6 +243,7 @@ class Record(Recorder):
 
     def end(self, failure: Exception | None) -> None:
         self.failure, self.ended_at = failure, next_moment()
+        self.end_time = self.attempt.contents.now()
 
     def note(self, chunk: StreamChunk, error: Exception | None = None) -> None:
         """Keep `chunk` for playback, and mark it if it is replayed. Call this before sending it.
@@ -253,7 +256,7 @@ class Record(Recorder):
             self.details["start"] = start
         if self.is_replaying and chunk.kind in _FRAMING:
             chunk.metadata["replayed"] = True
-        if chunk.kind not in _FLEETING:
+        if self.keeps_chunks and chunk.kind not in _FLEETING:
             for record in self.lineage():
                 if record.parent is not None:
                     record.chunks.append((chunk, error))
@@ -283,7 +286,9 @@ class Record(Recorder):
         if self.get("node") is None:
             parent = RUN_NODE if self.parent is None else self.parent.key_for_writing("node")[0]
             about = {"fingerprint": self.fingerprint, **self.details}
-            self.attempt.contents.add(self.number, parent, self.keys, about, self.input)
+            # Middleware gives its nodes the history, of which the journal keeps no copy.
+            text = None if self.details.get("in_step") else self.input
+            self.attempt.contents.add(self.number, parent, self.keys, about, text)
         return self.number, key
 
     async def save(self, key: str, value: dict[str, Any]) -> None:

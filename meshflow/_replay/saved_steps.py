@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -201,14 +201,17 @@ class SavedCall(CallRecorder):
 
     # Running it
 
-    async def replay(self) -> None:
+    async def replay(self, ctx: NodeContext) -> None:
         call, saved = self._call, self._saved
         assert saved is not None
         if saved.get("transfers_to", "") not in ("", call.transfers_to):
             raise self._attempt.changed(f"the conversation was handed to {saved['transfers_to']}")
-        await playback.play_all(self._record, saved.get("branches", ()))
+        await self._play_back(ctx, saved.get("branches", ()))
         call.is_final = "final" in saved
         call.value = call.output if saved.get("final") == "text" else None
+
+    async def _play_back(self, ctx: NodeContext, branches: Sequence[playback.Branch]) -> None:
+        await playback.play_all(self._record, branches)
 
     async def around(self, run: Callable[[], Awaitable[None]]) -> None:
         record, call = self._record, self._call
@@ -265,6 +268,7 @@ class SavedCall(CallRecorder):
         }
         if call.result.failed:
             saved["cause"] = call.cause
+        saved |= self._origin()
         if branches := self._skipped + playback.branches_of(children):
             saved["branches"] = branches
         if call.ends_turn and call.transfers_to:
@@ -277,6 +281,12 @@ class SavedCall(CallRecorder):
         self._withdraw_questions()
         await record.save(self._name, saved)
 
+    def _origin(self) -> dict[str, str]:
+        """By this a fork tells its tool from another of that name, and gives middleware a value."""
+        function = function_of(self._call)
+        form = "" if self._call.result.failed else self._call.raw_form
+        return {key: text for key, text in [("function", function), ("raw", form)] if text}
+
     def _withdraw_questions(self) -> None:
         """Close the call's own question and those beneath it, whichever attempt asked them."""
         contents, questions = self._attempt.contents, self._attempt.questions
@@ -287,3 +297,9 @@ class SavedCall(CallRecorder):
             questions.close(key)
         if beneath := set(contents.beneath_step(self._key[0], self._call.keys)):
             questions.withdraw(lambda key: not beneath.isdisjoint(contents.lineage(key[0])))
+
+
+def function_of(call: PendingCall) -> str:
+    source: Any = call.tool and call.tool.source
+    has_name = hasattr(source, "__qualname__")
+    return f"{getattr(source, '__module__', '')}.{source.__qualname__}" if has_name else ""

@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
-import attrs
 
 from meshflow._data.errors import MeshflowError
 from meshflow._data.results import Result
@@ -62,8 +61,7 @@ class CallsInStep(SavedUserCalls):
             return await work(parent.unsaved_child((*self._keys, "run")))
         if keys in parent.keys_in_use:
             raise MeshflowError(f"{self.caller} has two calls at once with the key {key!r}")
-        # Middleware gives its nodes the history, of which the journal keeps no copy.
-        record = parent.new_child(keys, attrs.evolve(identity(), input=None), can_pause=False)
+        record = parent.new_child(keys, identity(), can_pause=False)
         record.is_from_user_code = record.details["in_step"] = True
         parent.keys_in_use.add(keys)
         try:

@@ -152,7 +152,7 @@ class Background:
                 raise ValueError("`call_id` must be given, as a string")
             return lambda site: self._stop(call_id.strip())
 
-        return Tool(_STOP_CALL, prepare, idempotent=True, is_own=True)
+        return Tool(_STOP_CALL, prepare, idempotent=True, may_act=False)
 
     async def _stop(self, call_id: str) -> str:
         if (started := self.unread.get(call_id)) is None:

@@ -62,7 +62,7 @@ class CallRecorder:
     def asker(self, ctx: NodeContext) -> Asker | None:
         return None
 
-    async def replay(self) -> None:
+    async def replay(self, ctx: NodeContext) -> None:
         """Play back what the call sent, if it `has_result`."""
 
     def around(self, run: Callable[[], Awaitable[None]]) -> Awaitable[None]:
@@ -106,6 +106,8 @@ class PendingCall:
         """If an exception is raised now, the result is this text followed by `raised TYPE`."""
         self.value: object = None
         """What the tool returned, without its files. Kept only for a final tool."""
+        self.raw_form = ""
+        """`text` or `json`, if the result gives back all that the tool returned, and no more."""
         self.is_final = self.tool is not None and self.tool.final
         self.is_background = self.tool is not None and self.tool.background
         self.is_started = False
@@ -144,9 +146,9 @@ class PendingCall:
 
     @property
     def may_act(self) -> bool:
-        """Whether it would run a tool of the user's here. Ask this after `check`."""
-        is_users = self.tool is not None and not (self.tool.is_own or self.is_node)
-        return is_users and not (self.is_for_client or isinstance(self.action, Exception))
+        """Whether running it may have an effect here. Ask this after `check`."""
+        can_run = not (self.is_for_client or isinstance(self.action, Exception))
+        return can_run and self.tool is not None and self.tool.may_act
 
     @property
     def may_repeat(self) -> bool:

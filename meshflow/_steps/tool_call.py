@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -24,6 +24,8 @@ from meshflow.tools._base import Action, CallSite, Tool
 from meshflow.tools._context import CallHost, ToolContext, hosted
 from meshflow.tools._threads import WorkerThread
 
+_PLAIN = (str, dict, list, int, float, type(None))
+
 
 async def call_tool(
     ctx: NodeContext,
@@ -39,7 +41,7 @@ async def call_tool(
     try:
         with tracing.tracer.tool(call, ctx.name), ctx.tool_call(), Step(ctx, call.keys) as step:
             if call.recorder.has_result:
-                return await call.recorder.replay()
+                return await call.recorder.replay(ctx)
             if isinstance(call.action, Exception):
                 raise call.action
             assert call.tool is not None
@@ -86,8 +88,12 @@ class _Execution:
         self._context = hosted(ToolContext(step.ctx.settings.deps, call.request.id), host)
         self._runs = itertools.count(1)
         self._around_middleware = anyio.CancelScope()
+        self._has_middleware = False
+        self._raw: str | None = None
+        """What the tool has returned, as text, since middleware may change that in place."""
 
     async def through(self, middleware: Sequence[Layer]) -> None:
+        self._has_middleware = bool(middleware)
         innermost = (
             _Once(self._run) if self._call.needs_approval or self._tool.on_client else self._run
         )
@@ -98,7 +104,9 @@ class _Execution:
                 f"the tool ran, but timed out after {self._tool.timeout:g} s in middleware"
             )
         rest, files = _without_files(value)
-        result = tool_message(self._call.request, self._as_text(rest), failed=False)
+        result = tool_message(self._call.request, text := self._as_text(rest), failed=False)
+        if not files and isinstance(value, _PLAIN) and (not middleware or text == self._raw):
+            self._call.raw_form = "text" if isinstance(value, str) else "json"
         result = attrs.evolve(result, files=files) if files else result
         self._call.give(result, is_answer=self._tool.final and bool(middleware))
         if self._tool.final:
@@ -140,6 +148,10 @@ class _Execution:
         call.fail("the tool ran, but was cancelled before its result was passed on", "interrupted")
         if tool.shield:  # its result must not be lost on the way out through the middleware
             self._around_middleware.shield, self._around_middleware.deadline = True, scope.deadline
+        if self._has_middleware and call.recorder.is_saved and isinstance(value, _PLAIN):
+            with suppress(Exception):  # middleware may yet make JSON of it
+                self._raw = self._as_text(value)
+            call.stage = "the tool ran, but its middleware"
         return value
 
     def _as_text(self, value: object) -> str:

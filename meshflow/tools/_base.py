@@ -84,8 +84,8 @@ class Tool(Generic[Needs]):
     needs_thread: bool = attrs.field(default=False, kw_only=True, repr=False)
     abandon_on_cancel: bool = attrs.field(default=False, kw_only=True)
     final: bool = attrs.field(default=False, kw_only=True)
-    is_own: bool = attrs.field(default=False, kw_only=True, repr=False)
-    """It is meshflow's, and acts on the run alone."""
+    may_act: bool = attrs.field(default=True, kw_only=True, repr=False)
+    """It is false if the tool acts only on the run, or through the tool calls of its agents."""
     transfers_to: str = attrs.field(default="", kw_only=True, repr=False)
     """The member of a handoff team who goes on after a call of it."""
 

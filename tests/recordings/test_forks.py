@@ -1,6 +1,8 @@
 """A fork is live from a step on, and repeats no tool's effect unasked."""
 
 import itertools
+from contextlib import suppress
+from functools import partial
 
 import anyio
 import attrs
@@ -18,10 +20,11 @@ from meshflow import (
     Team,
     ToolCall,
     ToolContext,
+    ToolError,
     tool,
 )
 from meshflow.durable import Journal, RunChanged
-from meshflow.middleware import InputGuard, Redact
+from meshflow.middleware import InputGuard, Middleware, Redact
 from meshflow.testing import ScriptedModel
 from tests.support.durable import Outbox, asked, token
 from tests.support.fakes import FOREVER, echo, prompt_of, scripted
@@ -68,17 +71,135 @@ async def test_a_repeated_call_gets_its_result_and_any_other_needs_approval(reco
 
 
 async def test_equal_calls_get_their_results_in_order(record):
+    recording = await record(agent := ticking())
+    model = ScriptedModel([ToolCall("nope"), *[ToolCall("tick")] * 3], "New.")
+    result = await recording.replay(agent, until="reply 2", model=model)
+    assert [text for text in results_in(result) if text.isdigit()] == ["1", "2", "3", "3"]
+
+
+def ticking(name="a"):
     counter = itertools.count(1)
 
     def tick() -> int:
         return next(counter)
 
-    agent = scripted("a", *[ToolCall("tick")] * 3, "Done.", tools=[tick])
-    recording = await record(agent)
-    model = ScriptedModel([ToolCall("nope"), *[ToolCall("tick")] * 3], "New.")
-    result = await recording.replay(agent, until="reply 2", model=model)
-    assert [text for text in results_in(result) if text.isdigit()] == ["1", "2", "3", "3"]
-    assert next(counter) == 4
+    return scripted(name, *[ToolCall("tick")] * 3, "Done.", tools=[tick, Outbox().tool()])
+
+
+async def test_they_keep_their_order_at_other_addresses_and_across_pauses(record, runs):
+    recording = await record(agent := ticking())
+    replies = [each for to in "xyz" for each in (send(to), ToolCall("tick"))]
+    own = {"journal": runs.journal, "run_id": "fork", "model": ScriptedModel(*replies, "New.")}
+    while (result := await recording.replay(agent, until="reply 1", **own)).status == "paused":
+        await runs.journal.answer("fork", result.pending[0].id, False)
+    assert results_in(result)[1::2] == ["1", "2", "3"]
+
+
+async def test_another_agent_gets_a_result_only_from_the_same_function(record):
+    outbox = Outbox()
+
+    def other(to: str) -> str:
+        return "other"
+
+    def team(choice, function):
+        agents = [scripted("a", send(), "A.", tools=[outbox.tool()])]
+        agents.append(scripted("b", send(), "B.", tools=[tool(function, name="send")]))
+        return Team([scripted("router", choice), *agents], "route")
+
+    recording = await record(team("a", other))
+    same = await recording.replay(team("b", outbox.send), until="choice 1 / reply 1")
+    assert (same.output, results_in(same), outbox.sent) == ("B.", ["sent to ann"], ["ann"])
+    assert (await recording.replay(team("b", other), until="choice 1 / reply 1")).status == "paused"
+
+
+class Around(Middleware):
+    def __init__(self, change):
+        self._change = change
+
+    async def tool(self, ctx, call, proceed):
+        return await self._change(proceed)
+
+
+async def test_middleware_runs_around_a_recorded_result_but_never_changes_it_twice(
+    record, saved, runs
+):
+    effects = []
+
+    def find() -> dict:
+        effects.append("find")
+        return {"cents": 9}
+
+    async def double(proceed):
+        await proceed()
+        value = await proceed()
+        value["cents"] *= 2
+        return value
+
+    async def refuse(proceed):
+        raise ToolError("not today")
+
+    async def fork(recording, change):
+        options = {"model": ScriptedModel("New."), "middleware": [Around(change)]}
+        return results_in(await recording.replay(agent, until="reply 1 / call 0", **options))
+
+    agent = scripted("a", *[ToolCall("find"), "Done."] * 2, tools=[find])
+    plain = await record(agent, middleware=[Around(lambda proceed: proceed())])
+    assert (await fork(plain, double), await fork(plain, refuse)) == (
+        ['{"cents":18}'],
+        ["not today"],
+    )
+    assert effects == ["find"]
+    await agent.run("go", journal=runs.journal, run_id="changed", middleware=[Around(double)])
+    assert await fork(await saved("changed"), double) == ['{"cents":18}'] and len(effects) == 3
+
+
+@pytest.mark.parametrize("is_in_team", [False, True])
+async def test_a_flow_in_tools_is_a_tool_with_effects_unless_the_fork_is_in_it(record, is_in_team):
+    outbox = Outbox()
+
+    @Flow
+    async def pay(ctx, task):
+        await ctx.step(outbox.send, task)
+        return await ctx.run(echo("clerk"), "Paid.")
+
+    def call(to):
+        return ToolCall("pay", {"task": to})
+
+    node = Team([pay], name="pay") if is_in_team else pay
+    recording = await record(agent := scripted("a", call("ann"), "Done.", tools=[node]))
+    model, approver = ScriptedModel(call("ann"), call("ann"), call("Ann"), "New."), Approver(False)
+    result = await recording.replay(agent, until="reply 1", model=model, approve=approver)
+    assert results_in(result) == ["Paid.", "Paid.", "the call was denied"]
+    model = ScriptedModel("Settled.", "New.")
+    result = await recording.replay(agent, until=recording.steps[-2].address, model=model)
+    assert (results_in(result), outbox.sent) == (["Settled."], ["ann"])
+
+
+async def test_a_step_that_failed_in_another_task_before_the_fork_is_not_run_again(record):
+    tries = []
+
+    @Flow
+    async def flow(ctx, task):
+        failed = anyio.Event()
+
+        async def try_it():
+            with suppress(ZeroDivisionError):
+                await ctx.step(lambda: tries.append(1) or 1 / 0, key="try")
+            failed.set()
+
+        async def wait() -> str:
+            await failed.wait()
+            return "waited"
+
+        async with anyio.create_task_group() as tasks:
+            agent = scripted("a", ToolCall("wait"), "Done.", tools=[wait])
+            tasks.start_soon(partial(ctx.run, agent, task, key="agent"))
+            tasks.start_soon(try_it)
+        return "Over."
+
+    recording = await record(flow)
+    await recording.replay(flow, until="key agent / reply 2", model=ScriptedModel("New."))
+    assert tries == [1]
 
 
 async def test_usage_and_a_budget_count_only_the_live_steps(record):
@@ -325,6 +446,20 @@ async def test_a_message_comes_again_where_it_first_came(runs, store, saved, tas
         assert (said(result), result.unread, store.effects) == (said(first), [], effects)
 
 
+async def test_a_transfer_that_a_message_withdrew_is_not_made(runs, saved):
+    def team(*replies):
+        return Team([scripted("a", *replies), echo("b")], "handoff")
+
+    async with team(ToolCall("transfer_to_b"), "I keep it.").stream(
+        "go", buffer_size=0, **runs.keywords
+    ) as stream:
+        async for chunk in stream:
+            if chunk.kind == "tool_call":
+                await stream.send("Stay.")
+    result = await (await saved()).replay(team("Still mine."), until="turn 0 / reply 1 / call 0")
+    assert (stream.result.output, result.output) == ("I keep it.", "Still mine.")
+
+
 async def test_a_message_that_the_fork_never_comes_to_is_unread(runs, store, saved):
     def team(choice):
         return Team([scripted("router", choice), store.agent(), echo("other")], "route")
@@ -369,6 +504,20 @@ async def test_a_fork_in_a_journal_pauses_resumes_and_is_exported(record, locati
     assert (await again.replay(agent)).messages == result.messages
     fork = await again.replay(agent, until="reply 1", model=ScriptedModel(send("bob"), "Third."))
     assert (results_in(fork), outbox.sent) == (["sent to bob"], ["ann", "bob"])
+
+
+async def test_a_saved_fork_belongs_to_one_recording_and_has_its_history(runs, saved, store):
+    agent, journal, recordings = store.agent(), runs.journal, []
+    for _ in range(2):
+        await agent.run("Hi", journal=journal, thread="t")
+        await agent.run("go", journal=journal, thread="t", run_id="r")
+        recordings.append(await saved())
+        await journal.forget(thread="t")
+    own = {"journal": journal, "run_id": "fork", "until": "end"}
+    await recordings[0].replay(agent, **own)
+    with pytest.raises(RunChanged, match="a different fork"):
+        await recordings[1].replay(agent, **own)
+    assert (await (await saved("fork")).replay(agent, until="reply 1")).output == "So: Hi | go"
 
 
 async def test_a_fork_cannot_take_the_place_of_its_run(record, runs):

@@ -49,7 +49,12 @@ class Clerks(Builder):
 
     def team(self, name, quiet, members, pattern, *rest):
         self.is_predictable &= pattern != "race"
+        self.is_predictable &= pattern != "hierarchical" or "flow" not in repr(members)
         return super().team(name, quiet, members, pattern, *rest)
+
+    def handoff(self, name, quiet, members):
+        self.is_predictable &= "flow" not in repr(members)  # whose call gets its recorded result
+        return super().handoff(name, quiet, members)
 
     def agent(self, name, quiet, tokens, ticks, fails, _):
         if self._beneath_a_guard:

@@ -20,6 +20,7 @@ from meshflow import (
     Task,
     Team,
     ToolCall,
+    Toolset,
     Usage,
     tool,
 )
@@ -195,6 +196,44 @@ async def test_a_fault_in_a_flows_own_code_is_raised_again(record):
         await (await record(flow_of(code))).replay(flow_of(code))
 
 
+async def test_a_node_in_tools_is_tested_too(record):
+    def boss(divisor=1, **settings):
+        async def share(ctx, task):
+            return str(
+                int((await ctx.run(scripted("clerk", "8", **settings), task)).output) // divisor
+            )
+
+        tools = [Flow(share)] if divisor is not None else []
+        return scripted("boss", ToolCall("share", {"task": "Count"}), "Done.", tools=tools)
+
+    recording = await record(boss())
+    assert (await recording.replay(boss())).outputs == {"boss": "Done.", "clerk": "8"}
+    for node, cause in [
+        (boss(2), "the answer '4'"),
+        (boss(0), "ZeroDivisionError"),
+        (boss(None), "no such node"),
+        (boss(output_type=Refund), "the refusal"),
+    ]:
+        head, _, now = await change_in(recording, node)
+        assert "'reply 1 / call 0" in head and cause in now
+
+
+async def test_a_toolset_that_asks_a_model_is_skipped(record):
+    async def choose(ctx):
+        await ctx.run(echo("picker"), ctx.task)
+        return [Outbox().tool()]
+
+    agent = scripted("a", ToolCall("send"), "Done.", tools=[Toolset(choose)])
+    assert (await (await record(agent)).replay(agent)).output == "Done."
+
+
+async def test_a_run_that_waits_for_its_client_pauses_again(record):
+    def locate() -> str: ...
+
+    agent = scripted("a", ToolCall("locate"), tools=[tool(locate, on_client=True)])
+    assert [call.name for call in (await (await record(agent)).replay(agent)).pending] == ["locate"]
+
+
 # Answers are judged again
 
 
@@ -295,10 +334,11 @@ async def test_work_that_no_journal_records_is_stopped_before_it_acts(record, ho
     assert (outbox.sent, asked(helper)) == (["ann"], [2])
 
 
-async def test_an_idempotent_tool_without_a_result_is_not_run(record):
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_call_without_a_result_is_named_and_not_run(record, idempotent):
     calls = []
 
-    @tool(idempotent=True)
+    @tool(idempotent=idempotent)
     async def charge(cents: int) -> str:
         calls.append(cents)
         raise ConnectionError

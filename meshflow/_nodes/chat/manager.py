@@ -26,7 +26,7 @@ from meshflow._nodes.chat.rules import (
 from meshflow._nodes.chat.view import Views
 from meshflow._nodes.choosing import choose
 from meshflow._nodes.members import agents_in, check_identity, name_after
-from meshflow._nodes.node import AgentMap, Node, body_of, kind_of, start
+from meshflow._nodes.node import AgentMap, Node, body_of, has_flow, kind_of, start
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
@@ -82,6 +82,9 @@ class GroupChatManager(Node[Any]):
         if self.chat.speaker_selection == "auto":
             agents[id(self._selector)] = self._selector
         return agents
+
+    def _has_flow(self) -> bool:
+        return any(map(has_flow, self.chat.agents))
 
     async def _execute(self, ctx: NodeContext, *, announce: bool = False) -> Result[Any]:
         turns: list[ChatMessage] = []

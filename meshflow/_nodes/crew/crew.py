@@ -24,7 +24,7 @@ from meshflow._nodes.members import (
     error_policy,
     name_after,
 )
-from meshflow._nodes.node import AgentMap, Node, kind_of, start
+from meshflow._nodes.node import AgentMap, Node, has_flow, kind_of, start
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._steps.settings import NodeContext, Settings
 from meshflow._util import checks
@@ -136,6 +136,9 @@ class Crew(Node[Any]):
 
     def _agents(self) -> AgentMap:
         return self._agent_map
+
+    def _has_flow(self) -> bool:
+        return any(has_flow(task.agent) for task in self.tasks)
 
     def _check_nestable(self) -> None:
         if missing := missing_inputs(self, {"task": ""}):
