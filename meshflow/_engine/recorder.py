@@ -135,6 +135,9 @@ class Recorder:
     ) -> Recorder:
         return self
 
+    def omit(self, text: str) -> None:
+        """The next child's task has `text` from the history, of which a journal keeps no copy."""
+
     def attach(self, call: Call) -> None:
         """Become the recorder of `call`."""
 

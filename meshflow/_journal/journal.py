@@ -228,6 +228,11 @@ def is_in_memory(journal: Journal) -> bool:
     return journal._database.name == MEMORY
 
 
+def is_journals_file(journal: Journal, path: str) -> bool:
+    given = Path(path).expanduser()
+    return given.exists() and Path(own := journal._database.name).exists() and given.samefile(own)
+
+
 async def details_of(
     journal: Journal, *, status: str | None = None, run_id: str | None = None
 ) -> list[tuple[RunInfo, list[Question]]]:

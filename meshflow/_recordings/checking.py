@@ -43,8 +43,9 @@ def _parsed(data: bytes) -> Any:
         where = f"line {error.lineno}, column {error.colno}"
         if not (text := error.doc.strip()):
             raise ValueError("it is empty") from None
-        is_open = text[0] == "{" and error.msg != "Extra data" and not text.endswith("\n}")
-        if is_open and "\n" not in error.doc[error.pos :].strip():
+        # The parser stops at the start of the string, word or escape that has no end.
+        is_at_end = error.msg.startswith("Unterminated") or len(error.doc[error.pos :].strip()) < 6
+        if is_at_end and text[0] == "{" and error.msg != "Extra data" and text[-2:] != "\n}":
             raise ValueError(f"it is cut short at {where}") from None
         raise ValueError(f"it is not JSON: {error.msg.removesuffix(' at')} at {where}") from None
 
@@ -169,6 +170,8 @@ def _check_steps(entries: dict[str, Any], data: dict[str, Any]) -> None:
             if key in ("ending", "losers") or key.startswith("reply "):
                 for branch in branches_in(entry):
                     _check_branch(branch)
+            for value in [entry] if key.endswith(" / value") else _values_in(key, entry):
+                _check_state(value and value["state"])
             if key == "ending" and entry["status"] == "failed":
                 _check_failure(entry, entries["node"], data)
             _require(key != "losers" or "winner" in entries, "the race has no 'winner'")
@@ -198,6 +201,19 @@ def _check_place(
             )
     else:
         _require(reply in entries, f"{reply!r} is missing")
+
+
+def _values_in(key: str, entry: dict[str, Any]) -> list[Any]:
+    return entry.get("values", []) if key == "ending" and entry["status"] == "failed" else []
+
+
+def _check_state(state: object) -> None:
+    """`state` is a typed value as `_replay.values` saves it."""
+    if isinstance(state, dict):
+        _require_fit(misfit(state, {"fields?": dict, "items?": dict}), "a typed value")
+        state = [*state.get("fields", {}).values(), *state.get("items", {}).values()]
+    for each in state if isinstance(state, list) else ():
+        _check_state(each)
 
 
 def _check_message(message: dict[str, Any], data: dict[str, Any]) -> None:

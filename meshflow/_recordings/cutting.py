@@ -24,11 +24,12 @@ def whole(document: Document) -> Claim:
 def find(reader: StepReader, until: str) -> tuple[str, float]:
     """Returns the address of the step that `until` names, and the moment at which that began.
 
-    If a retry has replaced a step, this takes the later one at that address.
+    A node's address names its first step. Of two steps at one address, this takes the later.
     """
     exact = {placed.step.address: placed.began for placed in reader.in_order}
     address = until if until in exact else {_plain(a): a for a in exact}.get(_plain(until))
-    if address is not None:
+    within = (each for each in exact if _plain(each).startswith(f"{_plain(until)}/"))
+    if (address := address or next(within, None)) is not None:
         return address, exact[address]
     if _plain(until) == END:
         return END, math.inf

@@ -122,6 +122,7 @@ def read_run(tx: Transaction, run_id: str, records: RecordCache) -> Document:
         history = job.get("history", [])
     else:
         history = {"digest": fingerprint["history"]}
+    failure = own.get("failure", {}) if claim.status == "failed" else {}
     sent = itertools.takewhile(lambda number: message_key(number) in own, itertools.count(1))
     questions = sorted(claim.questions.items(), key=lambda item: item[1][0].number)
     data = {
@@ -129,7 +130,8 @@ def read_run(tx: Transaction, run_id: str, records: RecordCache) -> Document:
         "format": FORMAT,
         "run_id": run_id,
         "status": claim.status,
-        "error": own.get("failure", {}).get("text", "") if claim.status == "failed" else "",
+        "error": failure.get("text", ""),
+        "failed_step": failure.get("step"),
         "kind": fingerprint.get("kind", ""),
         "name": claim.name,
         **{key: start[key] for key in ("task", "inputs", "files")},

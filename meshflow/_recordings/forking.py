@@ -136,7 +136,7 @@ class ForkRecord(Record):
             found = fork.calls.take(
                 call.request,
                 self.address(()),
-                self._name,
+                self.node_name,
                 function=function_of(call),
                 may_repeat=acts,
             )
@@ -159,15 +159,11 @@ class ForkRecord(Record):
             return False
         return recorded.result is not None or not call.may_repeat
 
-    @property
-    def _name(self) -> str:
-        return next(each.call.name for each in self.lineage() if each.call is not None)
-
     def answer_if_known(self, key: Key, call: ToolCall) -> None:
         fork = self._fork
         if key[1] != "question" or self.parent is None:
             return
-        found = fork.calls.take(call, self.parent.address(()), self._name)
+        found = fork.calls.take(call, self.parent.address(()), self.node_name)
         if found is not None and found.tool is None:
             self.add_details(**{REUSES: found.label})
             fork.lease.put_verdict(key, fork.document.claim.verdicts[found.key[0], "question"])

@@ -29,6 +29,10 @@ class RecordedCall:
     tool: SavedTool | None
     as_asked: str
 
+    @property
+    def reply(self) -> int:
+        return int(self.key[1].split()[1]) if self.tool else 0
+
 
 class RecordedCalls:
     """Equal calls get the recorded ones in order: the same node's, the same agent's, then any.
@@ -40,6 +44,8 @@ class RecordedCalls:
 
     def __init__(self, reader: StepReader, moment: float, used: set[str]) -> None:
         self._used = used
+        self._reached = defaultdict[int, int](int)
+        """For each recorded agent, this has its latest reply of which the fork has taken a call."""
         self._due = defaultdict[Hashable, deque[RecordedCall]](deque)
         self._latest: dict[Hashable, RecordedCall] = {}
         self._withdrawn: dict[Hashable, RecordedCall] = {}
@@ -60,6 +66,8 @@ class RecordedCalls:
             found = RecordedCall(
                 f"{node} {key}".strip(), placed.key, step.node_name, tool, as_asked
             )
+            if found.label in used:
+                self._use(found)
             for mark in set(map(_mark, calls)):
                 if cause == "withdrawn":  # which says nothing of that call after the message
                     self._withdrawn[mark, step.address] = found
@@ -83,13 +91,21 @@ class RecordedCalls:
 
         scopes = _scopes(_mark(call), node, name)
         for due in (self._due[scope] for scope in scopes):
-            while due and due[0].label in self._used:
+            while due and (due[0].label in self._used or (len(due) > 1 and self._is_past(due[0]))):
                 due.popleft()
             if due and fits(due[0]):
-                self._used.add(due[0].label)
+                self._use(due[0])
                 return due.popleft()
         latest = (self._latest.get(scope) for scope in scopes if may_repeat)
         return next(filter(fits, filter(None, latest)), None)
+
+    def _use(self, found: RecordedCall) -> None:
+        self._used.add(found.label)
+        self._reached[found.key[0]] = max(self._reached[found.key[0]], found.reply)
+
+    def _is_past(self, found: RecordedCall) -> bool:
+        """A balance that was read before a debit is out of date once the fork has had the debit."""
+        return found.reply < self._reached[found.key[0]]
 
 
 def _scopes(mark: Hashable, node: str, name: str) -> list[Hashable]:

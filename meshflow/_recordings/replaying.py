@@ -71,15 +71,10 @@ class ReplayRecord(Record):
         return ReplayedCall(self, call)
 
     def unsaved_child(self, keys: Keys) -> Record:
-        raise self._replay.never_recorded(f"{self._name} makes a call that has no key")
+        raise self._replay.never_recorded(f"{self.node_name} makes a call that has no key")
 
     async def before_request(self) -> None:
-        raise self._replay.never_recorded(f"{self._name} asks a model by itself")
-
-    @property
-    def _name(self) -> str:
-        names = (each.call.name for each in self.lineage() if each.call is not None)
-        return next(names, self.attempt.run.name)
+        raise self._replay.never_recorded(f"{self.node_name} asks a model by itself")
 
     def not_recorded(self, keys: Keys) -> RunChanged:
         data = self._replay.document.data
@@ -97,17 +92,20 @@ class ReplayRecord(Record):
         replies = list(SavedNode(self.attempt.contents, self.number, "").replies())
         calls = (t.request for r in replies[-1:] for t in r.tools if t.key == " / ".join(keys))
         if (call := next(calls, None)) is not None:
-            return f"the agent {self._name!r} would run the tool {call.name!r} with", call.arguments
+            return (
+                f"the agent {self.node_name!r} would run the tool {call.name!r} with",
+                call.arguments,
+            )
         if replies and (correction := replies[-1].correction) is not None:
-            return f"the agent {self._name!r} would tell its model", correction
-        return f"the agent {self._name!r} would ask its model, for the task", task
+            return f"the agent {self.node_name!r} would tell its model", correction
+        return f"the agent {self.node_name!r} would ask its model, for the task", task
 
     # Answers
 
     async def answer(self, text: str) -> str:
         if (saved := await super().answer(text)) != text:
             where = f" at {self.quoted_address(())}" * bool(self.parent)
-            how = f"the flow {self._name!r}{where} has returned another text"
+            how = f"the flow {self.node_name!r}{where} has returned another text"
             raise self.attempt.changed(how, ("the answer", saved), ("the answer", text))
         return text
 

@@ -90,7 +90,7 @@ _NODE = {
     "keys": [str],
     "fingerprint": Mapped(str),
     **{f"{name}?": bool for name in ("quiet", "cites", "own", "in_step", "is_doubtful")},
-    **{f"{name}?": bool for name in ("replaceable", "only_on_failure")},
+    **{f"{name}?": bool for name in ("replaceable", "only_on_failure", "shows")},
     **dict.fromkeys(("share?", "code?", "reuses?"), str),
     "start?": {"kind": str, "task_index": int, "metadata": dict},
     "began?": float,
@@ -160,6 +160,10 @@ _QUESTION = {
 RECORDING = {
     **dict.fromkeys(("run_id", "error", "kind", "name", "task"), str),
     "status": set(STATUSES),
+    "failed_step": (
+        NULL,
+        {"address": str, "name?": str, "node_name?": str, "input?": str, **_TIMES},
+    ),
     "inputs": (NULL, Mapped(str)),
     "files": [str],
     "history": ([_MESSAGE], {"digest": str}),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from meshflow._data.marks import WITHHELD, shown_call, shown_message
+from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import Message
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._journal.encoding import load, load_cause
@@ -79,20 +79,19 @@ class Placed:
 class _Place:
     node: SavedNode
     above: tuple[Heading, ...]
-    is_hidden: bool = False
     failures: Mapping[str, str] = attrs.Factory(dict)
     """By their names, these agents have made a node above fail."""
 
 
 class StepReader:
-    """With `as_shown`, the steps lack what middleware has kept from the run's readers."""
+    """With `as_shown`, a call is as readers got it, and lacks the steps that a guard covers."""
 
     def __init__(self, document: Document, *, as_shown: bool = False) -> None:
         self.timeline = Timeline(document)
         self.document = document
         self._as_shown = as_shown
-        self._requests = defaultdict[str, list[tuple[Key, Any]]](list)
-        """These are the `usage` entries of each step, by its address."""
+        self._requests = defaultdict[Key, list[tuple[Key, Any]]](list)
+        """These are the `usage` entries of each step, by its node and its key."""
         self._functions = defaultdict[int, list[str]](list)
         """These are the keys of each node's `ctx.step`s that have made requests."""
         self._unplaced = defaultdict[int, list[Any]](list)
@@ -100,8 +99,7 @@ class StepReader:
         usages = (item for item in document.claim.entries.items() if item[0][1].startswith("usage"))
         for key, entry in sorted(usages, key=lambda item: _number_of(item[0][1])):
             if "step" in entry:
-                address = joined(document.addresses[key[0]], entry["step"])
-                self._requests[address].append((key, entry))
+                self._requests[key[0], entry["step"]].append((key, entry))
                 self._functions[key[0]] += [entry["step"]] * ("function" in entry)
             elif SAVED_AT not in entry:
                 self._unplaced[key[0]].append(entry)
@@ -110,7 +108,24 @@ class StepReader:
         for number in document.contents.children(RUN_NODE):
             root = SavedNode(document.contents, number, document.claim.name)
             self.in_tree += self._node(_Place(root, (Heading("", root.name),)))
+        self.in_tree += list(self._failed_function())
         self.in_order = sorted(self.in_tree, key=lambda placed: placed.began)
+
+    def _failed_function(self) -> Iterator[Placed]:
+        """A `ctx.step` that has ended its run has no entry, since a resume tries it again."""
+        data, failed = self.document.data, self.document.data["failed_step"] or {}
+        addresses = (placed.step.address for placed in self.in_tree)
+        if "name" in failed and failed["address"] not in addresses:
+            step = RecordedStep(
+                **{key: failed.get(key, "") for key in ("address", "name", "node_name", "input")},
+                started=failed.get(BEGAN_AT),
+                duration_s=None,
+                kind="step",
+                usage=NO_USAGE,
+                output=None,
+                failure=data["error"],
+            )
+            yield Placed(step, (Heading("", data["name"]),), (RUN_NODE, ""), math.inf)
 
     def _node(self, place: _Place) -> Iterator[Placed]:
         node, contents = place.node, self.document.contents
@@ -119,9 +134,10 @@ class StepReader:
             if not child.keys[0].startswith("reply "):
                 yield from self._child(place, child)
         for key in dict.fromkeys(self._functions[node.number]):
-            if not contents.at(node.number, (key,)):
+            if not (contents.at(node.number, (key,)) or self._as_shown):
                 yield from self._unfinished(place, key, None)
         news, replies = [self.document.inputs.get(node.number)], list(node.replies())
+        untimed = sum(SAVED_AT not in reply.entry for reply in replies)
         results = {tool.request.id: tool for reply in replies for tool in reply.tools}
         for number, reply in enumerate([*replies, None], 1):
             key = f"reply {number}"
@@ -132,7 +148,7 @@ class StepReader:
             if reply is None:
                 yield from self._unfinished(place, key, text)
                 break
-            yield self._reply(place, key, reply, text, len(replies))
+            yield self._reply(place, key, reply, text, untimed)
             for tool in reply.tools:
                 yield from self._tool(place, tool)
             news = [self._text(tool.message) for tool in reply.tools if not tool.is_started]
@@ -140,25 +156,26 @@ class StepReader:
 
     def _child(self, place: _Place, child: SavedNode) -> Iterator[Placed]:
         entry, address = child.entry, self.document.addresses[child.number]
-        is_guarded = self._as_shown and bool(entry.get("cites") or entry.get("in_step"))
-        place = attrs.evolve(place, is_hidden=place.is_hidden or is_guarded)
+        is_beneath_guard = child.keys[0].startswith("reply ") and place.node.entry.get("shows")
+        if self._as_shown and (is_beneath_guard or entry.get("in_step")):
+            return
         if (kind := entry["fingerprint"].get("kind")) in ("step", "ask"):
             yield self._user_step(place, child, kind)
         else:
             above = (*place.above, Heading(address, child.name))
             failures = dict(_failures_beneath(child)) or place.failures
-            yield from self._node(_Place(child, above, place.is_hidden, failures))
+            yield from self._node(_Place(child, above, failures))
 
     # Each kind of step
 
     def _reply(
-        self, place: _Place, key: str, reply: SavedReply, news: str | None, count: int
+        self, place: _Place, key: str, reply: SavedReply, news: str | None, untimed: int
     ) -> Placed:
         node = place.node
-        requests = [entry for _, entry in self._requests[self._address(node, key)]]
+        requests = self._take_requests(node.number, key)
         unplaced = [each for each in self._unplaced[node.number] if not each.get("nested")]
-        if SAVED_AT not in reply.entry and len(unplaced) == count:
-            requests = [unplaced[int(key.split()[1]) - 1]]
+        if (number := int(key.split()[1])) <= untimed == len(unplaced):
+            requests = [unplaced[number - 1]]
         verdict = (node.get(f"{key} / verdict") or {}).get("value")
         return self._placed(
             place,
@@ -176,7 +193,7 @@ class StepReader:
     def _unfinished(self, place: _Place, key: str, news: str | None) -> Iterator[Placed]:
         """Only the requests that were made for it tell of a step that failed or was stopped."""
         node = place.node
-        if found := self._requests[self._address(node, key)]:
+        if found := self._requests[node.number, key]:
             requests, (last, entry) = [entry for _, entry in found], found[-1]
             yield self._placed(
                 place,
@@ -199,7 +216,11 @@ class StepReader:
         starts += (placed.step.started for placed in beneath)
         moments = [self.timeline.began.get(key), *(placed.began for placed in beneath)]
         call = shown_call(tool.request) if self._as_shown else tool.request
-        requests = [entry for _, entry in self._requests[self._address(node, tool.key)]]
+        requests = self._take_requests(*key)
+        cause: str = load_cause(tool.entry, result.content) if result and result.failed else ""
+        if result is None and tool.entry:
+            cause = _failure_of(node) or place.failures.get(node.name, "")
+        has_ended = result is not None and cause != "interrupted"
         is_unknown = any(each.get("nested") for each in self._unplaced[node.number])
         placed = self._placed(
             place,
@@ -210,8 +231,8 @@ class StepReader:
             usage=None if is_unknown else _total(requests),
             input=call.arguments,
             output=result and self._text(result),
-            failure=load_cause(tool.entry, result.content) if result and result.failed else "",
-            **_times(min(filter(None, starts), default=None), tool.entry if result else {}),
+            failure=cause,
+            **_times(min(filter(None, starts), default=None), tool.entry if has_ended else {}),
         )
         yield attrs.evolve(placed, tool=tool)
         yield from beneath
@@ -228,7 +249,7 @@ class StepReader:
         if kind == "ask" and asked in claim.questions:
             text = json.dumps(claim.questions[asked][0].call.args["question"], ensure_ascii=False)
             value = {"value": claim.verdicts[asked]} if asked in claim.verdicts else {}
-        requests = [entry for _, entry in self._requests[self._address(node, "")]]
+        requests = self._take_requests(place.node.number, joined(*node.keys))
         started = node.entry.get(BEGAN_AT, node.entry.get(SAVED_AT))
         end = node.get("value") or node.get("returned") or node.get("ending") or {}
         return self._placed(
@@ -245,14 +266,15 @@ class StepReader:
         )
 
     def _placed(self, place: _Place, key: Key, began: float, **fields: Any) -> Placed:
-        if place.is_hidden:
-            fields |= {name: fields[name] and WITHHELD for name in ("input", "output", "failure")}
-        address = joined(self.document.addresses[key[0]], key[1])
+        address, data = joined(self.document.addresses[key[0]], key[1]), self.document.data
+        is_last = not (place.node.get("ending") or place.node.entry.get("replaceable"))
+        if is_last and address == (data["failed_step"] or {}).get("address"):
+            fields["failure"] = fields["failure"] or data["error"]
         step = RecordedStep(address=address, node_name=place.node.name, **fields)
         return Placed(step, place.above, key, began)
 
-    def _address(self, node: SavedNode, key: str) -> str:
-        return joined(self.document.addresses[node.number], key)
+    def _take_requests(self, node: int, key: str) -> list[Any]:
+        return [entry for _, entry in self._requests.pop((node, key), ())]
 
     def _text(self, message: Message) -> str:
         return (shown_message(message)[0] if self._as_shown else message).content

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType
@@ -15,7 +15,7 @@ import msgspec
 
 from meshflow._data.results import Result
 from meshflow._journal.encoding import digest
-from meshflow._replay.values import fields_of
+from meshflow._replay.values import fields_of, members_of
 
 Digests = list[str | None]
 """One for each value. It is `None` for a value that does not count."""
@@ -93,11 +93,8 @@ class Arguments:
 
     def __init__(self, code: Code, deps: object) -> None:
         self._code = code
-        members = (
-            deps if isinstance(deps, Mapping) else fields_of(deps) or getattr(deps, "__dict__", {})
-        )
         self._ignored: dict[object, object] = {
-            id(each): each for each in (deps, *members.values()) if not isinstance(each, _SCALARS)
+            id(each): each for each in (deps, *members_of(deps)) if not isinstance(each, _SCALARS)
         }
         """Objects by identity, and captured variables by name."""
 

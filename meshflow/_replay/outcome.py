@@ -8,7 +8,7 @@ import attrs
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.citations import without_offsets
-from meshflow._data.errors import MeshflowError, RunChanged, describe, leaves
+from meshflow._data.errors import RunChanged, describe, leaves
 from meshflow._data.messages import Message
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
@@ -30,8 +30,8 @@ class Outcome:
         """Its server goes on with the run if the journal fails, or if the code has changed."""
         self.start: tuple[Message, Fingerprint] | None = None
         """The run's task and fingerprint, once the attempt has begun."""
-        self.failed_step: tuple[Exception | None, str] = None, ""
-        """The latest exception of a `ctx.step`, and words that say which step that was."""
+        self.failed_steps: dict[int, tuple[Exception, dict[str, Any]]] = {}
+        """By the identity of an exception, this has the step that raised it."""
         self._attempt = attempt
         self._lease = attempt.lease
         self._found: Claim | None = None
@@ -158,8 +158,8 @@ class Outcome:
         elif result.status in FINISHED:
             attempt.questions.withdraw(lambda key: True)
         elif (error := result.fatal_error) is not None and status == "failed":
-            where = self.failed_step[1] * (self.failed_step[0] is error)
-            lease.put((RUN_NODE, "failure"), {"text": _in_safe_words(error) + where})
+            _, step = self.failed_steps.get(id(error), (error, None))
+            lease.put((RUN_NODE, "failure"), {"text": _in_safe_words(error), "step": step})
         if attempt.turn is not None:
             attempt.turn.record(result, status)
         attempt.set_state(status=status, is_leased=lease.is_reserved or not is_last)
@@ -182,7 +182,9 @@ class Outcome:
 
 def _in_safe_words(error: Exception) -> str:
     """The message of an exception of the user's may hold anything, such as a key."""
-    return "; ".join(
-        type(each).__name__ + f": {describe(each)}" * isinstance(each, MeshflowError)
-        for each in leaves(error)
-    )
+
+    def words(each: BaseException) -> str:
+        is_ours = type(each).__module__.partition(".")[0] == "meshflow"
+        return type(each).__name__ + (f": {describe(each)}" if is_ours else "")
+
+    return "; ".join(map(words, leaves(error)))

@@ -52,6 +52,8 @@ WAITS_ELSEWHERE = (
     "the call is finished there"
 )
 
+OMITTED = "[a part of the history]\n\n"
+
 _FRAMING = (*STARTS, "node_end", "task_end", "reset")
 _FLEETING = ("reasoning", "progress")
 
@@ -77,6 +79,7 @@ class Record(Recorder):
     input: str | None = attrs.field(default=None, init=False)
     began: dict[str, float] = attrs.field(factory=dict, init=False)
     """When each of its steps began, by the key of that step's entry."""
+    omitted: tuple[str, ...] = attrs.field(default=(), init=False)
     latest_reply: str = attrs.field(default="", init=False)
     unreached: Unreached | None = attrs.field(default=None, init=False)
     """Set while the user's code for this call is run again."""
@@ -109,6 +112,9 @@ class Record(Recorder):
     def new_child(self, keys: Keys, identity: Identity | None, *, can_pause: bool = True) -> Record:
         """Without `identity`, the child is not saved. Raises `RunChanged` if it is not the same."""
         number, known = None, None
+        for text in (text for record in self.lineage() for text in record.omitted):
+            if identity is not None and identity.input is not None:
+                identity = attrs.evolve(identity, input=identity.input.replace(text, OMITTED, 1))
         if identity is not None and self.number is not None:
             known = self._find(self.number, keys, identity)
             number = known or self.attempt.contents.new_number()
@@ -125,6 +131,9 @@ class Record(Recorder):
         self, keys: Keys, kind: str, name: str, task: str, inputs: Callable[[], object]
     ) -> Record:
         return self.new_child(keys, Identity(fingerprint(kind, name, task=inputs()), {}, task))
+
+    def omit(self, text: str) -> None:
+        self.omitted = (text,) if text else ()
 
     def _find(self, number: int, keys: Keys, identity: Identity) -> int | None:
         contents, marks, details = self.attempt.contents, identity.fingerprint, identity.details
@@ -241,6 +250,25 @@ class Record(Recorder):
             self.end(failure)
             endings.save_failed(self)
 
+    def note_failure(self, keys: Keys, error: BaseException) -> None:
+        """The step at `keys` has raised `error`, which may yet end the run."""
+        if self.number is None or not isinstance(error, Exception):
+            return
+        step: dict[str, Any] = {"address": self.address(keys)}
+        if self.fingerprint.get("kind") == "step" and not self._is_hidden:  # it has no entry
+            step |= {"name": self.fingerprint["name"], "node_name": self.node_name}
+            step |= {"input": self.input, BEGAN_AT: self.began[""]}
+        self.attempt.outcome.failed_steps.setdefault(id(error), (error, step))
+
+    @property
+    def _is_hidden(self) -> bool:
+        return any(each.details.keys() & {"shows", "in_step"} for each in self.lineage())
+
+    @property
+    def node_name(self) -> str:
+        names = (each.call.name for each in self.lineage() if each.call is not None)
+        return next(names, self.attempt.run.name)
+
     def end(self, failure: Exception | None) -> None:
         self.failure, self.ended_at = failure, next_moment()
         self.end_time = self.attempt.contents.now()
@@ -300,7 +328,11 @@ class Record(Recorder):
 
     async def decide(self, key: str, choose: Callable[[], Awaitable[T]]) -> T:
         if (saved := self.get(key)) is None:
-            saved = {"value": await choose()}
+            try:
+                saved = {"value": await choose()}
+            except Exception as error:
+                self.note_failure((key.partition(" / ")[0],), error)
+                raise
             if self.number is not None:
                 self.put(key, saved)
                 await self.attempt.commit()
@@ -338,6 +370,8 @@ class Record(Recorder):
         return saved_or_new_reply(self, keys, writer, proceed)
 
     def tool_calls(self, calls: Sequence[PendingCall]) -> None:
+        if any(call.showing for call in calls) and "shows" not in self.details:
+            self.add_details(shows=True)
         for call in calls:
             is_repeat = not call.is_for_client and self.attempt.waits_elsewhere(call.request)
             if is_repeat and self._is_new_work(call):

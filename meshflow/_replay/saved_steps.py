@@ -45,6 +45,9 @@ async def saved_or_new_reply(
     await record.begin_step(keys)
     try:
         reply = await proceed()
+    except Exception as error:
+        record.note_failure(keys, error)
+        raise
     finally:
         writer.note_text()
     calls, cited = reply.tool_calls, reply.citations
@@ -120,7 +123,8 @@ class SavedCall(CallRecorder):
     @property
     def _start(self) -> dict[str, float]:
         """For its entry. A call that never began, such as a denied one, has no such time."""
-        began = (self._saved or {}).get(BEGAN_AT) or self._record.began.get(self._name)
+        before, now = (self._saved or {}).get(BEGAN_AT), self._record.began.get(self._name)
+        began = before or now if self._call.is_with_client else now or before
         if began is None and self.has_begun:
             began = self._attempt.contents.now()
         return {} if began is None else {BEGAN_AT: began}
@@ -227,9 +231,10 @@ class SavedCall(CallRecorder):
             record.put(self._name, {"began": True, **self._start})
             await self._attempt.commit()
             return await run()
-        except BaseException:
+        except BaseException as error:
             if not call.may_have_acted:
                 record.delete(self._name)
+            record.note_failure(call.keys, error)
             raise
 
     async def skip_if_given_up(self, number: int) -> bool:
@@ -300,6 +305,7 @@ class SavedCall(CallRecorder):
 
 
 def function_of(call: PendingCall) -> str:
-    source: Any = call.tool and call.tool.source
-    has_name = hasattr(source, "__qualname__")
-    return f"{getattr(source, '__module__', '')}.{source.__qualname__}" if has_name else ""
+    """Returns a short digest of the full name of the tool's function, if it has one."""
+    source = call.tool and call.tool.source
+    names = [str(getattr(source, each, "")) for each in ("__module__", "__qualname__")]
+    return names[1] and digest(names)[:6]

@@ -53,7 +53,7 @@ class UserCode:
 
     @cached_property
     def describer(self) -> StepDescriber:
-        return StepDescriber(self.ctx.task)
+        return StepDescriber(self.ctx.task, self.ctx.settings.deps)
 
 
 class SavedUserCalls(UserCalls, abc.ABC):
@@ -149,8 +149,7 @@ async def _step(
             with Setting(_stepping, record if record.number else _stepping.get()):
                 value = await settled(fn())
         except Exception as error:
-            where = f" in the step {record.input or name} at {record.quoted_address(())}"
-            record.attempt.outcome.failed_step = error, where
+            record.note_failure((), error)
             raise
         finally:
             record.add_details(arguments=arguments(), **{BEGAN_AT: record.began[""]})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -121,6 +121,13 @@ def _set(record: object, name: str, value: object) -> None:
         msgspec.structs.force_setattr(record, name, value)
     else:
         object.__setattr__(record, name, value)
+
+
+def members_of(value: Any) -> Iterable[object]:
+    """Returns the values of a mapping, or else the fields or the attributes of an object."""
+    if isinstance(value, Mapping):
+        return value.values()
+    return (fields_of(value) or getattr(value, "__dict__", {})).values()
 
 
 def fields_of(value: object) -> dict[str, Any] | None:

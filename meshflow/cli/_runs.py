@@ -12,7 +12,7 @@ import anyio
 
 from meshflow._data.errors import MeshflowError, describe
 from meshflow._data.verdicts import Approve, Deny
-from meshflow._journal.journal import Journal, details_of, start_of, waiting_in
+from meshflow._journal.journal import Journal, details_of, is_journals_file, start_of, waiting_in
 from meshflow._journal.rows import Question, RunInfo
 from meshflow._util import checks
 from meshflow.cli import _exits
@@ -99,6 +99,8 @@ async def export(journal: Journal, arguments: argparse.Namespace) -> int:
         sys.stdout.write(as_json(recording, ensure_ascii=True))
         return _exits.OK
     try:
+        if is_journals_file(journal, arguments.output):
+            raise ValueError("--output is the journal itself; give another file")
         recording.save(arguments.output)
     except OSError as error:
         raise ValueError(f"cannot write {arguments.output!r}: {error.strerror}") from None

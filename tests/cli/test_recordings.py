@@ -90,6 +90,7 @@ def test_a_fork_waits_for_approval_and_says_how_to_go_on(command):
     [
         ("runs export nope", 1, "no run 'nope'"),
         ("runs export r -o missing/run.json", 2, "cannot write 'missing/run.json'"),
+        ("runs export r -o ./runs.db", 2, "the journal itself"),
         ("run --until end Hi", 2, "--until goes with --replay"),
         ("run --replay run.json Hi", 2, "takes no TASK"),
         ("run --replay run.json --run-id x", 2, "give it an --until"),

@@ -95,6 +95,15 @@ async def test_they_keep_their_order_at_other_addresses_and_across_pauses(record
     assert results_in(result)[1::2] == ["1", "2", "3"]
 
 
+async def test_a_result_from_before_a_call_that_the_fork_has_made_is_passed_over(record):
+    tick = ToolCall("tick")
+    recording = await record(agent := ticking(), model=ScriptedModel(tick, send(), tick, "Done."))
+    result = await recording.replay(
+        agent, until="reply 1", model=ScriptedModel(send(), tick, "New.")
+    )
+    assert results_in(result) == ["sent to ann", "2"]
+
+
 async def test_another_agent_gets_a_result_only_from_the_same_function(record):
     outbox = Outbox()
 
@@ -205,8 +214,8 @@ async def test_a_step_that_failed_in_another_task_before_the_fork_is_not_run_aga
 async def test_usage_and_a_budget_count_only_the_live_steps(record):
     recording = await record(team := Team([echo("a"), echo("b"), echo("c")]))
     budget = Budget(requests=2)
-    for _ in range(2):
-        result = await recording.replay(team, until=" Member 2/reply 1/ ", budget=budget)
+    for until in (" Member 2/reply 1/ ", "member 2"):
+        result = await recording.replay(team, until=until, budget=budget)
         assert (result.usage.requests, result.total_usage.requests) == (1, 3)
     assert budget.spent.requests == 2
 

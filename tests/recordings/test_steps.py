@@ -1,8 +1,11 @@
 """Exporting runs of every kind and status, and reading their steps."""
 
 import json
+import random
+import re
 import shutil
 import time
+from functools import partial
 
 import pytest
 
@@ -11,6 +14,9 @@ from meshflow import (
     Crew,
     File,
     Flow,
+    GroupChat,
+    GroupChatManager,
+    MeshflowError,
     Message,
     ModelError,
     Task,
@@ -123,18 +129,54 @@ async def test_a_tolerated_failure_is_on_its_step(record):
     assert (recording.status, recording.error) == ("partial", "")
 
 
-async def test_no_key_comes_from_an_exception_or_from_a_steps_arguments(record):
-    def pay(key, cents, headers, order):
-        raise PermissionError(f"refused {key}")
+@pytest.mark.parametrize("base", [PermissionError, MeshflowError])
+async def test_no_key_comes_from_an_exception_or_from_a_steps_arguments(record, base):
+    def pay(key, *rest):
+        raise type("Refused", (base,), {})(f"refused {key}")
 
     @Flow
     async def flow(ctx, task):
-        await ctx.step(pay, ctx.deps, 900, {"Authorization": ctx.deps}, task[6:])
+        key, pin = ctx.deps["key"], ctx.deps["card"]["pin"]
+        await ctx.step(pay, key, 900, {"Authorization": key}, task[6:], pin, 4242424242424242)
 
-    recording = await record(flow, "order 42", deps="sk-secret")
+    recording = await record(flow, "order 42", deps={"key": "sk-secret", "card": {"pin": 7351}})
+    (step,) = recording.steps
     assert "secret" not in as_json(recording, ensure_ascii=False)
-    assert recording.error.startswith("PermissionError in the step pay(<str ")
-    assert ", 900, <dict " in recording.error and recording.error.endswith("'42') at 'run 1'")
+    assert (step.address, step.failure, recording.error) == ("run 1", "Refused", "Refused")
+    shown = re.sub(r" \w{6}>", ">", step.input)
+    assert shown == "pay(<str>, 900, <dict>, '42', <int>, <int>)"
+
+
+@pytest.mark.parametrize("how", ["model", "tool", "answer"])
+async def test_the_step_that_ended_a_run_has_its_failure(record, how):
+    def divide() -> float:
+        return 1 / 0
+
+    reply = {"model": ModelError("down"), "tool": ToolCall("divide"), "answer": "No."}[how]
+    agent = scripted("a", reply, tools=[divide], output_type=int, output_retries=0)
+    recording = await record(Team([agent, scripted("b", FOREVER)], "parallel"))
+    failed = {step.address: step.failure for step in recording.steps if step.failure}
+    assert failed == {"member 0 / reply 1" + " / call 0" * (how == "tool"): recording.error}
+
+
+async def test_a_retry_counts_no_request_twice_and_no_time_between_attempts(runs, saved):
+    def divide() -> float:
+        return 1 / 0
+
+    first = scripted("a", ToolCall("divide"), "One.", tools=[divide])
+    team = Team([first, scripted("b", ModelError("down"), "Two.")], on_error="continue")
+    assert (await runs.attempt(team)).status == "failed"
+    result, steps = await runs.attempt(team), (await saved()).steps
+    assert sum(step.usage.requests for step in steps) == result.total_usage.requests == 4
+    assert [(s.failure, s.duration_s) for s in steps if s.kind == "tool"] == [("interrupted", None)]
+
+
+async def test_a_chat_puts_none_of_its_history_in_the_journal(record):
+    members = [scripted("a", "A."), Team([scripted("b", "B.")], name="team")]
+    history = [Message("user", "PRIVATE"), Message("assistant", "PRIVATE too", "a")]
+    recording = await record(GroupChatManager(GroupChat(members, max_turns=2)), history=history)
+    assert "PRIVATE" not in as_json(recording, ensure_ascii=False)
+    assert recording.steps[1].input == "[a part of the history]\n\ngo\n\na: A."
 
 
 async def test_a_stopped_run_has_the_call_that_was_at_work(runs, saved):
@@ -192,18 +234,41 @@ async def test_a_turn_has_the_history_that_it_had_even_once_it_is_replaced(locat
     assert fork.output == "So: ship 7 | ship 8" and store.effects == ["ship 7", "ship 8", "ship 9"]
 
 
-@pytest.mark.parametrize("kind", ["team", "crew"])
-async def test_tasks_that_repeat_earlier_work_are_whole_and_take_linear_room(runs, saved, kind):
+def growing(agents, word):
+    async def flow(ctx, task):
+        said = []
+        for agent in agents:
+            said.append((await ctx.run(agent, word(task, said))).output)
+        return "Done."
+
+    return Flow(flow)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda agents: Team(agents, name="team"),
+        lambda agents: Crew([Task(f"Do {each.name}", agent=each) for each in agents], name="crew"),
+        partial(growing, word=lambda task, said: " ".join([task, *said])),
+        partial(growing, word=lambda task, said: f"{len(said)} so far: {json.dumps(said)}"),
+        partial(growing, word=lambda task, said: f'Question {len(said)} on "{task * 50}"?'),
+    ],
+    ids=["team", "crew", "one line", "JSON", "a document"],
+)
+async def test_tasks_that_repeat_earlier_text_are_whole_and_take_linear_room(runs, saved, make):
+    chance = random.Random(1)
+
+    def text():
+        return " ".join(str(chance.random()) for _ in range(30))
+
     async def size(count):
-        agents = [scripted(f"a{n}", f"{n} {'x' * 500}\nand\n\nmore") for n in range(count)]
-        tasks = [Task(f"Do part {n}", agent=agent) for n, agent in enumerate(agents)]
-        node = Team(agents, name="t") if kind == "team" else Crew(tasks, name="c")
-        await node.run("go " * 100, journal=runs.journal, run_id=str(count))
+        agents = [scripted(f"a{number}", [text()]) for number in range(count)]
+        await make(agents).run(text(), journal=runs.journal, run_id=str(count))
         recording = await saved(str(count))
         assert [step.input for step in recording.steps] == list(map(prompt_of, agents))
-        return len(as_json(recording, ensure_ascii=False))
+        return len(as_json(recording, ensure_ascii=False)) / count
 
-    assert await size(60) < 11 * await size(6)
+    assert await size(80) < min(1.2 * await size(10), 6000)
 
 
 # What the first release saved

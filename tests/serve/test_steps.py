@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshflow import ToolCall
+from meshflow import Flow, ToolCall
 from meshflow.durable import Journal
 from meshflow.middleware import Redact
 from tests.serve.desk import open_desk
@@ -61,16 +61,24 @@ async def test_it_needs_debug_and_a_journal(journal, debug, status, cause):
     assert reply.status == status and cause in reply.body.decode()
 
 
-async def test_it_lacks_what_middleware_keeps_from_readers(journal):
+@pytest.mark.parametrize("is_the_runs", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+async def test_it_lacks_what_middleware_keeps_from_readers(journal, is_the_runs, fails):
     def card(number: str) -> str:
         return f"the card {number} is good"
 
-    calls = [ToolCall("card", {"number": "4242"}), ToolCall("helper", {"task": "Check 4242"})]
-    tools = [card, echo("helper")]
-    agent = scripted("a", calls, "Fine.", tools=tools, middleware=[Redact("4242")])
-    async with open_desk(agent, journal=journal, debug=True) as ann:
+    @Flow
+    async def check(ctx, task):
+        await ctx.run(echo("helper"), task, key=task, quiet=True)
+        return await ctx.step(int if fails else str, task)
+
+    calls = ToolCall("card", {"number": "4242"}), ToolCall("check", {"task": "card 4242"})
+    guard = {"middleware": [Redact("card 4242|4242")]}
+    agent = scripted("a", *calls, "Fine.", tools=[card, check], **({} if is_the_runs else guard))
+    settings = guard if is_the_runs else {}
+    async with open_desk(agent, journal=journal, debug=True, settings=settings) as ann:
         run_id = (await ann.say("Pay")).id
-        steps = (await ann.call("GET", f"/runs/{run_id}/steps")).json["steps"]
-    texts = repr([(step["input"], step["output"]) for step in steps])
-    assert len(steps) == 5 and "is good" in texts and "4242" not in texts
+        body = (await ann.call("GET", f"/runs/{run_id}/steps")).json
+    texts = repr([v for each in (body, *body["steps"]) for v in each.values() if type(v) is str])
+    assert len(body["steps"]) == 5 - fails and "is good" in texts and "4242" not in texts
     assert "the card 4242 is good" in repr((await journal.export(run_id)).steps)

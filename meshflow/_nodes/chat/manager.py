@@ -165,7 +165,9 @@ class GroupChatManager(Node[Any]):
     async def _give_turn(
         self, ctx: NodeContext, views: Views, turns: list[ChatMessage], member: Node[Any]
     ) -> Result[Any]:
+        is_first = not views.has_seen(member.name)
         *history, latest = views.for_turn_of(member.name)
+        ctx.recorder.omit(views.from_history(member.name, latest) if is_first else "")
 
         def record(result: Result[Any]) -> None:
             if result.status in FINISHED:

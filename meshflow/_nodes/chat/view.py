@@ -42,6 +42,16 @@ class Views:
         seen += as_seen_among(self._names - {name}, unread)
         return seen
 
+    def has_seen(self, name: str) -> bool:
+        return name in self._seen
+
+    def from_history(self, name: str, task: Message) -> str:
+        """Returns the start of a member's first `task`, if the history's end was joined to that."""
+        if not self._history:
+            return ""
+        own = [as_opening(self._messages[0]), *self._messages[1:]]
+        return task.content.removesuffix(as_seen_among(self._names - {name}, own)[-1].content)
+
     def as_text(self) -> str:
         self._lines += map(_attributed, self._messages[len(self._lines) :])
         return "\n\n".join(self._lines)
