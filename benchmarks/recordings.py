@@ -1,6 +1,7 @@
 """Whether exporting and replaying are linear: `python -m benchmarks.recordings`.
 
-It exits non-zero if 2,000 steps take more than 12 times the CPU of 200.
+It exits non-zero if 2,000 steps take more than 12 times the CPU of 200. With `--no-gc`, Python's
+cycle collector runs only between the measurements.
 """
 
 import gc
@@ -92,6 +93,8 @@ async def measure(make, folder):
 
 def main():
     print(f"{'':18}{'export, save and steps':>30}{'load and replay':>30}")
+    if "--no-gc" in sys.argv:
+        gc.disable()
     worst = 0
     for backend in ("asyncio", "trio"):
         for make in (agent, flow, chat, parallel, crew):

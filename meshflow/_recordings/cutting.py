@@ -44,40 +44,19 @@ def _plain(address: str) -> str:
 
 def before(reader: StepReader, moment: float) -> Claim:
     """Returns the run as its journal had it at `moment`, less the calls that were then at work."""
-    document = reader.document
-    claim, contents, saved = document.claim, document.contents, reader.timeline.saved
-    kept = {key for key in claim.entries if key[1] != "node" and saved[key] < moment}
-    kept -= {key for key in kept if "began" in claim.entries[key] and " / call " in key[1]}
-    kept -= {(root, "answer") for root in contents.children(RUN_NODE)}
-    skipped: set[int] = set()
-    for placed in reader.in_tree:
-        node, key = placed.key
-        if placed.tool is not None and placed.key not in kept:
-            skipped.update(
-                each.number for each in placed.tool.beneath if each.keys[-1] == "context"
-            )
-        elif placed.step.kind == "model" and placed.key in kept:
-            # Only this tells an agent that a message has kept that reply from being its answer.
-            inbox = node, f"reply {int(key.split()[1]) + 1} / inbox"
-            if inbox in claim.entries and not claim.entries[placed.key]["message"].get(
-                "tool_calls"
-            ):
-                kept.add(inbox)
-    kept = {k for k in kept if k[0] != RUN_NODE and skipped.isdisjoint(contents.lineage(k[0]))}
-    kept |= {
-        (each, "node") for node in {node for node, _ in kept} for each in contents.lineage(node)
-    }
-    read = {n for key in kept if key[1].endswith(" / inbox") for n in claim.entries[key]["read"]}
+    document, claim = reader.document, reader.document.claim
+    kept = _entries_of_nodes(reader, moment)
     numbers = range(1, len(claim.messages) + 1)
-    settled = read | {number for number in numbers if saved[RUN_NODE, outcome_key(number)] < moment}
+    settled = {n for key in kept if key[1].endswith(" / inbox") for n in claim.entries[key]["read"]}
+    settled |= {n for n in numbers if reader.timeline.saved[RUN_NODE, outcome_key(n)] < moment}
     count = max(settled, default=0)
     later = {message_key(number) for number in numbers[count:]}
     later |= {outcome_key(number) for number in numbers if number not in settled}
     kept |= {key for key in claim.entries if key[0] == RUN_NODE and key[1] not in later}
-    asked = [k for k in claim.questions if k in kept or (k[0], "returned") in kept]
     entries = {key: value for key, value in claim.entries.items() if key in kept}
     if document.history is not None:
         entries[RUN_NODE, FORKED] = {key: document.data[key] for key in ("history", "client_tools")}
+    asked = [key for key in claim.questions if _answered_by(key) in kept]
     return attrs.evolve(
         claim,
         status="running",
@@ -86,6 +65,31 @@ def before(reader: StepReader, moment: float) -> Claim:
         verdicts={key: claim.verdicts[key] for key in asked if key in claim.verdicts},
         messages=claim.messages[:count],
     )
+
+
+def _answered_by(question: Key) -> Key:
+    """Returns the entry that is saved once the run has acted on that question's verdict."""
+    return (question[0], "returned") if question[1] == "question" else question
+
+
+def _entries_of_nodes(reader: StepReader, moment: float) -> set[Key]:
+    entries, contents = reader.document.claim.entries, reader.document.contents
+    kept = {key for key in entries if key[1] != "node" and reader.timeline.saved[key] < moment}
+    kept -= {(root, "answer") for root in contents.children(RUN_NODE)}
+    in_functions: set[int] = set()
+    for placed in reader.in_tree:
+        (node, key), tool = placed.key, placed.tool
+        if tool is not None and not (tool.result and placed.key in kept):
+            kept.discard(placed.key)
+            in_functions.update(each.number for each in tool.beneath if each.keys[-1] == "context")
+        elif placed.step.kind == "model" and placed.key in kept:
+            # Only this tells an agent that a message has kept that reply from being its answer.
+            inbox = node, f"reply {int(key.split()[1]) + 1} / inbox"
+            has_calls = entries[placed.key]["message"].get("tool_calls")
+            kept |= {inbox} if inbox in entries and not has_calls else set()
+    nodes = {node for node, _ in kept if in_functions.isdisjoint(contents.lineage(node))}
+    above = {(each, "node") for node in nodes for each in contents.lineage(node)}
+    return above | {key for key in kept if key[0] in nodes and key[0] != RUN_NODE}
 
 
 def _as_spent_before(entries: dict[Key, Any]) -> dict[Key, Any]:
