@@ -159,8 +159,8 @@ def _check_question(question: dict[str, Any], nodes: dict[int, dict[str, Any]]) 
 
 
 def _check_steps(entries: dict[str, Any], data: dict[str, Any]) -> None:
-    calls = (_call_at(key, entries) for key in entries if key.endswith(" / background"))
-    started = {call.get("id", "") for call in calls if call}
+    calls = ((key, _call_at(key, entries)) for key in entries if key.endswith(" / background"))
+    started = {call.get("id", ""): int(key.split()[1]) for key, call in calls if call}
     for key, entry in entries.items():
         with _about(repr(key)):
             if key.startswith("reply "):
@@ -178,18 +178,18 @@ def _check_steps(entries: dict[str, Any], data: dict[str, Any]) -> None:
 
 
 def _check_place(
-    key: str, entry: Any, entries: dict[str, Any], data: dict[str, Any], started: set[str]
+    key: str, entry: Any, entries: dict[str, Any], data: dict[str, Any], started: dict[str, int]
 ) -> None:
     reply, *rest = key.split(" / ")
-    before = f"reply {int(reply.split()[1]) - 1}"
+    before = f"reply {(number := int(reply.split()[1])) - 1}"
     _require(before == "reply 0" or before in entries, f"{before!r} is missing before it")
     if rest == ["inbox"]:
         count = len(data["messages"])
         _require(all(0 < n <= count for n in entry["read"]), f"the run has only {count} messages")
     elif rest == ["results"]:
         for call_id in entry["read"]:
-            _require(call_id in started, f"no unread background call has the id {call_id[:100]!r}")
-            started.remove(call_id)
+            is_unread = started.pop(call_id, number) < number
+            _require(is_unread, f"no unread background call has the id {call_id[:100]!r}")
     elif rest and rest[0].startswith("call "):
         call = _call_at(key, entries)
         _require(call, f"{reply!r} makes no such call")

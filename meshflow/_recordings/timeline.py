@@ -25,7 +25,7 @@ class Timeline:
         self._contents = document.contents
         self._entries = defaultdict[int, dict[str, Any]](dict)
         self._clock = itertools.count(1)
-        timed = {k: v for k, v in document.claim.entries.items() if k[0] != RUN_NODE and v}
+        timed = {k: v for k, v in document.claim.entries.items() if _must_have_time(k, v)}
         if all(SAVED_AT in value for value in timed.values()):
             for key, value in document.claim.entries.items():
                 if SAVED_AT in value:
@@ -69,3 +69,8 @@ class Timeline:
             if key in self._entries[node] and (node, key) not in self.saved:
                 self.saved[node, key] = moment = next(self._clock)
                 self.began.setdefault((node, key), moment)
+
+
+def _must_have_time(key: Key, entry: dict[str, Any]) -> bool:
+    """The other empty entries only say what readers have had, so a fork can do without them."""
+    return key[0] != RUN_NODE and (bool(entry) or key[1].endswith(STARTED))

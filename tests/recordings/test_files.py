@@ -83,6 +83,16 @@ async def test_a_name_may_be_replaced_throughout_by_hand(load, runs, tmp_path):
     assert (await recording.replay(desk)).output == "Greet Someone"
 
 
+@pytest.mark.anyio
+async def test_a_file_that_has_lost_a_time_is_forked_in_the_order_of_its_tree(load):
+    entries_of(data := copy.deepcopy(DATA), "cashier")["reply 1 / call 0 / background"].clear()
+    recording, log = load(data), []
+    assert ((await recording.replay(program(log), until="end")).output, log) == (
+        recording.output,
+        [],
+    )
+
+
 def test_a_file_that_is_cut_short_anywhere_is_refused_as_that(load):
     data = FIXTURE.read_bytes().rstrip()
     ends = [1, data.index("\N{EURO SIGN}".encode()) + 1, len(data) - 1, len(data) - 2]
@@ -150,6 +160,10 @@ def rename(mapping, old, new):
         (
             lambda d: entries_of(d, "typed")["reply 2 / value"]["state"].update(fields=0),
             "a typed value['fields'] must be an object",
+        ),
+        (
+            lambda d: rename(entries_of(d, "cashier"), "reply 2 / results", "reply 1 / results"),
+            "no unread background call has the id",
         ),
         (lambda d: d["nodes"].pop(1), "its parent, node 2, is missing"),
         (lambda d: d["stored"].clear(), "is not among the stored files"),
