@@ -11,6 +11,7 @@ from typing import Any
 
 from meshflow._data.citations import Citation
 from meshflow._data.files import File
+from meshflow._journal.encoding import FILE
 from meshflow._journal.rows import RUN_NODE
 from meshflow._recordings.document import FORMAT, TYPE, Document
 from meshflow._recordings.shapes import RECORDING, Misfit, entry_misfit, misfit
@@ -69,7 +70,7 @@ def _checked(data: Any) -> Document:
     _require_fit(misfit(data, RECORDING), "it")
     for key, file in data["stored"].items():
         with _about(f"the stored {key[:100]!r}"):
-            _require(key.startswith("file "), "its key must begin with 'file '")
+            _require(key.startswith(FILE), f"its key must begin with {FILE!r}")
             File.from_dict(file)
     _require_files(data["files"], data)
     history = data["history"] if isinstance(data["history"], list) else []

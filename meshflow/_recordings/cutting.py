@@ -54,7 +54,7 @@ def before(reader: StepReader, moment: float) -> Claim:
     later |= {outcome_key(number) for number in numbers if number not in settled}
     kept |= {key for key in claim.entries if key[0] == RUN_NODE and key[1] not in later}
     entries = {key: value for key, value in claim.entries.items() if key in kept}
-    if document.history is not None:
+    if document.has_history:
         entries[RUN_NODE, FORKED] = {key: document.data[key] for key in ("history", "client_tools")}
     asked = [key for key in claim.questions if _answered_by(key) in kept]
     return attrs.evolve(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from meshflow._journal.database import Transaction
 from meshflow._journal.encoding import FILE, FileSaver, digest, load, load_message, save_message
 from meshflow._journal.record_cache import RecordCache
 from meshflow._journal.rows import RUN_NODE, Claim, Key, Question, message_key, outcome_key
-from meshflow._replay.contents import Contents
+from meshflow._replay.contents import SAVED_AT, Contents
 from meshflow._replay.history import past_of
 
 TYPE = "meshflow recording"
@@ -76,8 +77,11 @@ class Document:
     @property
     def history(self) -> list[Message] | None:
         """It is `None` if the journal had only its digest."""
-        saved = self.data["history"]
-        return list(map(self._message, saved)) if isinstance(saved, list) else None
+        return list(map(self._message, self.data["history"])) if self.has_history else None
+
+    @property
+    def has_history(self) -> bool:
+        return isinstance(self.data["history"], list)
 
     @property
     def client_tools(self) -> tuple[ToolSpec, ...]:
@@ -170,7 +174,7 @@ def _nodes_of(claim: Claim) -> list[dict[str, Any]]:
 
 def _place(item: tuple[Key, Any]) -> tuple[object, ...]:
     (node, key), value = item
-    return node, key != "node", value.get("saved_at", float("inf")), key
+    return node, key != "node", value.get(SAVED_AT, math.inf), key
 
 
 def _question(claim: Claim, key: Key, asked: tuple[Question, bool]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._data.pairing import edit_notice, tool_message
 from meshflow._data.results import Result
 from meshflow._engine.recorder import Work
-from meshflow._journal.encoding import digest, load_cause
+from meshflow._journal.encoding import digest
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Key, outcome_key
 from meshflow._recordings import cutting
@@ -76,7 +76,7 @@ class ReusedCall(SavedCall):
             return await run()
         await self._recorded_value(None)
         result = tool_message(call.request, self._text, failed=old.failed)
-        call.refusal = load_cause(entry, self._text)
+        call.refusal = self._recorded.cause or "error"
         call.value = self._text if entry.get("final") == "text" else None
         return call.give(attrs.evolve(result, files=old.files, opaque=old.opaque))
 

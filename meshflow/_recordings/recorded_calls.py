@@ -10,9 +10,8 @@ from contextlib import suppress
 import attrs
 
 from meshflow._data.messages import ToolCall
-from meshflow._journal.encoding import load_cause
 from meshflow._journal.rows import Key
-from meshflow._recordings.steps import StepReader
+from meshflow._recordings.steps import Placed, StepReader
 from meshflow._replay.contents import BEGAN_AT, SAVED_AT
 from meshflow._replay.saved_run import SavedTool
 
@@ -49,33 +48,42 @@ class RecordedCalls:
         self._due = defaultdict[Hashable, deque[RecordedCall]](deque)
         self._latest: dict[Hashable, RecordedCall] = {}
         self._withdrawn: dict[Hashable, RecordedCall] = {}
-        document, saved = reader.document, reader.timeline.saved
         for placed in reader.in_order:
-            (node, key), tool, step = placed.key, placed.tool, placed.step
-            question = document.claim.questions.get((node, key or "question"))
-            calls = [question[0].call] if question else []
-            if tool is None:
-                is_due, cause = saved[node, "returned"] >= moment, "interrupted"
-                calls *= step.kind == "ask" and (node, "question") in document.claim.verdicts
-            else:
-                is_due, cause = saved[placed.key] >= moment or not tool.result, _cause_of(tool)
-                if AS_ASKED in tool.entry:
-                    calls = [ToolCall(tool.request.name, tool.entry[AS_ASKED])]
-                calls = [*calls, tool.request] * (was_refused(tool) or _has_begun(tool))
-            as_asked = calls[0].arguments if calls else ""
-            found = RecordedCall(
-                f"{node} {key}".strip(), placed.key, step.node_name, tool, as_asked
-            )
-            if found.label in used:
-                self._use(found)
-            for mark in set(map(_mark, calls)):
-                if cause == "withdrawn":  # which says nothing of that call after the message
-                    self._withdrawn[mark, step.address] = found
-                    continue
-                for scope in _scopes(mark, placed.above[-1].address, step.node_name):
-                    self._due[scope] += [found] * is_due
-                    if cause != "interrupted":
-                        self._latest[scope] = found
+            if placed.tool is not None:
+                self._add_tool(reader, placed, placed.tool, moment)
+            elif (asked := (placed.key[0], "question")) in reader.document.claim.verdicts:
+                call = reader.document.claim.questions[asked][0].call
+                if reader.timeline.saved[placed.key[0], "returned"] >= moment:
+                    self._add(placed, [call], is_due=True, may_repeat=False)
+
+    def _add_tool(self, reader: StepReader, placed: Placed, tool: SavedTool, moment: float) -> None:
+        if not (was_refused(tool) or _has_begun(tool)):
+            return
+        calls = [tool.request]
+        if AS_ASKED in tool.entry:
+            calls.insert(0, ToolCall(tool.request.name, tool.entry[AS_ASKED]))
+        elif (question := reader.document.claim.questions.get(placed.key)) is not None:
+            calls.insert(0, question[0].call)
+        if tool.cause == "withdrawn":  # which says nothing of that call after the message
+            found = _recorded(placed, calls[0])
+            self._withdrawn.update(((_mark(call), placed.step.address), found) for call in calls)
+        else:
+            is_due = tool.result is None or reader.timeline.saved[placed.key] >= moment
+            self._add(placed, calls, is_due=is_due, may_repeat=tool.cause != "interrupted")
+
+    def _add(
+        self, placed: Placed, calls: list[ToolCall], *, is_due: bool, may_repeat: bool
+    ) -> None:
+        """`calls` has the call as it was made, and then as it ran."""
+        found = _recorded(placed, calls[0])
+        if found.label in self._used:
+            self._use(found)
+        for mark in set(map(_mark, calls)):
+            for scope in _scopes(mark, placed.above[-1].address, found.node_name):
+                if is_due:
+                    self._due[scope].append(found)
+                if may_repeat:
+                    self._latest[scope] = found
 
     def withdrawn(self, call: ToolCall, address: str) -> RecordedCall | None:
         return self._withdrawn.get((_mark(call), address))
@@ -108,6 +116,12 @@ class RecordedCalls:
         return found.reply < self._reached[found.key[0]]
 
 
+def _recorded(placed: Placed, as_asked: ToolCall) -> RecordedCall:
+    node, key = placed.key
+    label = f"{node} {key}".strip()
+    return RecordedCall(label, placed.key, placed.step.node_name, placed.tool, as_asked.arguments)
+
+
 def _scopes(mark: Hashable, node: str, name: str) -> list[Hashable]:
     return [(mark, node, name), (mark, name), mark]
 
@@ -124,13 +138,7 @@ def _mark(call: ToolCall) -> tuple[str, str]:
 
 
 def was_refused(tool: SavedTool) -> bool:
-    return _cause_of(tool) in ("denied", "withdrawn")
-
-
-def _cause_of(tool: SavedTool) -> str:
-    if tool.result is None:
-        return "interrupted"
-    return load_cause(tool.entry, tool.result.content) if tool.result.failed else ""
+    return tool.cause in ("denied", "withdrawn")
 
 
 def _has_begun(tool: SavedTool) -> bool:

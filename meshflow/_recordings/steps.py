@@ -13,7 +13,7 @@ import attrs
 from meshflow._data.marks import shown_call, shown_message
 from meshflow._data.messages import Message
 from meshflow._data.usage import NO_USAGE, Usage
-from meshflow._journal.encoding import load, load_cause
+from meshflow._journal.encoding import load
 from meshflow._journal.rows import RUN_NODE, Key
 from meshflow._recordings.document import Document, joined
 from meshflow._recordings.timeline import Timeline
@@ -82,6 +82,11 @@ class _Place:
     failures: Mapping[str, str] = attrs.Factory(dict)
     """By their names, these agents have made a node above fail."""
 
+    @property
+    def failure(self) -> str:
+        """What ended the node's unfinished steps, if the run went on from that."""
+        return _failure_of(self.node) or self.failures.get(self.node.name, "")
+
 
 class StepReader:
     """With `as_shown`, a call is as readers got it, and lacks the steps that a guard covers."""
@@ -96,11 +101,15 @@ class StepReader:
         """These are the keys of each node's `ctx.step`s that have made requests."""
         self._unplaced = defaultdict[int, list[Any]](list)
         """The first release did not save for which step a node had made these requests."""
+        self._unplaced_nested: set[int] = set()
+        """Nor did it for those that some code beneath these nodes had made."""
         usages = (item for item in document.claim.entries.items() if item[0][1].startswith("usage"))
         for key, entry in sorted(usages, key=lambda item: _number_of(item[0][1])):
             if "step" in entry:
                 self._requests[key[0], entry["step"]].append((key, entry))
                 self._functions[key[0]] += [entry["step"]] * ("function" in entry)
+            elif SAVED_AT not in entry and entry.get("nested"):
+                self._unplaced_nested.add(key[0])
             elif SAVED_AT not in entry:
                 self._unplaced[key[0]].append(entry)
         self.in_tree: list[Placed] = []
@@ -173,7 +182,7 @@ class StepReader:
     ) -> Placed:
         node = place.node
         requests = self._take_requests(node.number, key)
-        unplaced = [each for each in self._unplaced[node.number] if not each.get("nested")]
+        unplaced = self._unplaced[node.number]
         if (number := int(key.split()[1])) <= untimed == len(unplaced):
             requests = [unplaced[number - 1]]
         verdict = (node.get(f"{key} / verdict") or {}).get("value")
@@ -204,7 +213,7 @@ class StepReader:
                 usage=_total(requests),
                 input=news,
                 output=None,
-                failure=_failure_of(node) or place.failures.get(node.name, ""),
+                failure=place.failure,
                 **_times(entry.get(BEGAN_AT), {}),
             )
 
@@ -217,22 +226,24 @@ class StepReader:
         moments = [self.timeline.began.get(key), *(placed.began for placed in beneath)]
         call = shown_call(tool.request) if self._as_shown else tool.request
         requests = self._take_requests(*key)
-        cause: str = load_cause(tool.entry, result.content) if result and result.failed else ""
-        if result is None and tool.entry:
-            cause = _failure_of(node) or place.failures.get(node.name, "")
-        has_ended = result is not None and cause != "interrupted"
-        is_unknown = any(each.get("nested") for each in self._unplaced[node.number])
+        if result is not None:
+            failure: str = tool.cause or ""
+        else:
+            failure = place.failure if tool.entry else ""
         placed = self._placed(
             place,
             key,
             min(filter(None, moments), default=None) or self._if_never_begun(key),
             kind="tool",
             name=call.name,
-            usage=None if is_unknown else _total(requests),
+            usage=None if node.number in self._unplaced_nested else _total(requests),
             input=call.arguments,
             output=result and self._text(result),
-            failure=cause,
-            **_times(min(filter(None, starts), default=None), tool.entry if has_ended else {}),
+            failure=failure,
+            **_times(
+                min(filter(None, starts), default=None),
+                {} if tool.cause == "interrupted" else tool.entry,
+            ),
         )
         yield attrs.evolve(placed, tool=tool)
         yield from beneath
@@ -250,6 +261,7 @@ class StepReader:
             text = json.dumps(claim.questions[asked][0].call.args["question"], ensure_ascii=False)
             value = {"value": claim.verdicts[asked]} if asked in claim.verdicts else {}
         requests = self._take_requests(place.node.number, joined(*node.keys))
+        is_unknown = self._unplaced[place.node.number] or place.node.number in self._unplaced_nested
         started = node.entry.get(BEGAN_AT, node.entry.get(SAVED_AT))
         end = node.get("value") or node.get("returned") or node.get("ending") or {}
         return self._placed(
@@ -258,7 +270,7 @@ class StepReader:
             self.timeline.began[node.number, "node"],
             kind=kind,
             name=node.name,
-            usage=None if self._unplaced[place.node.number] else _total(requests),
+            usage=None if is_unknown else _total(requests),
             input=text,
             output=json.dumps(value["value"], ensure_ascii=False) if "value" in value else None,
             failure=_failure_of(node),

@@ -115,7 +115,7 @@ def save_cancelled(record: Record, seconds: float) -> None:
 
 
 def _save(record: Record, ending: dict[str, Any]) -> None:
-    record.put("ending", {**ending, SAVED_AT: record.end_time})
+    record.put("ending", {**ending, SAVED_AT: record.ended_at})
     record.withdraw_questions()
 
 

@@ -31,7 +31,7 @@ from meshflow._replay.playback import STARTS
 from meshflow._replay.saved_run import STARTED, SavedNode
 from meshflow._replay.saved_steps import SavedCall, saved_or_new_reply
 from meshflow._replay.user_calls import saved_user_calls
-from meshflow._replay.user_steps import UserCode, running_step
+from meshflow._replay.user_steps import UserCode, running_step_of
 from meshflow._replay.values import as_saved
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
@@ -57,8 +57,6 @@ OMITTED = "[a part of the history]\n\n"
 _FRAMING = (*STARTS, "node_end", "task_end", "reset")
 _FLEETING = ("reasoning", "progress")
 
-next_moment = itertools.count(1).__next__
-
 
 @attrs.define(eq=False)
 class Record(Recorder):
@@ -79,7 +77,8 @@ class Record(Recorder):
     input: str | None = attrs.field(default=None, init=False)
     began: dict[str, float] = attrs.field(factory=dict, init=False)
     """When each of its steps began, by the key of that step's entry."""
-    omitted: tuple[str, ...] = attrs.field(default=(), init=False)
+    omitted: str = attrs.field(default="", init=False)
+    """No input that is saved beneath it may have this text."""
     latest_reply: str = attrs.field(default="", init=False)
     unreached: Unreached | None = attrs.field(default=None, init=False)
     """Set while the user's code for this call is run again."""
@@ -96,9 +95,10 @@ class Record(Recorder):
     """It has failed or was cancelled."""
     was_cut_short: bool = attrs.field(default=False, init=False)
     """A stop of the run has ended it, or a call beneath it."""
-    began_at: int = attrs.field(factory=next_moment, init=False)
+    began_at: float = attrs.field(
+        default=attrs.Factory(lambda self: self.attempt.contents.now(), takes_self=True), init=False
+    )
     ended_at: float = attrs.field(default=math.inf, init=False)
-    end_time: float = attrs.field(default=0, init=False)
     """Its ending is saved under this time, although that is done only once the run goes on."""
     keys_in_use: set[Keys] = attrs.field(factory=set, init=False)
     _by_step: dict[Keys, list[Record]] = attrs.field(factory=dict, init=False)
@@ -112,9 +112,8 @@ class Record(Recorder):
     def new_child(self, keys: Keys, identity: Identity | None, *, can_pause: bool = True) -> Record:
         """Without `identity`, the child is not saved. Raises `RunChanged` if it is not the same."""
         number, known = None, None
-        for text in (text for record in self.lineage() for text in record.omitted):
-            if identity is not None and identity.input is not None:
-                identity = attrs.evolve(identity, input=identity.input.replace(text, OMITTED, 1))
+        if identity is not None and identity.input is not None:
+            identity = attrs.evolve(identity, input=self._without_omitted(identity.input))
         if identity is not None and self.number is not None:
             known = self._find(self.number, keys, identity)
             number = known or self.attempt.contents.new_number()
@@ -133,7 +132,13 @@ class Record(Recorder):
         return self.new_child(keys, Identity(fingerprint(kind, name, task=inputs()), {}, task))
 
     def omit(self, text: str) -> None:
-        self.omitted = (text,) if text else ()
+        self.omitted = text
+
+    def _without_omitted(self, text: str) -> str:
+        for record in self.lineage():
+            if record.omitted:
+                text = text.replace(record.omitted, OMITTED, 1)
+        return text
 
     def _find(self, number: int, keys: Keys, identity: Identity) -> int | None:
         contents, marks, details = self.attempt.contents, identity.fingerprint, identity.details
@@ -270,8 +275,7 @@ class Record(Recorder):
         return next(names, self.attempt.run.name)
 
     def end(self, failure: Exception | None) -> None:
-        self.failure, self.ended_at = failure, next_moment()
-        self.end_time = self.attempt.contents.now()
+        self.failure, self.ended_at = failure, self.attempt.contents.now()
 
     def note(self, chunk: StreamChunk, error: Exception | None = None) -> None:
         """Keep `chunk` for playback, and mark it if it is replayed. Call this before sending it.
@@ -478,7 +482,7 @@ class Record(Recorder):
         keys = next((each.keys for each in self.lineage() if each.parent is payer), None)
         if keys is None and (step := current_step()) is not None:
             keys = step.address[len(step.ctx.address) :]
-        if (running := running_step()) is not None and running.parent is payer:
+        if (running := running_step_of(payer)) is not None:
             about = {BEGAN_AT: running.began[""], "function": running.fingerprint["name"]}
             return {"step": " / ".join(running.keys), **about}
         if (key := " / ".join((keys or ())[:2])) not in payer.began:

@@ -16,7 +16,7 @@ from meshflow._data.messages import ToolCall
 from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.sent import about_message
 from meshflow._data.usage import NO_USAGE
-from meshflow._journal.encoding import dumps, load_cause
+from meshflow._journal.encoding import dumps
 from meshflow._replay.playback import Branch, renumbered
 from meshflow._replay.questions import Questions
 from meshflow._replay.saved_run import SavedNode, SavedReply, branches_in, searches_in
@@ -148,8 +148,7 @@ class Retelling:
                 self.tell(child, voice, is_quiet)
             if tool.key in asked or not is_quiet:
                 result, _ = shown_message(tool.message)
-                cause = load_cause(tool.entry, result.content) if tool.result else "interrupted"
-                about = result_metadata(cause if result.failed else None)
+                about = result_metadata(tool.cause)
                 if tool.key in asked and asked[tool.key].on_client:
                     about["on_client"] = True
                 self._result(voice, shown_call(tool.request), result.content, about)

@@ -9,13 +9,14 @@ from typing import Any
 import attrs
 
 from meshflow._data.background import result_message, started_message
+from meshflow._data.chunks import Cause
 from meshflow._data.citations import Citation, with_others
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.notes import MadeCall, labelled, with_notes
 from meshflow._data.pairing import NOT_STARTED, tool_message
 from meshflow._data.searches import ShownSearch
 from meshflow._engine.inbox import Inbox
-from meshflow._journal.encoding import load
+from meshflow._journal.encoding import load, load_cause
 from meshflow._journal.rows import Key, Question
 from meshflow._replay.contents import Contents, Keys
 from meshflow._replay.playback import Branch
@@ -62,6 +63,13 @@ class SavedTool:
     @property
     def has_begun(self) -> bool:
         return bool(self.entry or self.beneath)
+
+    @property
+    def cause(self) -> Cause | None:
+        """Why its `message` is a failure, if it is one."""
+        if self.result is None:
+            return "interrupted"
+        return load_cause(self.entry, self.result.content) if self.result.failed else None
 
     @property
     def message(self) -> Message:

@@ -17,7 +17,7 @@ from meshflow._replay.contents import Keys
 from meshflow._replay.fingerprints import Identity
 from meshflow._replay.return_order import ReturnOrder, Timeouts
 from meshflow._replay.unreached import Unreached
-from meshflow._replay.user_steps import SavedUserCalls, UserCode, is_in_step_of
+from meshflow._replay.user_steps import SavedUserCalls, UserCode, running_step_of
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.step import current_step
 from meshflow._util.task_group import with_background_task
@@ -187,7 +187,7 @@ class RepeatedCalls(SavedUserCalls):
     # A call
 
     async def call(self, key: str | None, identity: Callable[[], Identity], work: Work[T]) -> T:
-        if is_in_step_of(self._record) or self._is_cleaning_up():
+        if running_step_of(self._record) is not None or self._is_cleaning_up():
             return await work(self._record.unsaved_child(("run",)))
         is_own = self._in_thread or anyio.get_current_task().id == self._own_task
         keys = self._keys_for(key, is_own)

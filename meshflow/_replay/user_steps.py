@@ -123,14 +123,10 @@ class SavedUserCalls(UserCalls, abc.ABC):
         return self.call(key, lambda: identity, partial(_ask, self._user.ctx, question))
 
 
-def running_step() -> Record | None:
-    return _stepping.get()
-
-
-def is_in_step_of(record: Record) -> bool:
-    """Whether one of the steps of `record` is the caller. A resume would not repeat its calls."""
+def running_step_of(record: Record) -> Record | None:
+    """Returns the step of `record` that is the caller. A resume would not repeat its calls."""
     step = _stepping.get()
-    return step is not None and step.parent is record
+    return step if step is not None and step.parent is record else None
 
 
 async def _step(

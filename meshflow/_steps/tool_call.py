@@ -144,14 +144,13 @@ class _Execution:
         if scope.cancel_called:  # it could not be interrupted, as a thread cannot
             text = self._as_text(_without_files(value)[0])
             raise ToolError(f"timed out after {seconds:g} s, but ran on and returned: {text}")
+        if self._has_middleware and call.recorder.is_saved and isinstance(value, _PLAIN):
+            with suppress(Exception):  # middleware may yet make JSON of it
+                self._raw = self._as_text(value)
         call.stage = "the tool ran, but its middleware"
         call.fail("the tool ran, but was cancelled before its result was passed on", "interrupted")
         if tool.shield:  # its result must not be lost on the way out through the middleware
             self._around_middleware.shield, self._around_middleware.deadline = True, scope.deadline
-        if self._has_middleware and call.recorder.is_saved and isinstance(value, _PLAIN):
-            with suppress(Exception):  # middleware may yet make JSON of it
-                self._raw = self._as_text(value)
-            call.stage = "the tool ran, but its middleware"
         return value
 
     def _as_text(self, value: object) -> str:

@@ -11,19 +11,11 @@ from hypothesis import strategies as st
 from meshflow import Agent, ToolCall, ToolContext, tool
 from meshflow._data.usage import NO_USAGE
 from meshflow._steps.step import current_step
-from meshflow._util.timings import timings
 from meshflow.durable import Journal
 from meshflow.models import Reply
+from tests.support.durable import short_waits  # noqa: F401
 from tests.support.fakes import Witness, live_tasks
 from tests.support.trees import Builder, Fault, Pushing, delay, trees
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _short_waits():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timings, "flow_idle", 0.002)
-        patch.setattr(timings, "replay_stall", 0.2)
-        yield
 
 
 class Workers(Builder):

@@ -1,10 +1,21 @@
 """Starting and resuming runs, and counting outside the journal what they do."""
 
 import anyio
+import pytest
 
 from meshflow import ToolCall, tool
+from meshflow._util.timings import timings
 from tests.support.fakes import scripted
 from tests.support.grammar import check_grammar
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_waits():
+    """In a module that imports this, Flows pause soon, and give up a saved order soon."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timings, "flow_idle", 0.002)
+        patch.setattr(timings, "replay_stall", 0.2)
+        yield
 
 
 class Runs:
