@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
 import anyio
@@ -21,6 +21,8 @@ from meshflow._engine.recorder import Work
 from meshflow._journal.encoding import digest
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Key, outcome_key
+from meshflow._nodes.agent import own_tools_of
+from meshflow._nodes.node import AgentMap
 from meshflow._recordings import cutting
 from meshflow._recordings.document import Document, joined
 from meshflow._recordings.recorded_calls import (
@@ -137,7 +139,7 @@ class ForkRecord(Record):
                 call.request,
                 self.address(()),
                 self.node_name,
-                function=function_of(call),
+                is_same_tool=partial(fork.is_same_tool, call),
                 may_repeat=acts,
             )
         if found is not None and found.tool is not None and self._stands_for(found.tool, call):
@@ -175,7 +177,10 @@ class Fork(SeededAttempt):
     record_type = ForkRecord
     asks_always = True
 
-    def __init__(self, lease: Lease, document: Document, until: str, *, is_kept: bool) -> None:
+    def __init__(
+        self, lease: Lease, document: Document, until: str, agents: AgentMap, *, is_kept: bool
+    ) -> None:
+        self._agents = agents
         self._reader = reader = StepReader(document)
         self._address, self._moment = cutting.find(reader, until)
         super().__init__(lease, document, cutting.before(reader, self._moment), is_kept=is_kept)
@@ -197,6 +202,16 @@ class Fork(SeededAttempt):
         own = (v for k, v in self.lease.claimed.entries.items() if k not in self._seed.entries)
         used = {entry[REUSES] for entry in own if REUSES in entry}
         return RecordedCalls(self._reader, self._moment, used)
+
+    def is_same_tool(self, call: PendingCall, found: RecordedCall) -> bool:
+        """Whether another agent's recorded call is sure to have been of the tool that `call` is."""
+        if call.tool is None or found.tool is None:
+            return False
+        if function_of(call) == found.tool.entry.get("function"):
+            return True
+        agent = self._agents.get(found.node_name)
+        theirs = agent and own_tools_of(agent).get(call.request.name)
+        return theirs is not None and bool(theirs.source == call.tool.source)
 
     def is_within(self, call: str) -> bool:
         """Whether the fork begins beneath the call at that address."""

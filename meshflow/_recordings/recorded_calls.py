@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import attrs
@@ -89,13 +89,18 @@ class RecordedCalls:
         return self._withdrawn.get((_mark(call), address))
 
     def take(
-        self, call: ToolCall, node: str, name: str, *, function: str = "", may_repeat: bool = False
+        self,
+        call: ToolCall,
+        node: str,
+        name: str,
+        *,
+        is_same_tool: Callable[[RecordedCall], bool] = lambda found: False,
+        may_repeat: bool = False,
     ) -> RecordedCall | None:
-        """`node` is the caller's address. Another agent's call must be of the same `function`."""
+        """`node` is the caller's address. Another node's call counts only if `is_same_tool`."""
 
         def fits(found: RecordedCall) -> bool:
-            theirs = found.tool.entry.get("function") if found.tool else None
-            return found.node_name == name or not (function and theirs) or theirs == function
+            return found.node_name == name or is_same_tool(found)
 
         scopes = _scopes(_mark(call), node, name)
         for due in (self._due[scope] for scope in scopes):

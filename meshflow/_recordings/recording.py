@@ -20,7 +20,7 @@ from meshflow._journal.encoding import digest
 from meshflow._journal.journal import Journal, checked_run_id, lease_on, writer_of
 from meshflow._journal.rows import RUN_NODE
 from meshflow._nodes.crew.crew import Crew
-from meshflow._nodes.node import Node, start
+from meshflow._nodes.node import Node, agents_of, start
 from meshflow._nodes.options import RunOptions, lease_of
 from meshflow._recordings import cutting
 from meshflow._recordings.checking import read_file
@@ -138,7 +138,7 @@ def replay_stream(
             options = options | {"model": _NoModel(), "budget": None}
         else:
             until = checks.instance("until", until, str)
-            attempt = Fork(lease, document, until, is_kept=own is not None)
+            attempt = Fork(lease, document, until, agents_of(node), is_kept=own is not None)
         yield chunks_of(start(node, job, options, attempt))
 
 

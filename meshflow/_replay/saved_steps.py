@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -305,7 +306,11 @@ class SavedCall(CallRecorder):
 
 
 def function_of(call: PendingCall) -> str:
-    """Returns a short digest of the full name of the tool's function, if it has one."""
-    source = call.tool and call.tool.source
-    names = [str(getattr(source, each, "")) for each in ("__module__", "__qualname__")]
-    return names[1] and digest(names)[:6]
+    """Returns a digest of the name of the tool's function, if no other function can share that.
+
+    A method, a closure or a wrapper may have one name for many tools.
+    """
+    fn = call.tool and call.tool.source
+    if not isinstance(fn, FunctionType) or fn.__closure__ or "<" in fn.__qualname__:
+        return ""
+    return digest([fn.__module__, fn.__qualname__])[:6]

@@ -1,7 +1,7 @@
 """A fork is live from a step on, and repeats no tool's effect unasked."""
 
 import itertools
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import anyio
@@ -17,17 +17,21 @@ from meshflow import (
     GroupChatManager,
     MeshflowError,
     ModelError,
+    RunTimeout,
     Team,
     ToolCall,
     ToolContext,
     ToolError,
     tool,
 )
+from meshflow._recordings.recording import replay_stream
 from meshflow.durable import Journal, RunChanged
 from meshflow.middleware import InputGuard, Middleware, Redact
 from meshflow.testing import ScriptedModel
 from tests.support.durable import Outbox, asked, token
-from tests.support.fakes import FOREVER, echo, prompt_of, scripted
+from tests.support.fakes import FOREVER, Witness, echo, live_tasks, prompt_of, scripted
+from tests.support.leaving import WAYS
+from tests.support.steering import until as wait_until
 
 pytestmark = pytest.mark.anyio
 
@@ -119,6 +123,35 @@ async def test_another_agent_gets_a_result_only_from_the_same_function(record):
     same = await recording.replay(team("b", outbox.send), until="choice 1 / reply 1")
     assert (same.output, results_in(same), outbox.sent) == ("B.", ["sent to ann"], ["ann"])
     assert (await recording.replay(team("b", other), until="choice 1 / reply 1")).status == "paused"
+    twin = Outbox()  # whose method has the same name
+    result = await recording.replay(team("b", twin.send), until="choice 1 / reply 1")
+    assert (result.status, twin.sent) == ("paused", [])
+
+
+def look_up(order: int) -> str:
+    return f"order {order}"
+
+
+def looking_in(table):
+    def look_up(order: int) -> str:
+        return f"{table} {order}"
+
+    return look_up
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status"),
+    [(look_up, look_up, "completed"), (looking_in("orders"), looking_in("staff"), "paused")],
+)
+async def test_in_a_flow_only_a_modules_own_function_is_known_to_be_the_same(
+    record, first, second, status
+):
+    def flow(name, function):
+        agent = scripted(name, ToolCall("look_up", {"order": 7}), "Done.", tools=[function])
+        return Flow(lambda ctx, task: ctx.run(agent, task))
+
+    recording = await record(flow("a", first))
+    assert (await recording.replay(flow("b", second), until="run 1")).status == status
 
 
 class Around(Middleware):
@@ -513,6 +546,42 @@ async def test_a_fork_in_a_journal_pauses_resumes_and_is_exported(record, locati
     assert (await again.replay(agent)).messages == result.messages
     fork = await again.replay(agent, until="reply 1", model=ScriptedModel(send("bob"), "Third."))
     assert (results_in(fork), outbox.sent) == (["sent to bob"], ["ann", "bob"])
+
+
+async def test_a_saved_fork_that_has_failed_or_timed_out_is_retried_with_each_effect_once(
+    record, runs
+):
+    outbox = Outbox()
+    recording = await record(agent := scripted("a", send(), "Done.", tools=[outbox.tool()]))
+    model = ScriptedModel([send(), send("bob")], ModelError("down"), FOREVER)
+    own = {"journal": runs.journal, "run_id": "fork", "model": model, "approve": Approver()}
+    with pytest.raises(ModelError):
+        await recording.replay(agent, until="reply 1", **own)
+    with pytest.raises(RunTimeout):
+        await recording.replay(agent, until="reply 1", timeout=0.3, **own)
+    model = ScriptedModel(send(), "New.")
+    result = await recording.replay(agent, until="reply 1", **own | {"model": model})
+    assert (result.output, outbox.sent) == ("New.", ["ann", "bob"])
+
+
+@pytest.mark.parametrize("scoped", [True, False], ids=["scoped", "bare"])
+@pytest.mark.parametrize(("anyio_backend", "leave"), WAYS)
+async def test_its_stream_is_left_in_every_way(record, leave, scoped):
+    """The command reads a replay or a fork as this stream."""
+    outbox = Outbox()
+    recording = await record(agent := scripted("a", send(), "Done.", tools=[outbox.tool()]))
+    for count in range(1, 5):
+        witness, before = Witness(), live_tasks()
+        options = {"model": ScriptedModel(send(), ["New", FOREVER]), **witness.hooks}
+        with ExitStack() as stack:
+
+            def open_stream(options=options, stack=stack):
+                return stack.enter_context(replay_stream(recording, agent, "reply 1", options))
+
+            await leave(open_stream, count, scoped)
+            await witness.wait()
+        assert witness.check() == "cancelled" and outbox.sent == ["ann"]
+        await wait_until(lambda before=before: live_tasks() <= before)
 
 
 async def test_a_saved_fork_belongs_to_one_recording_and_has_its_history(runs, saved, store):
