@@ -9,21 +9,11 @@ from typing import Any
 
 import attrs
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from meshflow._data.errors import (
-    InboxFull,
-    LineFull,
-    RunEnded,
-    ThreadBusy,
-    TurnRefused,
-    UnknownTurn,
-)
-from meshflow._journal.database import StorageError
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node
@@ -31,7 +21,7 @@ from meshflow._runs import errors
 from meshflow._runs.inputs import Stop
 from meshflow._runs.memory import MemoryStore
 from meshflow._runs.service import Runs, open_runs
-from meshflow._runs.store import Store, StoreError
+from meshflow._runs.store import Store
 from meshflow._runs.table import StoredRun
 from meshflow._util import checks
 from meshflow.serve import _thread_routes as thread_routes
@@ -46,27 +36,12 @@ from meshflow.serve._handler import Handler, reading_along
 from meshflow.serve._page import routes as page
 from meshflow.serve._web.exchange import Exchange
 from meshflow.serve._web.listing import require_named
+from meshflow.serve._web.refusals import REFUSALS, as_http
 from meshflow.serve._web.response import json_response
 from meshflow.serve._web.run_responses import Following
 from meshflow.serve._web.uploads import Uploads
 
 FRONT_ENDS: tuple[type[FrontEnd], ...] = (Chunks, AgUi, Vercel, ChatCompletions)
-
-_STATUSES: dict[type[Exception], int] = {
-    errors.InvalidPosition: 400,
-    errors.UnknownRun: 404,
-    errors.UnknownThread: 404,
-    UnknownTurn: 404,
-    errors.Conflict: 409,
-    RunEnded: 409,
-    ThreadBusy: 409,
-    TurnRefused: 409,
-    errors.InvalidInput: 422,
-    errors.Busy: 429,
-    InboxFull: 429,
-    LineFull: 429,
-    errors.ShuttingDown: 503,
-}
 
 
 class App:
@@ -135,7 +110,6 @@ class App:
         self._current: Runs | None = None
         self._uploads = Uploads()
         self._created = int(time.time())
-        refused = (HTTPException, *_STATUSES, StoreError, StorageError)
         self._starlette = Starlette(
             routes=[
                 *(Route(each.path, self._post(each), methods=["POST"]) for each in FRONT_ENDS),
@@ -156,7 +130,7 @@ class App:
                 Route("/_page/files/{name}", page.file, methods=["GET"]),
                 Route("/_page/markdown/{id}", self._get_markdown, methods=["GET"]),
             ],
-            exception_handlers=dict.fromkeys(refused, _refusal),
+            exception_handlers=dict.fromkeys(REFUSALS, _refusal),
             lifespan=self.lifespan,
         )
 
@@ -310,15 +284,11 @@ class App:
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    if (status := _STATUSES.get(type(error))) is not None:
-        error = HTTPException(status, str(error), {"Retry-After": "1"} if status == 429 else None)
-    elif not isinstance(error, HTTPException):
-        errors.log_failure("a request", error)
-        what = "run log" if isinstance(error, StoreError) else "journal"
-        error = HTTPException(503, f"the {what} is unavailable")
     # A front end words the refusals of all the routes that begin as its own does.
     root = request.scope["path"].removeprefix(request.scope.get("root_path", "")).split("/")[:2]
-    return next((f for f in FRONT_ENDS if f.path.split("/")[:2] == root), Chunks).refusal(error)
+    return next((f for f in FRONT_ENDS if f.path.split("/")[:2] == root), Chunks).refusal(
+        as_http(error)
+    )
 
 
 # A public class hides these members from users, so the command gets at them through here.
