@@ -62,6 +62,8 @@ class Job:
     """Its client is shown a question only once the run has paused."""
     client_tools: tuple[ToolSpec, ...] = ()
     """Its client has declared that it can run these."""
+    context: str | None = None
+    """With this, `Runs.listed` finds the run. Its client gives one to all of a conversation."""
     thread: str | None = attrs.field(default=None, converter=_thread)
     when_busy: str = attrs.field(default="queue", converter=_when_busy)
     replaces: str | None = attrs.field(default=None, converter=_replaces)

@@ -82,6 +82,15 @@ _FORGOTTEN_TABLE = """CREATE TABLE meshflow_forgotten (
     is_queued INTEGER NOT NULL
 )"""
 
+_LISTED_TABLES = (
+    """CREATE TABLE meshflow_listed (
+        run BIGINT PRIMARY KEY REFERENCES meshflow_runs (serial) ON DELETE CASCADE,
+        run_owner {blob} NOT NULL,
+        context {blob} NOT NULL
+    )""",
+    "CREATE INDEX meshflow_listed_by_owner ON meshflow_listed (run_owner, context)",
+)
+
 # The first turn creates these, or else an App.
 _THREAD_TABLES = (
     """CREATE TABLE meshflow_threads (
@@ -163,6 +172,13 @@ def create_served_tables(tx: Transaction) -> None:
     if "meshflow_pending_questions" not in tables:
         tx.execute(_PENDING_INDEX)
     create_thread_tables(tx)
+
+
+def create_listed_tables(tx: Transaction) -> None:
+    _lock(tx)
+    if "meshflow_listed" not in table_names(tx):
+        for statement in _LISTED_TABLES:
+            tx.execute(statement)
 
 
 def create_thread_tables(tx: Transaction) -> None:

@@ -38,6 +38,7 @@ from meshflow._util.timings import timings
 NOBODY = ""
 """The holder of a run whose next attempt has been postponed."""
 ROWS_AT_ONCE = 200
+MAX_LISTED = 1000
 
 # A lease that someone else has taken, as `meshflow run` might, counts in any state.
 _LEASE_LEFT = (
@@ -106,6 +107,15 @@ class Taken:
     seconds_spent: float
     entries: dict[str, Any]
     """Those that are about the whole run."""
+
+
+@attrs.frozen
+class Listed:
+    """A run whose job has a `context`."""
+
+    id: str
+    context: str
+    updated: float
 
 
 @attrs.frozen
@@ -200,6 +210,23 @@ def forgotten(tx: Transaction, node: str, has_queue: bool) -> list[Forgotten]:
     return [Forgotten(*row) for row in rows.fetchall()]
 
 
+def listed(
+    tx: Transaction, node: str, owner: str, context: str | None, run_id: str | None
+) -> list[Listed]:
+    wanted = {"context": context and dumps(context), "id": run_id}
+    given = {column: value for column, value in wanted.items() if value}
+    rows = tx.execute(
+        "SELECT id, context, updated FROM meshflow_listed listed"
+        " JOIN meshflow_runs ON serial = listed.run"
+        " JOIN meshflow_served served ON served.run = serial"
+        f" WHERE {_OF_NODE} AND listed.run_owner = ? AND {KEPT}"
+        f" {''.join(f' AND {column} = ?' for column in given)}"
+        f" ORDER BY updated DESC LIMIT {MAX_LISTED}",
+        *(*_names(node), dumps(owner), *given.values()),
+    )
+    return [Listed(found, loads(label), updated) for found, label, updated in rows.fetchall()]
+
+
 def waiting_for_worker(tx: Transaction, node: str, after: int) -> list[RunRow]:
     """Some of the runs that a queue has heard of and no worker has, from the serial `after` on."""
     condition = (
@@ -256,6 +283,10 @@ def create(
             *(serial, _names(node)[is_fenced], dumps(owner)),
         )
     return serial
+
+
+def enlist(tx: Transaction, serial: int, owner: str, context: str) -> None:
+    tx.execute("INSERT INTO meshflow_listed VALUES (?, ?, ?)", serial, dumps(owner), dumps(context))
 
 
 def wake(tx: Transaction, run: RunRow) -> bool:

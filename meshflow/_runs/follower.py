@@ -85,6 +85,10 @@ class Follower:
                 run = await self.table.read(self.run_id)
                 self.update(None if run is None else run.row)
 
+    async def until_resumed(self) -> None:
+        """Wait until a paused run has its verdict or is stopped. The caller enters `scope`."""
+        await self._changed.wait()
+
     async def follow(self, deliver: Deliver, *, waits: bool = False) -> None:
         """Deliver events until one is `done`. A journal's reader may instead have to reconnect.
 

@@ -22,7 +22,7 @@ from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.packing import pack
 from meshflow._journal.question_queries import Order
 from meshflow._journal.rows import Question, WaitingCall
-from meshflow._journal.served_queries import NOBODY, Poll, RunRow, Taken
+from meshflow._journal.served_queries import NOBODY, Listed, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
 from meshflow._runs.errors import Conflict, UnknownRun, log_failure
@@ -239,6 +239,9 @@ class JournalTable:
             return StoredRun(table=self, row=row, summary=summary, questions=asked, **lengths)
 
         return await self.writer.database.run(work, writes=False)
+
+    async def listed(self, owner: str, context: str | None, run_id: str | None) -> list[Listed]:
+        return await self.select(served_queries.listed, owner, context, run_id)
 
     async def row(self, run_id: str) -> RunRow:
         return await self.writer.database.run(

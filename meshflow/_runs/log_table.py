@@ -15,8 +15,8 @@ from meshflow._data.results import Result
 from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.job import Job
 from meshflow._engine.run import Run
-from meshflow._journal.encoding import load
-from meshflow._journal.served_queries import Poll, RunRow
+from meshflow._journal.encoding import digest, load
+from meshflow._journal.served_queries import Listed, Poll, RunRow
 from meshflow._nodes.options import RunOptions, recorder_of
 from meshflow._runs import stored_inbox
 from meshflow._runs.errors import Conflict, UnknownRun
@@ -24,7 +24,7 @@ from meshflow._runs.inputs import Input, Say, Stop
 from meshflow._runs.log import LOG_LOST, LogWriter, chunk_line, notes_in, read_log, to_line
 from meshflow._runs.store import LogHeader, RunLogs, StoreError, with_retries
 from meshflow._runs.table import AttemptEnd, ServedAttempt, StoredRun
-from meshflow._runs.view import served_message, summary_of, without_opaque
+from meshflow._runs.view import Failure, served_message, summary_of, without_opaque
 from meshflow._util.timings import timings
 
 GONE = "the server that was running this has gone"
@@ -64,6 +64,9 @@ class LogTable:
             await attempt.log.create(owner, NEW_SUMMARY)
         elif not await attempt.log.create_once(owner, NEW_SUMMARY):
             return False
+        if job.context is not None:
+            lists = [self._list(owner, None), self._list(owner, job.context)]
+            await with_retries(self._logs.enlist, attempt.run_id, job.context, lists)
         if job.takes_messages and not attempt.recorder.is_durable:
             await with_retries(self._logs.inbox, attempt.run_id, 0, 0, False)
         return True
@@ -101,6 +104,13 @@ class LogTable:
             return None
         row, summary = _row(run_id, header), without_opaque(json.loads(header.summary))
         return StoredRun(table=self, row=row, summary=summary, logged=header.length)
+
+    async def listed(self, owner: str, context: str | None, run_id: str | None) -> list[Listed]:
+        found = await with_retries(self._logs.listed, self._list(owner, context), run_id, owner)
+        return [each for each in found if context in (None, each.context)]
+
+    def _list(self, owner: str, context: str | None) -> str:
+        return digest([self._name, owner, context])
 
     async def read_saved_stream(self, row: RunRow) -> list[str]:
         raise StoreError("the log has been lost, and it was the only copy")
@@ -144,7 +154,8 @@ class LogTable:
         closing[-1].metadata.update(unread)
         lines = list(map(chunk_line, closing))
         notes = list(map(served_message, notes_in(chunks)))
-        summary = to_line(summary_of("failed", usage) | {"messages": notes} | unread)
+        failure = {"failure": attrs.asdict(Failure("ReplicaLost", GONE, {}))}
+        summary = to_line(summary_of("failed", usage) | {"messages": notes} | failure | unread)
         # If the store refuses this, another reader was quicker, or the replica is alive after all.
         await with_retries(self._logs.append, run_id, header.length, lines, summary, True)
 

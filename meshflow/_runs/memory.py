@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -9,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 import anyio
 import attrs
 
+from meshflow._journal.served_queries import MAX_LISTED, Listed
 from meshflow._runs.store import (
     LogHeader,
     Posted,
@@ -39,6 +41,9 @@ class _Log:
     """It has the unsettled messages by number, once it has been opened."""
     posted: int = 0
     is_inbox_closed: bool = False
+    context: str | None = None
+    lists: Sequence[str] = ()
+    updated: float = 0
 
     @property
     def leased(self) -> bool:
@@ -68,6 +73,7 @@ class _MemoryLogs(RunLogs):
         self._max_bytes = max_bytes
         self._size = 0
         self._logs = OrderedDict[str, _Log]()  # the one untouched for longest comes first
+        self._lists: dict[str, dict[str, None]] = {}
 
     async def create(self, run_id: str, owner: str, summary: str) -> None:
         size = _BYTES_PER_LOG + len(owner) + len(summary)
@@ -95,6 +101,8 @@ class _MemoryLogs(RunLogs):
         log.size += size
         log.events += events
         log.summary, log.finished = summary, finished
+        if finished:
+            log.updated = time.time()
         if log.grown is not None:
             log.grown.set()
             log.grown = None
@@ -155,14 +163,40 @@ class _MemoryLogs(RunLogs):
         self._size, log.size = self._size - freed, log.size - freed
         return {number: message for number, message in inbox.items() if number > after}
 
+    async def enlist(self, run_id: str, context: str, lists: Sequence[str]) -> None:
+        if (log := self._logs.get(run_id)) is not None:
+            log.context, log.lists, log.updated = context, lists, time.time()
+            for name in lists:
+                (members := self._lists.setdefault(name, {}))[run_id] = None
+                if len(members) > MAX_LISTED:
+                    del members[next(iter(members))]
+
+    async def listed(self, name: str, run_id: str | None, owner: str) -> list[Listed]:
+        self._drop_expired()
+        logs = (
+            (id, self._logs.get(id)) for id in ([run_id] if run_id else self._lists.get(name, ()))
+        )
+        return [
+            Listed(id, log.context, log.updated)
+            for id, log in logs
+            if log and log.context and log.owner == owner
+        ]
+
     async def delete(self, run_id: str) -> None:
-        if (log := self._logs.pop(run_id, None)) is not None:
-            self._size -= log.size
+        if run_id in self._logs:
+            self._drop(run_id)
+
+    def _drop(self, run_id: str) -> None:
+        self._size -= (log := self._logs.pop(run_id)).size
+        for name in log.lists:
+            (members := self._lists.get(name, {})).pop(run_id, None)
+            if not members:
+                self._lists.pop(name, None)
 
     def _drop_expired(self) -> None:
         expired = anyio.current_time() - self._ttl
         while self._logs and next(iter(self._logs.values())).touched < expired:
-            self._size -= self._logs.popitem(last=False)[1].size
+            self._drop(next(iter(self._logs)))
 
     def _find(self, run_id: str) -> _Log | None:
         self._drop_expired()
@@ -183,4 +217,4 @@ class _MemoryLogs(RunLogs):
             spare = (key for key, log in self._logs.items() if log.finished or not log.leased)
             if (run_id := next(spare, None)) is None:
                 raise StoreError(f"running runs fill the MemoryStore's {self._max_bytes:,} bytes")
-            self._size -= self._logs.pop(run_id).size
+            self._drop(run_id)

@@ -57,6 +57,8 @@ class Rows:
         serial = served_queries.create(tx, self.name, run_id, owner, fingerprint, is_fenced)
         if serial is None:
             return False
+        if job.context is not None:
+            served_queries.enlist(tx, serial, owner, job.context)
         turn = None
         if job.thread is not None:
             task = Message("user", job.task or "", files=job.files)

@@ -28,7 +28,7 @@ from meshflow._util.host import current_loop
 from meshflow._util.timings import timings
 
 MAX_LOG_BYTES = 64 * 2**20
-_IN_SUMMARY = (*SAID, "value", "unread", "next_run")
+_IN_SUMMARY = (*SAID, "value", "unread", "next_run", "failure")
 STOPPED = "a client asked to stop"
 
 
@@ -43,6 +43,8 @@ class Runner:
         self.ended = anyio.Event()
         self.row: RunRow | None = None
         """The run as this attempt has left it, if the table could record that."""
+        self.summary: dict[str, Any] | None = None
+        """What the table has of the run, once this attempt has ended it."""
         self.unreported: Unreported | None = None
         self.on_first_call: Callable[[str], Awaitable[None]] | None = None
         """It gets the run's id before any client learns of a tool call."""
@@ -50,8 +52,8 @@ class Runner:
         """It gets the reason before any client learns that the run has refused its task."""
         self._usage, self._summary = NO_USAGE, NEW_SUMMARY if attempt.table.needs_log else "{}"
         self.is_suspended = False
-        # An attached run goes at the pace of the client that started it.
-        self._is_attached = attempt.is_attached
+        # A run goes at the pace of the client that started it, for as long as that one reads.
+        self._has_reader = attempt.is_attached
         self._undelivered: list[RunEvent] = []
         loop = current_loop()
         self._logged, self._delivered = loop.new_reusable_event(), loop.new_reusable_event()
@@ -98,14 +100,14 @@ class Runner:
             async for chunk in stream:
                 # Wait until the client has the earlier events, which it nearly always does by now.
                 # But one that has stopped reading does not keep the run's end out of the log.
-                while self._undelivered and self._is_attached and self.run.result is None:
+                while self._undelivered and self._has_reader and self.run.result is None:
                     await self._delivered.wait()
                 chunks = [chunk, *read_ready(stream)]  # so that they share a trip to the store
                 if self.on_first_call and any(each.kind == "tool_call" for each in chunks):
                     await self.on_first_call(self.id)
                     self.on_first_call = None
                 events = await self._log(list(map(self.view.chunk, chunks)))
-                if self._is_attached:
+                if self._has_reader:
                     self._undelivered += events
                     self._logged.wake()
 
@@ -141,6 +143,8 @@ class Runner:
             await self.on_refused_task(refusal)
         was_interrupted = self.is_suspended or self.attempt.recorder.is_postponed
         summary = summary_of(result.status, result.total_usage) | {"output": result.output}
+        if result.finish_reason not in ("", "stop"):
+            summary["finish_reason"] = result.finish_reason
         end = AttemptEnd(
             state="due" if result.status == "paused" and was_interrupted else result.status,
             summary=summary | {k: v for k, v in done.metadata.items() if k in _IN_SUMMARY},
@@ -150,13 +154,19 @@ class Runner:
             for_next_turn=result.unread if "next_run" in done.metadata else (),
         )
         self.row = await self.attempt.table.finish(self.attempt, end)
+        if self.attempt.table.needs_log or (self.row is not None and self.row.has_ended):
+            self.summary = end.summary
 
     def hook_failed(self, error: Exception, unreported: OnEnd | None, result: Result[Any]) -> None:
         log_failure(f"{'on_end' if unreported else 'recording on_end'} of the run {self.id}", error)
         if unreported is not None and result.status != "paused":  # or the next attempt reports it
             self.unreported = Unreported(unreported, result, self.attempt.recorder)
 
-    # For the client that the run is attached to
+    # For the client that started the attempt
+
+    def take_reader(self) -> None:
+        """Let `relay` serve a background attempt too. Call this before anything else is awaited."""
+        self._has_reader = True
 
     async def relay(self, deliver: Callable[[list[RunEvent]], Awaitable[None]]) -> None:
         """Pass on the events as they come."""
@@ -169,14 +179,15 @@ class Runner:
                 await self._logged.wait()
 
     async def leave(self) -> None:
-        """The client has gone: stop the run, and wait until its end is in the log."""
-        if self._is_attached and self.attempt.stream is not None:
-            self.attempt.stream.sent = self.attempt.stream.chunks()
-        self._is_attached = False
-        self.stop("the client left")
+        """The client has gone. Stop an attached run, and wait until its end is in the log."""
+        had_reader, self._has_reader = self._has_reader, False
         self._delivered.wake()
-        with anyio.CancelScope(shield=True):
-            await self.ended.wait()
+        if self.attempt.is_attached:
+            if had_reader and self.attempt.stream is not None:
+                self.attempt.stream.sent = self.attempt.stream.chunks()
+            self.stop("the client left")
+            with anyio.CancelScope(shield=True):
+                await self.ended.wait()
 
 
 @attrs.frozen

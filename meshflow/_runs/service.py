@@ -15,7 +15,8 @@ from meshflow._data.messages import Message
 from meshflow._engine.job import Job
 from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.queue import open_queue
-from meshflow._journal.schema import create_served_tables
+from meshflow._journal.schema import create_listed_tables, create_served_tables
+from meshflow._journal.served_queries import Listed
 from meshflow._nodes.crew.crew import Crew, missing_inputs
 from meshflow._nodes.node import start, work_of
 from meshflow._nodes.options import RunOptions
@@ -66,7 +67,7 @@ class Runs:
     async def start(
         self, job: Job, owner: str, settings: RunOptions, *, attached: bool, durable: bool
     ) -> tuple[str, Runner | None]:
-        """Returns the run's id, and its runner if that is attached. The caller must `leave` that.
+        """Returns the run's id, and its runner if it has one here. `leave` an attached one.
 
         A repeat of a job's key has no runner. Without `durable`, the client could neither answer a
         pause nor read a resume. So a call that needs approval is denied, and the run is spared the
@@ -100,7 +101,7 @@ class Runs:
         if job.resends_refused:
             refused = RefusedTasks(replica.logs, owner)
             runner.on_refused_task = partial(refused.add, asked.task or "", asked.files)
-        return run_id, runner if attached else None
+        return run_id, runner
 
     async def _exists(self, run_id: str) -> bool:
         """If this replica is creating that run just now, this waits for the outcome."""
@@ -163,6 +164,15 @@ class Runs:
         """Returns the runs that have answered one of the owner's messages, and called a tool."""
         run_ids = await Listing.under(self.replica.logs, owner, message_key).items()
         return [run for run_id in run_ids if (run := await self.get(run_id)) is not None]
+
+    async def listed(
+        self, owner: str, *, context: str | None = None, run_id: str | None = None
+    ) -> Sequence[Listed]:
+        """Returns the owner's runs whose jobs have a `context`, the latest first."""
+        if run_id is not None and not RUN_ID.fullmatch(run_id):
+            return []
+        found = [each for t in self._tables for each in await t.listed(owner, context, run_id)]
+        return sorted(found, key=lambda each: (each.updated, each.id), reverse=True)
 
     def follow(self, run: StoredRun, after: str = "") -> AbstractContextManager[Follower]:
         """Returns a reader's slot. Its follower begins after the event with the id `after`."""
@@ -249,6 +259,8 @@ async def open_runs(config: ServiceConfig) -> AsyncIterator[Runs]:
             journal = journal or stack.enter_context(Journal(":memory:", ttl=MEMORY_TTL))
             await writer_of(journal).database.run(create_served_tables)
             writer_of(journal).has_thread_tables = True
+            if "a2a" in config.enable:
+                await writer_of(journal).database.run(create_listed_tables)
         if config.queue is not None:
             queue = await stack.enter_async_context(open_queue(config.queue))
         replica = await stack.enter_async_context(open_replica(config))

@@ -11,6 +11,7 @@ import anyio
 import attrs
 
 from meshflow._data.errors import MeshflowError
+from meshflow._journal.served_queries import Listed
 from meshflow._util.timings import timings
 
 T = TypeVar("T")
@@ -100,6 +101,14 @@ class RunLogs(abc.ABC):
 
         The first `settled` have been read or refused, and are dropped.
         """
+
+    @abc.abstractmethod
+    async def enlist(self, run_id: str, context: str, lists: Sequence[str]) -> None:
+        """Give the log its context, and add it to `lists`. Each keeps its latest `MAX_LISTED`."""
+
+    @abc.abstractmethod
+    async def listed(self, name: str, run_id: str | None, owner: str) -> list[Listed]:
+        """Returns the logs in that list, or else the one with `run_id`, that are the owner's."""
 
     @abc.abstractmethod
     async def delete(self, run_id: str) -> None:

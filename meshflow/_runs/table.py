@@ -16,7 +16,7 @@ from meshflow._engine.job import Job
 from meshflow._engine.recorder import RunRecorder
 from meshflow._engine.run import Run
 from meshflow._journal.rows import Question
-from meshflow._journal.served_queries import Poll, RunRow
+from meshflow._journal.served_queries import Listed, Poll, RunRow
 from meshflow._nodes.options import RunOptions
 from meshflow._runs.inputs import Input
 from meshflow._runs.log import LogWriter
@@ -109,6 +109,9 @@ class RunTable(Protocol):
         """Save how the attempt ended, and log its `done`. Returns `None` if it is not saved."""
 
     async def read(self, run_id: str) -> StoredRun | None: ...
+
+    async def listed(self, owner: str, context: str | None, run_id: str | None) -> list[Listed]:
+        """Returns the latest `MAX_LISTED` of the owner's runs that have a context, or that one."""
 
     async def read_saved_stream(self, row: RunRow) -> list[str] | None:
         """Returns the events for a reader who finds the log gone, unless `row` is out of date."""

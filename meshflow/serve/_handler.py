@@ -71,7 +71,8 @@ class Handler:
                     return awaited
         return []
 
-    async def _start(self, job: Job) -> Response:
+    async def begin(self, job: Job) -> tuple[str, Runner | None]:
+        """See `Runs.start`."""
         attached, durable = not job.is_background, self.front_end.can_answer
         # A browser that has been reloaded meanwhile would never learn the id by which to stop it.
         if (
@@ -80,16 +81,19 @@ class Handler:
             and await has_left(self.request.receive)
         ):
             raise HTTPException(400, "the client has left")
-        run_id, runner = await self.runs.start(
-            attrs.evolve(job, is_chat=self.front_end.is_chat),
+        return await self.runs.start(
+            attrs.evolve(job, is_chat=job.is_chat or self.front_end.is_chat),
             self.owner,
             self.settings,
             attached=attached,
             durable=durable,
         )
-        if runner is not None:
+
+    async def _start(self, job: Job) -> Response:
+        run_id, runner = await self.begin(job)
+        if runner is not None and not job.is_background:
             return self._attached(runner)
-        if not (attached or self.front_end.streams_in_background):
+        if job.is_background and not self.front_end.streams_in_background:
             return _accepted(run_id)
         if (run := await self.runs.get(run_id)) is None:
             raise UnknownRun
@@ -111,6 +115,12 @@ class Handler:
             raise UnknownRun
         await self.runs.send(sent.run_id, *await self._allowed(run, sent.verdicts))
         return _accepted(sent.run_id)
+
+    async def give(self, run: StoredRun, verdicts: Sequence[Answer]) -> None:
+        """Like `answer`, but a verdict that comes too late is dropped."""
+        if allowed := await self._allowed(run, verdicts, only_pending=True):
+            with suppress(Conflict):
+                await self.runs.send(run.row.id, *allowed)
 
     async def _answer_in_chat(self, sent: Inputs) -> Response:
         """Give the verdicts. The run's owner also gets what follows from them."""
@@ -152,9 +162,7 @@ class Handler:
             self._preamble += text
 
         with suppress(UnknownRun):
-            if verdicts := await self._allowed(run, given, only_pending=True):
-                with suppress(Conflict):
-                    await runs.send(sent.run_id, *verdicts)
+            await self.give(run, given)
             if not sent.gives_up:
                 await runs.until_settled(sent.run_id)
             await runs.send(sent.run_id, Stop())
@@ -208,13 +216,13 @@ class Handler:
             question, is_pending = asked[verdict.call_id]
             if only_pending and (run.row.is_stopped or not is_pending):
                 continue
-            await self._require_right(run, question)
+            await self.require_right(run, question)
             if not question.is_ask:
                 await self._check_edit(run, question, question.saved_answer(verdict.to(question)))
             allowed.append(verdict)
         return allowed
 
-    async def _require_right(self, run: StoredRun, question: Question) -> None:
+    async def require_right(self, run: StoredRun, question: Question) -> None:
         if question.on_client:
             if run.row.owner != self.owner:
                 raise HTTPException(403, "only the run's owner may give the result of this call")

@@ -3,9 +3,12 @@
 Format 1, for each run, under `PREFIX:{ID}:`
 - `run`: a hash of `format`, `owner`, `length`, `summary`, and perhaps `finished`, `stop` and
   `creator`. If it takes messages: `posted` and `settled`, which count them, `message N` for each
-  that is not settled, `post ID` for each, and at the end `closed`
+  that is not settled, `post ID` for each, and at the end `closed`. If it is listed: `context`, and
+  `updated`, the time at which it began or ended
 - `events`: a stream whose entry `0-N` holds event N under `chunk`
 - `lease`: exists while the run's replica is alive
+
+`PREFIX:list:DIGEST` is a sorted set of the listed runs of one owner, or of one of their contexts.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from meshflow._data.errors import describe
+from meshflow._journal.served_queries import MAX_LISTED, Listed
 from meshflow._runs.store import (
     READ_BYTES,
     LogHeader,
@@ -87,6 +91,26 @@ local found = {math.max(settled, tonumber(ARGV[3])) + 1}
 for n = found[1], posted do found[#found + 1] = redis.call('HGET', KEYS[1], 'message ' .. n) end
 return found
 """
+_NOW = "string.format('%d.%06d', unpack(redis.call('TIME')))"
+# A run's `ttl` begins at its end, so its lists are kept for a day longer.
+_ENLIST = f"""
+if redis.call('EXISTS', KEYS[1]) == 0 then return end
+local now = {_NOW}
+redis.call('HSET', KEYS[1], 'context', ARGV[4], 'updated', now)
+for n = 5, #ARGV do
+    redis.call('ZADD', ARGV[n], now, ARGV[3])
+    redis.call('ZREMRANGEBYRANK', ARGV[n], 0, -{MAX_LISTED + 1})
+    redis.call('PEXPIRE', ARGV[n], string.format('%d', ARGV[1] + 86400000))
+end
+"""
+_LISTED = """
+local found = {}
+for _, id in ipairs(ARGV[5] ~= '' and {ARGV[5]} or redis.call('ZRANGE', ARGV[4], 0, -1)) do
+    local run = redis.call('HMGET', ARGV[3] .. ':{' .. id .. '}:run', 'context', 'updated', 'owner')
+    if run[1] and run[3] == ARGV[6] then found[#found + 1] = {id, run[1], run[2]} end
+end
+return found
+"""
 _APPEND = f"""
 local after, count = tonumber(ARGV[3]), #ARGV - 5
 local state = redis.call('HMGET', KEYS[1], 'length', 'finished')
@@ -99,7 +123,12 @@ if state[2] or tonumber(state[1]) ~= after or redis.call('XLEN', KEYS[2]) ~= aft
 end
 for n = 1, count do redis.call('XADD', KEYS[2], '0-' .. (after + n), 'chunk', ARGV[5 + n]) end
 redis.call('HSET', KEYS[1], 'length', after + count, 'summary', ARGV[4])
-if ARGV[5] == '1' then redis.call('HSET', KEYS[1], 'finished', 1) end
+if ARGV[5] == '1' then
+    redis.call('HSET', KEYS[1], 'finished', 1)
+    if redis.call('HEXISTS', KEYS[1], 'context') == 1 then
+        redis.call('HSET', KEYS[1], 'updated', {_NOW})
+    end
+end
 {_TOUCH}
 return 1
 """
@@ -234,6 +263,18 @@ class _RedisLogs(RunLogs):
     async def inbox(self, run_id: str, after: int, settled: int, closes: bool) -> dict[int, str]:
         first, *messages = await self._run(_INBOX, [run_id], after, settled, int(closes))
         return dict(enumerate(messages, first))
+
+    async def enlist(self, run_id: str, context: str, lists: Sequence[str]) -> None:
+        await self._run(_ENLIST, [run_id], run_id, context, *map(self._list_key, lists))
+
+    async def listed(self, name: str, run_id: str | None, owner: str) -> list[Listed]:
+        found = await self._run(
+            _LISTED, [], self._prefix, self._list_key(name), run_id or "", owner
+        )
+        return [Listed(id, context, float(updated)) for id, context, updated in found]
+
+    def _list_key(self, name: str) -> str:
+        return f"{self._prefix}:list:{name}"
 
     async def delete(self, run_id: str) -> None:
         await self._run("redis.call('DEL', unpack(KEYS))", [run_id])

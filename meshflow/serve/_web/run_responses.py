@@ -21,32 +21,28 @@ def run_header(run_id: str) -> dict[str, str]:
     return {"X-Run-Id": run_id}
 
 
-class Attached(LiveResponse):
-    """Streams `preamble` and then a run, which ends if the client leaves."""
+class Relayed(LiveResponse):
+    """Streams what `produce` writes of a run, and awaits `leave` as soon as the client has gone."""
 
     def __init__(
-        self, runner: Runner, render: Render, headers: Mapping[str, str], preamble: str
+        self,
+        produce: Callable[[Write], Awaitable[None]],
+        leave: Callable[[], Awaitable[None]],
+        headers: Mapping[str, str],
     ) -> None:
-        super().__init__({**run_header(runner.id), **headers})
-        self._preamble = preamble
-        self._runner = runner
-        self._render = render
+        super().__init__(headers)
+        self._relay = produce
+        self._leave = leave
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            await self._runner.leave()
+            await self._leave()
 
     async def _produce(self, write: Write) -> None:
-        async def deliver(events: list[RunEvent]) -> None:
-            if text := "".join(map(self._render, events)):  # or it would put off the heartbeat
-                await write(text)
-
         async def relay() -> None:
-            if self._preamble:
-                await write(self._preamble)
-            await self._runner.relay(deliver)
+            await self._relay(write)
             tasks.cancel_scope.cancel()
 
         async with TaskGroup() as tasks:
@@ -59,7 +55,29 @@ class Attached(LiveResponse):
         try:
             await anyio.sleep_forever()
         finally:
-            await self._runner.leave()
+            await self._leave()
+
+
+def writing(render: Render, write: Write) -> Callable[[list[RunEvent]], Awaitable[None]]:
+    async def deliver(events: list[RunEvent]) -> None:
+        if text := "".join(map(render, events)):  # or it would put off the heartbeat
+            await write(text)
+
+    return deliver
+
+
+class Attached(Relayed):
+    """Streams `preamble` and then a run, which ends if the client leaves."""
+
+    def __init__(
+        self, runner: Runner, render: Render, headers: Mapping[str, str], preamble: str
+    ) -> None:
+        async def produce(write: Write) -> None:
+            if preamble:
+                await write(preamble)
+            await runner.relay(writing(render, write))
+
+        super().__init__(produce, runner.leave, {**run_header(runner.id), **headers})
 
 
 class Collected(Response):
