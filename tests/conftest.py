@@ -22,6 +22,9 @@ settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and our subprocesses would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Otherwise a2a-sdk 1.4 warns of its own default as it is imported.
+os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.transports"]
 

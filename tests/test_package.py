@@ -27,6 +27,19 @@ def test_importing_and_building_an_agent_loads_no_client_and_no_extra():
     assert HEAVY & {name.partition(".")[0] for name in json.loads(loaded)} == set()
 
 
+def test_the_protocols_for_other_agents_are_loaded_only_when_they_are_used():
+    loaded = run_python(
+        "import json, sys, meshflow, meshflow.cli, meshflow.serve\n"
+        "from starlette.testclient import TestClient\n"
+        "app = meshflow.serve.App(meshflow.Agent('a', model='openai:m'))\n"
+        "with TestClient(app, 'http://localhost') as http:\n"
+        "    assert {http.post(path).status_code for path in ('/a2a', '/mcp')} == {404}\n"
+        "print(json.dumps(list(sys.modules)))"
+    )
+    parts = {part for name in json.loads(loaded) for part in name.split(".")}
+    assert "serve" in parts and not parts & {"a2a", "mcp", "remote", "watching", "progress"}
+
+
 def test_it_works_without_trio():
     with Server(answer("Hi")) as server:
         printed = run_python(

@@ -54,6 +54,17 @@ def require_shallow(what: str, data: object) -> None:
     raise ValueError(f"{what} is nested more than {MAX_NESTING} levels deep")
 
 
+def with_integers(data: Any) -> Any:
+    """Returns JSON `data` with 7 for 7.0. Protobuf, and so A2A, has only one kind of number."""
+    if isinstance(data, dict):
+        return {key: with_integers(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(with_integers, data))
+    return (
+        int(data) if isinstance(data, float) and data.is_integer() and abs(data) < 2**53 else data
+    )
+
+
 def read_ahead(value: object) -> object:
     """If `value` is an iterator, do its work now, as far as `to_json` would."""
     if isinstance(value, Iterator):

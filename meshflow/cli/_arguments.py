@@ -15,6 +15,7 @@ from meshflow._util import checks
 from meshflow._util.extras import missing_extra
 from meshflow.cli import _demo, _runs, _threads
 from meshflow.cli._journal import VARIABLE
+from meshflow.cli._mcp import mcp
 from meshflow.cli._run import run
 from meshflow.cli._serve import DEV_JOURNAL, dev, serve, worker
 from meshflow.cli._terminal import printable
@@ -41,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_dev(commands.add_parser("dev", help=summary, description=summary, allow_abbrev=False))
     summary = "serve a node over HTTP, with a page to try it"
     _add_serve(commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False))
+    summary = "serve a node as a tool to the MCP host that starts this, on stdin and stdout"
+    _add_mcp(commands.add_parser("mcp", help=summary, description=summary, allow_abbrev=False))
     summary = "run the background runs that `serve --temporal` has queued"
     _add_worker(
         commands.add_parser("worker", help=summary, description=summary, allow_abbrev=False)
@@ -224,6 +227,15 @@ def _add_dev(parser: argparse.ArgumentParser) -> None:
     _add_backend(parser)
 
 
+def _add_mcp(parser: argparse.ArgumentParser) -> None:
+    unused = {"redis": None, "temporal": None, "task_queue": None, "fast": False}
+    parser.set_defaults(command=mcp, enable=["mcp"], **unused)
+    _add_target(parser)
+    parser.add_argument("--journal", metavar="FILE", help="save the runs in this SQLite file")
+    parser.add_argument("--debug", action="store_true", help="show the host the text of exceptions")
+    _add_backend(parser)
+
+
 def _add_port(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=_port, default=8000, help="0 picks a free one (default: 8000)"
@@ -276,7 +288,7 @@ def _add_app(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="also serve threads, messages or retry; give it once for each",
+        help="also serve threads, messages, retry, a2a or mcp; give it once for each",
     )
     parser.add_argument(
         "--journal",

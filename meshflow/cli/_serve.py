@@ -39,7 +39,7 @@ def serve(arguments: argparse.Namespace) -> int:
 
 
 def dev(arguments: argparse.Namespace) -> int:
-    return _serve_on("127.0.0.1", arguments, dev_journal=DEV_JOURNAL, debug=True)
+    return _serve_on("127.0.0.1", arguments, dev_journal=DEV_JOURNAL, is_local=True, debug=True)
 
 
 def _serve_on(host: str, arguments: argparse.Namespace, **flags: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,11 +31,16 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 @contextmanager
 def served_app(
-    arguments: argparse.Namespace, dev_journal: str | None = None, **changes: Any
+    arguments: argparse.Namespace,
+    dev_journal: str | None = None,
+    *,
+    is_local: bool = False,
+    **changes: Any,
 ) -> Iterator[App]:
     """`changes` are settings of the App, each of which is ignored if it is not set.
 
     With `dev_journal`, everything is enabled, and that is the journal unless another is given.
+    If it `is_local`, its one user may answer, unless the App has its own `may_answer`.
     """
     with ExitStack() as stack:
         try:
@@ -54,7 +60,10 @@ def served_app(
             if dev_journal is None:
                 changes["enable"] = [*config_of(app).enable, *arguments.enable]
             else:
-                changes |= {"enable": FEATURES, "owners_may_answer": not config_of(app).may_answer}
+                has_mcp = importlib.util.find_spec("mcp") is not None
+                changes["enable"] = [name for name in FEATURES if name != "mcp" or has_mcp]
+            if is_local:
+                changes["owners_may_answer"] = not config_of(app).may_answer
             needs_journal = (changes["queue"] or dev_journal) and config_of(app).journal is None
             if arguments.journal is not None or needs_journal:
                 location = dev_journal if arguments.journal is None else arguments.journal

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, TextIO
 
 import attrs
 from starlette.applications import Starlette
@@ -41,7 +41,11 @@ from meshflow.serve._web.response import json_response
 from meshflow.serve._web.run_responses import Following
 from meshflow.serve._web.uploads import Uploads
 
+if TYPE_CHECKING:
+    from meshflow.serve._frontends.mcp.http import McpOverHttp
+
 FRONT_ENDS: tuple[type[FrontEnd], ...] = (Chunks, AgUi, Vercel, ChatCompletions)
+CARD = "/.well-known/agent-card.json"
 
 
 class App:
@@ -63,8 +67,8 @@ class App:
         may_answer: Given a request, the run's owner and a waiting call, returns `True` if that
             request may give the verdict. Without it nobody may.
         queue: A `TemporalQueue`, whose workers then run the background runs.
-        enable: What else is served: `threads`, `messages` or `retry`. All but `messages` need a
-            journal.
+        enable: What else is served: `threads`, `messages`, `retry`, `a2a` or `mcp`. `threads`
+            and `retry` need a journal.
         debug: Show clients the text of exceptions, and the steps of their runs.
         fast: As for `Connections`, which the App opens for its runs to share.
     """
@@ -108,6 +112,7 @@ class App:
             fast=fast,
         )
         self._current: Runs | None = None
+        self._mcp: McpOverHttp | None = None
         self._uploads = Uploads()
         self._created = int(time.time())
         self._starlette = Starlette(
@@ -124,6 +129,9 @@ class App:
                 Route("/threads", self._get_threads, methods=["GET"]),
                 Route("/threads/{id:path}", self._on_thread, methods=["GET", "PATCH", "DELETE"]),
                 Route("/vercel/{id:path}/stream", self._get_open_turn, methods=["GET"]),
+                Route("/a2a", self._post_a2a, methods=["POST"]),
+                *(Route(f"{at}{CARD}", self._get_card, methods=["GET"]) for at in ("", "/a2a")),
+                Route("/mcp", self._post_mcp, methods=["POST"]),
                 Route("/node", self._get_node, methods=["GET"]),
                 Route("/v1/models", self._get_models, methods=["GET"]),
                 Route("/", page.index, methods=["GET"]),
@@ -148,12 +156,18 @@ class App:
         """The task group that the runs belong to. Leaving it stops them, or suspends them."""
         if self._current is not None:
             raise RuntimeError("this App's lifespan has been entered already")
-        self._config.check_models()
+        config = self._config
+        mcp: AbstractAsyncContextManager[McpOverHttp | None] = nullcontext()
+        config.check_models()
+        if "mcp" in config.enable:
+            from meshflow.serve._frontends.mcp.http import open_mcp
+
+            mcp = open_mcp(config)
         try:
-            async with self._config.connections, open_runs(self._config) as self._current:
+            async with config.connections, open_runs(config) as self._current, mcp as self._mcp:
                 yield
         finally:
-            self._current = None
+            self._current = self._mcp = None
 
     @property
     def _runs(self) -> Runs:
@@ -196,6 +210,39 @@ class App:
             has_threads="threads" in config.enable,
             thread=thread,
         )
+
+    # Routes for other agents. Each protocol is imported only if it is enabled.
+
+    async def _post_a2a(self, request: Request) -> Response:
+        await self._require(request, "a2a")
+        from meshflow.serve._frontends.a2a import A2A, methods
+
+        try:
+            handler, body = await self._read(request, A2A)
+        except REFUSALS as error:
+            return A2A.refusal(as_http(error))
+        return await methods.respond(handler, body)
+
+    async def _get_card(self, request: Request) -> Response:
+        await self._caller(request, "a2a")
+        from meshflow.serve._frontends.a2a import A2A, card
+
+        base = request.url.path.removesuffix(CARD)
+        if request.scope["path"].removeprefix(request.scope.get("root_path", "")) == CARD:
+            base += A2A.path
+        return json_response(card(self._config, str(request.url.replace(path=base, query=""))))
+
+    async def _post_mcp(self, request: Request) -> Response:
+        await self._require(request, "mcp")
+        from meshflow.serve._frontends.mcp import Mcp
+
+        handler, body = await self._read(request, Mcp)
+        assert self._mcp is not None
+        return await self._mcp.respond(handler, body)
+
+    async def _require(self, request: Request, feature: str) -> None:
+        if feature not in self._config.enable:
+            await self._caller(request, feature)  # so that a stranger learns nothing of the App
 
     # Routes for the owner of a thread
 
@@ -307,3 +354,14 @@ async def work(app: App, until: Callable[[], Awaitable[object]]) -> None:
     """Run the attempts that the App's queue hands out, until `until` returns."""
     async with app.lifespan():
         await app._runs.dispatcher.work(until)
+
+
+async def serve_mcp(app: App, stdout: TextIO) -> None:
+    """Speak MCP on stdin and `stdout` until stdin ends, within the App's lifespan."""
+    from meshflow.serve._frontends.mcp import Mcp, stdio
+
+    async def new_handler(request: Request) -> Handler:
+        owner, settings = await app._config.settings_for(request)
+        return Handler(app._config, app._runs, request, owner, settings, app._front_end(Mcp))
+
+    await stdio.serve(app._config, new_handler, stdout)

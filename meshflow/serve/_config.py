@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import ipaddress
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
@@ -24,9 +25,10 @@ from meshflow._runs.replica import ServiceConfig
 from meshflow._runs.store import Store
 from meshflow._util import checks
 from meshflow._util.awaitables import settled
+from meshflow._util.extras import missing_extra
 from meshflow.models._names import check_default_model
 
-FEATURES = ("threads", "messages", "retry")
+FEATURES = ("threads", "messages", "retry", "a2a", "mcp")
 
 
 class RunSettings(RunOptions, total=False):
@@ -101,8 +103,10 @@ class Config(ServiceConfig):
             checks.instance("journal", self.journal, Journal)
         if self.queue is not None:
             checks.instance("queue", self.queue, RunQueue)  # type: ignore[type-abstract]
-        for name in sorted(self.enable - {"messages"}) if self.journal is None else ():
+        for name in sorted(self.enable & {"threads", "retry"}) if self.journal is None else ():
             raise ValueError(f"an App that enables {name} needs a journal=")
+        if "mcp" in self.enable and importlib.util.find_spec("mcp") is None:
+            raise ModuleNotFoundError(missing_extra("mcp", "mcp"), name="mcp")
         if self.can_pause or self.queue is not None:
             self._check_durability()
 

@@ -114,3 +114,18 @@ def store(haste, monkeypatch):
     monkeypatch.setattr(timings, "line", 0.02)
     monkeypatch.setattr(timings, "suspend", 0.01)
     return Store()
+
+
+@pytest.fixture
+def where():
+    """Unless the test runs on each of the set-ups in `tests.serve.peers`."""
+    return "memory"
+
+
+@pytest.fixture
+def cluster(request, where, anyio_backend, stack, storage, tmp_path, store):
+    """Its servers are on the same backend as the test."""
+    from tests.serve.peers import Cluster
+
+    server = "uvicorn" if anyio_backend == "asyncio" else "hypercorn"
+    return Cluster(request, where, server, stack, storage, tmp_path)
