@@ -1,4 +1,4 @@
-"""What `meshflow serve` costs, against the first release: `python -m benchmarks.serving`.
+"""What `meshflow serve` costs, for each protocol and release: `python -m benchmarks.serving`.
 
 It needs the `test` extra, aiohttp, redis-server and the repository's history. Linux only.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
@@ -76,13 +77,25 @@ def new_session(address):
     return aiohttp.ClientSession(address, connector=aiohttp.TCPConnector(limit=0))
 
 
-async def paced(pid, address, counts):
+def over_runs(task):
+    return "/runs", {"task": task}, lambda line: b'"kind":"token"' in line
+
+
+def over_a2a(task):
+    message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": [{"text": task}]}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage"}
+    body = call | {"params": {"message": message}}
+    return "/a2a", body, lambda line: b"artifactUpdate" in line and b"lastChunk" not in line
+
+
+async def paced(pid, address, counts, protocol=over_runs):
     """Microseconds of CPU for a token."""
 
     async def read(number):
-        async with session.post("/runs", json={"task": str(number)}) as response:
+        path, body, is_token = protocol(str(number))
+        async with session.post(path, json=body, headers={"A2A-Version": "1.0"}) as response:
             async for line in response.content:
-                if b'"kind":"token"' in line:
+                if is_token(line):
                     counts[number] += 1
         assert counts[number] == TOKENS
 
@@ -145,6 +158,26 @@ def compare_paced(old, folder, backend, counts):
     return report("The same with --fast", backend, [(a, c) for a, _, c in rounds], 0.7)
 
 
+def compare_a2a(folder, backend, counts):
+    """Both protocols are measured in one process, turn about."""
+    results = []
+    with Redis(folder) as redis:
+        for title, flags in [
+            ("--fast", ["--fast"]),
+            ("a journal", ["--fast", "--journal", f"{backend}.db"]),
+            ("Redis", ["--fast", "--redis", redis.url]),
+        ]:
+            with serving(ROOT, folder, "paced", backend, "--enable", "a2a", *flags) as served:
+                rounds = [
+                    [asyncio.run(paced(*served, counts, each)) for each in (over_a2a, over_runs)]
+                    for _ in range(4)
+                ]
+            results.append(
+                report(f"Microseconds for a token, with {title}", backend, rounds[1:], 1.3)
+            )
+    return all(results)
+
+
 def compare_silent(old, folder, backend):
     shares = []
     for source in (ROOT, old):
@@ -178,6 +211,8 @@ def main():
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         (folder / "nodes.py").write_text(NODES)
         os.environ["BENCH_URL"] = f"{model}/{TOKENS}/{RATE}/v1"
+        print(f"{'':<57}{'/a2a':>8}{'/runs':>9}  ratio  limit")
+        results += (compare_a2a(folder, backend, counts) for backend in ("asyncio", "trio"))
         print(f"{'':<57}{'now':>8}{FIRST_RELEASE:>9}  ratio  limit")
         for backend in ("asyncio", "trio"):
             results.append(compare_paced(old, folder, backend, counts))
