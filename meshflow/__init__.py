@@ -1,5 +1,7 @@
 """Stream teams of LLM agents on asyncio or trio. However you leave a stream, everything stops."""
 
+import typing as _typing
+
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.citations import Citation
 from meshflow._data.errors import (
@@ -37,6 +39,9 @@ from meshflow._util.exports import export_all as _export_all
 from meshflow.tools._context import ToolContext
 from meshflow.tools._function import tool
 
+if _typing.TYPE_CHECKING:
+    from meshflow._nodes.remote.agent import RemoteAgent
+
 __all__ = [
     "Agent",
     "AgentContext",
@@ -60,6 +65,7 @@ __all__ = [
     "ModelError",
     "Node",
     "OutputError",
+    "RemoteAgent",
     "Result",
     "RunEnded",
     "RunOptions",
@@ -79,3 +85,15 @@ __all__ = [
 
 _export_all(__name__)
 _register_aliases()
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        """`RemoteAgent` is imported on first use, since it loads an HTTP client."""
+        if name != "RemoteAgent":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from meshflow._nodes.remote.agent import RemoteAgent
+        from meshflow._util.exports import export
+
+        export(__name__, globals().setdefault(name, RemoteAgent))
+        return RemoteAgent

@@ -14,8 +14,8 @@ PUBLIC = {
     "meshflow": """
         Agent AgentContext Approve Blocked Budget BudgetExceeded ChatMessage Citation ClientTools
         Connections Crew Deny File Flow FlowContext GroupChat GroupChatManager MeshflowError Message
-        ModelError Node OutputError Result RunEnded RunOptions RunTimeout Stream StreamChunk Task
-        Team ToolCall ToolContext ToolError Toolset Usage WebSearch tool
+        ModelError Node OutputError RemoteAgent Result RunEnded RunOptions RunTimeout Stream
+        StreamChunk Task Team ToolCall ToolContext ToolError Toolset Usage WebSearch tool
     """,
     "meshflow.models": """
         AnthropicMessages Emit Fallback Gemini LocalModel Model OpenAIChat OpenAIResponses Price

@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from socket import socket
+from typing import Any
 
 import anyio
 import httpx2
@@ -44,7 +45,10 @@ class Httpx2Connection:
     connection whose request was cancelled just as it was established.
     """
 
-    def __init__(self, proxy: Proxy | None, client: httpx2.AsyncClient | None = None) -> None:
+    def __init__(
+        self, proxy: Proxy | None, client: httpx2.AsyncClient | None = None, **sending: Any
+    ) -> None:
+        self._sending = sending
         self._proxy = proxy
         self._client = client
         self._is_users = client is not None
@@ -56,7 +60,7 @@ class Httpx2Connection:
             self._client = await new_client(self._proxy, needs_tls=request.url.scheme == "https")
         try:
             with Setting(current_url, request.url):
-                response = await self._client.send(request, stream=True)
+                response = await self._client.send(request, stream=True, **self._sending)
         except RuntimeError as error:
             if self._is_users and (self._client.is_closed or _OTHER_LOOP.search(str(error))):
                 raise ModelError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable
-from typing import Self
+from typing import Any, Self
 
 import anyio
 import anyio.lowlevel
@@ -20,11 +20,17 @@ SLICE_BYTES = 16 * 1024
 class Exchange:
     """One request, on a connection from a pool or on the user's own client.
 
-    With `reuse=False`, it takes none of the pool's idle connections.
+    With `reuse=False`, it takes none of the pool's idle connections. `sending` has keywords for the
+    `send` of the user's client.
     """
 
     def __init__(
-        self, source: Pool | httpx2.AsyncClient, proxy: Proxy | None, *, reuse: bool = True
+        self,
+        source: Pool | httpx2.AsyncClient,
+        proxy: Proxy | None,
+        *,
+        reuse: bool = True,
+        **sending: Any,
     ) -> None:
         self.response: httpx2.Response | None = None
         self.was_stale = False
@@ -32,6 +38,7 @@ class Exchange:
         self.proxy = proxy
         self._source = source
         self._reuse = reuse
+        self._sending = sending
         self._route: Hashable = None
         self._connection: Connection | None = None
         self._decoded: AsyncGenerator[bytes] | None = None
@@ -65,7 +72,7 @@ class Exchange:
 
     def _new_connection(self) -> Connection:
         if not isinstance(self._source, Pool):
-            return Httpx2Connection(None, self._source)
+            return Httpx2Connection(None, self._source, **self._sending)
         if self._source.fast and self.proxy is None:
             from meshflow._http.by_httptools import HttptoolsConnection
 

@@ -166,7 +166,7 @@ class Agent(_Definition[T_co, Needs]):
     def stream(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Stream[str]:
         """This agent's own tokens. If the run fails, the failure that ended it is raised."""
         body = partial(execute_agent, self, Assignment(can_reset=False))
-        return raising(start(self, job_of(options, task=task), options, body=body), _own_token)
+        return raising(start(self, job_of(options, task=task), options, body=body), own_token)
 
     def stream_values(self, task: str, **options: Unpack[RunOptions[Needs]]) -> Stream[Any]:
         """Growing snapshots of the typed reply as JSON data, and last the validated value.
@@ -226,5 +226,5 @@ def check_room_for(agent: Agent[Any], tools: Iterable[Tool]) -> None:
     by_name((*agent._own_tools.values(), *tools))
 
 
-def _own_token(chunk: StreamChunk) -> str | None:
+def own_token(chunk: StreamChunk) -> str | None:
     return chunk.content if chunk.kind == "token" and chunk.node_id == 1 else None

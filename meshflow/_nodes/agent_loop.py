@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
@@ -37,7 +37,7 @@ from meshflow._steps.listener import Dropped, Listener
 from meshflow._steps.model_call import FinalResult, call_model
 from meshflow._steps.pending_call import PendingCall
 from meshflow._steps.reply_writer import ReplyWriter
-from meshflow._steps.settings import NodeContext, model_of
+from meshflow._steps.settings import NodeContext, ProceedWithModel, model_of
 from meshflow._steps.step import Step
 from meshflow._steps.tool_round import ToolRound, refuse_calls
 from meshflow._util import checks
@@ -85,7 +85,7 @@ class AgentLoop:
         self._assignment = assignment
         self._ctx = ctx
         self._node = node
-        self._model = model_of(agent, ctx.settings)
+        self._model = assignment.write or model_of(agent, ctx.settings)
         self._shape = shape_of(assignment.output_type)
         self._middleware: tuple[Any, ...] = (*ctx.settings.middleware, *agent.middleware)
         self._showing = showing_of(ctx.settings.middleware, agent.middleware, self._check)
@@ -168,7 +168,7 @@ class AgentLoop:
         if self._shape is not None:
             schema = self._shape.schema
             system.append(self._shape.instruction)
-        elif schema is not None and not takes_schemas(self._model):
+        elif schema is not None and not takes_schemas(cast(Model, self._model)):
             schema = None
         if conversation := self._assignment.conversation:
             messages = tuple(as_handed_to(agent.name, tools, conversation))
@@ -261,10 +261,14 @@ class AgentLoop:
             tool_choice=opening.tool_choice if self._reply_number == 1 else None,
         )
         step = Step(ctx, self._reply_keys, self._node.parts)
-        source: Model | FinalResult = self._model
+        source: Model | FinalResult | ProceedWithModel
         if self._final_call is not None and self._round is not None:
             text = self._final_call.output
             source = FinalResult(text, self._round.settle_answer, ctx.citations_of(text))
+        elif isinstance(self._model, Model):
+            source = self._model
+        else:
+            source = partial(self._model, self._round.calls if self._round else ())
         if not layers:
             return await call_model(step, source, request, writer)
         context, children = self._open_context(self._reply_keys, new)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import attrs
 
 from meshflow._data.messages import Message
+from meshflow._steps.pending_call import PendingCall
+from meshflow.models._base import Emit, Reply, Request
 from meshflow.tools._base import Tool
+
+Write = Callable[[Sequence[PendingCall], Request, Emit], Awaitable[Reply]]
+"""Writes an agent's next reply. It is given the tool calls of the reply before."""
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +30,8 @@ class Assignment:
     """A description. With one, it sends `task_start` and `task_end` in place of a node's chunks."""
     can_reset: bool = True
     """Whether the reader understands a `reset` of its text."""
+    write: Write | None = None
+    """It takes the place of any model, behind the middleware, and makes no request."""
 
 
 AS_DEFINED = Assignment()

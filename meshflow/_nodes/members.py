@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from meshflow._data.results import Result
-from meshflow._nodes.node import Node, agents_of, check_nestable
+from meshflow._nodes.node import Node, all_agents_of, check_nestable
 from meshflow._steps.settings import NodeContext
 from meshflow._util import checks
 
@@ -29,7 +29,7 @@ def agents_in(nodes: Iterable[Node[Any]]) -> dict[str | int, Any]:
     agents: dict[str | int, Any] = {}
     for node in {id(node): node for node in nodes}.values():
         check_nestable(node)
-        for name, agent in agents_of(node).items():
+        for name, agent in all_agents_of(node).items():
             known = agents.setdefault(name, agent)
             if known is not agent and known != agent:
                 raise ValueError(f"two different agents are named {name!r}")

@@ -124,7 +124,7 @@ def start(
     work, (options, settings) = body or usual, read_keywords(keywords, job)
 
     async def check_prices_first(ctx: NodeContext) -> str | Result[Any]:
-        for agent in node._agents().values():
+        for agent in agents_of(node).values():
             require_prices(model_of(agent, settings))
         return await work(ctx)
 
@@ -156,6 +156,11 @@ def with_values(node: Node[Any], failed: Result[Any], saved: list[Any]) -> Resul
 
 
 def agents_of(node: Node[Any]) -> AgentMap:
+    """Returns those that have a model and tools, and so no remote one."""
+    return {name: agent for name, agent in node._agents().items() if agent._kind() == "agent"}
+
+
+def all_agents_of(node: Node[Any]) -> AgentMap:
     return node._agents()
 
 

@@ -32,7 +32,7 @@ class FinalResult:
     citations: Sequence[Citation] = ()
     """The tool's result has these, if it is a node's answer."""
 
-    async def write(self, request: Request, emit: Emit) -> Reply:
+    async def __call__(self, request: Request, emit: Emit) -> Reply:
         """What stands in for the model."""
         await emit(self.text)
         return Reply(citations=self.citations, cited_text=self.text)
@@ -76,7 +76,7 @@ class _Draft:
 
 async def call_model(
     step: Step,
-    source: Model | FinalResult,
+    source: Model | FinalResult | ProceedWithModel,
     request: Request,
     writer: ReplyWriter,
     middleware: Sequence[ModelLayer] = (),
@@ -84,11 +84,11 @@ async def call_model(
 ) -> Reply:
     """Write one reply. In what is returned, each tool call has an id that is unique in the run.
 
-    `source` is the model to ask, or else a final tool's result, which stands in for the reply.
+    `source` is the model to ask, or else what stands in for it: a final tool's result, or code.
     """
     with step:
-        if middleware or isinstance(source, FinalResult):
-            write = source.write if isinstance(source, FinalResult) else partial(ask, source)
+        if middleware or not isinstance(source, Model):
+            write = partial(ask, source) if isinstance(source, Model) else source
             link = partial(_link, agent_context)
             innermost: ProceedWithModel = partial(
                 _past_middleware, tracing.in_middleware.get(), write

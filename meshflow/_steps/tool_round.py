@@ -65,6 +65,7 @@ class ToolRound:
         is_last: bool,
         showing_above: Showing | None,
     ) -> None:
+        self.calls: list[PendingCall] = []
         self._ctx = ctx
         self._node = node
         self._middleware = middleware
@@ -88,7 +89,7 @@ class ToolRound:
         Returns the first call, by position, that ends the agent's turn.
         """
         ctx = self._ctx
-        pending = [
+        pending = self.calls = [
             PendingCall(
                 call, (*reply_keys, f"call {position}"), tools, self._showing, self._listener
             )

@@ -38,6 +38,16 @@ class Timings:
     idle_connection: float = 30
     """A pool keeps an unused connection this long. A NAT silently forgets one after minutes."""
 
+    # Remote agents
+    remote_silence: float = 120
+    """A remote agent's server may send nothing at all for this long."""
+    remote_stall: float = 900
+    """Its task may go on for this long with no new text or status."""
+    remote_retry: float = 0.25
+    """The first wait before a task is read again. Each later one is twice as long."""
+    remote_stop: float = 3
+    """A stop waits this long to learn a new task's id, and as long again to cancel the task."""
+
     # The journal
     database_outage: float = 5
     """A run waits at least this long for a locked or absent database, however short its lease."""
