@@ -47,6 +47,8 @@ class Say:
     """Amends the run's task."""
 
     message: Message
+    key: str = ""
+    """The run takes only the first of those that have this key."""
 
 
 @attrs.frozen

@@ -88,7 +88,8 @@ class LogTable:
             raise Conflict("the run cannot wait for a verdict")
         for each in inputs:
             if isinstance(each, Say):
-                await stored_inbox.post(self._logs, run_id, each.message, os.urandom(8).hex())
+                post_id = each.key or os.urandom(8).hex()
+                await stored_inbox.post(self._logs, run_id, each.message, post_id)
         if row.has_ended or Stop() not in inputs:
             return row
         if run_id not in self._alive:  # this replica obeys at once, even if the store is full

@@ -39,7 +39,7 @@ class _Log:
     grown: anyio.Event | None = None
     inbox: dict[int, str] | None = None
     """It has the unsettled messages by number, once it has been opened."""
-    posted: int = 0
+    posted: set[str] = attrs.field(factory=set)
     is_inbox_closed: bool = False
     context: str | None = None
     lists: Sequence[str] = ()
@@ -146,11 +146,13 @@ class _MemoryLogs(RunLogs):
     async def post(self, run_id: str, post_id: str, message: str, limit: int) -> Posted:
         if (log := self._touch(run_id)) is None or log.is_inbox_closed:
             return "ended"
+        if post_id in log.posted:
+            return "accepted"
         if log.inbox is None or len(log.inbox) >= limit:
             return "unopened" if log.inbox is None else "full"
         self._make_room(len(message))
-        log.posted += 1
-        log.inbox[log.posted] = message
+        log.posted.add(post_id)
+        log.inbox[len(log.posted)] = message
         self._size, log.size = self._size + len(message), log.size + len(message)
         return "accepted"
 

@@ -108,7 +108,7 @@ class Rows:
                 raise Conflict("the call has its verdict already, or has been withdrawn")
         for position, each in enumerate(inputs):
             if isinstance(each, Say):
-                self._say(tx, row, each.message, f"{post_id}.{position}")
+                self._say(tx, row, each.message, each.key or f"{post_id}.{position}")
         if Stop() not in inputs:
             self.wake(tx, row)
         elif not row.has_ended and (turn := self.turn_of(tx, row)) is not None:

@@ -56,6 +56,7 @@ def job_after(saved: Mapping[str, Any], message: Message) -> Job:
         answer_is_text=saved.get("answer_is_text", False),
         is_chat=saved.get("is_chat", False),
         client_tools=_client_tools(saved),
+        context=saved.get("context"),
         thread=saved["thread"],
         is_background=True,
         takes_messages=True,

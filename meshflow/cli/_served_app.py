@@ -62,7 +62,7 @@ def served_app(
             else:
                 has_mcp = importlib.util.find_spec("mcp") is not None
                 changes["enable"] = [name for name in FEATURES if name != "mcp" or has_mcp]
-            if is_local:
+            if is_local and (config_of(app).prepare_resume or not config_of(app).prepare):
                 changes["owners_may_answer"] = not config_of(app).may_answer
             needs_journal = (changes["queue"] or dev_journal) and config_of(app).journal is None
             if arguments.journal is not None or needs_journal:

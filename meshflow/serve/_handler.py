@@ -122,6 +122,11 @@ class Handler:
             with suppress(Conflict):
                 await self.runs.send(run.row.id, *allowed)
 
+    async def give_attached(self, run: StoredRun, verdicts: Sequence[Answer]) -> Runner | None:
+        """Like `give`. Returns the next attempt's runner, if that ends with this client."""
+        allowed = await self._allowed(run, verdicts, only_pending=True)
+        return await self.runs.send_attached(run, allowed, answer_is_text=False)
+
     async def _answer_in_chat(self, sent: Inputs) -> Response:
         """Give the verdicts. The run's owner also gets what follows from them."""
         if await self._has_old_message(sent):

@@ -51,11 +51,6 @@ settings = {"on_end": on_end}
 app = App(agent, token="t", prepare=lambda request: settings, prepare_resume=lambda *_: settings)
 """
 
-META = {
-    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-    "io.modelcontextprotocol/clientCapabilities": {},
-}
-
 
 @pytest.fixture
 def command(tmp_path, anyio_backend):
@@ -71,13 +66,20 @@ def command(tmp_path, anyio_backend):
     ]
 
 
-def started(command, folder, task):
+def started(command, folder, task, capabilities=()):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = subprocess.Popen(command, cwd=folder, text=True, **pipes)
-    params = {"name": "clerk", "arguments": {"task": task}, "_meta": META}
-    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-    print(json.dumps(call), file=process.stdin, flush=True)
+    call(process := subprocess.Popen(command, cwd=folder, text=True, **pipes), task, capabilities)
     return process
+
+
+def call(process, task, capabilities, **more):
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": dict(capabilities),
+    }
+    params = {"name": "clerk", "arguments": {"task": task}, "_meta": meta, **more}
+    request = {"jsonrpc": "2.0", "id": len(more), "method": "tools/call", "params": params}
+    print(json.dumps(request), file=process.stdin, flush=True)
 
 
 def test_stdout_has_only_the_protocol(command, tmp_path):
@@ -121,3 +123,21 @@ async def test_the_official_client_approves_and_cancels(command, tmp_path, mode)
                 await steering.until((tmp_path / "began").exists)
                 tasks.cancel_scope.cancel()
             await steering.until((tmp_path / "cancelled").exists)
+
+
+@pytest.mark.slow
+def test_an_approved_run_does_not_outlive_a_killed_server(command, tmp_path):
+    team = TEAM.replace("hang, refund]", "tool(hang, needs_approval=True)]")
+    opened = (
+        "from meshflow.durable import Journal\napp = App(agent, journal=Journal('j.db', lease=1),"
+    )
+    (tmp_path / "team.py").write_text(team.replace("app = App(agent,", opened))
+    with started(command("app"), tmp_path, "hang", {"elicitation": {}}) as process:
+        asked = json.loads(process.stdout.readline())["result"]
+        answers = {key: {"action": "accept"} for key in asked["inputRequests"]}
+        call(process, "hang", {}, inputResponses=answers, requestState=asked["requestState"])
+        until((tmp_path / "began").exists)
+        process.kill()
+    with subprocess.Popen(command("app"), cwd=tmp_path, stdin=subprocess.PIPE):
+        until((tmp_path / "failed").exists, 60)
+    assert not (tmp_path / "completed").exists()

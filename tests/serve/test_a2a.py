@@ -22,6 +22,7 @@ from meshflow import Agent, Crew, Flow, Task, Team, ToolCall, tool
 from meshflow.middleware import InputGuard
 from meshflow.models import Reply
 from meshflow.serve import App
+from meshflow.testing import ScriptedModel
 from tests.serve.peers import everywhere, lenient_with_generators, where_runs_pause
 from tests.serve.shop import Play
 from tests.support.steering import until
@@ -417,6 +418,71 @@ async def test_a_message_to_a_task_at_work_steers_it_if_that_is_enabled(cluster,
         await caller.start("and more", task_id=task.id)
         store.is_open = True
         assert text(await caller.once(task, "completed")) == "So: hold on | and more"
+
+
+@where_runs_pause
+async def test_a_repeated_message_is_read_once_and_answers_nothing(cluster, store):
+    calls = ToolCall("look_up", {"order": 1}), ToolCall("refund", {"order": 2})
+    tools = [store.look_up, tool(store.refund, needs_approval=True)]
+    agent = Agent("a", model=(model := ScriptedModel(*calls)), tools=tools)
+    cluster.serve(agent, answers=["ann"], enable=["a2a", "messages"])
+    async with calling(cluster) as caller:
+        task = await caller.start("Go")
+        await store.until_waiting()
+        for _ in range(2):
+            await caller.start("yes", task_id=task.id, message_id="m")
+        store.is_open = True
+        await caller.once(task, "input_required")
+        assert state(await caller.start("yes", task_id=task.id, message_id="m")) == "input_required"
+        for words in ("ok?", "thanks", "yes?"):
+            with pytest.raises(errors.InvalidParamsError, match="say just yes"):
+                await caller.send(words, task_id=task.id)
+    assert [m.content for m in model.requests[-1].messages].count("yes") == 1
+    assert store.effects == ["look_up 1"]
+
+
+@everywhere
+async def test_a_message_that_nobody_reads_is_handed_back(cluster, store):
+    @Flow
+    async def deaf(ctx, task):
+        await store.wait()
+        return task
+
+    async with calling(cluster.serve(deaf, enable=["a2a", "messages"])) as caller:
+        task = await caller.start("first")
+        for _ in range(2):
+            await caller.start("second", task_id=task.id, message_id="m")
+        store.is_open = True
+        about = (await caller.once(task, "completed")).metadata
+        assert list(about["unread"]) == ["second"]
+        assert ("nextTaskId" in about) == (cluster.journal is not None)
+        if "nextTaskId" in about:
+            assert (
+                text(await caller.once(a2a.Task(id=about["nextTaskId"]), "completed")) == "second"
+            )
+
+
+@everywhere
+async def test_a_context_gets_no_task_past_a_guard(cluster, store):
+    async def check(ctx, task):
+        await store.wait()
+        return "bad" not in task
+
+    async with calling(cluster.serve(store.agent(middleware=[InputGuard(check)]))) as caller:
+        task = await caller.start("bad thing")
+        await store.until_waiting()
+        await caller.cancel(task)
+        store.is_open = True
+        assert text(await caller.send("do that", context_id=task.context_id)) == "So: do that"
+
+
+async def test_without_a_journal_no_task_begins_while_its_context_needs_input(cluster, store):
+    async with calling(cluster.serve(store.agent(), answers=["ann"])) as caller:
+        task = await caller.send("refund 7", context_id="c", message_id="m")
+        with pytest.raises(errors.UnsupportedOperationError, match="needs input"):
+            await caller.send("refund 7", context_id="c")
+        again = await caller.start("refund 7", context_id="c", message_id="m")
+    assert (again.id, state(again)) == (task.id, "input_required")
 
 
 async def test_the_protocols_own_errors(cluster):

@@ -98,11 +98,17 @@ class Aliased(pydantic.BaseModel):
 
 @pytest.mark.parametrize(
     ("kind", "reply"),
-    [(City, {"name": "Oslo"}), (list[int], {"value": [1, 2]}), (Aliased, {"fullName": "Ann"})],
-    ids=["object", "list", "aliased"],
+    [
+        (City, {"name": "Oslo"}),
+        (list[int], {"value": [1, 2]}),
+        (Aliased, {"full_name": "Ann"}),
+        (list[Aliased], {"value": [{"full_name": "Ann"}]}),
+    ],
+    ids=["object", "list", "aliased", "list of those"],
 )
 async def test_a_typed_node_gives_a_structured_result(cluster, mode, kind, reply):
-    team = Team([Agent("first", model=Play("Hm")), writer(json.dumps(reply), output_type=kind)])
+    fenced = f"```json\n{json.dumps(reply).replace('full_name', 'fullName')}\n```"
+    team = Team([Agent("first", model=Play("Hm")), writer(fenced, output_type=kind)])
     async with hosting(cluster.serve(team), mode) as client:
         (listed,) = (await client.list_tools()).tools
         result = await client.call_tool(listed.name, {"task": "Go"})
@@ -151,15 +157,17 @@ async def test_a_cancellation_alone_stops_it_from_any_replica_and_only_for_its_o
             assert other.status_code == 202
         assert "the run is cancelled" in response.read().decode()
     assert "used the request's id" in cluster.http.post("/mcp", json=call, headers=headers).text
+    headers["mcp-session-id"] = "another, whose cancellation overtakes its call"
+    cluster.replicas[-1].post("/mcp", json=cancel, headers=headers)
+    assert "has been cancelled" in cluster.http.post("/mcp", json=call, headers=headers).text
+    assert len(store.model.requests) == 1
 
 
 @where_runs_pause
 async def test_each_waiting_call_is_an_elicitation(cluster, mode, store):
     calls = [ToolCall("refund", {"order": order}) for order in range(1, 6)]
     agent = writer(calls[:2], *calls[2:], "Done", tools=[tool(store.refund, needs_approval=True)])
-    person = Person(
-        {}, "decline", {"approve": False, "reason": "too much"}, "cancel", {"approve": True}
-    )
+    person = Person({}, "decline", {"reason": "too much"}, "cancel", {"approve": True})
     async with hosting(cluster.serve(agent, answers=["ann"]), mode, person) as client:
         assert texts(await client.call_tool("writer", {"task": "Go"})) == ["Done"]
     assert len(person.asked) == 5 and len(store.effects) == 2 and store.effects[-1] == "refund 5"
@@ -250,6 +258,13 @@ async def test_an_answer_that_was_cut_short_says_so(cluster, mode):
     ) as client:
         answer, notice = texts(await client.call_tool("writer", {"task": "Go"}))
     assert answer == "Once" and "cut short" in notice
+
+
+async def test_a_partial_answer_says_so(cluster, mode):
+    members = [Agent("a", model=Play("Plan")), writer(RuntimeError())]
+    async with hosting(cluster.serve(Team(members, on_error="continue", name="t")), mode) as client:
+        answer, notice = texts(await client.call_tool("t", {"task": "Go"}))
+    assert answer == "Plan" and "has failed" in notice
 
 
 async def test_the_token_prepare_and_the_limits_hold(cluster, mode):

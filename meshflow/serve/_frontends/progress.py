@@ -1,4 +1,4 @@
-"""What a run is doing and waiting for, in words, for a client that gets only its answer."""
+"""What a client that gets no chunks is told of a run: what it does, asks and has come to."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.citations import is_web_address
 from meshflow._data.notes import as_lines
 from meshflow._journal.rows import Question
 
@@ -42,3 +43,9 @@ def why_unanswered(summary: Mapping[str, Any]) -> str:
 def answer_so_far(summary: Mapping[str, Any]) -> str:
     said = summary["messages"]
     return str(said[-1]["content"]) if said and said[-1].get("interrupted") else ""
+
+
+def links_of(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns those of the answer's citations that a client may make links of."""
+    cited = (each for said in summary["messages"][-1:] for each in said.get("citations", ()))
+    return [each for each in cited if is_web_address(each["url"])]

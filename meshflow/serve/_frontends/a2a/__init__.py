@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from meshflow._data.files import COMMON_IMAGES, PDF, File
-from meshflow._data.verdicts import Approve, Deny, is_assent
+from meshflow._data.verdicts import Deny, is_assent
 from meshflow._engine.job import Job
 from meshflow._journal.encoding import digest
 from meshflow._journal.rows import Question
@@ -49,6 +50,7 @@ _REASONS = {
     422: "INVALID_PARAMS",
 }
 SERVER_ERROR = -32000
+_YES = re.compile(r"(yes|true|approved?)[.!]*", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/")
 
 
@@ -80,6 +82,11 @@ class Said(msgspec.Struct, rename="camel"):
     @property
     def data(self) -> list[Any]:
         return [part.data for part in self.parts if part.data is not None]
+
+    @property
+    def key(self) -> str:
+        """A repeat of the message has the same, and another that only shares its id has not."""
+        return digest(msgspec.to_builtins([self.message_id, self.context_id, self.parts]))
 
     def content(self, *, with_data: bool = True) -> tuple[str, list[File]]:
         content: list[str | File] = []
@@ -152,7 +159,7 @@ class A2A(FrontEnd):
         assert isinstance(body, Said)
         objects = [each for each in body.data if isinstance(each, dict)] * takes_inputs
         text, files = body.content(with_data=not objects)
-        key = digest(msgspec.to_builtins([body.message_id, body.context_id, body.parts]))
+        key = body.key
         self.context = body.context_id or digest([self.node_name, key])
         return Job(
             task=text if text or not objects else None,
@@ -205,7 +212,7 @@ def named_answers(said: Said) -> list[Answer]:
 
 
 def answer_to(question: Question, said: Said) -> Answer:
-    """Only a plain yes approves a call. Any other text is the reason for a denial."""
+    """Only a plain yes approves a call. Words that only seem to agree are refused."""
     text, files = said.content(with_data=False)
     if files:
         raise HTTPException(422, "an answer cannot have files")
@@ -215,7 +222,11 @@ def answer_to(question: Question, said: Said) -> Answer:
         raise HTTPException(422, "an answer must not be blank")
     if question.is_ask:
         return Answer(question.call_id, text)
-    return Answer(question.call_id, text, Approve() if is_assent(text) else Deny(text))
+    if _YES.fullmatch(text.strip()):
+        return Answer(question.call_id, True)
+    if is_assent(text):
+        raise HTTPException(422, "to approve the call, say just yes; to deny it, no or a reason")
+    return Answer(question.call_id, text, Deny(text))
 
 
 def card(config: Config, url: str) -> dict[str, Any]:

@@ -16,13 +16,17 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from meshflow._data.chunks import StreamChunk
+from meshflow._data.marks import is_users, marked
 from meshflow._data.messages import Message
+from meshflow._data.results import FINISHED
 from meshflow._data.sent import sent_message
-from meshflow._journal.encoding import digest
+from meshflow._engine.job import Job
+from meshflow._journal.rows import Question
 from meshflow._journal.served_queries import Listed
-from meshflow._nodes.crew.crew import Crew
+from meshflow._nodes.crew.crew import Crew, inputs_of
 from meshflow._runs.errors import Conflict, UnknownRun, not_enabled
-from meshflow._runs.inputs import Answer, Say, Stop
+from meshflow._runs.ids import keyed_run_id
+from meshflow._runs.inputs import Say, Stop
 from meshflow._runs.log import to_line
 from meshflow._runs.table import StoredRun
 from meshflow._runs.view import RunEvent
@@ -137,7 +141,9 @@ class _Methods:
         try:
             # Whatever ends the wait, the client gets the id of the task, which goes on.
             with scope, suppress(*REFUSALS):
-                if not wishes.return_immediately:
+                if wishes.return_immediately:
+                    run = await self.handler.runs.get(watch.run_id)
+                else:
                     run = await with_background_task(
                         until_left, lambda: watch.until_settled(ignore)
                     )
@@ -152,49 +158,67 @@ class _Methods:
         if said.task_id:
             await self._continue(said)
             return Watch(handler.runs, said.task_id)
-        job = front_end.read(said, takes_inputs=isinstance(handler.config.node, Crew))
+        node = handler.config.node
+        takes_inputs = isinstance(node, Crew) and bool(set(inputs_of(node)) - {"task"})
+        job = front_end.read(said, takes_inputs=takes_inputs)
         if handler.config.journal is not None:
             job = job_with(job, thread=front_end.context)
         elif said.context_id:
-            job = job_with(job, history=await self._history_of(said.context_id))
+            job = job_with(job, history=await self._history_of(said.context_id, job))
         return Watch(handler.runs, *await handler.begin(job))
 
-    async def _history_of(self, context: str) -> list[Message]:
+    async def _history_of(self, context: str, job: Job) -> list[Message]:
         """Without a journal, a context is those of its tasks that the store still has."""
-        runs, said = self.handler.runs, list[Any]()
-        for listed in reversed(await runs.listed(self.handler.owner, context=context)):
-            if (run := await runs.get(listed.id)) is not None:
-                said += run.summary.get("transcript", run.summary["messages"])
-        return [history_message(message, ValueError) for message in said]
+        handler, history = self.handler, list[Message]()
+        own = keyed_run_id(handler.config.node.name, handler.owner, job.key or "")
+        for listed in reversed(await handler.runs.listed(handler.owner, context=context)):
+            if listed.id == own:  # the message is a repeat
+                break
+            if (run := await handler.runs.get(listed.id)) is None:
+                continue
+            if waiting_in(run):  # a new task would not know of that call, and might make it again
+                raise Conflict(f"the task {listed.id} needs input; answer or cancel that first")
+            # No guard need have checked a task that has no answer.
+            is_unanswered = run.summary["status"] not in FINISHED
+            for each in run.summary.get("transcript", run.summary["messages"]):
+                message = history_message(each, ValueError)
+                history.append(marked(message, "unanswered", is_unanswered and is_users(message)))
+        return history
 
     async def _continue(self, said: Said) -> None:
         handler = self.handler
         run, listed = await self._find(said.task_id or "")
         if said.context_id not in (None, listed.context):
             raise HTTPException(422, "`contextId` is not that of the task")
-        if not (answers := a2a.named_answers(said) or await self._bare_answer(run, said)):
-            if run.row.has_ended:
-                raise Conflict("the task has ended; send this with its `contextId` alone")
-            if "messages" not in handler.config.enable:
-                raise Conflict(f"the task is at work, and {not_enabled('messages')}")
+        if answers := a2a.named_answers(said):
+            await handler.give(run, answers)
+        elif (question := await self._question_for(run, said)) is not None:
+            await handler.give(run, [a2a.answer_to(question, said)])
+        elif run.row.has_ended:
+            raise Conflict("the task has ended; send this with its `contextId` alone")
+        elif "messages" not in handler.config.enable:
+            raise Conflict(f"the task is at work, and {not_enabled('messages')}")
+        else:
             with reading("message"):
                 message = sent_message(*said.content())
-            await handler.runs.send(listed.id, Say(message))
-        await handler.give(run, answers)
+            await handler.runs.send(listed.id, Say(message, said.key))
 
-    async def _bare_answer(self, run: StoredRun, said: Said) -> list[Answer]:
-        """It is for the call that the status asks about. A repeat must not answer the next one."""
-        if not run.questions:
-            return []
-        table, key = self.handler.runs.dispatcher.table, f"answer {digest(said.message_id)}"
-        named = split_approval_id(str((said.metadata or {}).get("inReplyTo", "")))[1]
-        call_id = named or (await table.entry(run.row.id, key) or {}).get("call_id")
-        if call_id is None and (waiting := waiting_in(run)):
-            await table.put(run.row.id, key, {"call_id": (call_id := waiting[0].call_id)})
-        asked = (question for question, _ in run.questions if question.call_id == call_id)
-        if not (answers := [a2a.answer_to(question, said) for question in asked]) and named:
-            raise HTTPException(422, "`inReplyTo` must be the id of one of the task's questions")
-        return answers
+    async def _question_for(self, run: StoredRun, said: Said) -> Question | None:
+        """Returns what the status asked when `said` first came, so a repeat answers no other."""
+        if run.table.needs_log:
+            return None
+        table, key = self.handler.runs.dispatcher.table, f"answer {said.key}"
+        asked = {question.call_id: question for question, _ in run.questions}
+        if named := (said.metadata or {}).get("inReplyTo"):
+            if (question := asked.get(split_approval_id(str(named))[1])) is None:
+                raise HTTPException(
+                    422, "`inReplyTo` must be the id of one of the task's questions"
+                )
+            return question
+        if (saved := await table.entry(run.row.id, key)) is None:
+            saved = {"call_id": next((question.call_id for question in waiting_in(run)), "")}
+            await table.put(run.row.id, key, saved)
+        return asked.get(saved["call_id"])
 
     # Streams
 

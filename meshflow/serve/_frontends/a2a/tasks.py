@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from meshflow._data.chunks import StreamChunk, is_between_replies
-from meshflow._data.citations import is_web_address
 from meshflow._data.results import FINISHED
 from meshflow._journal.rows import Question
 from meshflow._runs.log import to_line
@@ -21,6 +20,7 @@ from meshflow._runs.table import StoredRun
 from meshflow._runs.view import RunEvent
 from meshflow.serve._frontends.progress import (
     answer_so_far,
+    links_of,
     progress_of,
     why_unanswered,
     wording_of,
@@ -80,7 +80,7 @@ class Updates:
             task["artifacts"] = [artifact]
         if run is not None and history != 0 and (said := self._history(run.summary)):
             task["history"] = said[-(history or 0) :]
-        return task
+        return task if run is None else task | _left_over(run.summary)
 
     def skip(self, chunks: Iterable[StreamChunk]) -> None:
         """The next snapshot stands for these."""
@@ -122,7 +122,8 @@ class Updates:
             is_sent = artifact["parts"] == [{"text": sent}]
             artifact |= {"parts": [{"text": ""}]} if is_sent else {}
             text = self._event("artifactUpdate", artifact=artifact, append=is_sent, lastChunk=True)
-        return text + self._event("statusUpdate", status=self._status(run, time.time()))
+        status = self._status(run, time.time())
+        return text + self._event("statusUpdate", status=status, **_left_over(run.summary))
 
     def _ends_reply(self, chunk: StreamChunk) -> bool:
         if chunk.kind in ("node_start", "task_start"):
@@ -170,6 +171,13 @@ class Updates:
         return {"messageId": message_id, "role": "ROLE_AGENT", "parts": parts, **self._ids}
 
 
+def _left_over(summary: Mapping[str, Any]) -> Json:
+    """Returns the `metadata` of a task that has not read all its messages."""
+    about: Json = {"unread": [message["content"] for message in summary.get("unread", ())]}
+    about |= {"nextTaskId": summary["next_run"]} if "next_run" in summary else {}
+    return {"metadata": about} if about["unread"] else {}
+
+
 def _artifact(parts: list[Json]) -> Json:
     return {"artifactId": "answer", "parts": parts}
 
@@ -183,7 +191,6 @@ def _answer_in(summary: Mapping[str, Any]) -> Json | None:
         part = {"data": summary["value"], "mediaType": "application/json"}
     about = {"finish_reason": summary["finish_reason"]} if "finish_reason" in summary else {}
     about |= {"partial": True} if summary["status"] == "partial" else {}
-    cited = (each for said in summary["messages"][-1:] for each in said.get("citations", ()))
-    if links := [each for each in cited if is_web_address(each["url"])]:
+    if links := links_of(summary):
         about["citations"] = links
     return _artifact([part]) | ({"metadata": about} if about else {})

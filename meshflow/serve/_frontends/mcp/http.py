@@ -9,7 +9,7 @@ run service. A session's id is only a label, by which a cancellation finds its r
 from __future__ import annotations
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -22,10 +22,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from meshflow._journal.encoding import digest
 from meshflow._journal.rows import Question
-from meshflow._runs.errors import UnknownRun
+from meshflow._runs.errors import Conflict, UnknownRun
 from meshflow._runs.ids import keyed_run_id
 from meshflow._runs.inputs import Stop
 from meshflow._runs.log import to_line
+from meshflow._runs.retries import Listing
 from meshflow._runs.table import StoredRun
 from meshflow._runs.watching import Watch
 from meshflow.serve._config import Config
@@ -67,6 +68,8 @@ class McpOverHttp:
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
                 if (key := _key_of(handler, request_id)) is not None:
                     run_id = keyed_run_id(handler.config.node.name, handler.owner, key)
+                    if await handler.runs.get(run_id) is None:  # its call may be on its way
+                        await _cancellations(handler, key).add("cancelled")
                     with suppress(UnknownRun):
                         await handler.runs.send(run_id, Stop())
             case {"id": str(asked)} if "method" not in body and body.keys() & {"result", "error"}:
@@ -79,6 +82,10 @@ class McpOverHttp:
 def _key_of(handler: Handler, request_id: object) -> str | None:
     session = handler.request.headers.get(SESSION, "").strip()
     return f"mcp {digest([session, str(request_id)])}" if session else None
+
+
+def _cancellations(handler: Handler, key: str) -> Listing:
+    return Listing.under(handler.runs.replica.logs, handler.owner, key)
 
 
 async def _give(handler: Handler, asked: str, given: object) -> None:
@@ -145,6 +152,11 @@ class _CallInSession(Call):
         self.key = _key_of(handler, ctx.request_id)
         self.takes_forms = handler.request.headers.get(SESSION, "").strip().endswith(TAKES_FORMS)
         self._exchange = exchange
+
+    async def start(self, arguments: Mapping[str, Any], tool: types.Tool) -> Watch:
+        if self.key is not None and await _cancellations(self.handler, self.key).items():
+            raise Conflict("the call has been cancelled")
+        return await super().start(arguments, tool)
 
     async def elicit(self, watch: Watch, run: StoredRun, question: Question) -> None:
         form = form_of(question).model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -79,7 +79,7 @@ class Call:
     async def outcome(self, params: types.CallToolRequestParams, tool: types.Tool) -> Outcome:
         handler, paused = self.handler, None
         if params.request_state is None:
-            watch = await self._start(params.arguments or {}, tool)
+            watch = await self.start(params.arguments or {}, tool)
         else:
             paused = await handler.runs.get(params.request_state)
             if paused is None or paused.row.owner != handler.owner or not paused.questions:
@@ -87,18 +87,19 @@ class Call:
             watch = Watch(handler.runs, paused.row.id)
         try:
             if paused is not None:
-                await handler.give(paused, _answers(paused, params.input_responses or {}))
+                await self._give(watch, paused, _answers(paused, params.input_responses or {}))
             while not (run := await watch.until_settled(self._report)).row.has_ended:
                 if (outcome := await self._at_pause(watch, run)) is not None:
                     return outcome
         except BaseException as error:
             if not (isinstance(error, HTTPException | InvalidInput | GeneratorExit)):
                 with anyio.move_on_after(STOP_SECONDS, shield=True), suppress(*REFUSALS):
+                    await watch.leave()
                     await handler.runs.send(watch.run_id, Stop())
             raise
         return result_of(run.summary, tool.output_schema)
 
-    async def _start(self, arguments: Mapping[str, Any], tool: types.Tool) -> Watch:
+    async def start(self, arguments: Mapping[str, Any], tool: types.Tool) -> Watch:
         known = tool.input_schema["properties"]
         if unknown := arguments.keys() - {"task", *known}:
             raise InvalidInput(f"{min(unknown)[:100]!r} is no argument; give {', '.join(known)}")
@@ -108,6 +109,10 @@ class Call:
         if runner is None:
             raise Conflict("this session has used the request's id before")
         return Watch(self.handler.runs, run_id, runner)
+
+    async def _give(self, watch: Watch, run: StoredRun, verdicts: list[Answer]) -> None:
+        with anyio.CancelScope(shield=True):  # an attempt that is reserved must get its runner
+            watch.runner = await self.handler.give_attached(run, verdicts)
 
     async def _report(self, events: list[RunEvent]) -> None:
         for message in filter(None, map(self._render, events)):
@@ -127,7 +132,7 @@ class Call:
             for q in allowed
             if not (q.is_ask or self.takes_forms)
         ]:
-            await self.handler.give(run, denials)
+            await self._give(watch, run, denials)
         elif not (allowed and self.takes_forms):
             return failure(
                 f"The run {run.row.id} is paused, since this client may not or cannot answer what "
@@ -157,7 +162,7 @@ class Call:
             )
         except (MCPError, ValueError):
             result = types.ElicitResult(action="cancel")
-        await self.handler.give(run, [answer_from(question, result)])
+        await self._give(watch, run, [answer_from(question, result)])
 
 
 def _answers(run: StoredRun, responses: Mapping[str, object]) -> list[Answer]:

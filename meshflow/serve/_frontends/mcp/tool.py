@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import jsonschema  # type: ignore[import-untyped]  # the mcp package needs it too
+import pydantic
 from mcp import types
 
-from meshflow._data.citations import is_web_address
 from meshflow._data.messages import Message
 from meshflow._data.notes import as_lines, is_note
 from meshflow._data.results import FINISHED
@@ -22,21 +21,22 @@ from meshflow._nodes.crew.crew import Crew, inputs_of
 from meshflow._nodes.node import Node
 from meshflow._nodes.team import Team
 from meshflow._runs.inputs import Answer
+from meshflow._util.schemas.type_parts import parts_of
 from meshflow._util.surrogates import fix_surrogates
-from meshflow.serve._frontends.progress import answer_so_far, why_unanswered, wording_of
+from meshflow.serve._frontends.progress import answer_so_far, links_of, why_unanswered, wording_of
 from meshflow.tools._base import tool_from
 
 Json = dict[str, Any]
 
 _APPROVAL = {
     "approve": {"type": "boolean", "title": "Approve", "default": True},
-    "reason": {"type": "string", "title": "If not, why?"},
+    "reason": {"type": "string", "title": "A reason to deny it"},
 }
 
 
 def tool_of(node: Node[Any]) -> types.Tool:
     spec = tool_from(node).spec
-    parameters, shape = spec.parameters, shape_of(_output_type(node))
+    parameters = spec.parameters
     if isinstance(node, Crew) and (names := inputs_of(node)):
         properties = {name: {"type": "string"} for name in names}
         parameters = {"type": "object", "properties": properties, "required": names}
@@ -44,8 +44,21 @@ def tool_of(node: Node[Any]) -> types.Tool:
         name=spec.name,
         description=spec.description,
         input_schema=parameters,
-        output_schema=None if shape is None else shape.schema,
+        output_schema=_schema_of(_output_type(node)),
     )
+
+
+def _schema_of(kind: Any) -> Json | None:
+    """pydantic may write a value otherwise than it reads one, as with aliases and serializers."""
+    if (shape := shape_of(kind)) is None:
+        return None
+    if not any(hasattr(part, "__pydantic_serializer__") for part in parts_of(kind)):
+        return shape.schema
+    with suppress(pydantic.PydanticUserError):
+        written = pydantic.create_model("Output", value=(kind, ...)) if shape.is_wrapped else kind
+        schema = pydantic.TypeAdapter(written).json_schema(by_alias=False, mode="serialization")
+        return {"type": "object", **schema}
+    return None
 
 
 def _output_type(node: Node[Any]) -> object:
@@ -65,8 +78,9 @@ def result_of(summary: Mapping[str, Any], schema: Json | None) -> types.CallTool
     texts = [summary["output"]]
     if reason := summary.get("finish_reason"):
         texts.append(f"[This answer is cut short, since its reply ended with {reason!r}]")
-    cited = (each for said in summary["messages"][-1:] for each in said.get("citations", ()))
-    if links := dict.fromkeys(each["url"] for each in cited if is_web_address(each["url"])):
+    if summary["status"] == "partial":
+        texts.append("[A part of the work has failed, so this answer may be incomplete]")
+    if links := dict.fromkeys(each["url"] for each in links_of(summary)):
         texts.append(as_lines(["[Sources]", *links]))
     structured = _structured(summary, schema)
     if schema is not None and structured is None:
@@ -80,8 +94,6 @@ def _structured(summary: Mapping[str, Any], schema: Json | None) -> Json | None:
     forms = [value, {"value": value}]
     if schema is None:
         return next(each for each in forms if isinstance(each, dict)) if value is not None else None
-    with suppress(ValueError):  # a type may write itself otherwise than it reads, as with aliases
-        forms.append(json.loads(summary["output"]))
     return next(filter(jsonschema.Draft202012Validator(schema).is_valid, forms), None)
 
 
@@ -125,6 +137,7 @@ def answer_from(question: Question, result: types.ElicitResult) -> Answer:
     if question.is_ask and is_accepted:
         value = content if _own_schema(question) else content.get("answer", True)
         return Answer(question.call_id, value)
-    if is_accepted and content.get("approve", True) is True:
+    reason = str(content.get("reason") or "").strip()
+    if is_accepted and content.get("approve", True) is True and not reason:
         return Answer(question.call_id, True, Approve())
-    return Answer(question.call_id, False, Deny(str(content.get("reason") or "")))
+    return Answer(question.call_id, False, Deny(reason))
