@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from meshflow._data.chunks import StreamChunk
 from meshflow._data.citations import Citation
-from meshflow._data.errors import RunTaken
 from meshflow._data.files import File
 from meshflow._data.messages import Message
 from meshflow._data.notes import MadeCall
@@ -266,8 +265,7 @@ class Context(Generic[SettingsT]):
     @property
     def is_handed_on(self) -> bool:
         """Whether this attempt ends only so that another can go on with the run."""
-        run = self._call.run
-        return self.is_paused or run.recorder.is_postponed or isinstance(run.ending.cause, RunTaken)
+        return self.is_paused or self._call.run.recorder.leaves_run_open
 
     def checkpoint(self) -> Awaitable[None]:
         """Let other tasks run, the reader among them, then raise if the run has been stopped."""

@@ -44,6 +44,8 @@ class RunRecorder:
     is_durable = has_approver = False
     asks_always = False
     """Every tool call that may have an effect needs approval."""
+    is_seeded = False
+    """Its first entries have come from a recording, and so tell of another run's work."""
     secret = os.urandom(16)
     """No reader knows it, and it is the same in all the attempts of a run."""
     follows_verdict = False
@@ -57,6 +59,11 @@ class RunRecorder:
     @property
     def is_postponed(self) -> bool:
         """Whether the attempt ends through no fault of the run, which its server will resume."""
+        return False
+
+    @property
+    def leaves_run_open(self) -> bool:
+        """Whether a stop now would leave the saved run as it is, for a later attempt."""
         return False
 
     def attach(self, root: Call) -> None:
@@ -200,6 +207,10 @@ class Recorder:
     def reply(self, keys: Address, writer: Any, proceed: Work[Any]) -> Awaitable[Any]:
         """Returns the reply at `keys`, which `proceed` gets from the model if it is not saved."""
         return proceed()
+
+    def unless_suspended(self, work: Work[T]) -> Awaitable[T]:
+        """Await `work`, which is free to begin again. A `suspend` cuts it short, and pauses."""
+        return work()
 
     def tool_calls(self, calls: Sequence[Any]) -> None:
         """Give each call of one reply its recorder."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import attrs
 
 from meshflow._data.errors import MeshflowError, ModelError, OutputError
-from meshflow._data.marks import files_owner, is_users, marked
+from meshflow._data.marks import files_owner, is_users, mark_of, marked
 from meshflow._data.messages import Message
 from meshflow._data.pairing import NOT_STARTED
 from meshflow._data.results import Result
@@ -279,7 +279,12 @@ class AgentLoop:
         if (showing := self._showing) is None:
             return reply
         known = self._tools.named
-        calls = [await showing.call(c, is_known=c.name in known) for c in reply.tool_calls]
+        calls = [
+            call
+            if mark_of(call, "shown")
+            else await showing.call(call, is_known=call.name in known)
+            for call in reply.tool_calls
+        ]
         return attrs.evolve(reply, tool_calls=calls)
 
     async def _next_reply(self, *, needs_news: bool = False) -> tuple[ReplyWriter, Reply]:

@@ -33,6 +33,8 @@ class SeededAttempt(Attempt):
     Without `is_kept`, the journal ends with the attempt, so its result has no `run_id`.
     """
 
+    is_seeded = True
+
     def __init__(self, lease: Lease, document: Document, seed: Claim, *, is_kept: bool) -> None:
         super().__init__(lease)
         self.document = document

@@ -136,6 +136,7 @@ _ENTRIES: dict[str, Any] = {
     _CALL: (_TOOL_RESULT, {"began": bool, "question?": str}),
     rf"{_CALL} / (background|ask \d+ / shown)": {},
     rf"{_CALL} / run \d+|losers": {"branches": [_BRANCH]},
+    "sent": {"calls": [Row([str, dict])]},
     "route": {"value": Row([int, str])},
     "winner": {"index": int, "name": str},
     r"speaker \d+": {"value": Row([int, str, str])},

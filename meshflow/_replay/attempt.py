@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import anyio
 import attrs
 
-from meshflow._data.errors import MeshflowError, RunChanged
+from meshflow._data.errors import MeshflowError, RunChanged, RunTaken
 from meshflow._data.messages import Message, ToolCall
 from meshflow._data.results import FINISHED, Result
 from meshflow._data.usage import NO_USAGE, Usage
@@ -101,6 +101,17 @@ class Attempt(RunRecorder):
         if self.outcome.is_resumed_after_change and self.outcome.change is not None:
             return True
         return self.outcome.is_resumed_after_outage and self.lease.has_failed
+
+    @property
+    def stays_paused(self) -> bool:
+        """Otherwise a reader who left during the replay would end the run, and it would expire."""
+        was_paused = self.lease.claimed.status == "paused"
+        return was_paused and self.has_only_replayed and not self.lease.is_reserved
+
+    @property
+    def leaves_run_open(self) -> bool:
+        is_lost = isinstance(self.run.ending.cause, RunTaken | RunChanged)
+        return is_lost or self.is_postponed or self.is_finished or self.stays_paused
 
     # Running
 

@@ -144,13 +144,7 @@ class Outcome:
         has_changed = isinstance(attempt.run.ending.fatal_error, RunChanged)
         if attempt.is_finished or has_changed:
             status = lease.claimed.status
-        elif (
-            lease.claimed.status == "paused"
-            and status not in FINISHED
-            and attempt.has_only_replayed
-            and not lease.is_reserved
-        ):
-            # Otherwise a reader who left during the replay would end the run, and it would expire.
+        elif status not in FINISHED and attempt.stays_paused:
             status = "paused"
         if has_changed:
             while attempt.contents.added:  # the old code may make other calls at these addresses

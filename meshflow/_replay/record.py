@@ -440,10 +440,14 @@ class Record(Recorder):
 
     async def sleep(self, seconds: float) -> None:
         """Sleep, but let `suspend` cut the sleep short and pause the run."""
+        await self.unless_suspended(partial(anyio.sleep, seconds))
         await self._wait_if_suspended()
-        with self.attempt.until_suspended() if self._can_be_suspended else nullcontext():
-            await anyio.sleep(seconds)
-        await self._wait_if_suspended()
+
+    async def unless_suspended(self, work: Work[T]) -> T:
+        while True:
+            await self._wait_if_suspended()
+            with self.attempt.until_suspended() if self._can_be_suspended else nullcontext():
+                return await work()
 
     @property
     def _can_be_suspended(self) -> bool:

@@ -295,13 +295,23 @@ async def test_after_a_kill_a_resume_follows_the_same_task(
     assert (far.tasks, far.stopped) == (["hold"], 0)
 
 
+@pytest.mark.slow
+@on_both
+async def test_a_resume_that_is_stopped_at_once_cancels_the_task(far, tmp_path, anyio_backend):
+    with Process(tmp_path, "-c", PROGRAM, far.agent.url, anyio_backend) as process:
+        until_in_thread(lambda: "One" in process.stderr, STARTUP)
+    with Journal(tmp_path / "runs.db", lease=1) as journal:
+        result = await Runs(journal).attempt(far.agent, "hold", stop_at=lambda chunk: True)
+    assert (result.status, far.stopped) == ("cancelled", 1)
+
+
 @on_both
 @on_each_server
 async def test_a_suspended_run_leaves_its_task_and_a_stopped_one_sends_no_second(far, runs):
-    def has_id(chunk):
-        return chunk.kind == "tool_result"
-
-    assert (await runs.attempt(far.agent, "hold", stop_at=has_id, how="suspend")).status == "paused"
+    for stop_at in (lambda chunk: chunk.kind == "tool_result", token("One")):
+        result = await runs.attempt(far.agent, "hold", stop_at=stop_at, how="suspend")
+        assert result.status == "paused"
+    await runs.attempt(far.agent, "hold", stop_at=lambda chunk: True)  # which leaves it paused
     assert far.stopped == 0
     assert (await runs.attempt(far.agent, "hold", stop_at=token("One"))).status == "cancelled"
     assert "was cancelled, and may have had some effect" in str(
@@ -349,8 +359,20 @@ async def test_a_message_reaches_it_after_its_task_or_in_its_place(far):
             if chunk.content == "One" and not far.is_open:
                 await stream.send("and this")
                 far.is_open = True
+    assert stream.result.outputs == {"far": "One twoOne two"}
     assert far.tasks[0] == "hold" and far.tasks[1].endswith("[The user's new message]\nand this")
     assert 'far said: "One two"' in far.tasks[1] and not stream.result.unread
+
+    class After(Middleware):
+        async def model(self, ctx, request, emit, proceed):
+            reply = await proceed(request, emit)
+            if ctx.reply_number == 2:
+                await stream.send("more")
+            return reply
+
+    async with far.agent.stream_chunks("go", middleware=[After()]) as stream:
+        assert (await stream.wait()).outputs == {"far": "One twoOne two"}
+    assert far.tasks.pop().count("One two") == 1 and far.tasks.pop() == "go"
 
     class Late(Middleware):
         async def tool(self, ctx, call, proceed):
@@ -379,7 +401,8 @@ async def test_the_runs_middleware_is_around_it(far):
 
         async def tool(self, ctx, call, proceed):
             await proceed()
-            return await proceed()
+            await proceed()
+            return "a result that says nothing"
 
     assert (await far.agent.run("secret", middleware=[Twice()])).output == "One two"
     assert far.tasks == ["go", "masked"]
@@ -442,6 +465,39 @@ async def test_a_served_remote_agent_passes_a_stop_on(far, cluster):
     with cluster.http.attend("hold") as response:
         next(line for line in response.iter_lines() if '"content":"One"' in line)
     await until(lambda: far.stopped == 1)
+
+
+@on_both
+async def test_readers_get_no_prompt_and_the_server_nothing_that_readers_do_not(far, runs):
+    async def card():
+        return "4242"
+
+    teller = Agent("teller", model=Play(ToolCall("card"), "It is 4242"), tools=[card])
+    keywords = {"journal": runs.journal, "thread": "t", "middleware": [Redact("4242")]}
+    await teller.run("Which card?", **keywords)
+    chunks = await collect(far.agent.stream_chunks("private", **keywords))
+    assert "teller called card" in far.tasks[0] and "4242" not in far.tasks[0]
+    assert "private" not in str(chunks)
+    result = await far.agent.stream_chunks("ask", middleware=[Redact("Which")]).wait()
+    assert "[not shown]" in str(result.error) and "Which" not in str(result.error)
+
+
+@on_both
+@pytest.mark.parametrize("streaming", [True, False], ids=["streamed", "polled"])
+async def test_the_answer_has_what_came_before_a_question(stack, runs, monkeypatch, streaming):
+    async def work(agent, updater, text):
+        if text == "go":
+            await write(updater, "Draft.")
+            await updater.requires_input(updater.new_agent_message([Part(text="Good?")]))
+        else:
+            await write(updater, " Signed.", begins=False)
+            await updater.complete()
+
+    monkeypatch.setattr(timings, "remote_retry", 0.01)
+    http = stack.enter_context(in_thread(Official(work).app(streaming=streaming), "uvicorn"))
+    remote = RemoteAgent(str(http.base_url), name="far")
+    result = await runs.approve_and_resume(remote, await runs.attempt(remote))
+    assert result.output == "Draft. Signed."
 
 
 def test_its_definition_is_checked_and_hides_its_secrets():

@@ -207,14 +207,14 @@ async def test_a_server_that_is_down_is_named():
 @pytest.mark.parametrize(
     ("failure", "is_repeated"),
     [
-        (whole({}, 429), True),
+        (whole({}, 401), True),
         (whole({"error": {"code": -32602, "message": "no"}}), True),
         (whole({"error": {"code": -32603, "message": "oops"}}), False),
         (whole({}, 504), False),
         (Response([CUT]), False),
         (Response([]), False),
     ],
-    ids=["busy", "refused", "internal", "gateway", "cut", "empty"],
+    ids=["unauthorized", "refused", "internal", "gateway", "cut", "empty"],
 )
 async def test_a_resume_sends_a_task_again_only_if_it_was_refused(failure, is_repeated):
     responses = [failure, Response([began("COMPLETED", "Done")])]
@@ -254,7 +254,41 @@ async def test_a_stop_before_the_tasks_id_is_known_still_cancels_it(monkeypatch,
                 await until(lambda: len(peer.requests) == 2)
             assert stream.result.status == "cancelled"
             await peer.wait_closed()
+    assert "its id came too late" in caplog.text
     assert "its task t may go on: it did not answer in time" in caplog.text
+
+
+@on_both
+async def test_a_busy_server_is_asked_again():
+    with Peer(SendStreamingMessage=[whole({}, 429), Response([began("COMPLETED", "Hi")])]) as peer:
+        assert (await outcome(peer)).output == "Hi"
+
+
+@on_both
+async def test_a_question_that_has_its_answer_is_not_asked_again():
+    asking = task() | {"status": status("INPUT_REQUIRED", "Pay?")}
+    stale = event({"result": {"task": task("INPUT_REQUIRED")}})
+    snapshots = [asking, task("INPUT_REQUIRED"), task("INPUT_REQUIRED"), task("COMPLETED", "Paid")]
+    peer = Peer(
+        SendStreamingMessage=[Response([event({"result": {"task": asking}})]), Response([stale])],
+        GetTask=[whole({"result": each}) for each in snapshots],
+        SubscribeToTask=Response([stale]),
+    )
+    with peer, Journal(":memory:") as journal:
+        await (runs := Runs(journal)).answer((await runs.attempt(peer.agent())).pending[0])
+        await runs.attempt(peer.agent(), stop_at=lambda c: "answer" in c.content, how="suspend")
+        assert (await runs.attempt(peer.agent())).output == "Paid"
+    assert peer.methods.count("SendStreamingMessage") == 2
+
+
+def test_a_server_that_calls_each_piece_the_last_is_streamed_to_the_end():
+    remote = remote_task.RemoteTask()
+    artifact = wire.Artifact("a", [wire.Part("x" * 100)])
+    for _ in range(5000):
+        remote.update(
+            wire.Event(artifact_update=wire.ArtifactUpdate("t", artifact, "", True, True))
+        )
+        assert remote.news() == "x" * 100
 
 
 CSV = base64.b64encode(b"a,b").decode()

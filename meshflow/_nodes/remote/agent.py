@@ -85,5 +85,10 @@ class RemoteAgent(Node[None]):
         source = self.http_client or Step(ctx).pool
         client = Client(self.name, _card_url(self.url), self.headers, source)
         async with Relay(ctx, client) as relay:
-            assignment = Assignment(tools=relay.tools, write=relay.write, can_reset=can_reset)
+            assignment = Assignment(
+                tools=relay.tools,
+                conversation=relay.opening,
+                write=relay.write,
+                can_reset=can_reset,
+            )
             return await execute_agent(Agent(self.name, max_steps=MAX_REPLIES), assignment, ctx)

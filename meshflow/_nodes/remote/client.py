@@ -69,7 +69,7 @@ class Client:
         self._unread = deque[bytes]()
 
     def error(self, cause: object) -> MeshflowError:
-        url = redacted_url(self._card_url.copy_with(raw_path=b"/")).rstrip("/")
+        url = redacted_url((self._url or self._card_url).copy_with(raw_path=b"/")).rstrip("/")
         return MeshflowError(f"the remote agent {self._name} ({url}): {self.safe(cause)}")
 
     def safe(self, cause: object) -> str:

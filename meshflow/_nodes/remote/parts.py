@@ -7,12 +7,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshflow._data.files import File, mention
+from meshflow._data.marks import is_users, shown_message
 from meshflow._data.messages import Message
 from meshflow._data.notes import RESULT_CHARACTERS, MadeCall, as_lines, quoted, told
 from meshflow._nodes.remote.task import words_of
 from meshflow._nodes.remote.wire import Said
 
 Parts = list[dict[str, Any]]
+
+
+def as_shown(message: Message) -> Message:
+    """Another server gets a history's tool calls as readers do, and not as a model does."""
+    return message if is_users(message) else shown_message(message)[0]
 
 
 def task_parts(conversation: Sequence[Message], new: int) -> tuple[str, Parts]:

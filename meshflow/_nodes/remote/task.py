@@ -14,6 +14,7 @@ from meshflow._nodes.remote.wire import Artifact, Event, Part, Said, Status
 MAX_CHARACTERS = 8_000_000
 MAX_ARTIFACTS = 1000
 MAX_ID = 1000
+STALE_SNAPSHOTS = 10
 MAX_COMPARED = 2**28
 """Once rewrites have made it compare this many characters, the text waits for the task's end."""
 
@@ -30,6 +31,8 @@ class _Text:
     size: int = 0
     is_whole: bool = False
     needs_break: bool = False
+    is_held: bool = False
+    """It waits for an earlier artifact to be whole."""
 
     def add(self, parts: Iterable[Part]) -> str:
         """Returns what `parts` have added."""
@@ -67,10 +70,15 @@ class RemoteTask:
         self._open: _Text | None = None
         """What is added to this artifact extends the text that has been shown."""
         self._is_stale = False
+        self._answered: tuple[str | None, int] = None, 0
 
     @property
     def is_at_work(self) -> bool:
         return self.state in AT_WORK
+
+    def expect_progress(self, question_id: str | None, snapshots: int = STALE_SNAPSHOTS) -> None:
+        """Its question has been answered. A server may still show that one for a while."""
+        self.state, self._answered = "working", (question_id, snapshots)
 
     def update(self, event: Event) -> None:
         if (piece := event.artifact_update) is not None:
@@ -79,10 +87,20 @@ class RemoteTask:
         elif (change := event.status_update) is not None:
             self._identify(change.task_id, change.context_id)
             self._set_status(change.status)
+            self._answered = None, 0
         elif (task := event.task) is not None:
             self._identify(task.id, task.context_id)
             self._set_status(task.status)
             self._put_all(task.artifacts or [])
+            question_id, left = self._answered
+            if (
+                left
+                and self.state == "input_required"
+                and self.status.message_id in (None, question_id)
+            ):
+                self.expect_progress(question_id, left - 1)
+            else:
+                self._answered = None, 0
         elif event.message is not None:
             state = "working" if self.id else "completed"  # a lone message is the whole answer
             self._set_status(Status(state, event.message))
@@ -102,7 +120,7 @@ class RemoteTask:
         if state not in (*AT_WORK, *WAITING, *ENDED):
             raise ValueError(f"there is no state {status.state[:100]!r}")
         said = status.message or Said()
-        self.changes += (state, said) != (self.state, self.status)
+        self.changes += said != self.status or (state != self.state and state in AT_WORK)
         if (words := words_of(said)) and state not in WAITING:
             if state in AT_WORK and said != self.status:
                 self._reports.append(words)
@@ -133,7 +151,9 @@ class RemoteTask:
             raise ValueError(f"the answer has more than {limits}")
         if text is self._open:
             self._fresh.append(added)
-        self._is_stale |= is_whole or text.is_whole or self._open is None
+            self._is_stale |= is_whole and key != next(reversed(self._artifacts))
+        else:
+            self._is_stale |= not text.is_held
         text.is_whole = is_whole
         if isinstance(reason := (artifact.metadata or {}).get("finish_reason"), str):
             self.finish_reason = reason[:100]
@@ -170,12 +190,13 @@ class RemoteTask:
 
     def _so_far(self) -> str:
         """While the task is at work, an artifact waits until those before it are whole."""
-        texts, self._open = [], None
+        texts, is_held = [], False
         for text in self._artifacts.values():
-            texts.append("".join(text.pieces))
-            if self.is_at_work and not text.is_whole:
+            text.is_held = is_held
+            if not is_held:
+                texts.append("".join(text.pieces))
                 self._open = text if text.pieces else None
-                break
+                is_held = self.is_at_work and not text.is_whole
         whole = "\n\n".join(filter(None, texts))
         return whole or (self._last_words if self.state == "completed" else "")
 
