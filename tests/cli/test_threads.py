@@ -102,5 +102,5 @@ def test_dev_serves_everything_to_one_owner_with_a_journal_in_the_folder(tmp_pat
         assert http.answer(run_id, http.once(run_id, "paused")["pending"][0]["call_id"]).is_success
         http.once(run_id, "completed")
         assert [each["owner"] for each in http.get("/threads").json()["threads"]] == ["dev"]
-        assert http.get("/node").json()["enabled"] == ["messages", "retry", "threads"]
+        assert http.get("/node").json()["enabled"] == ["a2a", "mcp", "messages", "retry", "threads"]
     assert (tmp_path / "meshflow.db").exists()
