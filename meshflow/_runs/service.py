@@ -160,6 +160,12 @@ class Runs:
                 return run
         return None
 
+    async def get_own(self, run_id: str, owner: str) -> StoredRun:
+        """Another owner's run is as unknown as one that does not exist."""
+        if (run := await self.get(run_id)) is None or run.row.owner != owner:
+            raise UnknownRun
+        return run
+
     async def list(self, owner: str, message_key: str) -> Sequence[StoredRun]:
         """Returns the runs that have answered one of the owner's messages, and called a tool."""
         run_ids = await Listing.under(self.replica.logs, owner, message_key).items()

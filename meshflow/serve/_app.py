@@ -17,7 +17,6 @@ from starlette.types import Receive, Scope, Send
 from meshflow._journal.journal import Journal
 from meshflow._journal.queue import RunQueue
 from meshflow._nodes.node import Node
-from meshflow._runs import errors
 from meshflow._runs.inputs import Stop
 from meshflow._runs.memory import MemoryStore
 from meshflow._runs.service import Runs, open_runs
@@ -324,10 +323,7 @@ class App:
 
     async def _find(self, request: Request, feature: str | None = None) -> StoredRun:
         owner = await self._caller(request, feature)
-        run = await self._runs.get(request.path_params["id"])
-        if run is None or run.row.owner != owner:
-            raise errors.UnknownRun
-        return run
+        return await self._runs.get_own(request.path_params["id"], owner)
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

@@ -295,6 +295,10 @@ CSV = base64.b64encode(b"a,b").decode()
 ANSWERS = {
     "a lone message": ([event({"result": {"message": {"parts": [{"text": "Hi"}]}}})], "Hi"),
     "only a status": ([began(), became("WORKING", "Hm"), became("COMPLETED", "Hi")], "Hi"),
+    "unpadded": (
+        [piece({"raw": "YT4_Yg", "mediaType": "text/plain"}), became("COMPLETED")],
+        "a>?b",
+    ),
     "no task first": ([piece("Hi"), became("COMPLETED", "That is all")], "Hi"),
     "resent whole": (
         [piece("H", append=False), piece("Hi", append=False), became("COMPLETED")],

@@ -1,4 +1,4 @@
-"""What a client reads of A2A 1.0. Any field may be left out or be null, and others are ignored."""
+"""A2A 1.0 as a client reads it. A server reads a `Part` too. Unknown fields are ignored."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 
 from meshflow._util.json_values import require_shallow, with_integers
+
+_URL_SAFE = str.maketrans("-_", "+/")
 
 
 class _Object(msgspec.Struct, rename="camel"):
@@ -43,6 +45,9 @@ class Part(_Object):
         if self.data is not None:
             require_shallow("a part's data", self.data)
             self.data = with_integers(self.data)
+        if self.raw:  # the protocol's base64 may be URL-safe, and need not be padded
+            digits = "".join(self.raw.split()).translate(_URL_SAFE)
+            self.raw = digits if digits.endswith("=") else digits + "=" * (-len(digits) % 4)
 
 
 class Said(_Object):

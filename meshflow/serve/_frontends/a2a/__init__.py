@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -15,10 +15,12 @@ from meshflow._data.verdicts import Deny, is_assent
 from meshflow._engine.job import Job
 from meshflow._journal.encoding import digest
 from meshflow._journal.rows import Question
+from meshflow._nodes.remote.wire import Part
 from meshflow._runs.inputs import Answer
 from meshflow._runs.view import Render, RunView
 from meshflow._util import checks
-from meshflow._util.json_values import require_shallow, with_integers
+from meshflow._util.json_values import require_shallow
+from meshflow._util.json_values import with_integers as with_integers
 from meshflow.serve._frontends.a2a.tasks import Updates
 from meshflow.serve._frontends.chunks import read_answer
 from meshflow.serve._frontends.front_end import FrontEnd, converted, reading
@@ -50,8 +52,8 @@ _REASONS = {
     422: "INVALID_PARAMS",
 }
 SERVER_ERROR = -32000
+Count = Annotated[int, msgspec.Meta(ge=0)]
 _YES = re.compile(r"(yes|true|approved?)[.!]*", re.IGNORECASE)
-_URL_SAFE = str.maketrans("-_", "+/")
 
 
 class ProtocolError(HTTPException):
@@ -62,18 +64,9 @@ class ProtocolError(HTTPException):
         self.reason = reason
 
 
-class _Part(msgspec.Struct, rename="camel"):
-    text: str | None = None
-    data: Any = None
-    raw: str | None = None
-    url: str | None = None
-    filename: str | None = None
-    media_type: str | None = None
-
-
 class Said(msgspec.Struct, rename="camel"):
     message_id: str
-    parts: list[_Part]
+    parts: list[Part]
     role: str = "ROLE_USER"
     context_id: str | None = None
     task_id: str | None = None
@@ -102,7 +95,7 @@ class Said(msgspec.Struct, rename="camel"):
 class Configuration(msgspec.Struct, rename="camel"):
     accepted_output_modes: list[str] | None = None
     task_push_notification_config: dict[str, Any] | None = None
-    history_length: int | None = None
+    history_length: Count | None = None
     return_immediately: bool | None = None
 
 
@@ -111,13 +104,15 @@ class Sent(msgspec.Struct):
     configuration: Configuration | None = None
 
 
-def _file_in(part: _Part) -> File:
+def _file_in(part: Part) -> File:
     if part.raw is None and part.url is None:
         raise ValueError("a part needs `text`, `data` or `raw`")
-    raw = part.raw and part.raw.translate(_URL_SAFE)
-    if raw and not raw.rstrip().endswith("="):  # the protocol's base64 need not be padded
-        raw += "=" * (-len("".join(raw.split())) % 4)
-    stored = {"url": part.url, "data": raw, "media_type": part.media_type, "name": part.filename}
+    stored = {
+        "url": part.url,
+        "data": part.raw,
+        "media_type": part.media_type,
+        "name": part.filename,
+    }
     return client_file(stored)
 
 
@@ -147,8 +142,6 @@ class A2A(FrontEnd):
             if not 0 < len(said.parts) <= MAX_PARTS:
                 raise ValueError(f"it needs 1 to {MAX_PARTS:,} `parts`")
             require_shallow("its data", said.data)
-            for part in said.parts:
-                part.data = with_integers(part.data)
             said.message_id = checks.identifier("messageId", said.message_id)
             said.task_id = (said.task_id or "").strip()
             said.context_id = context_id(said.context_id)

@@ -34,7 +34,7 @@ from meshflow._runs.watching import Watch
 from meshflow._util.task_group import with_background_task
 from meshflow.serve._frontends import a2a
 from meshflow.serve._frontends.a2a import A2A, ProtocolError, Said
-from meshflow.serve._frontends.a2a.tasks import Json, state_of, waiting_in
+from meshflow.serve._frontends.a2a.tasks import Json, Updates, state_of, waiting_in
 from meshflow.serve._frontends.conversation import split_approval_id
 from meshflow.serve._frontends.front_end import converted, job_with, reading
 from meshflow.serve._handler import Handler
@@ -47,7 +47,6 @@ from meshflow.serve._web.run_responses import Relayed, run_header, writing
 STOP_SECONDS = 15
 """`CancelTask` waits this long for the run to end."""
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 _PUSH_METHODS = re.compile(r"(Create|Get|List|Delete)TaskPushNotificationConfigs?")
 
 
@@ -60,7 +59,7 @@ class _Call(msgspec.Struct):
 
 class _OneTask(msgspec.Struct, rename="camel"):
     id: str
-    history_length: _Count | None = None
+    history_length: a2a.Count | None = None
 
 
 class _Listing(msgspec.Struct, rename="camel"):
@@ -69,7 +68,7 @@ class _Listing(msgspec.Struct, rename="camel"):
     status_timestamp_after: datetime | None = None
     page_size: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None
     page_token: str | None = None
-    history_length: _Count | None = None
+    history_length: a2a.Count | None = None
     include_artifacts: bool | None = None
 
 
@@ -127,8 +126,6 @@ class _Methods:
     async def _send_and_wait(self, params: object) -> Response:
         sent = self.front_end.read_params(params)
         wishes = sent.configuration or a2a.Configuration()
-        if (history := wishes.history_length) is not None and history < 0:
-            raise HTTPException(422, "`historyLength` must not be negative")
         watch, run, scope = await self._send(sent.message), None, anyio.CancelScope()
 
         async def until_left() -> None:
@@ -150,7 +147,7 @@ class _Methods:
         finally:
             await watch.leave()
         updates = self.front_end.updates(watch.run_id)
-        result = {"task": updates.task(run, time.time(), history)}
+        result = {"task": updates.task(run, time.time(), wishes.history_length)}
         return json_response(updates.response(result), 200, run_header(watch.run_id))
 
     async def _send(self, said: Said) -> Watch:
@@ -300,8 +297,7 @@ class _Methods:
     async def _task(
         self, run: StoredRun, listed: Listed, history: int | None, *, has_text: bool = True
     ) -> Json:
-        self.front_end.context = listed.context
-        updates = self.front_end.updates(listed.id)
+        updates = Updates(self.front_end.call_id, listed.id, listed.context)
         if has_text:
             updates.skip(await Watch(self.handler.runs, listed.id).so_far(run))
         task = updates.task(run, listed.updated, history)

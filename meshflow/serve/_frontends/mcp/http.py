@@ -91,8 +91,7 @@ def _cancellations(handler: Handler, key: str) -> Listing:
 async def _give(handler: Handler, asked: str, given: object) -> None:
     """Whatever is not a form's result, such as the client's own error, denies the call."""
     run_id, call_id = split_approval_id(asked)
-    if (run := await handler.runs.get(run_id)) is None or run.row.owner != handler.owner:
-        raise UnknownRun
+    run = await handler.runs.get_own(run_id, handler.owner)
     try:
         result = types.ElicitResult.model_validate(given)
     except ValueError:

@@ -81,8 +81,8 @@ class Call:
         if params.request_state is None:
             watch = await self.start(params.arguments or {}, tool)
         else:
-            paused = await handler.runs.get(params.request_state)
-            if paused is None or paused.row.owner != handler.owner or not paused.questions:
+            paused = await handler.runs.get_own(params.request_state, handler.owner)
+            if not paused.questions:
                 raise UnknownRun
             watch = Watch(handler.runs, paused.row.id)
         try:
