@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from meshflow import Agent, File, Message, ModelError, Team
 from meshflow.models import LocalModel, Request, ToolSpec
 from meshflow.models._local import loading
-from meshflow.models._local.generation import PROMPT_PIECE, Decoder
+from meshflow.models._local.generation import PROMPT_PIECE, Decoder, Generation
 
 torch = pytest.importorskip("torch", reason="LocalModel needs the `local` extra")
 transformers = pytest.importorskip("transformers", reason="LocalModel needs the `local` extra")
@@ -347,3 +348,17 @@ async def test_a_text_model_refuses_an_image(folder):
 async def test_pdfs_and_urls_are_refused_before_loading(file, cause):
     with pytest.raises(ModelError, match=cause):
         await agent("./absent").run("Hi", files=[file])
+
+
+async def test_a_reply_frees_its_cache_though_a_thread_still_refers_to_it(folder, monkeypatch):
+    kept, caches, step = [], [], Generation.step
+
+    def watched(reply):
+        text = step(reply)
+        kept.append(reply)
+        caches.append(weakref.ref(vars(reply)["_cache"]))
+        return text
+
+    monkeypatch.setattr(Generation, "step", watched)
+    await Agent("a", model=LocalModel(str(folder), max_tokens=3)).run("Hi")
+    assert caches and not any(cache() for cache in caches)

@@ -138,6 +138,11 @@ class Generation:
                 self.finish_reason = "length"
         return text if self.finish_reason is None else text + self._decoder.finish()
 
+    def close(self) -> None:
+        """Free its tensors. If a worker thread is doing that as Python exits, torch aborts."""
+        vars(self).pop("_prompt", None)
+        self._cache = None
+
     def _choose(self, logits: Any) -> int:
         recent = list(set(self._recent))
         repeats = logits[recent]

@@ -88,6 +88,7 @@ class LocalModel(Model):
         finally:
             emit.count(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
             await worker.join()
+            reply.close()
         usage = Usage(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
         return Reply(finish_reason=reply.finish_reason, usage=usage)
 
