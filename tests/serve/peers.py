@@ -39,7 +39,7 @@ class Cluster:
     """With Redis it has two replicas, and each request goes to the other than the last."""
 
     def __init__(self, request, where, server, stack, storage, folder):
-        self.ended, self.replicas, self.journal = [], [], None
+        self.ended, self.apps, self.replicas, self.journal = [], [], [], None
         self._request, self._where, self._server = request, where, server
         self._stack, self._storage, self._folder = stack, storage, folder
 
@@ -69,7 +69,7 @@ class Cluster:
             if is_shared:
                 url = self._request.getfixturevalue("shared_redis").url
                 defaults["store"] = RedisStore(url, prefix=prefix)
-            app = App(node, **defaults | options)
+            self.apps.append(app := App(node, **defaults | options))
             self.replicas.append(self._stack.enter_context(in_thread(app, self._server)))
         self.http, self._ports = self.replicas[0], itertools.cycle(self.replicas)
         self.url = str(self.http.base_url).rstrip("/")

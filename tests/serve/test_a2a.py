@@ -7,6 +7,7 @@ import uuid
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 
+import anyio
 import pytest
 from a2a import types as a2a
 from a2a.client import A2ACardResolver, ClientConfig, ClientFactory
@@ -483,6 +484,34 @@ async def test_without_a_journal_no_task_begins_while_its_context_needs_input(cl
             await caller.send("refund 7", context_id="c")
         again = await caller.start("refund 7", context_id="c", message_id="m")
     assert (again.id, state(again)) == (task.id, "input_required")
+
+
+async def test_without_a_journal_a_task_knows_the_calls_of_one_still_at_work(cluster, store):
+    async with calling(cluster.serve(store.agent())) as caller:
+        await caller.start("look_up 7", context_id="c")
+        await store.until_waiting()
+        await caller.send("and now?", context_id="c")
+    assert any('look_up with {"order": 7}' in m.content for m in store.model.requests[-1])
+
+
+@pytest.mark.parametrize("method", ["send", "stream", "subscribe"])
+async def test_a_client_that_is_cancelled_leaves_the_task_and_no_reader(cluster, store, method):
+    async with calling(cluster.serve(store.agent())) as caller:
+
+        async def subscribe(words):
+            async with caller.follow(await caller.start(words)) as events:
+                return [event async for event in events]
+
+        replica = cluster.apps[0]._runs.replica
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(
+                subscribe if method == "subscribe" else getattr(caller, method), "hold"
+            )
+            await until(lambda: store.waiting and (replica.followers or method != "subscribe"))
+            tasks.cancel_scope.cancel()
+        await until(lambda: not replica.followers)
+        store.is_open = True
+        assert (await until(lambda: cluster.ended))[0].output == "So: hold"
 
 
 async def test_the_protocols_own_errors(cluster):

@@ -27,7 +27,7 @@ from meshflow._nodes.crew.crew import Crew, inputs_of
 from meshflow._runs.errors import Conflict, UnknownRun, not_enabled
 from meshflow._runs.ids import keyed_run_id
 from meshflow._runs.inputs import Say, Stop
-from meshflow._runs.log import to_line
+from meshflow._runs.log import notes_in, to_line
 from meshflow._runs.table import StoredRun
 from meshflow._runs.view import RunEvent
 from meshflow._runs.watching import Watch
@@ -175,6 +175,7 @@ class _Methods:
                 continue
             if waiting_in(run):  # a new task would not know of that call, and might make it again
                 raise Conflict(f"the task {listed.id} needs input; answer or cancel that first")
+            history += notes_in(await Watch(handler.runs, listed.id).so_far(run))
             # No guard need have checked a task that has no answer.
             is_unanswered = run.summary["status"] not in FINISHED
             for each in run.summary.get("transcript", run.summary["messages"]):
