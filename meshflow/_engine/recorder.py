@@ -37,6 +37,9 @@ Address: TypeAlias = tuple[str, ...]
 
 Work: TypeAlias = Callable[[], Awaitable[T]]
 
+SENT, SENT_ENDED = "sent", "sent / ended"
+"""These entries have what a remote agent was sent, and that its task needs no cancelling."""
+
 
 class RunRecorder:
     """Records a whole run. The run's result gets `run_id`."""
@@ -52,6 +55,8 @@ class RunRecorder:
     """The attempt resumes a run that had paused for a verdict."""
     while_queued: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
     """A server sets this, to give the run's slot to others while it waits for its thread."""
+    cancel_remote: Callable[[str, Any], Awaitable[None]] | None = None
+    """Given a remote agent's name and its `SENT` entry, this cancels that agent's task."""
 
     def __init__(self, run_id: str | None = None) -> None:
         self.run_id = run_id
@@ -168,6 +173,9 @@ class Recorder:
 
     def put(self, key: str, value: dict[str, Any]) -> None:
         """Save `value` under `key`, no later than the next step."""
+
+    def delete(self, key: str) -> None:
+        """Drop what is saved under `key`, if anything is."""
 
     def decide(self, key: str, choose: Work[T]) -> Awaitable[T]:
         """Await `choose`, unless an earlier attempt made this choice. It must survive JSON."""

@@ -131,7 +131,15 @@ def start(
     in_dollars = settings.budget is not None and settings.budget.cost_usd is not None
     root: Body[Settings] = check_prices_first if in_dollars else work
     recorder = recorder or recorder_of(keywords)
+    if recorder.is_durable:
+        recorder.cancel_remote = partial(_cancel_remote, node)
     return Run(node.name, root, task, job, options, settings, recorder, node._kind())
+
+
+async def _cancel_remote(root: Node[Any], name: str, sent: Any) -> None:
+    from meshflow._nodes.remote.agent import cancel_saved
+
+    await cancel_saved(name, root._agents().get(name), sent)
 
 
 # A public class hides these members from users, so other modules get at them through here.

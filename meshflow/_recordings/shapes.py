@@ -137,6 +137,7 @@ _ENTRIES: dict[str, Any] = {
     rf"{_CALL} / (background|ask \d+ / shown)": {},
     rf"{_CALL} / run \d+|losers": {"branches": [_BRANCH]},
     "sent": {"calls": [Row([str, dict])]},
+    "sent / ended": {},
     "route": {"value": Row([int, str])},
     "winner": {"index": int, "name": str},
     r"speaker \d+": {"value": Row([int, str, str])},

@@ -18,7 +18,7 @@ from meshflow._data.usage import NO_USAGE, Usage
 from meshflow._engine.activity import Activity, current_activity, within
 from meshflow._engine.failures import Unwinding
 from meshflow._engine.inbox import Inbox
-from meshflow._engine.recorder import RunRecorder
+from meshflow._engine.recorder import SENT, SENT_ENDED, RunRecorder
 from meshflow._journal.lease import Lease
 from meshflow._journal.rows import RUN_NODE, Question, outcome_key
 from meshflow._replay.contents import SAVED_AT, Contents
@@ -169,12 +169,24 @@ class Attempt(RunRecorder):
             except BaseException as error:
                 if not isinstance(error, GeneratorExit):
                     self.outcome.retell_if_behind()
+                    await self._cancel_remote_tasks()
                 raise
             finally:
                 self._is_at_work = False
 
         with within(self._activity):
             await with_background_task(self._pause_when_idle, until_done)
+
+    async def _cancel_remote_tasks(self) -> None:
+        """A node cancels its own task. These are of nodes that this attempt has not come to."""
+        contents, cancel = self.contents, self.cancel_remote
+        if cancel is None or self.is_seeded or self.run.ending.is_paused or self.leaves_run_open:
+            return
+        for node in contents.nodes_with(SENT):
+            if contents.get(node, SENT_ENDED) is None:
+                name = contents.get(node, "node")["fingerprint"].get("name", self.run.name)
+                await self.run.loop.undisturbed(partial(cancel, name, contents.get(node, SENT)))
+                contents.put(node, SENT_ENDED, {})
 
     def _continue_from_earlier(self, settings: Settings) -> None:
         """Tell the run of the call ids and the usage in its journal."""

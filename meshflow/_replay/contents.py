@@ -75,6 +75,9 @@ class Contents:
         self._time = round(max(time.time(), self._time + 1e-6), 6)
         return float(self._time)
 
+    def nodes_with(self, key: str) -> list[int]:
+        return [node for node, name in self._entries if name == key]
+
     def call_ids(self) -> Iterator[str]:
         for value in self._entries.values():
             yield from (call["id"] for call in value.get("message", {}).get("tool_calls", ()))

@@ -1,5 +1,8 @@
 """`RemoteAgent` against the official SDK's server and against ours."""
 
+import math
+from functools import partial
+
 import anyio
 import pytest
 from a2a.types import Part
@@ -18,6 +21,7 @@ from meshflow import (
     Team,
     ToolCall,
 )
+from meshflow._nodes.remote.client import Client
 from meshflow._util.timings import timings
 from meshflow.durable import Journal, Recording, RunChanged
 from meshflow.middleware import InputGuard, Middleware, Redact
@@ -171,6 +175,9 @@ def test_every_way_of_leaving_cancels_the_task(far, backend, leave):
                     assert state_of(far, result) == "TASK_STATE_CANCELED"
                 else:
                     assert count < 3
+            for method in (far.agent.stream, far.agent.stream_answer):
+                await leave(partial(method, "hold", on_end=on_end), 1, scoped)
+                assert state_of(far, (await until(lambda: ended)).pop()) == "TASK_STATE_CANCELED"
         await until(lambda: live_tasks() == before)
 
     anyio.run(main, backend=backend)
@@ -302,6 +309,24 @@ async def test_a_resume_that_is_stopped_at_once_cancels_the_task(far, tmp_path, 
         until_in_thread(lambda: "One" in process.stderr, STARTUP)
     with Journal(tmp_path / "runs.db", lease=1) as journal:
         result = await Runs(journal).attempt(far.agent, "hold", stop_at=lambda chunk: True)
+    assert (result.status, far.stopped) == ("cancelled", 1)
+
+
+@pytest.mark.slow
+@on_both
+async def test_a_resume_that_is_stopped_before_the_node_cancels_its_task(
+    far, tmp_path, anyio_backend
+):
+    team = (
+        'far = Team([Agent("a", model=ScriptedModel("Hi")), RemoteAgent(sys.argv[1], name="far")])'
+    )
+    program = PROGRAM.replace('far = RemoteAgent(sys.argv[1], name="far")', team)
+    program = f"from meshflow import *\nfrom meshflow.testing import *\n{program}"
+    with Process(tmp_path, "-c", program, far.agent.url, anyio_backend) as process:
+        until_in_thread(lambda: "content='One'" in process.stderr, STARTUP)
+    with Journal(tmp_path / "runs.db", lease=1) as journal:
+        node = Team([scripted("a"), far.agent])
+        result = await Runs(journal).attempt(node, "hold", stop_at=lambda chunk: True)
     assert (result.status, far.stopped) == ("cancelled", 1)
 
 
@@ -498,6 +523,35 @@ async def test_the_answer_has_what_came_before_a_question(stack, runs, monkeypat
     remote = RemoteAgent(str(http.base_url), name="far")
     result = await runs.approve_and_resume(remote, await runs.attempt(remote))
     assert result.output == "Draft. Signed."
+
+
+@on_both
+@pytest.mark.parametrize("where", ["sqlite"])
+@pytest.mark.parametrize("is_known", [True, False], ids=["a member", "in a flow"])
+async def test_stopping_a_paused_served_run_cancels_its_task(far, cluster, caplog, is_known):
+    @Flow
+    async def hidden(ctx, task):
+        return await ctx.run(far.agent, task)
+
+    http = cluster.serve(Team([far.agent if is_known else hidden]), answers=["ann"]).http
+    run_id = http.once(http.start("ask"), "paused")["id"]
+    http.delete(f"/runs/{run_id}")
+    http.once(run_id, "cancelled")
+    (call,) = (s for s in (await cluster.journal.export(run_id)).steps if s.name == "send_task")
+    state = far.http.status(call.output.split('"')[3])
+    assert (state, "may go on" in caplog.text) == (
+        "cancelled" if is_known else "paused",
+        not is_known,
+    )
+
+
+@on_both
+async def test_a_stop_sends_nothing_about_a_task_that_has_ended(far, runs, monkeypatch):
+    monkeypatch.setattr(Client, "cancel", None)  # which would raise if it were called
+    team = Team([far.agent, Agent("last", model=Play(["Hm", math.inf]))])
+    for stop_at in (token("Hm"), lambda chunk: True, token("Hm")):
+        result = await runs.attempt(team, stop_at=stop_at)
+        assert (result.status, result.error) == ("cancelled", None)
 
 
 def test_its_definition_is_checked_and_hides_its_secrets():

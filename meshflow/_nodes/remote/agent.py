@@ -12,6 +12,7 @@ import httpx2
 from meshflow._data.results import Result
 from meshflow._engine.stream import Stream, raising
 from meshflow._http.headers import checked_headers
+from meshflow._http.pool import Pool
 from meshflow._http.secrets import redacted_url
 from meshflow._http.urls import endpoint
 from meshflow._nodes.agent import Agent, execute_agent, own_token
@@ -20,7 +21,7 @@ from meshflow._nodes.members import check_identity
 from meshflow._nodes.node import AgentMap, Node, start
 from meshflow._nodes.options import RunOptions, job_of
 from meshflow._nodes.remote.client import Client
-from meshflow._nodes.remote.relay import Relay
+from meshflow._nodes.remote.relay import Relay, cancel, logger, saved_tasks
 from meshflow._steps.settings import NodeContext
 from meshflow._steps.step import Step
 from meshflow._util import checks
@@ -82,9 +83,7 @@ class RemoteAgent(Node[None]):
         return {self.name: self}
 
     async def _execute(self, ctx: NodeContext, *, can_reset: bool = True) -> Result[Any]:
-        source = self.http_client or Step(ctx).pool
-        client = Client(self.name, _card_url(self.url), self.headers, source)
-        async with Relay(ctx, client) as relay:
+        async with Relay(ctx, _client_of(self, Step(ctx).pool)) as relay:
             assignment = Assignment(
                 tools=relay.tools,
                 conversation=relay.opening,
@@ -92,3 +91,21 @@ class RemoteAgent(Node[None]):
                 can_reset=can_reset,
             )
             return await execute_agent(Agent(self.name, max_steps=MAX_REPLIES), assignment, ctx)
+
+
+def _client_of(agent: RemoteAgent, pool: Pool) -> Client:
+    return Client(agent.name, _card_url(agent.url), agent.headers, agent.http_client or pool)
+
+
+async def cancel_saved(name: str, agent: object, sent: Mapping[str, Any]) -> None:
+    """Cancel an earlier attempt's task. `agent` is what the run's node has under `name`."""
+    for task in list(saved_tasks(sent).values())[-1:]:
+        if not isinstance(agent, RemoteAgent):
+            cause = "only a Flow's or a tool's own code knows that agent"
+            logger.warning("the task %r of %r may go on, since %s", task.id, name, cause)
+            continue
+        async with Pool() as pool:
+            try:
+                await cancel(client := _client_of(agent, pool), task)
+            finally:
+                await client.close()

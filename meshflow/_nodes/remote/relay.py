@@ -15,7 +15,7 @@ import itertools
 import json
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -25,6 +25,7 @@ import anyio
 from meshflow._data.errors import NobodyToAsk
 from meshflow._data.marks import WITHHELD, with_shown
 from meshflow._data.messages import Message, ToolCall, ToolSpec, call_ids
+from meshflow._engine.recorder import SENT, SENT_ENDED
 from meshflow._nodes.middleware import citation_guards
 from meshflow._nodes.remote.client import Client, Failure
 from meshflow._nodes.remote.following import follow, look_up, read_event, retried
@@ -45,8 +46,6 @@ Outcome = dict[str, Any]
 """A call's result: a `task_id`, a lone `message`, a delivered `answer`, or why it was `refused`."""
 
 SEND_TASK, SEND_ANSWER, FOLLOW_TASK = "send_task", "send_answer", "follow_task"
-SENT = "sent"
-"""This entry has each call's outcome, since middleware may change the results themselves."""
 
 _ENDINGS = {
     "failed": "its task has failed",
@@ -72,15 +71,14 @@ class Relay:
         )
         self._ctx = ctx
         self._client = client
-        self._outcomes: dict[str, Outcome] = dict((ctx.recorder.get(SENT) or {}).get("calls", ()))
-        self._tasks: dict[str, RemoteTask] = {}
+        sent = ctx.recorder.get(SENT) or {"calls": ()}
+        self._outcomes: dict[str, Outcome] = dict(sent["calls"])
+        """They are saved apart from the calls' results, which middleware may change."""
+        self._tasks = {} if ctx.run_recorder.is_seeded else saved_tasks(sent)
         """By the ids of the calls that have sent them."""
-        self._cancellable: RemoteTask | None = None
+        self._cancellable = next(reversed(self._tasks.values()), None)
         self._parts: Parts | None = None
         """The next task, as the middleware has passed it."""
-        for call_id, outcome in self._outcomes.items():
-            if "task_id" in outcome and not ctx.run_recorder.is_seeded:
-                self._cancellable = self._tasks[call_id] = _task_in(outcome)
 
     async def __aenter__(self) -> Self:
         return self
@@ -88,25 +86,16 @@ class Relay:
     async def __aexit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
         if exc_type is GeneratorExit:
             return
-        task, is_stopped = self._cancellable, exc_type is not None and not self._ctx.is_handed_on
+        ctx, task = self._ctx, self._cancellable
+        is_open = ctx.recorder.get(SENT_ENDED) is None
         try:
-            if is_stopped and task is not None and task.id and task.state not in ENDED:
-                await current_loop().undisturbed(partial(self._cancel, task))
+            if is_open and task is not None and not (exc_type and ctx.is_handed_on):
+                if exc_type and task.id and task.state not in ENDED:
+                    await current_loop().undisturbed(partial(cancel, self._client, task))
+                if task.id:
+                    ctx.recorder.put(SENT_ENDED, {})
         finally:
             await self._client.close()
-
-    async def _cancel(self, task: RemoteTask) -> None:
-        cause: object = "it did not answer in time"
-        with anyio.move_on_after(timings.remote_stop):
-            try:
-                return await retried(partial(self._client.cancel, task.id), tries=2)
-            except Failure as failure:
-                cause = failure
-            with suppress(Failure):  # it may have ended just before
-                await look_up(self._client, task)
-        if task.state not in ENDED:
-            logger.warning("%s", self._client.error(f"its task {task.id} may go on: {cause}"))
-        return None
 
     # What has been sent
 
@@ -221,6 +210,7 @@ class Relay:
             else:
                 _, parts = self._compose(conversation)
         task = self._cancellable = self._tasks[call.id] = RemoteTask()
+        ctx.recorder.delete(SENT_ENDED)
         if (refusal := await self._send(task, {"parts": parts})) is not None:
             del self._tasks[call.id]
             return self._save(call, refusal)
@@ -298,6 +288,25 @@ class Relay:
             await anyio.sleep_forever()  # which is cancelled at once
 
         await with_background_task(limit_shield, send)
+
+
+async def cancel(client: Client, task: RemoteTask) -> None:
+    cause: object = "it did not answer in time"
+    with anyio.move_on_after(timings.remote_stop):
+        try:
+            return await retried(partial(client.cancel, task.id), tries=2)
+        except Failure as failure:
+            cause = failure
+        with suppress(Failure):  # it may have ended just before
+            await look_up(client, task)
+    if task.state not in ENDED:
+        logger.warning("%s", client.error(f"its task {task.id} may go on: {cause}"))
+    return None
+
+
+def saved_tasks(sent: Mapping[str, Any]) -> dict[str, RemoteTask]:
+    """Returns those that a `SENT` entry tells of, in order, by the ids of their calls."""
+    return {call: _task_in(outcome) for call, outcome in sent["calls"] if "task_id" in outcome}
 
 
 def _tool(
