@@ -125,9 +125,12 @@ def error_chunk(
     return StreamChunk("error", message, name, task_index, metadata, node_id=node_id)
 
 
-def call_metadata(*, needs_approval: bool, on_client: bool) -> dict[str, Any]:
-    """Returns what a `tool_call` says of whom it waits for."""
-    return {"needs_approval": needs_approval} | ({"on_client": True} if on_client else {})
+def call_metadata(
+    *, needs_approval: bool, on_client: bool, background: bool = False
+) -> dict[str, Any]:
+    """Returns what a `tool_call` says of whom it waits for, and of whether its agent waits."""
+    rare = {"on_client": on_client, "background": background}
+    return {"needs_approval": needs_approval} | {key: True for key in rare if rare[key]}
 
 
 def result_metadata(cause: Cause | None) -> dict[str, Any]:

@@ -61,9 +61,9 @@ class Question:
     def to_dict(self) -> dict[str, Any]:
         """As it is in a `done` chunk."""
         always = {key: getattr(self, key) for key in ("call_id", "tool", "arguments", "node_name")}
-        return always | {
-            k: v for k in ("editable", "edit_error", "on_client") if (v := getattr(self, k))
-        }
+        rare = {key: getattr(self, key) for key in ("editable", "edit_error", "on_client")}
+        rare["is_question"] = self.is_ask and not self.on_client
+        return always | {key: value for key, value in rare.items() if value}
 
     def saved_answer(self, answer: object) -> object:
         """Returns `answer` as the journal keeps it. Raises if this question cannot take it."""

@@ -17,6 +17,7 @@ from meshflow._data.open_nodes import NodeState, OpenNodes
 from meshflow._data.sent import about_message
 from meshflow._data.usage import NO_USAGE
 from meshflow._journal.encoding import dumps
+from meshflow._journal.rows import Question
 from meshflow._replay.playback import Branch, renumbered
 from meshflow._replay.questions import Questions
 from meshflow._replay.saved_run import SavedNode, SavedReply, branches_in, searches_in
@@ -136,11 +137,10 @@ class Retelling:
             self._say(reply, voice, offset)
         asked = {t.key: q for t in reply.tools if (q := self.questions.get((node.number, t.key)))}
         for tool in reply.tools:
-            if (question := asked.get(tool.key)) is not None:
-                on_client = question.on_client
-                self._call(voice, tool.request, needs_approval=not on_client, on_client=on_client)
-            elif not is_quiet:
-                self._call(voice, shown_call(tool.request))
+            question = asked.get(tool.key)
+            if question is not None or not is_quiet:
+                call = shown_call(tool.request) if question is None else tool.request
+                self._call(voice, call, question, is_background=tool.is_started)
         for tool in reply.tools:
             if tool.result is not None:
                 self._play(tool.entry.get("branches", ()), voice, is_quiet)
@@ -178,11 +178,15 @@ class Retelling:
         self,
         voice: StreamChunk,
         call: ToolCall,
+        question: Question | None = None,
         *,
-        needs_approval: bool = False,
-        on_client: bool = False,
+        is_background: bool = False,
     ) -> None:
-        about = call_metadata(needs_approval=needs_approval, on_client=on_client)
+        on_client = question is not None and question.on_client
+        needs_approval = question is not None and not on_client
+        about = call_metadata(
+            needs_approval=needs_approval, on_client=on_client, background=is_background
+        )
         self._send(voice, "tool_call", call.arguments, tool=call.name, call_id=call.id, **about)
 
     def _result(self, voice: StreamChunk, call: ToolCall, text: str, about: dict[str, Any]) -> None:

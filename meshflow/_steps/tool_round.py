@@ -192,7 +192,11 @@ class ToolRound:
         if waits or not self._ctx.is_quiet:
             self._announced.add(call)
             arguments = (call.request if waits else shown_call(call.request)).arguments
-            about = call_metadata(needs_approval=call.needs_approval, on_client=call.is_with_client)
+            about = call_metadata(
+                needs_approval=call.needs_approval,
+                on_client=call.is_with_client,
+                background=call.is_background,
+            )
             self._send(call, "tool_call", arguments, self._is_replayed, **about)
         await self._ctx.pace()
 

@@ -46,6 +46,7 @@ async def test_the_agent_goes_on_and_replies_again_as_each_call_ends():
         ["one"],
     ]
     assert stream.result.output == "Got 2."
+    assert [c.metadata["background"] for c in chunks if c.kind == "tool_call"] == [True, True]
     *_, started, _, result, _ = stream.result.messages[:-2]
     assert (started.role, started.call_id) == ("tool", "two") and "has started" in started.content
     assert (result.role, result.call_id) == ("user", "two")

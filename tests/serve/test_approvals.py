@@ -127,3 +127,17 @@ async def test_an_app_lists_neither_another_nodes_calls_nor_any_without_may_answ
     async with open_desk(clerk(shop), journal=journal) as ann:
         assert (await ann.call("GET", "/approvals")).json["approvals"] == []
     assert [call.thread for call in await journal.waiting("ann")] == [None, "t"]
+
+
+async def test_a_flows_question_is_told_from_a_tool_of_the_same_name(journal, shop):
+    @Flow
+    async def review(ctx, task):
+        await ctx.ask("Go on?")
+
+    ask = tool(shop.refund, name="ask", needs_approval=True)
+    agent = Agent("a", model=Play(ToolCall("ask", {"cents": 1})), tools=[ask])
+    for node, is_question in [(review, True), (agent, None)]:
+        async with open_desk(node, journal=journal) as ann:
+            (pending,) = (await paused(ann, thread=node.name))["pending"]
+            (listed,) = (await ann.call("GET", "/approvals")).json["approvals"]
+        assert pending.get("is_question") == listed.get("is_question") == is_question
