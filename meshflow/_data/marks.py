@@ -54,6 +54,15 @@ def with_mark(opaque: dict[str, Any], name: str, value: object) -> dict[str, Any
     return others | {_OURS: marks} if marks else others
 
 
+def only_marks(opaque: dict[str, Any]) -> dict[str, Any]:
+    """Returns `opaque` without any provider's data."""
+    return {key: each for key, each in opaque.items() if key == _OURS}
+
+
+def changes_what_is_shown(opaque: dict[str, Any]) -> bool:
+    return not {"shown", "shown_files"}.isdisjoint(opaque.get(_OURS, ()))
+
+
 def is_users(message: Message) -> bool:
     return message.role == "user" and not (message.call_id or mark_of(message, "relayed"))
 

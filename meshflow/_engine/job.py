@@ -67,6 +67,8 @@ class Job:
     thread: str | None = attrs.field(default=None, converter=_thread)
     when_busy: str = attrs.field(default="queue", converter=_when_busy)
     replaces: str | None = attrs.field(default=None, converter=_replaces)
+    reused_files: tuple[Mapping[str, Any], ...] = ()
+    """These summaries name files of the turn that it replaces. A server adds those to `files`."""
     message_key: str = ""
     """It names the message that the run answers, if the client may drop the reply for another."""
     drops_reply: bool = False

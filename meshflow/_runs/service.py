@@ -32,6 +32,7 @@ from meshflow._runs.table import RunTable, StoredRun
 from meshflow._util.timings import timings
 
 if TYPE_CHECKING:
+    from meshflow._recordings.document import Document
     from meshflow._runs.dispatcher import Dispatcher
     from meshflow._runs.threads import Threads
 
@@ -77,6 +78,8 @@ class Runs:
         table = self._tables[0 if durable or "threads" in config.enable else -1]
         if not attached and settings.get("timeout") is None:
             settings["timeout"] = config.background_timeout
+        if job.reused_files:
+            job = await self.threads(owner).with_reused_files(job, settings)
         asked, job = job, await self._with_true_history(job, owner)
         job = self._completed(job, settings, attached=attached, durable=durable)
         run_id = new_run_id() if job.key is None else keyed_run_id(config.node.name, owner, job.key)
@@ -124,18 +127,31 @@ class Runs:
 
     async def steps(self, run: StoredRun) -> dict[str, Any]:
         """Returns the run's status, error and steps, less what middleware hides from readers."""
-        from meshflow._recordings.recording import document_of
         from meshflow._recordings.steps import StepReader
+
+        document = await self._export(run)
+        steps = [each.step.to_dict() for each in StepReader(document, as_shown=True).in_order]
+        return {"status": run.summary["status"], "error": document.data["error"], "steps": steps}
+
+    async def recording(self, run: StoredRun) -> dict[str, Any]:
+        from meshflow._recordings.serving import for_clients
+
+        if (data := for_clients(await self._export(run))) is None:
+            raise Conflict(
+                "the recording has work that middleware, a tool or a step keeps from clients; "
+                f"export it on the server, with `meshflow runs export {run.row.id}`"
+            )
+        return data
+
+    async def _export(self, run: StoredRun) -> Document:
+        from meshflow._recordings.recording import document_of
 
         if run.table.needs_log:
             raise Conflict("the run is not in a journal, so it has no saved steps")
         try:
-            recording = await self.dispatcher.table.journal.export(run.row.id)
+            return document_of(await self.dispatcher.table.journal.export(run.row.id))
         except LookupError:
             raise UnknownRun from None
-        placed = StepReader(document_of(recording), as_shown=True).in_order
-        steps = [each.step.to_dict() for each in placed]
-        return {"status": run.summary["status"], "error": recording.error, "steps": steps}
 
     async def send(self, run_id: str, *inputs: Input) -> None:
         """Put `inputs` in the run's inbox. If they let it go on, it does so in the background."""
@@ -165,6 +181,9 @@ class Runs:
         if (run := await self.get(run_id)) is None or run.row.owner != owner:
             raise UnknownRun
         return run
+
+    async def get_by_key(self, key: str, owner: str) -> StoredRun:
+        return await self.get_own(keyed_run_id(self._config.node.name, owner, key), owner)
 
     async def list(self, owner: str, message_key: str) -> Sequence[StoredRun]:
         """Returns the runs that have answered one of the owner's messages, and called a tool."""

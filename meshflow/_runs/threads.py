@@ -10,16 +10,21 @@ from typing import Any, TypeVar
 import anyio
 import attrs
 
-from meshflow._journal import thread_listing, turn_queries
+from meshflow._data.files import File, checked_files, summary
+from meshflow._engine.job import Job
+from meshflow._journal import queries, thread_listing, turn_queries
 from meshflow._journal.database import Transaction
 from meshflow._journal.forgetting import Target, forget
 from meshflow._journal.queue import QueueError
-from meshflow._journal.rows import ThreadInfo, TurnDetails
+from meshflow._journal.rows import ThreadInfo, Turn, TurnDetails
+from meshflow._nodes.crew.crew import Crew
+from meshflow._nodes.options import RunOptions
 from meshflow._replay import line
 from meshflow._runs.errors import InvalidInput, UnknownThread
+from meshflow._runs.saved_jobs import saved_job
 from meshflow._runs.service import Runs
 from meshflow._runs.store import StoreError
-from meshflow._runs.table import StoredRun
+from meshflow._runs.table import JOB, StoredRun
 from meshflow._runs.view import served_message, served_said
 from meshflow._util.timings import timings
 
@@ -54,12 +59,44 @@ class Threads:
                 self._listed(tx, thread=thread),
             )
             following = turns[1].turn.run_id if len(turns) > limit else None
-            return _served_info(info) | {
-                "turns": [*map(_served, turns[-limit:])],
-                "next": following,
-            }
+            served = [_served(each, self._asked(tx, each.turn)) for each in turns[-limit:]]
+            return _served_info(info) | {"turns": served, "next": following}
 
         return await self._within(thread, read, writes=False)
+
+    async def with_reused_files(self, job: Job, settings: RunOptions) -> Job:
+        """Returns `job` with the files that its `reused_files` name, less those of `settings`."""
+
+        def read(tx: Transaction, serial: int) -> list[File]:
+            row = turn_queries.find(tx, job.replaces or "")
+            if row is None or row.thread != serial:
+                return []
+            turns = thread_listing.turns(tx, serial, limit=1, before=row.position + 1)
+            asked = _saved_job(tx, row.id) or (self._asked(tx, turns[0].turn) if turns else Job())
+            return list(asked.files)
+
+        thread = (settings.get("thread") or job.thread or "").strip()
+        left, found = await self._within(thread, read, writes=False), []
+        for wanted in job.reused_files:
+            if (file := next((each for each in left if summary(each) == wanted), None)) is None:
+                name = str(wanted["name"])[:100]
+                raise InvalidInput(
+                    f"`files`: the replaced turn has no file {name!r}; send its `data`"
+                )
+            found.append(left.pop(left.index(file)))
+        own = checked_files(settings.get("files", ()))  # which go with every turn anyway
+        files = (*(file for file in found if file not in own), *job.files)
+        return attrs.evolve(job, files=files, reused_files=())
+
+    def _asked(self, tx: Transaction, turn: Turn) -> Job:
+        """A turn's messages lack a Crew's inputs, and a task that was refused. Its run has both."""
+        is_crew = isinstance(self._runs.replica.config.node, Crew)
+        if (is_crew or turn.status in ("failed", "partial")) and (
+            job := _saved_job(tx, turn.run_id)
+        ):
+            return job
+        tasks = [message for message in turn.transcript[:1] if message.role == "user"]
+        return Job(task=tasks[0].content, files=tasks[0].files) if tasks else Job()
 
     async def rename(self, thread: str, title: str) -> dict[str, Any]:
         def work(tx: Transaction, serial: int) -> ThreadInfo:
@@ -121,12 +158,23 @@ def _served_info(info: ThreadInfo) -> dict[str, Any]:
     return attrs.asdict(info)
 
 
-def _served(details: TurnDetails) -> dict[str, Any]:
+def _saved_job(tx: Transaction, run_id: str) -> Job | None:
+    """Returns `None` if the run has expired, or no server began it."""
+    if (saved := queries.run_entry(tx, run_id, JOB)) is None:
+        return None
+    files = {key: queries.run_entry(tx, run_id, key) for key in saved["files"]}
+    return saved_job(files | {JOB: saved})
+
+
+def _served(details: TurnDetails, asked: Job) -> dict[str, Any]:
     turn = details.turn
     return {
         "run_id": turn.run_id,
         "message_id": details.message_id,
         "status": turn.status,
+        "task": asked.task,
+        "inputs": asked.inputs,
+        "files": list(map(summary, asked.files)),
         **served_said(turn.messages, turn.transcript, details.shown),
         "output": turn.output,
         "usage": turn.usage.to_dict(),

@@ -28,7 +28,7 @@ from meshflow.serve._approvals import Approvals
 from meshflow.serve._config import Config, MayAnswer, Prepare, PrepareResume
 from meshflow.serve._frontends.ag_ui import AgUi
 from meshflow.serve._frontends.chunks import Chunks, read_answer, read_message
-from meshflow.serve._frontends.front_end import FrontEnd
+from meshflow.serve._frontends.front_end import FrontEnd, reading
 from meshflow.serve._frontends.openai import ChatCompletions, models
 from meshflow.serve._frontends.vercel import Vercel
 from meshflow.serve._handler import Handler, reading_along
@@ -68,7 +68,7 @@ class App:
         queue: A `TemporalQueue`, whose workers then run the background runs.
         enable: What else is served: `threads`, `messages`, `retry`, `a2a` or `mcp`. `threads`
             and `retry` need a journal.
-        debug: Show clients the text of exceptions, and the steps of their runs.
+        debug: Show clients the text of exceptions, and their runs' steps and recordings.
         fast: As for `Connections`, which the App opens for its runs to share.
     """
 
@@ -117,10 +117,12 @@ class App:
         self._starlette = Starlette(
             routes=[
                 *(Route(each.path, self._post(each), methods=["POST"]) for each in FRONT_ENDS),
+                Route("/runs", self._get_keyed_run, methods=["GET"]),
                 Route("/runs/{id}", self._get_run, methods=["GET"]),
                 Route("/runs/{id}", self._delete_run, methods=["DELETE"]),
                 Route("/runs/{id}/events", self._get_events, methods=["GET"]),
                 Route("/runs/{id}/steps", self._get_steps, methods=["GET"]),
+                Route("/runs/{id}/recording", self._get_recording, methods=["GET"]),
                 Route("/runs/{id}/answers", self._post_answer, methods=["POST"]),
                 Route("/runs/{id}/messages", self._post_message, methods=["POST"]),
                 Route("/runs/{id}/retry", self._post_retry, methods=["POST"]),
@@ -289,7 +291,15 @@ class App:
     # Routes for the owner of a run
 
     async def _get_run(self, request: Request) -> Response:
-        run = await self._find(request)
+        return await self._summary(request, await self._find(request))
+
+    async def _get_keyed_run(self, request: Request) -> Response:
+        owner = await self._caller(request)
+        with reading("key"):
+            key = checks.identifier("it", request.query_params.get("key", ""))
+        return await self._summary(request, await self._runs.get_by_key(key, owner))
+
+    async def _summary(self, request: Request, run: StoredRun) -> Response:
         await self._approvals(request, run.row.owner).mark([run.summary])
         return json_response({"id": run.row.id, **run.summary})
 
@@ -316,6 +326,9 @@ class App:
     async def _get_steps(self, request: Request) -> Response:
         run = await self._find(request, "debug")
         return json_response({"id": run.row.id, **await self._runs.steps(run)})
+
+    async def _get_recording(self, request: Request) -> Response:
+        return json_response(await self._runs.recording(await self._find(request, "debug")))
 
     async def _get_markdown(self, request: Request) -> Response:
         run = await self._find(request)

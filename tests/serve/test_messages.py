@@ -167,3 +167,17 @@ def test_enable_is_checked():
     for name in ("threads", "retry"):
         with pytest.raises(ValueError, match=f"{name} needs a journal"):
             App(echo("a"), enable=[name])
+
+
+async def test_a_key_finds_its_run_and_a_message_with_one_is_taken_once(store, setup):
+    async with open_desk(store.agent(), **setup) as ann:
+        assert (await ann.call("GET", "/runs?key=a%20b")).status == 404
+        assert (await ann.call("GET", "/runs")).status == 422
+        run_id = await ann.start("hold", None, key="a b")
+        assert (await ann.call("GET", "/runs?key=a%20b")).json["id"] == run_id
+        assert (await ann.named("bob").call("GET", "/runs?key=a%20b")).status == 404
+        await store.until_waiting()
+        for key, status in [("1", 202), ("1", 202), ("2", 202), ("", 422)]:
+            assert (await ann.tell(run_id, f"more {key}", key=key)).status == status
+        store.is_open = True
+        assert (await ann.once(run_id, "completed"))["output"] == "So: hold | more 1 | more 2"

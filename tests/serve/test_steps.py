@@ -3,8 +3,9 @@
 import pytest
 
 from meshflow import Flow, ToolCall
-from meshflow.durable import Journal
+from meshflow.durable import Journal, Recording
 from meshflow.middleware import Redact
+from meshflow.models import Reply
 from tests.serve.desk import open_desk
 from tests.support.fakes import echo, scripted
 from tests.support.steering import Store
@@ -54,10 +55,11 @@ async def test_a_turn_that_waits_in_line_has_no_steps_yet(journal):
 @pytest.mark.parametrize(
     ("debug", "status", "cause"), [(False, 404, "debug=True"), (True, 409, "not in a journal")]
 )
-async def test_it_needs_debug_and_a_journal(journal, debug, status, cause):
+@pytest.mark.parametrize("route", ["steps", "recording"])
+async def test_it_needs_debug_and_a_journal(journal, debug, status, cause, route):
     async with open_desk(echo("a"), journal=None if debug else journal, debug=debug) as ann:
         run_id = (await ann.call("POST", "/runs", {"task": "Hi"})).id
-        reply = await ann.call("GET", f"/runs/{run_id}/steps")
+        reply = await ann.call("GET", f"/runs/{run_id}/{route}")
     assert reply.status == status and cause in reply.body.decode()
 
 
@@ -79,6 +81,28 @@ async def test_it_lacks_what_middleware_keeps_from_readers(journal, is_the_runs,
     async with open_desk(agent, journal=journal, debug=True, settings=settings) as ann:
         run_id = (await ann.say("Pay")).id
         body = (await ann.call("GET", f"/runs/{run_id}/steps")).json
+        later = (await ann.say("Thanks")).id  # which has the first turn in its history
+        for each in (run_id,) if fails else (run_id, later):
+            refusal = await ann.call("GET", f"/runs/{each}/recording")
+            assert refusal.status == 409 and f"runs export {each}" in refusal.json["detail"]
     texts = repr([v for each in (body, *body["steps"]) for v in each.values() if type(v) is str])
     assert len(body["steps"]) == 5 - fails and "is good" in texts and "4242" not in texts
     assert "the card 4242 is good" in repr((await journal.export(run_id)).steps)
+
+
+async def test_its_owner_gets_a_recording_that_replays_and_has_no_opaque_data(journal, tmp_path):
+    def look() -> dict:
+        return {"opaque": "a user's own"}
+
+    secret = {"anthropic": {"thinking": "ann@example.com"}}
+    replies = Reply(tool_calls=[ToolCall("look", opaque=secret)], opaque=secret), "Seen."
+    agent = scripted("a", *replies, *replies, tools=[look])
+    async with open_desk(agent, journal=journal, debug=True) as ann:
+        await ann.say("One")
+        run_id = (await ann.say("Two")).id
+        sent = (await ann.call("GET", path := f"/runs/{run_id}/recording")).body
+        assert (await ann.named("bob").call("GET", path)).status == 404
+    assert b"ann@example.com" not in sent and b"a user's own" in sent
+    (file := tmp_path / "run.json").write_bytes(sent)
+    assert (await Recording.load(file).replay(agent)).output == "Seen."
+    assert Recording.load(file).steps == (await journal.export(run_id)).steps

@@ -3,11 +3,13 @@
 import anyio
 import pytest
 
-from meshflow import Crew, Flow, Message, ModelError, Task, ToolCall
+from meshflow import Blocked, Crew, File, Flow, Message, ModelError, Task, ToolCall
 from meshflow._runs.journal_table import JournalTable
 from meshflow.testing import ScriptedModel
 from tests.serve.desk import open_desk
 from tests.serve.shop import on_each_database
+from tests.serve.test_conversations import guarded
+from tests.support.fakes import echo
 from tests.support.steering import said_by_user, until
 
 pytestmark = [pytest.mark.anyio, on_each_database]
@@ -321,3 +323,43 @@ async def test_a_shutdown_leaves_the_line_to_the_next_server(store, journal):
     async with open_desk(store.agent(), journal=journal) as ann:
         turns = await ann.turns("completed", "completed")
     assert turns[1]["output"] == "So: look_up 7 | next" and store.effects == ["look_up 7"]
+
+
+NOTES = {"name": "notes.txt", "media_type": "text/plain", "data": "bm90ZXM="}
+
+
+async def test_a_turn_says_what_it_was_asked_even_if_its_messages_do_not(store, journal):
+    summary = {"name": "notes.txt", "media_type": "text/plain", "size": 5}
+    async with open_desk(guarded(Blocked("no", is_task=True), "Fine"), journal=journal) as ann:
+        await ann.say("My homework", files=[NOTES])
+        await ann.say("Hi", files=[NOTES])
+        refused, taken = await ann.turns("failed", "completed")
+    assert refused["messages"] == []
+    assert [(t["task"], t["inputs"], t["files"]) for t in (refused, taken)] == [
+        ("My homework", None, [summary]),
+        ("Hi", None, [summary]),
+    ]
+    async with open_desk(Crew([Task("Study {topic}", agent=echo("a"))]), journal=journal) as ann:
+        await ann.say(None, "u", inputs={"topic": "tides"})
+        assert (await ann.turns("completed", thread="u"))[0]["inputs"] == {"topic": "tides"}
+
+
+async def test_a_summary_stands_for_a_file_of_the_turn_that_is_replaced(store, journal):
+    settings = {"files": [File(b"rules", "text/plain", name="rules.txt")]}
+    async with open_desk(store.agent(), journal=journal, settings=settings) as ann:
+        first = await ann.say("Read", files=[NOTES, NOTES | {"name": "dropped.txt"}])
+        *kept, dropped = (await ann.turns("completed"))[0]["files"]
+        for body, status in [
+            ({"files": kept}, 422),
+            ({"files": [dropped | {"size": 6}], "replaces": first.id}, 422),
+            ({"files": kept, "replaces": first.id, "thread": "other"}, 404),
+        ]:
+            assert (await ann.say("Again", **body)).status == status
+        assert (await ann.named("bob").say("Again", files=kept, replaces=first.id)).status == 404
+        again = {"files": [*kept, NOTES | {"name": "new.txt"}], "replaces": first.id, "key": "k"}
+        assert (await ann.say("", **again)).id == (await ann.say("", **again)).id
+    assert [(file.name, file.data) for file in store.model.requests[-1][-1].files] == [
+        ("rules.txt", b"rules"),
+        ("notes.txt", b"notes"),
+        ("new.txt", b"notes"),
+    ]

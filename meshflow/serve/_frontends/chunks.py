@@ -14,8 +14,9 @@ from meshflow._engine.job import Job
 from meshflow._runs.errors import not_enabled
 from meshflow._runs.inputs import Answer, Inputs, Say
 from meshflow._runs.view import Render, RunView
+from meshflow._util import checks
 from meshflow.serve._frontends.front_end import FrontEnd, converted, job_with, reading
-from meshflow.serve._web.files import client_file, history_message
+from meshflow.serve._web.files import client_file, history_message, is_summary
 from meshflow.serve._web.response import sse
 
 
@@ -34,6 +35,7 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
 class _MessageBody(msgspec.Struct, forbid_unknown_fields=True):
     text: str = ""
     files: list[Any] | None = None
+    key: str | None = None
 
 
 class _AnswerBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,8 +61,11 @@ class Chunks(FrontEnd):
                 history.append(history_message(message, UnusableFile))
                 if history[-1].role == "system":
                     raise ValueError("a client cannot send a system message")
+        reused = tuple(filter(is_summary, asked.files or ())) if asked.replaces else ()
+        files = _files(asked.files, skips_summaries=bool(reused))
         return job_with(
-            Job(task=asked.task, inputs=asked.inputs, history=history, files=_files(asked.files)),
+            Job(task=asked.task, inputs=asked.inputs, history=history, files=files),
+            reused_files=reused,
             is_background=asked.background,
             key=asked.key,
             thread=self.thread or asked.thread,
@@ -72,19 +77,22 @@ class Chunks(FrontEnd):
         return lambda event: sse(event[2], event[0])
 
 
-def _files(sent: list[Any] | None) -> list[File]:
+def _files(sent: list[Any] | None, *, skips_summaries: bool = False) -> list[File]:
     files = []
     for index, file in enumerate(sent or ()):
-        with reading(f"files[{index}]"):
-            files.append(client_file(file))
+        if not (skips_summaries and is_summary(file)):
+            with reading(f"files[{index}]"):
+                files.append(client_file(file))
     return files
 
 
 def read_message(body: object) -> Say:
     sent = converted(body, _MessageBody)
     files = _files(sent.files)
+    with reading("key"):
+        key = "" if sent.key is None else f"key {checks.identifier('it', sent.key)}"
     with reading("text"):
-        return Say(sent_message(sent.text, files))
+        return Say(sent_message(sent.text, files), key)
 
 
 def read_answer(run_id: str, body: object) -> Inputs:

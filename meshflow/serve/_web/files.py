@@ -115,7 +115,7 @@ def history_message(data: dict[str, Any], forgiven: Forgiven) -> Message:
             *(
                 read_or_note(partial(client_file, entry), _name_in(entry), forgiven)
                 for entry in entries
-                if not _is_summary(entry)
+                if not is_summary(entry)
             ),
         ]
     )
@@ -149,12 +149,12 @@ def with_notes(text: str, entries: Iterable[Any]) -> str:
     notes = [
         f"[The file {entry['name']!r} ({entry['media_type']}) was here, but is no longer available]"
         for entry in entries
-        if _is_summary(entry)
+        if is_summary(entry)
     ]
     return "\n".join(filter(None, [text, *notes]))
 
 
-def _is_summary(entry: object) -> bool:
+def is_summary(entry: object) -> bool:
     # Any other key may hold what the client meant to send, and so calls for a refusal.
     return isinstance(entry, dict) and entry.keys() == {"name", "media_type", "size"}
 
