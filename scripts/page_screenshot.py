@@ -6,7 +6,8 @@
 import anyio
 from playwright.sync_api import expect
 
-from meshflow import Agent, Team, ToolCall, ToolContext, Usage
+from meshflow import Agent, Team, ToolCall, ToolContext, Usage, tool
+from meshflow.durable import Journal
 from meshflow.models import Price
 from meshflow.serve import App
 from meshflow.testing import ScriptedModel
@@ -14,6 +15,10 @@ from tests.serve.page.console import chromium
 from tests.serve.servers import in_thread
 
 TASK = "Plan a weekend in Paris for two, by train from London."
+EARLIER = {
+    "Three days of walking in the Lake District": "completed",
+    "Book the hotel in Lisbon": "paused",
+}
 ANSWER = """\
 ## A weekend in Paris, for about £640
 
@@ -39,14 +44,19 @@ async def find_hotels(ctx: ToolContext, max_price: int) -> str:
     return "3 have a room, from £164"
 
 
-def agent(name, text, tool=None, **arguments):
+@tool(needs_approval=True)
+async def book(hotel: str) -> str:
+    return f"{hotel} is booked"
+
+
+def agent(name, text, fn=None, **arguments):
     words = [step for word in text.split(" ") for step in (f"{word} ", 0.03)]
     replies = [[0.3, *words, Usage(input_tokens=380 + 4 * len(text), output_tokens=len(text) // 3)]]
-    if tool is not None:
+    if fn is not None:
         usage = Usage(input_tokens=310, output_tokens=24)
-        replies.insert(0, [0.4, ToolCall(tool.__name__, arguments), usage])
+        replies.insert(0, [0.4, ToolCall(fn.__name__, arguments), usage])
     model = ScriptedModel(*replies, price=Price(input=1, output=5))
-    return Agent(name, model=model, tools=[tool] if tool else [])
+    return Agent(name, model=model, tools=[fn] if fn else [])
 
 
 def trip_planner():
@@ -65,16 +75,44 @@ def trip_planner():
             max_price=180,
         ),
     ]
-    return Team([Team(research, "parallel"), agent("writer", ANSWER)], name="trip planner")
+    writer = Agent("writer", model=agent("writer", ANSWER).model, tools=[book])
+    return Team([Team(research, "parallel"), writer], name="trip planner")
+
+
+def serving(journal):
+    """As `meshflow dev` does. The earlier conversations get models that leave them as they are."""
+    models = {
+        "completed": lambda: ScriptedModel(*["Done."] * 4),
+        "paused": lambda: ScriptedModel(*["Done."] * 3, ToolCall("book", {"hotel": "Alfama"})),
+    }
+
+    def prepare(request):
+        status = request.query_params.get("as")
+        return {"owner": "dev", "model": models[status]() if status else None}
+
+    app = App(
+        trip_planner(),
+        journal=journal,
+        prepare=prepare,
+        prepare_resume=lambda owner, run_id: {},
+        may_answer=lambda request, owner, call: True,
+        enable=["threads", "messages", "retry"],
+        debug=True,
+    )
+    return in_thread(app, "uvicorn")
 
 
 def main():
-    with in_thread(App(trip_planner()), "uvicorn") as http, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1120, "height": 1030}, device_scale_factor=1.5)
+    with Journal(":memory:") as journal, serving(journal) as http, chromium() as browser:
+        for task, status in EARLIER.items():
+            body = {"task": task, "thread": status, "background": True}
+            http.once(http.post(f"/runs?as={status}", json=body).json()["id"], status)
+        page = browser.new_page(viewport={"width": 1380, "height": 1060}, device_scale_factor=1.25)
         page.goto(str(http.base_url))
         page.get_by_label("Message").fill(TASK)
         page.get_by_role("button", name="Send").click()
         expect(page.locator(".markdown")).to_be_visible()
+        expect(page.get_by_role("navigation")).not_to_contain_text("At work")
         page.mouse.move(0, 0)
         page.screenshot(path="docs/page.png")
 

@@ -137,7 +137,7 @@ class App:
                 Route("/v1/models", self._get_models, methods=["GET"]),
                 Route("/", page.index, methods=["GET"]),
                 Route("/_page/files/{name}", page.file, methods=["GET"]),
-                Route("/_page/markdown/{id}", self._get_markdown, methods=["GET"]),
+                Route("/_page/markdown", self._post_markdown, methods=["POST"]),
             ],
             exception_handlers=dict.fromkeys(REFUSALS, _refusal),
             lifespan=self.lifespan,
@@ -278,7 +278,7 @@ class App:
     async def _body(self, request: Request) -> object:
         return await self._uploads.read_json(request, self._config.max_body_bytes, is_chat=False)
 
-    # Routes about the node
+    # Routes about the node, and for the page
 
     async def _get_node(self, request: Request) -> Response:
         owner, _ = await self._config.settings_for(request)
@@ -287,6 +287,10 @@ class App:
     async def _get_models(self, request: Request) -> Response:
         await self._config.settings_for(request)
         return json_response(models(self._config.node.name, self._created))
+
+    async def _post_markdown(self, request: Request) -> Response:
+        await self._caller(request)
+        return json_response(await page.render_markdown(await self._body(request)))
 
     # Routes for the owner of a run
 
@@ -329,10 +333,6 @@ class App:
 
     async def _get_recording(self, request: Request) -> Response:
         return json_response(await self._runs.recording(await self._find(request, "debug")))
-
-    async def _get_markdown(self, request: Request) -> Response:
-        run = await self._find(request)
-        return json_response(await page.render_markdown(run.summary["output"]))
 
     async def _find(self, request: Request, feature: str | None = None) -> StoredRun:
         owner = await self._caller(request, feature)

@@ -14,6 +14,9 @@ from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill, Part
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
 
 from meshflow.durable import Journal
 from meshflow.serve import App
@@ -82,6 +85,34 @@ class Cluster:
         headers = {"x-user": user, **headers}
         hooks = {"request": [balance]}
         return httpx2.AsyncClient(headers=headers, event_hooks=hooks, timeout=20, trust_env=False)
+
+
+def balancer(next_url):
+    """A proxy for a browser, which sends each request to the server that `next_url` names."""
+
+    async def forward(request):
+        url = next_url().copy_with(
+            raw_path=request.scope["raw_path"] + b"?" + request.scope["query_string"]
+        )
+        sent = httpx2.Request(
+            request.method, url, headers=request.headers.raw, content=await request.body()
+        )
+        response = await client.send(sent, stream=True)
+        close = BackgroundTask(response.aclose)
+        return StreamingResponse(
+            response.aiter_raw(), response.status_code, response.headers, background=close
+        )
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with client:
+            yield
+
+    client = httpx2.AsyncClient(
+        limits=httpx2.Limits(max_keepalive_connections=0), timeout=None, trust_env=False
+    )
+    route = Route("/{path:path}", forward, methods=["GET", "POST", "PATCH", "DELETE"])
+    return Starlette(routes=[route], lifespan=lifespan)
 
 
 class Official(AgentExecutor):

@@ -7,18 +7,21 @@ import hashlib
 import secrets
 import time
 from importlib import resources
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import anyio
+import msgspec
 from anyio.lowlevel import RunVar
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from meshflow._nodes.agent import own_tools_of
 from meshflow._nodes.crew.crew import Crew, inputs_of
-from meshflow._nodes.node import kind_of
+from meshflow._nodes.node import agents_of, has_flow, kind_of
 from meshflow.serve._config import Config
+from meshflow.serve._frontends.front_end import converted
 
 # A nonce, and not 'self': the app that mounts this one may serve scripts that are not its own.
 _POLICY = (
@@ -34,6 +37,8 @@ _POLICY = (
 )
 _HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-cache"}
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
+
+_FOLDER = Path.cwd()
 
 _rendering = RunVar[anyio.CapacityLimiter]("meshflow markdown")
 
@@ -66,25 +71,38 @@ async def file(request: Request) -> Response:
 def describe_node(config: Config, owner: str) -> dict[str, Any]:
     node = config.node
     inputs = inputs_of(node) if isinstance(node, Crew) else None
-    identity = ascii([node.name, kind_of(node), inputs, owner, *config.enable & {"threads"}])
+    tools = sorted((name, sorted(own_tools_of(agent))) for name, agent in agents_of(node).items())
     return {
         "name": node.name,
         "kind": kind_of(node),
         "inputs": inputs,
+        "has_flow": has_flow(node),
         "can_pause": config.can_pause,
         "takes_answers": config.takes_answers,
+        "can_list": bool(owner),
         "enabled": sorted(config.enable),
+        "debug": config.debug,
         "max_body_bytes": config.max_body_bytes,
         "time": time.time(),
-        # So that a browser shows no conversation of another node or user, or from before threads.
-        "conversation": hashlib.sha256(identity.encode()).hexdigest(),
+        # Browsers have stored conversations under this key, so what it is made of is a format.
+        "conversation": _digest(node.name, kind_of(node), inputs, owner),
+        "project": _digest(_FOLDER, tools),
     }
 
 
-async def render_markdown(text: str) -> object:
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()
+
+
+class _Markdown(msgspec.Struct, forbid_unknown_fields=True):
+    text: str
+
+
+async def render_markdown(body: object) -> object:
     """Render in a thread, one text at a time, since each busy thread slows the event loop."""
     from meshflow.serve._page import markdown
 
+    text = converted(body, _Markdown).text
     if (limiter := _rendering.get(None)) is None:
         _rendering.set(limiter := anyio.CapacityLimiter(1))
     return await anyio.to_thread.run_sync(markdown.render, text, limiter=limiter)

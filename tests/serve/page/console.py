@@ -32,7 +32,7 @@ def chromium():
 
 
 @contextmanager
-def visiting(browser, url, **options):
+def visiting(browser, url, address="", **options):
     """A script error, a dialog, a policy violation or a request elsewhere fails the test."""
     problems = []
     with browser.new_context(**options) as context:
@@ -40,24 +40,51 @@ def visiting(browser, url, **options):
         context.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
         context.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
         context.on("request", lambda sent: sent.url.startswith(url) or problems.append(sent))
-        yield Console(context.new_page(), url)
+        yield Console(context.new_page(), url, address)
     assert problems == []
 
 
 class Console:
-    def __init__(self, page, url):
+    def __init__(self, page, url, address=""):
         self.page, self.url = page, url
-        self.box = page.get_by_role("textbox", name="Message")
+        self.box = page.get_by_role("textbox", name="Message", exact=True)
         self.status = page.get_by_role("status")
         self.problem = page.locator("#problem")
         self.turns = page.locator(".turn")
         self.answers = page.get_by_role("region", name="Answer")
         self.notices = self.turns.last.locator(".notices")
         self.timeline = self.turns.last.get_by_role("table", name="Timeline")
-        page.goto(url)
+        self.listed = page.get_by_role("navigation").get_by_role("link")
+        self.titles = page.locator("nav .title")
+        self.dialog = page.get_by_role("dialog")
+        self.inbox = page.get_by_role("link", name="Inbox")
+        page.goto(url + address)
 
-    def new_tab(self):
-        return Console(self.page.context.new_page(), self.url)
+    @property
+    def address(self):
+        return "#" + self.page.url.partition("#")[2]
+
+    def new_tab(self, address=None):
+        """It shows the same conversation, unless `address` names another."""
+        address = self.address if address is None else address
+        return Console(self.page.context.new_page(), self.url, address)
+
+    def new(self):
+        self.button("New").click()
+        expect(self.turns).to_have_count(0)
+        self.wait_for("Ready")
+
+    def open(self, title):
+        self.listed.filter(has_text=title).click()
+        expect(self.listed.filter(has_text=title)).to_have_attribute("aria-current", "page")
+
+    def ask_to(self, verb, title):
+        self.listed.filter(has_text=title).hover()
+        self.button(f"{verb} {title}").click()
+
+    def confirm(self, verb):
+        self.dialog.get_by_role("button", name=verb, exact=True).click()
+        expect(self.dialog).to_have_count(0)
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
@@ -126,6 +153,24 @@ class Console:
 
     def stored(self):
         """The turns in IndexedDB, as pairs of a key and a record."""
+        return [pair for pair in self.all_stored() if len(pair[0]) == 3]
+
+    def store(self, pairs):
+        expect(self.page.locator("#welcome")).to_be_visible()
+        self.page.evaluate(
+            """pairs => new Promise((resolve) => {
+                indexedDB.open("meshflow").onsuccess = ({ target }) => {
+                    const transaction = target.result.transaction("turns", "readwrite");
+                    const turns = transaction.objectStore("turns");
+                    for (const [key, record] of pairs) turns.put(record, key);
+                    transaction.oncomplete = resolve;
+                };
+            })""",
+            pairs,
+        )
+        self.page.reload()
+
+    def all_stored(self):
         return self.page.evaluate(
             """async () => {
                 const result = (request) => new Promise((resolve) => {

@@ -10,7 +10,7 @@ from meshflow import Agent, Crew, File, Flow, Task, Team, ToolCall, ToolContext,
 from meshflow.serve import App
 from tests.serve.page.console import in_chromium
 from tests.serve.shop import Play
-from tests.support.fakes import scripted
+from tests.support.fakes import echo, scripted
 
 pytestmark = in_chromium
 
@@ -40,8 +40,7 @@ def test_an_answer_is_plain_while_it_is_written_and_then_markdown_with_copy(visi
     console.send(until="Running")
     expect(console.answers).to_have_text("**So** far")
     expect(console.button("Copy")).to_have_count(0)
-    console.button("New").click()
-    console.wait_for("Ready")
+    console.new()
     console.send()
     answer = console.answers
     expect(answer.get_by_role("heading")).to_have_text("Plan")
@@ -67,7 +66,7 @@ def test_a_typed_answer_is_its_json_and_one_past_a_limit_is_plain(visit):
     expect(console.answers.locator("pre")).to_have_text('{ "id": 9007199254740993, "note": "*a*" }')
 
     console = visit(App(scripted("a", [">" * 200 + "deep"])))
-    with console.page.expect_response("**/markdown/*"):
+    with console.page.expect_response("**/markdown"):
         console.send()
     expect(console.answers).to_have_text(">" * 200 + "deep")
 
@@ -90,7 +89,7 @@ def test_markup_stays_text_wherever_it_comes_from(visit, shop):
     console = visit(App(crew, **shop.settings()))
     unwanted = console.page.locator("body").locator("img, script, i, iframe")
     console.attach("<img src=x onerror=alert(6)>.txt", b"x")
-    expect(console.page.get_by_role("listitem")).to_contain_text("<img src=x onerror=alert(6)>")
+    expect(console.page.locator("#attached")).to_contain_text("<img src=x onerror=alert(6)>")
     console.send(MARKUP, until="Waiting for you")
     expect(console.page.locator(".asked")).to_have_text(MARKUP)
     console.page.get_by_label("Your answer").fill(MARKUP)
@@ -171,3 +170,39 @@ def test_it_fits_a_phone_and_follows_the_dark_scheme(visit, shop):
     expect(body).to_have_css("background-color", "rgb(18, 19, 23)")
     console.page.emulate_media(color_scheme="light")
     expect(body).to_have_css("background-color", "rgb(250, 250, 248)")
+
+
+def test_a_long_answer_folds_so_that_the_work_is_in_reach(visit):
+    long = "A line of the answer.\n\n" * 80
+    console = visit(App(Team([scripted(f"agent {n}", long) for n in range(24)], "parallel")))
+    console.send()
+    expect(console.answers.locator(".markdown")).to_be_visible()
+    expect(console.turns.locator(".work > summary")).to_be_in_viewport()
+    console.button("Show the whole answer").click()
+    assert console.answers.bounding_box()["height"] > 50_000
+    console.button("Fold the answer").click()
+    expect(console.button("Show the whole answer")).to_be_in_viewport()
+
+
+def test_on_a_phone_a_crews_form_and_the_buttons_leave_room(visit):
+    phone = {"viewport": {"width": 320, "height": 568}, "has_touch": True}
+    members = [echo("researcher"), echo("fact_checker"), echo("writer")]
+    console = visit(App(Team(members)), **phone)
+    lines = """heading => [...heading.childNodes].filter((node) => node.data).map((node) => {
+        const range = new Range();
+        range.selectNode(node);
+        return range.getClientRects().length;
+    })"""
+    console.wait_until_loaded()
+    assert set(console.page.locator("#invitation").evaluate(lines)) == {1}
+    console.send()
+    console.page.locator("#scroller").evaluate("main => main.scrollTop = main.scrollHeight")
+    expect(follow := console.button("Go to the answer")).to_have_css("opacity", "1")
+    run_id = console.page.locator(".run-id").bounding_box()
+    assert run_id["y"] + run_id["height"] <= follow.bounding_box()["y"]
+
+    console = visit(App(Crew([Task("{task} {a} {b} {c} {d}", agent=echo("a"))])), **phone)
+    for name in "abcd":
+        console.page.get_by_label(name, exact=True).fill(name)
+    console.send()
+    assert console.page.locator("#scroller").bounding_box()["height"] > 568 / 2

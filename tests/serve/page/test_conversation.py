@@ -32,9 +32,7 @@ def test_a_follow_up_carries_the_history_through_a_reload_until_new(visit):
     expect(console.answers).to_have_text(["One", "Two", "Three"])
     assert seen_by(tutor) == ["First", "One", "Second", "Two", "Third"]
 
-    console.button("New").click()
-    console.wait_for("Ready")
-    assert console.stored() == []
+    console.new()
     console.send("Anew")
     expect(console.answers).to_have_text(["Four"])
     assert seen_by(tutor) == ["Anew"]
@@ -80,7 +78,8 @@ def test_leaving_stops_a_run_and_the_page_says_so_on_return(visit, shop, way):
         console.page.evaluate("history.back()")
     else:
         console.page.close()
-        console = console.new_tab()
+        console = console.new_tab("")
+        console.open("Write")
     console.wait_for("Stopped")
     expect(console.notices).to_contain_text("the page was left")
     expect(console.answers).to_have_text("So far")
@@ -102,18 +101,22 @@ def test_with_a_journal_a_run_goes_on_through_a_reload(visit, journal, shop):
 
 
 @pytest.mark.parametrize("is_durable", [False, True])
-def test_tabs_share_the_conversation_and_new_stops_its_run(visit, journal, shop, is_durable):
+def test_tabs_share_the_conversation_and_deleting_it_stops_its_run(
+    visit, journal, shop, is_durable
+):
     settings = shop.settings() | {"journal": journal}
     settings = settings if is_durable else {"prepare": settings["prepare"]}
     first = visit(App(scripted("a", ["So far", math.inf]), **settings))
     second = first.new_tab()
-    second.wait_for("Ready")
+    second.wait_until_loaded()
     first.send(until="Running")
+    second.open("Go")
     expect(second.answers).to_have_text("So far")
-    second.button("New").click()
+    second.ask_to("Delete", "Go")
+    second.confirm("Delete")
     expect(first.turns).to_have_count(0)
     first.until(lambda: shop.ended)
-    assert (shop.ended[0].status, first.stored()) == ("cancelled", [])
+    assert (shop.ended[0].status, first.all_stored()) == ("cancelled", [])
 
 
 def test_another_user_of_the_browser_has_another_conversation(visit):
@@ -122,15 +125,15 @@ def test_another_user_of_the_browser_has_another_conversation(visit):
     console.send("Private")
     user["owner"] = "bob"
     console.page.reload()
+    expect(console.problem).to_contain_text("no such conversation")
     console.send("Hello")
     expect(console.answers).to_have_text(["Hello"])
+    expect(console.titles).to_have_text(["Hello"])
 
 
 def test_files_go_again_while_they_fit(visit):
     reader = scripted("reader", "One", "Two", "Three")
     console = visit(App(reader, max_body_bytes=8000))
-    console.attach("huge.txt", b"x" * 7000)
-    expect(console.problem).to_have_text("huge.txt is 7 kB, and the server takes 6 kB.")
     console.attach("oops.txt", b"oops")
     console.attach("notes.md", b"n" * 3000, "")
     console.button("Remove oops.txt").click()
@@ -204,19 +207,8 @@ def test_a_stored_conversation_of_format_1_opens_whole(visit):
     stored = json.loads((Path(__file__).parents[2] / "formats/page-1.json").read_text("utf-8"))
     writer = scripted("writer", "Again")
     console = visit(App(Team([echo("planner"), writer], name="team")))
-    expect(console.page.locator("#welcome")).to_be_visible()
-    console.page.evaluate(
-        """stored => new Promise((resolve) => {
-            indexedDB.open("meshflow").onsuccess = ({ target }) => {
-                const transaction = target.result.transaction("turns", "readwrite");
-                const turns = transaction.objectStore("turns");
-                for (const [key, record] of stored) turns.put(record, key);
-                transaction.oncomplete = resolve;
-            };
-        })""",
-        stored,
-    )
-    console.page.reload()
+    console.store(stored)
+    console.open("Add these")
     expect(console.answers.locator("strong")).to_have_text("Done")
     expect(console.card("planner").locator(".outcome")).to_have_text("42")
     expect(console.row("planner")).to_contain_text("$0.00002")
@@ -231,6 +223,8 @@ def test_it_works_without_storage_and_says_so(visit):
     console.page.reload()
     console.send("Hello")
     expect(console.problem).to_contain_text("a reload will lose it")
+    console.new()
+    console.open("Hello")
     expect(console.answers).to_have_text("Hello")
 
 
@@ -275,8 +269,7 @@ def test_with_threads_the_server_has_the_conversation_through_a_reload_until_new
     console.send("Second")
     expect(console.answers).to_have_text(["One", "Two"])
     assert seen_by(tutor) == ["First", "One", "Second"]
-    console.button("New").click()
-    console.wait_for("Ready")
+    console.new()
     console.send("Anew")
     expect(console.answers).to_have_text(["Three"])
     assert seen_by(tutor) == ["Anew"]

@@ -24,6 +24,8 @@ pytestmark = in_chromium
 def test_a_wrong_token_is_called_wrong_and_the_right_one_lasts_a_reload(visit):
     console = visit(App(echo("a"), token="sésame"))
     field, prompt = console.page.get_by_label("Token"), console.page.locator("#login-prompt")
+    expect(field).to_be_focused()
+    expect(console.button("New")).to_have_count(0)
     for wrong in ("open", "\u201csésame\u201d"):
         expect(prompt).to_have_text("This server needs a token.")
         expect(field).to_be_focused()
@@ -54,7 +56,7 @@ def test_a_message_that_is_refused_keeps_its_text_and_the_last_result(visit):
     console.send("Kept")
     expect(console.answers.locator(".markdown")).to_be_visible()
     refusals.append(HTTPException(402, "your credit is used up"))
-    for text, told in [("Again", "credit is used up"), (" ", "Type a"), ("x" * 2000, "takes 2 kB")]:
+    for text, told in [("Again", "credit is used up"), (" ", "Type a"), ("x" * 2000, "2,000 b")]:
         console.submit(text)
         expect(console.problem).to_contain_text(told)
         console.wait_for("Not started")
@@ -105,22 +107,22 @@ def test_a_background_run_that_starts_after_its_stop_is_stopped(visit, journal, 
         console.submit()
     console.wait_for("Starting")
     console.button("Stop").click()
-    console.wait_for("Not started")
+    console.wait_for("Stopping")
     gate.set()
-    console.until(lambda: shop.ended)
+    console.wait_for("Stopped")
     assert shop.ended[0].status == "cancelled"
 
 
-def test_a_reload_while_a_background_run_is_starting_starts_none(visit, server, shop):
+def test_after_a_reload_while_a_background_run_is_starting_it_runs_once(visit, server, shop):
     arrived, gate, statuses = threading.Event(), threading.Event(), []
 
     async def prepare(request):
-        if request.method == "POST":
+        if request.url.path == "/runs" and not arrived.is_set():
             arrived.set()
             await anyio.to_thread.run_sync(gate.wait, 60)
         return {}
 
-    app = App(scripted("a", math.inf), **shop.settings() | {"prepare": prepare})
+    app = App(agent := scripted("a", "Once"), **shop.settings() | {"prepare": prepare})
 
     async def watched(scope, receive, send):
         async def note(message):
@@ -133,9 +135,11 @@ def test_a_reload_while_a_background_run_is_starting_starts_none(visit, server, 
     console.submit("Not lost")
     console.until(arrived.is_set)
     console.page.reload()
-    expect(console.box).to_have_value("Not lost")
+    expect(console.answers).to_have_text(["Once"])
+    expect(console.box).to_have_value("")
     gate.set()
     console.until(lambda: ("POST", 400) in statuses)
+    assert len(agent.model.requests) == 1
 
 
 def test_what_is_typed_before_the_server_has_answered_lasts_a_reload(visit):
@@ -164,6 +168,7 @@ def test_a_server_that_has_changed_is_noticed_at_the_next_message(visit, shop):
     console.send(until="Failed")
     apps.pop(0)
     console.button("Try again").click()
+    console.confirm("Try again")
     console.button("Approve").click()
     console.wait_for("Completed")
     apps.pop(0)
@@ -217,7 +222,7 @@ def test_a_run_that_the_server_has_forgotten_keeps_what_was_seen(visit):
     expect(console.answers).to_have_text(["Half", "Next"])
 
 
-def test_a_token_that_expires_can_be_replaced_and_new_loses_no_run_meanwhile(visit, shop):
+def test_a_token_that_expires_can_be_replaced_and_deleting_loses_no_run_meanwhile(visit, shop):
     settings, right = shop.settings(), {"token": None}
 
     def prepare(request):
@@ -233,9 +238,11 @@ def test_a_token_that_expires_can_be_replaced_and_new_loses_no_run_meanwhile(vis
     console.button("Approve").click()
     expect(console.page.get_by_label("Token")).to_be_focused()
     console.page.keyboard.type("ren")
-    with console.page.expect_response("**/runs/*"):  # another 401
-        console.button("New").click()
-    expect(console.problem).to_contain_text("could not be stopped")
+    console.ask_to("Delete", "Go")
+    console.dialog.get_by_role("button", name="Delete").click()  # which gets another 401
+    expect(console.dialog).to_contain_text("could not be stopped")
+    console.confirm("Cancel")
+    console.button("Stop").click()
     console.page.get_by_label("Token").focus()
     console.page.keyboard.type("ewed\n")
     console.wait_for("Stopped")

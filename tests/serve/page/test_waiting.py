@@ -37,7 +37,6 @@ def test_a_waiting_call_survives_a_reload_and_is_approved_in_one_click(visit, sh
     took = console.row("thinker").get_by_role("cell").nth(1).text_content()
     console.page.reload()
     expect(console.question("clerk wants to run refund").locator("dd")).to_have_text("900")
-    expect(console.button("Send")).to_be_disabled()
     assert shop.refunds == []
     console.button("Approve").click()
     console.wait_for("Completed")
@@ -113,7 +112,7 @@ def test_a_flows_question_has_a_box_for_text_or_json(visit, shop):
 
 
 def test_a_refused_answer_leaves_the_call_waiting_and_stop_withdraws_it(visit, shop):
-    console = visit(App(shop.clerk(), may_answer=lambda request, owner, call: False))
+    console = visit(App(shop.clerk(), may_answer=lambda request, *_: request.method == "GET"))
     console.send(until=WAITING)
     console.button("Approve").click()
     expect(console.question("refund")).to_contain_text("you may not answer this call")
@@ -131,7 +130,7 @@ def test_a_refused_answer_leaves_the_call_waiting_and_stop_withdraws_it(visit, s
 @pytest.mark.parametrize("has_journal", [False, True])
 def test_a_server_that_takes_no_answers_names_the_flag(visit, shop, journal, has_journal):
     console = visit(App(shop.clerk(), journal=journal if has_journal else None))
-    console.send(until=WAITING if has_journal else "Failed")
+    console.send(until="Waiting for someone else" if has_journal else "Failed")
     expect(console.turns.locator(".reply")).to_contain_text("--approvals")
     expect(console.button("Approve")).to_have_count(0)
 
@@ -173,7 +172,7 @@ def test_a_slow_verdict_takes_no_focus_and_a_long_call_keeps_its_name_in_view(vi
     console, held = visit(App(clerk, **shop.settings())), []
     console.page.route("**/answers", lambda route: held.append(route))
     console.send(until=WAITING)
-    expect(console.page).to_have_title("Waiting for you · clerk · meshflow")
+    expect(console.page).to_have_title("Waiting for you · Go · clerk · meshflow")
     console.question("refund").get_by_label("Reason").press("Enter")
     reason = console.question("write").get_by_label("Reason")
     reason.fill("Too long")
@@ -212,6 +211,8 @@ def test_trying_again_knows_of_the_refund_that_was_made(visit, shop, ending):
         console.button("Stop").click()
     console.wait_for(ending)
     console.button("Try again").click()
+    expect(console.dialog).to_contain_text("have called refund")
+    console.confirm("Try again")
     expect(console.answers.last).to_have_text("Sent.")
     assert any("refunded 900" in text for text in seen_by(clerk)) and shop.refunds == [900]
 

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from meshflow import (
     Agent,
+    Citation,
     Crew,
     File,
     Flow,
@@ -20,12 +21,16 @@ from meshflow import (
     ToolCall,
     ToolContext,
     WebSearch,
+    tool,
 )
-from meshflow.models import OpenAIChat, Price, Reply
+from meshflow.durable import Recording
+from meshflow.models import OpenAIChat, Price, Reply, Search
 from meshflow.serve import App
 from meshflow.testing import FunctionModel
 from tests.models import searching
+from tests.models.wire import streamed_call
 from tests.serve.page.console import in_chromium
+from tests.serve.page.test_appearance import MARKUP
 from tests.serve.test_ag_ui import adder, quiet_refund, restarter
 from tests.support.fakes import echo, scripted
 from tests.support.server import DONE, HANG, Response, Server, answer, delta, refusal, token, usage
@@ -186,11 +191,11 @@ def test_a_reset_takes_back_only_the_abandoned_reply(visit):
         console.page.reload()
 
 
-def over_http(name, upstream):
+def over_http(name, upstream, **options):
     model = OpenAIChat(
         "m", base_url=upstream.url, api_key="sk-secret-key", price=Price(input=1, output=5)
     )
-    return Agent(name, model=model)
+    return Agent(name, model=model, **options)
 
 
 def test_a_providers_retry_reasoning_and_cost_are_shown(visit, stack):
@@ -215,7 +220,11 @@ def test_a_providers_error_gives_its_cause_or_the_way_to_it(visit, stack, debug)
     console = visit(App(over_http("a", upstream), debug=debug))
     console.send(until="Failed")
     ((_, record),) = console.stored()
-    told = ["has expired", record["runId"]] if debug else ["ModelError", record["runId"], "--debug"]
+    told = (
+        ["ModelError: ", "has expired", record["runId"]]
+        if debug
+        else ["ModelError", record["runId"], "--debug"]
+    )
     for words in told:
         expect(console.notices).to_contain_text(words)
     console.turns.locator("summary").click()
@@ -256,8 +265,8 @@ def test_following_resumes_at_the_end_and_a_click_on_older_work_stays_put(visit)
     more.release()
     expect(console.answers.get_by_text("Part 1")).to_be_in_viewport()
 
-    console.button("New").click()
-    console.wait_for("Ready")
+    console.button("Stop").click()
+    console.wait_for("Stopped")
     console = visit(App(Team([echo("a"), echo("b")])))
     console.send("One")
     console.send("Two")
@@ -289,3 +298,80 @@ def test_an_answer_stays_whole_and_in_view_around_a_search(visit):
         console.submit()
         expect(console.turns.last).to_contain_text("2 tool calls")
         expect(console.answers).to_contain_text(searching.TEXT)
+
+
+def test_arguments_show_as_they_stream_and_go_if_no_call_follows(visit, journal, stack):
+    def write(text: str) -> None:
+        raise AssertionError
+
+    pieces = streamed_call("chat", "write", "c1", '{"text": "', "<b>Dear", " Ann")
+    upstream = stack.enter_context(Server(Response([token("So far"), *pieces, HANG])))
+    console = visit(App(over_http("a", upstream, tools=[write]), journal=journal))
+    console.send(until="Running")
+    for _ in range(2):
+        call = console.card("a").get_by_role("group", name="write")
+        expect(call).to_contain_text('Writing{"text": "<b>Dear Ann')
+        console.until(lambda: "Dear Ann" in repr(console.stored()))
+        console.page.reload()
+    console.button("Stop").click()
+    console.wait_for("Stopped")
+    expect(call).to_have_count(0)
+    console.turns.locator("summary").click()
+    expect(console.card("a")).to_contain_text("Its text so far is above.")
+
+
+def test_a_background_call_is_marked_and_works_beside_its_agent(visit, shop):
+    slow = tool(shop.look_up, name="slow", background=True)
+    console = visit(App(scripted("a", ToolCall("slow"), "Waiting.", "Found.", tools=[slow])))
+    console.send(until="Running")
+    expect(console.answers).to_have_text("Waiting.")
+    expect(console.card("a").locator(".call")).to_have_text("slow in the backgroundRunning")
+    shop.gate.set()
+    expect(console.card("a").locator(".outcome")).to_have_text("found")
+
+
+def test_searches_show_their_pages_and_citations_are_numbered_sources(visit, journal):
+    bees, bad = "https://example.org/bees", "javascript:alert(1)"
+    search = Search(["how bees talk"], [{"url": bees, "title": "Bees"}])
+    cited = [
+        Citation(bees, MARKUP, 0, 4, "They dance"),
+        Citation(bad, "Bad", 0, 4),
+        Citation(bees, "Again", 5, 10),
+    ]
+    agent = scripted("a", [search, "Bees dance.", *cited], tools=[WebSearch()])
+    console = visit(App(agent, journal=journal, enable=["threads"]))
+    console.send()
+    for _ in range(2):
+        sources = console.page.get_by_role("list", name="Sources")
+        expect(sources.get_by_role("listitem")).to_have_text(
+            [f"{MARKUP} example.orgThey dance", "Bad"]
+        )
+        expect(sources).to_have_css("list-style-type", "decimal")
+        expect(sources.get_by_role("link")).to_have_attribute("href", bees)
+        call = console.card("a").get_by_role("group", name="Web search")
+        expect(call).to_contain_text("“how bees talk”")
+        expect(call.get_by_role("link")).to_have_text("Bees")
+        console.page.reload()
+
+
+def test_with_debug_a_runs_steps_open_and_its_recording_downloads(visit, journal, store):
+    for debug in (False, True):
+        console = visit(App(store.agent(), journal=journal, debug=debug))
+        console.send(f"ship 7 {MARKUP}")
+        expect(console.button("Steps")).to_have_count(int(debug))
+    console.button("Steps").click()
+    steps = console.dialog.get_by_role("listitem")
+    expect(steps).to_contain_text(["clerk Model obedient", "clerk Tool ship", "clerk Model"])
+    for index in (0, 1):
+        steps.nth(index).locator("summary").click()
+    expect(steps.first.locator("dd")).to_have_text(["reply 1", f"ship 7 {MARKUP}", "So: "])
+    expect(steps.nth(1).locator("dd")).to_have_text(
+        ["reply 1 / call 0", '{"order": 7}', "shipped 7"]
+    )
+    with console.page.expect_download() as download:
+        console.button("Download the recording").click()
+    recording = Recording.load(download.value.path())
+    assert download.value.suggested_filename == f"{recording.run_id}.json"
+    assert [step.kind for step in recording.steps] == ["model", "tool", "model"]
+    console.page.keyboard.press("Escape")
+    expect(console.button("Steps")).to_be_focused()

@@ -37,6 +37,10 @@ export class AutoScroll {
     return this.#scroller.scrollHeight - this.#scroller.clientHeight;
   }
 
+  pause() {
+    this.#turn(false);
+  }
+
   resume() {
     this.#lastSet = this.#scroller.scrollTop;
     this.#turn(true);

@@ -4,11 +4,14 @@ export class ChunkLog {
   chunks = [];
   #writing = new Map();
   #latest = new Map();
+  #drafts = new Map();
 
   /** Tokens in a row become one chunk, and only the latest progress and state are kept. */
   add(chunk) {
     const { kind, node_id: nodeId } = chunk;
-    if (kind === "tool_call_delta") return;
+    const draft = this.#drafts.get(chunk.metadata.call_id);
+    if (kind === "tool_call_delta") return this.#addPiece(draft, chunk);
+    if (kind === "tool_call" && draft) draft.content = "";
     const writing = this.#writing.get(nodeId);
     const slot = slotOf(chunk);
     if (writing?.kind === kind) {
@@ -20,6 +23,16 @@ export class ChunkLog {
       if (slot) this.#latest.set(slot, this.chunks.length);
       this.#writing.set(nodeId, kind === "token" || kind === "reasoning" ? copy : null);
       this.chunks.push(copy);
+    }
+  }
+
+  /** The pieces of a call's arguments are one chunk, which is emptied once the call is whole. */
+  #addPiece(draft, chunk) {
+    if (draft) {
+      draft.content += chunk.content;
+    } else {
+      this.chunks.push({ ...chunk });
+      this.#drafts.set(chunk.metadata.call_id, this.chunks.at(-1));
     }
   }
 }

@@ -1,35 +1,32 @@
 // The form for the next message: its text, a Crew's inputs, and files.
 
-import { byId, element, setChildren } from "./dom.js";
+import { byId, element, onSubmit, setChildren, setText } from "./dom.js";
+import { Draft } from "./draft.js";
 import { tabStorage } from "./storage.js";
 import { button, fileChip } from "./widgets.js";
-import { size, unmasked } from "./words.js";
+import { size } from "./words.js";
+
+const NARROW = matchMedia("(max-width: 40rem), (max-height: 30rem)");
 
 export class Composer {
   #node = null;
+  /** A Crew's inputs other than `task`, which stay from one run to the next. */
   #fields = new Map();
-  /** Each attached `File`, and its chip. */
-  #files = new Map();
-  #onProblem;
+  #drafts = new Map();
+  #draft;
+  #onEdit;
 
-  constructor({ onSubmit, onEdit, onProblem }) {
+  constructor({ onSend, onEdit }) {
     const form = byId("composer");
-    this.#onProblem = onProblem;
-    form.addEventListener("submit", (event) => {
-      event.preventDefault();
-      onSubmit();
-    });
+    this.#onEdit = onEdit;
+    onSubmit(form, onSend);
     form.addEventListener("input", ({ target }) => {
-      if (target.dataset.input) tabStorage.set(`draft ${target.dataset.input}`, target.value);
+      if (target === byId("task")) this.#draft.text = target.value;
+      else if (target.dataset.input) tabStorage.set(`input ${target.dataset.input}`, target.value);
       onEdit();
     });
     // The second half of a double click would find the box empty.
     byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
-    form.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.isComposing) return;
-      event.preventDefault();
-      onSubmit();
-    });
     byId("attach").addEventListener("click", () => byId("picker").click());
     byId("picker").addEventListener("change", ({ target }) => {
       this.#attach(target.files);
@@ -50,84 +47,110 @@ export class Composer {
   }
 
   /** A Crew gets a field for each of its inputs, and the message box only if it has `{task}`. */
-  show(node) {
+  showNode(node) {
     const task = byId("task");
-    this.#node = node;
-    this.#fields.clear();
-    byId("inputs").replaceChildren();
-    for (const name of node.inputs ?? ["task"]) {
-      const field = name === "task" ? task : element("textarea", { rows: 1, dir: "auto" });
-      if (field !== task) byId("inputs").append(element("label", {}, name, field));
+    const names = node.inputs?.filter((name) => name !== "task") ?? [];
+    const fieldFor = (name) => {
+      const field = element("textarea", {
+        rows: 1,
+        dir: "auto",
+        value: tabStorage.get(`input ${name}`),
+      });
       field.dataset.input = name;
-      field.value ||= tabStorage.get(`draft ${name}`);
-      this.#fields.set(name, field);
-    }
-    task.hidden = !this.#fields.has("task");
+      return field;
+    };
+    this.#node = node;
+    this.#fields = new Map(names.map((name) => [name, fieldFor(name)]));
+    byId("inputs").replaceChildren(
+      ...[...this.#fields].map(([name, field]) => element("label", {}, name, field)),
+    );
+    byId("crew").hidden = !names.length;
+    task.hidden = !(node.inputs?.includes("task") ?? true);
     task.placeholder = `Message ${node.name}`;
     byId("send").textContent = task.hidden ? "Run" : "Send";
+    this.#draft.fitInto(node.max_body_bytes);
+  }
+
+  /** With `carries`, what has been typed so far goes along. */
+  showDraftOf(address, { carries = false } = {}) {
+    const [before, draft] = [this.#draft, this.#draftOf(address)];
+    // The reader may have begun to type before the scripts had loaded.
+    if (!before && byId("task").value) draft.text = byId("task").value;
+    if (carries && before !== draft) draft.absorb(before);
+    this.#draft = draft;
+    if (this.#node) draft.fitInto(this.#node.max_body_bytes);
+    this.#showText();
+  }
+
+  /** Puts a message that was not sent back into the draft at `address`. */
+  takeBack(address, { task, inputs, files }) {
+    const { task: text = task ?? "", ...others } = inputs ?? {};
+    this.#draftOf(address).prepend(text, files);
+    for (const [name, value] of Object.entries(others)) {
+      if (this.#fields.has(name)) this.#fields.get(name).value ||= value;
+    }
+    this.#showText();
   }
 
   focus() {
-    (byId("composer").querySelector("textarea:not([hidden])") ?? byId("send")).focus();
+    const boxes = [...byId("composer").querySelectorAll("textarea")];
+    (boxes.find((box) => box.checkVisibility()) ?? byId("send")).focus();
   }
 
-  /** Calls `send` with the message, and empties the form unless that throws. */
+  /** Calls `send` with the message, and with a function that takes that out of the form. */
   async submit(send) {
-    const texts = [...this.#fields].map(([name, field]) => [name, field.value]);
-    const attached = [...this.#files.keys()];
+    const [draft, task] = [this.#draft, byId("task")];
+    const text = draft.text;
     const isCrew = this.#node.inputs !== null;
-    const [blank] = texts.find(([, text]) => !text.trim()) ?? [];
-    if (blank && (isCrew || !attached.length)) {
-      this.#fields.get(blank).focus();
+    const fields = [...this.#fields, ...(task.hidden ? [] : [["task", task]])];
+    const [blank, field] = fields.find(([, each]) => !each.value.trim()) ?? [];
+    if (blank && (isCrew || !draft.attachments.length)) {
+      if (blank !== "task") byId("crew").open = true;
+      field.focus();
       throw new Error(blank === "task" ? "Type a message first." : `Fill in "${blank}" first.`);
     }
-    const given = Object.fromEntries(
-      texts.map(([name, text]) => [name, isCrew ? text.trim() : text]),
-    );
-    const files = await Promise.all(attached.map(read));
-    await send(isCrew ? { inputs: given, files } : { task: given.task, files });
-    // A Crew's other inputs stay, for another run with one of them changed.
-    const task = this.#fields.get("task");
-    if (!task) return;
-    if (task.value.trim() === given.task.trim()) task.value = "";
-    tabStorage.set("draft task", task.value);
-    for (const file of attached) this.#detach(file);
+    const inputs = Object.fromEntries(fields.map(([name, each]) => [name, each.value.trim()]));
+    const { attachments, files } = await draft.read();
+    await send(isCrew ? { inputs, files } : { task: text, files }, () => {
+      // The reader may have gone on typing.
+      if (draft.text.startsWith(text)) draft.text = draft.text.slice(text.length).trimStart();
+      draft.detach(...attachments);
+      this.#showText();
+      if (NARROW.matches) byId("crew").open = false;
+    });
+  }
+
+  #draftOf(address) {
+    if (!this.#drafts.has(address))
+      this.#drafts.set(address, new Draft(address, () => this.#showFiles()));
+    return this.#drafts.get(address);
   }
 
   #attach(files) {
-    const limit = Math.floor((this.#node?.max_body_bytes ?? Number.POSITIVE_INFINITY) * 0.75);
-    for (const file of files) {
-      if (file.size > limit) {
-        const name = unmasked(file.name);
-        this.#onProblem(`${name} is ${size(file.size)}, and the server takes ${size(limit)}.`);
-        continue;
-      }
+    if (!files.length) return;
+    this.#draft.attach(files);
+    this.#onEdit();
+  }
+
+  #showText() {
+    if (byId("task").value !== this.#draft.text) byId("task").value = this.#draft.text;
+  }
+
+  #showFiles() {
+    const draft = this.#draft;
+    const chips = draft.attachments.map((attachment) => {
+      const { name, original, file } = attachment;
       const remove = button("button.quiet", "×", () => {
-        this.#detach(file);
+        draft.detach(attachment);
+        this.#onEdit();
         this.focus();
       });
-      remove.ariaLabel = `Remove ${file.name}`;
-      this.#files.set(file, fileChip(file, remove));
-    }
-    setChildren(byId("attached"), [...this.#files.values()]);
+      remove.ariaLabel = `Remove ${name}`;
+      const note =
+        file === original ? null : element("small", {}, `scaled down from ${size(original.size)}`);
+      return fileChip({ name, size: file?.size ?? null }, note, remove);
+    });
+    setChildren(byId("attached"), chips);
+    setText(byId("file-problem"), draft.problem);
   }
-
-  #detach(file) {
-    this.#files.get(file)?.remove();
-    this.#files.delete(file);
-  }
-}
-
-/** The server goes by the name's suffix where the browser knows no type. */
-function read(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onerror = () => reject(new Error(`${unmasked(file.name)} cannot be read.`));
-    reader.onload = () => {
-      const data = reader.result.split(";base64,")[1] ?? "";
-      const type = file.type || "application/octet-stream";
-      resolve({ name: file.name, media_type: type, size: file.size, data });
-    };
-    reader.readAsDataURL(file);
-  });
 }

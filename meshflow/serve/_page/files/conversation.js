@@ -1,186 +1,268 @@
-// The turns so far. Each message names the server's thread, or else carries the history.
+// The turns of one conversation: adding, replacing and stopping them, and letting each go in turn.
 
-import { causeOf } from "./server.js";
-import { Storage } from "./storage.js";
+import { converses } from "./history.js";
+import { asJson, causeOf } from "./server.js";
+import { NotStarted, notStarted } from "./starting.js";
+import { idOf, newId } from "./storage.js";
 import { Turn } from "./turn.js";
-import { size } from "./words.js";
+import { sizes } from "./words.js";
 
-/** The server has been restarted with another node, or now knows the caller as another user. */
-export class NodeChanged extends Error {}
+const RECHECK_MS = 2000;
 
+/**
+ * A subclass has `load`, `holdsBack(earlier, turn)`, `fieldsFor(turn)`, `save(record)`,
+ * `messageOf(turn)` and `hasPassedOn(turn, message)`.
+ */
 export class Conversation {
   turns = [];
+  /** The page has begun it, so it is no fault that it has no turns. */
+  isNew = false;
   isLoaded = false;
-  #context;
-  #onProblem;
-  #otherTabs;
-  #starting = null;
+  isClosed = false;
+  sendsHistory = false;
+  #turnContext;
+  #dropped = new Set();
+  #checking = null;
+  #checkedAt = 0;
 
-  /** `onChange` gets the turn that has changed, if it is one. `onProblem` gets a sentence. */
-  constructor(server, node, { onChange, onProblem }) {
-    const key = `${location.pathname} ${node.conversation}`;
-    const storage = new Storage(key, (error) =>
-      onProblem(`The browser cannot store this conversation, so a reload will lose it: ${error}`),
-    );
-    this.node = node;
-    this.#context = { server, node, storage, onChange };
-    this.#onProblem = onProblem;
-    this.#otherTabs = new BroadcastChannel(`meshflow ${key}`);
-    this.#otherTabs.onmessage = ({ data }) => (data === "cleared" ? this.#forget() : this.load());
+  /** `workspace` has the `server`, `node`, `storage` and `catalog`, and hears of every change. */
+  constructor(address, workspace) {
+    this.address = address;
+    this.workspace = workspace;
+    this.node = workspace.node;
+    this.#turnContext = {
+      server: workspace.server,
+      node: workspace.node,
+      requestFor: (turn, signal) => this.#requestFor(turn, signal),
+      save: (record) => this.save(record),
+      onChange: (turn) => workspace.hooks.onChange(turn),
+      onStage: (turn) => this.onStage(turn),
+      onNotStarted: (turn, error) => this.takeBack([turn], error),
+    };
+  }
+
+  get isSending() {
+    return this.#checking !== null;
   }
 
   get isBusy() {
-    return this.#starting !== null || this.turns.some((turn) => turn.isActive);
+    return this.isSending || this.turns.some((turn) => turn.isActive);
   }
 
-  /** Takes what is stored and new to this tab, and follows each run that has not ended. */
-  async load() {
-    for (const record of await this.#context.storage.load()) {
-      const index = this.turns.findIndex((turn) => turn.record.runId === record.runId);
-      if (index < 0) {
-        this.turns.push(new Turn(record, this.#context));
-      } else if (record.hasEnded && this.turns[index].lostTo) {
-        this.turns[index] = new Turn(record, this.#context);
+  /** Whether a run would stop, or a message stay unsent, if the page closed this conversation. */
+  get needsPage() {
+    const goesOnAlone = ({ runId, isBackground }) => runId && isBackground;
+    return this.isSending || this.turns.some((turn) => turn.isActive && !goesOnAlone(turn.record));
+  }
+
+  /** The turn that the reader is likeliest to be watching. */
+  get liveTurn() {
+    return this.turns.findLast((turn) => !turn.isHeld) ?? null;
+  }
+
+  /** The turn that the next message would be sent to, or `null` if that would start its own. */
+  get steered() {
+    const last = this.turns.at(-1);
+    if (!(last?.isActive && this.node.enabled.includes("messages") && converses(this.node)))
+      return null;
+    return last.record.runId && !last.record.isStopAsked && !last.isHeld ? last : null;
+  }
+
+  /** Why it can take no message now, or "". */
+  get obstacle() {
+    return "";
+  }
+
+  /**
+   * `message` has a `task` or `inputs`, and `files`. This calls `onTaken` once a reload would no
+   * longer lose it, or else throws a sentence.
+   */
+  send(message, onTaken) {
+    return this.#onceChecked(async () => {
+      const text = message.task ?? message.inputs.task;
+      if (await this.steered?.steering.send(text, message.files)) return onTaken();
+      const wasQueued = this.turns.some((turn) => turn.isActive && !turn.record.isStopAsked);
+      await this.add({ ...message, wasQueued }, onTaken);
+    });
+  }
+
+  /** Starts again from `turn`, with `message`. Those that it replaces go once its run has begun. */
+  replace(turn, message) {
+    return this.#onceChecked(() => {
+      if (this.turns.indexOf(turn) < this.firstReplaceable) {
+        throw new Error("The conversation has moved on. Wait for its run to end, or press Stop.");
+      }
+      return this.add({ ...message, replaces: turn.record.runId });
+    });
+  }
+
+  /** The position from which on no turn is still going. */
+  get firstReplaceable() {
+    return this.turns.findLastIndex((turn) => turn.isActive || !turn.record.runId) + 1;
+  }
+
+  canResume({ record, work }) {
+    return this.node.enabled.includes("retry") && record.isBackground && work.hasEnded;
+  }
+
+  /** Has the server go on from the run's last saved step. Returns `false` if it cannot. */
+  resume(turn) {
+    return this.#onceChecked(() => this.#resume(turn));
+  }
+
+  async #resume(turn) {
+    if (!this.canResume(turn)) return false;
+    const { server } = this.workspace;
+    const { runId } = turn.record;
+    try {
+      await server.retry(runId);
+    } catch (error) {
+      if (error.status === 404) return false;
+      // Another tab, or a request whose reply was lost, may have retried it.
+      const run = await server.run(runId).catch(() => null);
+      if (!run || ["failed", "cancelled"].includes(run.status)) {
+        if (error.status === 409) return false;
+        throw new Error(`The run was not retried: ${causeOf(error)}.`);
       }
     }
-    this.isLoaded = true;
-    for (const turn of this.turns) turn.follow();
-    this.#context.onChange();
+    if (turn.needsAnotherTry) turn.reopen();
+    return true;
   }
 
-  /** `message` has a `task` or `inputs`, and `files`. Throws a sentence if no run was started. */
-  async send(message) {
-    const { storage, onChange } = this.#context;
-    this.#starting = new AbortController();
-    onChange();
-    try {
-      const { response, ...started } = await this.#start(message, this.#starting.signal);
-      const startedAt = Math.max(Date.now(), (this.turns.at(-1)?.record.startedAt ?? 0) + 1);
-      const record = { ...message, ...started, startedAt, lastEventId: "", chunks: [] };
-      const turn = new Turn(record, this.#context);
-      this.turns.push(turn);
-      storage.add(record).then(() => this.#tellOtherTabs("added"));
-      turn.follow(record.isBackground ? null : response);
-    } finally {
-      this.#starting = null;
-      onChange();
-    }
+  /** By default this stops what is at work or queued, and the latest turn if that is paused. */
+  stop(turns = null) {
+    this.#checking?.abort();
+    const latest = this.turns.findLast((turn) => turn.isActive && !turn.isHeld);
+    const chosen = turns ?? this.turns.filter((turn) => turn.isAtWork || turn === latest);
+    this.takeBack(chosen.filter((turn) => turn.isUnsent));
+    // The last first, or each would begin when the one before it had stopped.
+    for (const turn of chosen.filter((each) => !each.isUnsent).reverse()) turn.stop();
   }
 
-  async #start(message, signal) {
-    const { server } = this.#context;
-    const notStarted = (error) => {
-      throw signal.aborted
-        ? signal.reason
-        : new Error(`The run was not started: ${causeOf(error)}.`);
-    };
-    // The server may have been restarted with other flags, as the page itself may have advised.
-    const node = await server.describeNode(signal).catch(notStarted);
-    if (node.conversation !== this.node.conversation) {
-      throw new NodeChanged("The node or the user has changed. This is the new conversation.");
-    }
-    Object.assign(this.node, node);
-    const thread = threadOf(this.turns, node);
-    const { body, filesLeftOut } = requestFor(message, this.turns, node, thread);
-    // To hang up may not stop a background run, so its id is waited for even after a Stop.
-    const request = server.start(body, node.can_pause ? null : signal);
-    const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
-    const response = await Promise.race([request, stopped]).catch((error) => {
-      request.then((late) => this.#abandon(runIdOf(late))).catch(() => {});
-      notStarted(error);
-    });
-    const started = { runId: runIdOf(response), isBackground: node.can_pause, filesLeftOut };
-    return { response, ...started, ...(thread && { thread }) };
+  /** There may be a new token. */
+  reconnect() {
+    for (const turn of this.turns) turn.reconnect();
   }
 
-  stop() {
-    this.#starting?.abort(new Error("The run was stopped before the server had answered."));
-    for (const turn of this.turns.filter((each) => each.isActive)) turn.stop();
-  }
-
-  /** A background run that could not be stopped is kept in sight, unless the reader insists. */
-  async clear() {
-    this.#starting?.abort(new Error());
-    const going = this.turns.filter(({ record, work }) => record.isBackground && !work.hasEnded);
-    const insists = going.every((turn) => turn.record.isStopAsked);
-    const stopped = Promise.all(going.map((turn) => this.#abandon(turn.record.runId)));
-    if (!insists && (await stopped).includes(false)) {
-      for (const turn of going) turn.stop();
-      return this.#onProblem("The run could not be stopped. Press New again to leave it behind.");
-    }
-    this.#forget();
-    await this.#context.storage.clear();
-    this.#tellOtherTabs("cleared");
+  poll() {
+    return Promise.all(this.turns.map((turn) => turn.poll()));
   }
 
   /** Hangs up, which stops an attached run. */
   close() {
-    this.#otherTabs?.close();
-    this.#otherTabs = null;
-    this.#starting?.abort(new Error());
+    this.isClosed = true;
+    this.#checking?.abort();
     for (const turn of this.turns) turn.close();
   }
 
-  #tellOtherTabs(news) {
-    this.#otherTabs?.postMessage(news);
+  // For subclasses
+
+  async add(fields, onTaken = () => {}) {
+    const startedAt = Math.max(Date.now(), (this.turns.at(-1)?.record.startedAt ?? 0) + 1);
+    const record = { key: newId(), ...fields, startedAt, lastEventId: "", chunks: [] };
+    await this.workspace.storage.addTurn(this.address, record);
+    onTaken();
+    if (!this.find(record)) this.turns.push(this.newTurn(record));
+    this.onStage(this.find(record));
   }
 
-  #forget() {
-    for (const turn of this.turns.splice(0)) turn.close();
-    this.#context.onChange();
+  newTurn(record) {
+    return new Turn(record, this.#turnContext);
   }
 
-  /** Returns whether the run is known to stop. */
-  async #abandon(runId) {
-    try {
-      await this.#context.server.stop(runId);
-    } catch (error) {
-      if (error.status === 404) return true;
-      this.#onProblem(`The run ${runId} may go on: ${causeOf(error)}.`);
-      return false;
+  find(record) {
+    return this.turns.find((turn) => idOf(turn.record) === idOf(record));
+  }
+
+  /** What was read from storage or the server may be older than that. */
+  wasDropped(record) {
+    return this.#dropped.has(idOf(record));
+  }
+
+  drop(turns) {
+    const gone = new Set(turns);
+    this.turns = this.turns.filter((turn) => !gone.has(turn));
+    for (const turn of turns) {
+      turn.close();
+      this.#dropped.add(idOf(turn.record));
+      if (!turn.summary) this.workspace.storage.deleteTurn(this.address, turn.record);
     }
-    return true;
   }
-}
 
-const runIdOf = (response) => response.headers.get("X-Run-Id");
-
-/** A Crew without `{task}` takes no message, so each of its runs is a job of its own. */
-export const converses = (node) => node.inputs?.includes("task") ?? true;
-
-/** The server refuses half a surrogate pair, which a model may have written. */
-const wellFormed = (_key, value) => (typeof value === "string" ? value.toWellFormed() : value);
-
-function threadOf(turns, node) {
-  if (!(node.enabled.includes("threads") && converses(node))) return undefined;
-  return turns.at(-1)?.record.thread ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-}
-
-/** Earlier files go again while they fit, and the model is told of those that do not. */
-function requestFor({ task, inputs, files }, turns, node, thread) {
-  const history = converses(node) && !thread ? turns.flatMap(messagesWithFiles) : [];
-  const request = { task, inputs, files, history, thread, background: node.can_pause };
-  const filesLeftOut = [];
-  let bytes = new Blob([JSON.stringify(request)]).size;
-  for (const file of history.flatMap((message) => message.files ?? [])) {
-    if (bytes <= node.max_body_bytes || file.data === undefined) continue;
-    bytes -= file.data.length;
-    file.data = undefined;
-    filesLeftOut.push(file.name);
+  /** Returns the messages of turns that have no run to the reader. `error` says why. */
+  takeBack(turns, error = null) {
+    const kept = turns.filter((turn) => this.turns.includes(turn));
+    if (!kept.length) return;
+    this.drop(kept);
+    const messages = kept.map((turn) => turn.record).filter((record) => !record.replaces);
+    this.workspace.hooks.onReturn(this, messages, error);
+    this.onStage();
   }
-  if (bytes > node.max_body_bytes) {
-    const advice = history.length ? "Send less, or press New." : "Send less.";
-    const limit = size(node.max_body_bytes);
-    throw new Error(`This comes to ${size(bytes)}, and the server takes ${limit}. ${advice}`);
-  }
-  return { body: JSON.stringify(request, wellFormed), filesLeftOut };
-}
 
-/** The server sends only summaries of files. In the first message, ours follow its own. */
-function messagesWithFiles(turn) {
-  const messages = structuredClone(turn.messages);
-  const ours = turn.record.files;
-  const summaries = ours.length ? (messages[0]?.files?.slice(-ours.length) ?? []) : [];
-  for (const [index, summary] of summaries.entries()) summary.data = ours[index].data;
-  return messages;
+  /** A turn has been added or dropped, or its run has begun, paused or ended. */
+  onStage(turn = null) {
+    if (this.isClosed) return;
+    if (turn) this.workspace.hooks.onChange(turn);
+    this.advance();
+    this.workspace.noteChange(this);
+  }
+
+  advance() {
+    for (const turn of this.turns.filter(({ record }) => record.replaces && record.runId)) {
+      const first = this.turns.findIndex(({ record }) => record.runId === turn.record.replaces);
+      if (first >= 0) this.drop(this.turns.slice(first, this.turns.indexOf(turn)));
+    }
+    const active = this.turns.filter((turn) => turn.isActive);
+    for (const [index, turn] of active.entries()) {
+      turn.isHeld = active.slice(0, index).some((earlier) => this.holdsBack(earlier, turn));
+      turn.follow();
+    }
+    this.workspace.hooks.onChange();
+  }
+
+  /** Until `send` begins, Stop leaves the message with the reader. */
+  async #onceChecked(send) {
+    this.#checking = new AbortController();
+    this.workspace.hooks.onChange();
+    try {
+      if (!this.isLoaded) await this.load().catch((error) => Promise.reject(notStarted(error)));
+      await this.#check(this.#checking.signal);
+      return await send();
+    } finally {
+      this.#checking = null;
+      this.workspace.hooks.onChange();
+    }
+  }
+
+  /** The server may have been restarted with other flags, as the page itself may have advised. */
+  async #check(signal) {
+    await this.workspace.checkNode(signal);
+    this.#checkedAt = performance.now();
+    if (this.isClosed) throw new NotStarted("The conversation was closed before this was sent.");
+    if (this.obstacle) throw new NotStarted(this.obstacle);
+  }
+
+  /** Earlier files go again while they fit, and the model is told of those that do not. */
+  async #requestFor(turn, signal) {
+    const { record } = turn;
+    if (turn.isUnsent && performance.now() - this.#checkedAt > RECHECK_MS)
+      await this.#check(signal);
+    const { can_pause: background, max_body_bytes: limit } = this.node;
+    const { task, inputs, files, key } = record;
+    const request = { task, inputs, files, key, background, ...this.fieldsFor(turn) };
+    let bytes = new Blob([asJson(request)]).size;
+    record.filesLeftOut = [];
+    for (const file of request.history?.flatMap((message) => message.files ?? []) ?? []) {
+      if (bytes <= limit || file.data === undefined) continue;
+      bytes -= file.data.length;
+      file.data = undefined;
+      record.filesLeftOut.push(file.name);
+    }
+    if (bytes > limit) {
+      const advice = request.history?.length ? "Send less, or press New." : "Send less.";
+      const [size, most] = sizes(bytes, limit);
+      throw new NotStarted(`This comes to ${size}, and the server takes ${most}. ${advice}`);
+    }
+    return asJson(request);
+  }
 }

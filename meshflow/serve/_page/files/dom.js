@@ -44,6 +44,43 @@ export function memoize(make) {
   return (key) => made.get(key) ?? made.set(key, make(key)).get(key);
 }
 
+/** For items that come anew with each answer of the server. It forgets those that have gone. */
+export class KeyedViews {
+  #views = new Map();
+  #keyOf;
+  #make;
+
+  constructor(keyOf, make) {
+    this.#keyOf = keyOf;
+    this.#make = make;
+  }
+
+  /** Returns a view for each of `items`, which has been given its item and `more` to `update`. */
+  update(items, ...more) {
+    const views = new Map();
+    for (const item of items) {
+      const key = this.#keyOf(item);
+      views.set(key, this.#views.get(key) ?? this.#make(item));
+      views.get(key).update(item, ...more);
+    }
+    this.#views = views;
+    return [...views.values()];
+  }
+}
+
+/** Ctrl+Enter, or Cmd+Enter, in any of its boxes submits `form` too. */
+export function onSubmit(form, submit) {
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    submit();
+  });
+  form.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.isComposing) return;
+    event.preventDefault();
+    submit();
+  });
+}
+
 /** Text that only grows. Whole lines go in blocks that the browser need not lay out again. */
 export class GrowingText {
   #length = 0;

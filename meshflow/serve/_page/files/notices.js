@@ -1,34 +1,36 @@
 // What a turn has to say beside its answer, as pairs of a tone and a sentence.
 
-import { converses } from "./conversation.js";
+import { converses, messagesOf } from "./history.js";
 import { causeOf } from "./server.js";
 import { count, shortfall } from "./words.js";
 
 const MOST_LISTED = 3;
 const CLIENT_LEFT = "cancelled: the client left";
 
-export function noticesOf(turn, node) {
+export function noticesOf(turn, { node, sendsHistory }) {
   const sources = [ofFiles, ofAnswers, ofErrors, ofShortfalls, ofEnding];
-  const isLeftOut = converses(node) && !turn.isActive && !turn.messages.length;
+  const isLeftOut = sendsHistory && converses(node) && !turn.isActive && !messagesOf(turn).length;
   const ofHistory = isLeftOut ? [["plain", "The agents will not remember this turn."]] : [];
-  return [...sources.flatMap((source) => source(turn)), ...ofHistory];
+  return [...sources.flatMap((source) => source(turn, node)), ...ofHistory];
 }
 
 function ofAnswers({ pendingCalls }) {
-  return [...pendingCalls.tooLate].map(([{ name }, reason]) => [
+  return pendingCalls.tooLate.map(([name, reason]) => [
     "bad",
     `Your answer to ${name} came too late, and had no effect: ${reason}.`,
   ]);
 }
 
-function ofFiles({ record: { filesLeftOut } }) {
+function ofFiles({ record: { filesLeftOut = [] } }) {
   if (!filesLeftOut.length) return [];
   return [["warn", `There was no room to send these again: ${filesLeftOut.join(", ")}.`]];
 }
 
-function ofErrors({ work, record }) {
+function ofErrors({ work, record }, { debug }) {
   const notices = work.errors.flatMap(({ node_name: name, content, metadata }) => {
-    const named = metadata.type === "RunTimeout" ? content : `${name}: ${content}`;
+    const lacksType = debug && !metadata.blocked && !content.startsWith(metadata.type);
+    const cause = lacksType ? `${metadata.type}: ${content}` : content;
+    const named = metadata.type === "RunTimeout" ? content : `${name}: ${cause}`;
     if (metadata.type !== "Cancelled") return [["bad", named]];
     if (record.isStopAsked) return [];
     if (content !== CLIENT_LEFT) return [["plain", `The run was ${content}.`]];
@@ -55,6 +57,9 @@ function ofEnding({ status, work, record, lostTo, isForgotten }) {
     return [["warn", "The server no longer has this run, so this is only what the page had seen."]];
   }
   const cause = lostTo ? `: ${causeOf(lostTo)}` : "";
+  if (!record.runId && ["unconfirmed", "lost"].includes(status)) {
+    return [["bad", `The server has not said whether this message started a run${cause}.`]];
+  }
   if (status === "unconfirmed") {
     return [["bad", `The server has not confirmed that the run ${record.runId} stopped${cause}.`]];
   }

@@ -1,66 +1,63 @@
 // The calls of a durable run that wait for a person. Only the server knows which they are:
-// chunks cannot tell a call that waits from one that was approved, and is now at work.
-
-const RETRY_MS = 1000;
-const ANSWER_MS = 10_000;
+// chunks cannot tell a call that waits from one that was approved, nor who may answer it.
 
 export class PendingCalls {
-  /** The calls whose answer came too late, and why. They have no form left in which to say so. */
-  tooLate = new Map();
+  /** The tools whose answer came too late, and why. They have no form left in which to say so. */
+  tooLate = [];
   #turn;
   #server;
-  #onChange;
-  #calls = new Map();
-  #answered = new Set();
+  #calls = [];
+  #isPaused = true;
+  #isOutdated = false;
   #version = 0;
 
-  constructor(turn, server, onChange) {
+  constructor(turn, server) {
     this.#turn = turn;
     this.#server = server;
-    this.#onChange = onChange;
   }
 
-  /** A call stays the same object through a restart, so that its form keeps what was typed. */
+  /** Each is as `pending` has it. */
   get all() {
-    const hasResult = (id) => this.#turn.work.calls.get(id)?.hasResult;
-    return [...this.#calls.values()].filter(({ id }) => !(this.#answered.has(id) || hasResult(id)));
+    return this.#calls.filter(({ call_id: id }) => !this.#turn.work.calls.get(id)?.hasResult);
   }
 
-  /** `pending` is the server's list. It outdates any that is still on its way. */
-  set(pending) {
-    const known = ({ call_id: id }) => this.#calls.get(id) ?? this.#turn.work.calls.get(id);
-    const calls = pending.map(known).filter(Boolean);
-    this.#calls = new Map(calls.map((call) => [call.id, call]));
+  get mayHaveAny() {
+    return this.#isOutdated || this.#calls.length > 0;
+  }
+
+  /** Whether the run has moved on from the `done` with which it paused. */
+  get haveChangedSincePause() {
+    const ids = (calls) => String(calls.map((call) => call.call_id).sort());
+    if (this.#isOutdated) return false;
+    return !this.#isPaused || ids(this.#calls) !== ids(this.#turn.work.done.metadata.pending ?? []);
+  }
+
+  /** The run has done something that any list which is still on its way may not know of. */
+  outdate() {
+    this.#isOutdated = true;
     this.#version++;
   }
 
   async refresh() {
     const version = ++this.#version;
-    const pending = await this.#server.pending(this.#turn.record.runId).catch(() => null);
+    const { status, pending = [] } = await this.#server.run(this.#turn.record.runId);
     if (version !== this.#version) return;
-    if (pending) {
-      this.set(pending);
-      this.#onChange();
-    } else {
-      setTimeout(
-        () => version === this.#version && this.#turn.isActive && this.refresh(),
-        RETRY_MS,
-      );
-    }
+    this.#calls = pending;
+    this.#isPaused = status === "paused";
+    this.#isOutdated = false;
   }
 
-  /** `json` is the verdict, or the answer to a question. Throws if the server did not take it. */
-  async answer(call, json) {
+  /** `fields` are for `Server.answer`. Throws if the server did not take them. */
+  async answer(call, fields) {
     try {
-      const signal = AbortSignal.timeout(ANSWER_MS);
-      await this.#server.answer(this.#turn.record.runId, call.id, json, signal);
-      this.#answered.add(call.id);
+      await this.#server.answer(this.#turn.record.runId, call.call_id, fields);
+      this.#calls = this.#calls.filter((each) => each.call_id !== call.call_id);
     } catch (error) {
-      if (error.status === 409) this.tooLate.set(call, error.message);
+      if (error.status === 409) this.tooLate.push([call.tool, error.message]);
       throw error;
     } finally {
-      this.refresh();
-      this.#onChange();
+      this.outdate();
+      this.#turn.poll();
     }
   }
 }

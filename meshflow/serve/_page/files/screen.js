@@ -1,9 +1,11 @@
-// Paints a conversation: its turns, the status and buttons, and what is scrolled into view.
+// Paints the whole page from a workspace, at most once a frame.
 
-import { AutoScroll } from "./auto_scroll.js";
-import { byId, memoize, setChildren, setEnabled, setText } from "./dom.js";
-import { TurnView } from "./turn_view.js";
+import { ConversationView } from "./conversation_view.js";
+import { byId, element, setEnabled, setText } from "./dom.js";
+import { InboxView } from "./inbox_view.js";
+import { ListView } from "./list_view.js";
 import { showStatus } from "./widgets.js";
+import { count } from "./words.js";
 
 // However fast tokens come, they are painted at most this often. The timeline moves more slowly.
 const PAINT_MS = 40;
@@ -12,46 +14,36 @@ const TICK_MS = 250;
 export class Screen {
   /** The last message started no run. */
   wasRefused = false;
-  #conversation = null;
-  #server;
-  #viewOf;
-  #autoScroll = new AutoScroll(byId("scroller"), () => this.#onScroll());
+  showsInbox = false;
+  #workspace = null;
+  #conversation;
+  #list;
+  #inbox = new InboxView();
   #changedTurns = new Set();
   #isScheduled = false;
-  #lastTurn = null;
   #tick = null;
 
-  /** `onRetry` is given a turn to send again. `onIdle` is called when no call is left to answer. */
-  constructor(server, { onRetry, onIdle }) {
-    this.#server = server;
-    this.#viewOf = memoize(
-      (turn) =>
-        new TurnView(turn, this.#conversation.node, {
-          onChange: () => this.schedule(turn),
-          onAnswered: () => this.follow(),
-          onRetry: () => onRetry(turn),
-          onIdle,
-        }),
-    );
-    byId("follow").addEventListener("click", () => {
-      this.#viewOf(this.#lastTurn).focus();
-      this.follow();
-    });
-    this.#paint();
+  /** `actions` are what the buttons do. */
+  constructor(actions) {
+    this.#conversation = new ConversationView(actions, (turn) => this.schedule(turn));
+    this.#list = new ListView(actions);
+    this.#paintControls(null);
   }
 
-  show(conversation) {
-    const { name, kind } = conversation.node;
-    this.#conversation = conversation;
+  show(workspace) {
+    const { name, kind } = workspace.node;
+    this.#workspace = workspace;
     setText(byId("name"), name);
     setText(byId("kind"), kind);
-    setText(byId("invitation"), `Try ${name}`);
-    this.follow();
+    // An unnamed team has its members' names, joined by plus signs, and may break only there.
+    const parts = name.split(/(?<=\+)/).flatMap((part) => [part, element("wbr")]);
+    byId("invitation").replaceChildren("Try ", ...parts);
+    for (const id of ["menu", "new", "side"]) byId(id).hidden = false;
+    this.schedule();
   }
 
   follow() {
-    this.#autoScroll.resume();
-    this.schedule();
+    this.#conversation.follow();
   }
 
   schedule(changedTurn = null) {
@@ -65,61 +57,62 @@ export class Screen {
     }, PAINT_MS);
   }
 
-  /** A reader who comes back down to the live end wants to follow it again. */
-  #onScroll() {
-    const last = this.#lastTurn;
-    const isBack = last?.isActive && this.#autoScroll.isAtEnd;
-    if (isBack && this.#autoScroll.showsEndOf(this.#viewOf(last).focalPoint)) this.follow();
-    else this.schedule();
-  }
-
   #paint() {
-    const turns = this.#conversation?.turns ?? [];
-    const last = turns.at(-1) ?? null;
-    const elements = turns.map((turn) => {
-      const view = this.#viewOf(turn);
-      if (this.#changedTurns.has(turn) || last !== this.#lastTurn || !view.element.isConnected) {
-        view.update({ now: this.#server.now, isLast: turn === last });
-      }
-      return view.element;
-    });
+    const [workspace, changed] = [this.#workspace, this.#changedTurns];
+    const conversation = this.showsInbox ? null : (workspace?.current ?? null);
     this.#isScheduled = false;
-    this.#changedTurns.clear();
-    this.#lastTurn = last;
-    setChildren(byId("turns"), elements);
-    byId("welcome").hidden = !this.#conversation?.isLoaded || turns.length > 0;
-    this.#paintControls();
-    this.#paintPosition();
+    this.#changedTurns = new Set();
     clearTimeout(this.#tick);
-    if (last?.isActive && !last.work.isPaused) {
-      this.#tick = setTimeout(() => this.schedule(last), TICK_MS);
-    }
+    document.body.classList.toggle("at-inbox", this.showsInbox && workspace !== null);
+    this.#paintControls(conversation);
+    if (!workspace) return;
+    this.#list.paint(workspace, conversation?.address);
+    this.#inbox.paint(workspace, this.showsInbox);
+    this.#conversation.paint(conversation, changed, workspace.server.now);
+    const live = conversation?.liveTurn;
+    if (live?.isAtWork) this.#tick = setTimeout(() => this.schedule(live), TICK_MS);
   }
 
-  #paintControls() {
-    const conversation = this.#conversation;
-    const isBusy = Boolean(conversation?.isBusy);
-    let status = this.wasRefused ? "refused" : (this.#lastTurn?.status ?? "ready");
-    if (isBusy) status = conversation.turns.findLast((turn) => turn.isActive)?.status ?? "starting";
+  #paintControls(conversation) {
+    const { turns = [], liveTurn, isBusy = false, isForeign = false } = conversation ?? {};
+    const going = turns.findLast((turn) => turn.isAtWork && !turn.isHeld) ?? liveTurn;
+    let status = this.wasRefused ? "refused" : (liveTurn?.status ?? "ready");
+    if (going?.isActive) status = going.status;
+    else if (conversation?.isSending) status = "starting";
     showStatus(byId("status"), status);
     setEnabled(byId("stop"), isBusy);
-    setEnabled(byId("send"), !isBusy);
-    const title = [status === "waiting" && "Waiting for you", conversation?.node.name, "meshflow"];
-    setText(document.querySelector("title"), title.filter(Boolean).join(" · "));
+    setText(byId("outbox"), conversation ? outboxOf(conversation) : "");
+    setText(byId("obstacle-text"), turns.length ? conversation.obstacle : "");
+    byId("obstacle").hidden = !byId("obstacle-text").textContent;
+    byId("adopt").hidden = !isForeign;
+    this.#paintTitle(conversation, status);
   }
 
-  /** The button is always there for the keyboard, and is seen once the reader has scrolled away. */
-  #paintPosition() {
-    const [last, button, autoScroll] = [this.#lastTurn, byId("follow"), this.#autoScroll];
-    button.hidden = !last;
-    if (!last) return;
-    const view = this.#viewOf(last);
-    autoScroll.show(view.element, view.focalPoint);
-    const isThere = last.isActive
-      ? autoScroll.showsEndOf(view.focalPoint)
-      : autoScroll.shows(view.reply);
-    button.classList.toggle("unneeded", autoScroll.isOn || isThere);
-    if (last.waiting.length) setText(button, "Go to the waiting call");
-    else setText(button, last.isActive ? "Follow the run" : "Go to the answer");
+  #paintTitle(conversation, status) {
+    const { node, catalog, inbox } = this.#workspace ?? {};
+    const waiting = inbox?.calls.length ? `${inbox.calls.length} waiting` : "";
+    const place = this.showsInbox ? "Inbox" : catalog?.get(conversation?.address)?.title;
+    const parts = [
+      status === "waiting" ? "Waiting for you" : waiting,
+      place,
+      node?.name,
+      "meshflow",
+    ];
+    setText(document.querySelector("title"), parts.filter(Boolean).join(" · "));
   }
+}
+
+/** What has become of the messages that were sent while a run is going, or what will. */
+function outboxOf({ turns, steered, sendsHistory }) {
+  const going = turns.filter((turn) => turn.isActive);
+  const unread = going.flatMap((turn) => turn.steering.all).filter((m) => m.state === "unread");
+  const queued = going.filter((turn) => turn.isHeld);
+  if (unread.length) return `${count(unread.length, "message")} not read yet.`;
+  if (queued.length) return `${count(queued.length, "message")} queued.`;
+  if (steered?.waiting.some((call) => !call.is_question)) {
+    return "A message now would withdraw the call that waits.";
+  }
+  if (steered) return "A message now goes to this run.";
+  const isQueuing = going.some((turn) => sendsHistory || turn.isAtWork);
+  return isQueuing ? "A message now waits its turn." : "";
 }

@@ -1,10 +1,11 @@
 // Requests to the App. Every address is relative, so that the page works under a prefix.
 
 import { tabStorage } from "./storage.js";
-import { exactNumbers } from "./words.js";
 
 /** How long a server may take to stop a run, before the page gives up waiting. */
 export const STOP_MS = 5000;
+const PATIENCE_MS = 15_000;
+const DELETE_MS = 45_000; // the server first waits for the thread's runs to stop
 
 /** The server has answered, and said no. */
 export class Refusal extends Error {
@@ -22,6 +23,15 @@ export class Refusal extends Error {
 /** A failed request's cause, to follow a colon. */
 export const causeOf = (error) =>
   error instanceof Refusal ? error.message : "the server cannot be reached";
+
+/** Whether the request is known to have done nothing. */
+export const wasRefused = (error) => error instanceof Refusal && error.status < 500;
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** The server refuses half a surrogate pair, which a model may have written. */
+export const asJson = (data) =>
+  JSON.stringify(data, (_key, value) => (typeof value === "string" ? value.toWellFormed() : value));
 
 export class Server {
   #token = tabStorage.get("token");
@@ -44,37 +54,85 @@ export class Server {
   }
 
   async describeNode(signal) {
-    const node = await (await this.#request("GET", "node", { signal })).json();
+    const node = await this.#json("GET", "node", { signal });
     this.#clockOffset = node.time - Date.now() / 1000;
     return node;
   }
+
+  markdown(text) {
+    return this.#json("POST", "_page/markdown", { body: asJson({ text }) });
+  }
+
+  // Runs
 
   start(body, signal) {
     return this.#request("POST", "runs", { body, signal });
   }
 
+  run(runId) {
+    return this.#json("GET", runPath(runId));
+  }
+
+  runByKey(key) {
+    return this.#json("GET", `runs?${query({ key })}`);
+  }
+
   events(runId, lastEventId, signal) {
     const headers = { "Last-Event-ID": lastEventId };
-    return this.#request("GET", `runs/${runId}/events`, { signal }, headers);
+    return this.#request("GET", `${runPath(runId)}/events`, { signal }, headers);
   }
 
   stop(runId) {
     const signal = AbortSignal.timeout(STOP_MS);
-    return this.#request("DELETE", `runs/${runId}`, { keepalive: true, signal });
+    return this.#request("DELETE", runPath(runId), { keepalive: true, signal });
   }
 
-  /** `json` is sent as it is, since parsing it would round its numbers. */
-  answer(runId, callId, json, signal) {
-    const body = `{"call_id": ${JSON.stringify(callId)}, "answer": ${json}}`;
-    return this.#request("POST", `runs/${runId}/answers`, { body, signal });
+  retry(runId) {
+    return this.#json("POST", `${runPath(runId)}/retry`);
   }
 
-  async pending(runId) {
-    return (await (await this.#request("GET", `runs/${runId}`)).json()).pending;
+  tell(runId, message) {
+    return this.#json("POST", `${runPath(runId)}/messages`, { body: asJson(message) });
   }
 
-  async markdown(runId) {
-    return (await this.#request("GET", `_page/markdown/${runId}`)).json();
+  /** Each of `fields` is JSON, which is sent as it is, since parsing it would round its numbers. */
+  answer(runId, callId, fields) {
+    const body = jsonObject(Object.entries({ call_id: JSON.stringify(callId), ...fields }));
+    return this.#json("POST", `${runPath(runId)}/answers`, { body });
+  }
+
+  approvals(limit) {
+    return this.#json("GET", `approvals?${query({ limit })}`);
+  }
+
+  steps(runId) {
+    return this.#json("GET", `${runPath(runId)}/steps`);
+  }
+
+  async recording(runId) {
+    return (await this.#request("GET", `${runPath(runId)}/recording`)).blob();
+  }
+
+  // Threads
+
+  threads(limit, before) {
+    return this.#json("GET", `threads?${query({ limit, before })}`);
+  }
+
+  thread(id, limit, before) {
+    return this.#json("GET", `${threadPath(id)}?${query({ limit, before })}`);
+  }
+
+  renameThread(id, title) {
+    return this.#json("PATCH", threadPath(id), { body: asJson({ title }) });
+  }
+
+  deleteThread(id) {
+    return this.#request("DELETE", threadPath(id), { signal: AbortSignal.timeout(DELETE_MS) });
+  }
+
+  async #json(method, path, { body, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+    return (await this.#request(method, path, { body, signal })).json();
   }
 
   async #request(method, path, options = {}, moreHeaders = {}) {
@@ -90,6 +148,17 @@ export class Server {
   }
 }
 
+/** `entries` are pairs of a key and JSON text. */
+export const jsonObject = (entries) =>
+  `{${entries.map(([key, json]) => `${JSON.stringify(key)}: ${json}`).join(", ")}}`;
+
+/** A browser would resolve an id that is only dots. The server drops the space after it. */
+const segment = (id) => encodeURIComponent(id.replace(/^\.\.?$/, "$& "));
+const runPath = (id) => `runs/${segment(id)}`;
+const threadPath = (id) => `threads/${segment(id)}`;
+
+const query = (fields) => new URLSearchParams(Object.entries(fields).filter(([, value]) => value));
+
 const asBytes = (text) =>
   Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join("");
 
@@ -97,40 +166,4 @@ async function detailOf(response) {
   const detail = (await response.json().catch(() => null))?.detail;
   if (!detail) return `the server answered ${response.status}`;
   return typeof detail === "string" ? detail : JSON.stringify(detail);
-}
-
-/** The page keeps a state and a typed value as JSON text, since JavaScript would round numbers. */
-function parseChunk(json) {
-  const chunk = JSON.parse(json);
-  const exactly = (key) => {
-    const marked = json.replace(/([{,]")(?=\d+":)/g, "$1\\u0000"); // or such keys would be sorted
-    const text = JSON.stringify(JSON.parse(marked, exactNumbers).metadata[key], null, 2);
-    return text.replace(/^( *")\\u0000(?=\d+":)/gm, "$1");
-  };
-  if (chunk.kind === "state") chunk.content = exactly("state");
-  if (chunk.kind === "done" && "value" in chunk.metadata)
-    chunk.metadata.value_json = exactly("value");
-  return chunk;
-}
-
-/** Yields the `{ id, chunk }` events that came in each read. `signal` closes the connection. */
-export async function* readEvents(response, signal) {
-  const reader = response.body.pipeThrough(new TextDecoderStream(), { signal }).getReader();
-  let rest = "";
-  let id = null;
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = read.value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    const events = [];
-    for (const line of lines) {
-      if (line.startsWith("id:")) {
-        id = line.slice(3).trim();
-      } else if (line.startsWith("data:")) {
-        events.push({ id, chunk: parseChunk(line.slice(5)) });
-        id = null;
-      }
-    }
-    if (events.length) yield events;
-  }
 }

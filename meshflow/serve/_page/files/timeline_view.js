@@ -1,9 +1,9 @@
 // When each agent and tool ran, and what it used.
 
 import { element, memoize, setChildren, setData, setText } from "./dom.js";
-import { button, colour } from "./widgets.js";
+import { button, colour, statusOf } from "./widgets.js";
 import * as words from "./words.js";
-import { cardOf, statusOf } from "./work_view.js";
+import { cardOf } from "./work_view.js";
 
 const HEADINGS = ["Agent or tool", "When it ran", "Time", "Tokens", "Cost"];
 
@@ -65,7 +65,7 @@ class RowView {
       setData(bar, "status", statusOf(item, frame));
       return bar;
     });
-    const usages = items.map((item) => item.usage).filter(Boolean);
+    const usages = items.map((item) => item.usage).filter((usage) => usage?.tokens !== undefined);
     const tokens = sum(usages.map((usage) => usage.tokens)).toLocaleString("en");
     const isPriced = (usage) => usage.cost_usd !== null;
     const hasCost = usages.some(isPriced) && usages.every((each) => isPriced(each) || !each.tokens);
@@ -106,7 +106,7 @@ export class TimelineView {
       return view.element;
     });
     setChildren(this.#body, rows);
-    this.element.hidden = !rows.length;
+    this.element.hidden = !rows.length || work.isFromTranscript;
     const isPriced = [...work.agents.values()].some((agent) => agent.usage?.cost_usd);
     this.element.classList.toggle("unpriced", !isPriced);
   }

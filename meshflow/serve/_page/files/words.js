@@ -2,15 +2,19 @@
 
 const STATUSES = {
   ready: ["plain", "Ready"],
+  queued: ["plain", "Queued"],
+  writing: ["live", "Writing"],
   starting: ["live", "Starting"],
   running: ["live", "Running"],
   reconnecting: ["warn", "Reconnecting"],
   waiting: ["warn", "Waiting for you"],
+  undecided: ["warn", "Waiting for someone else"],
   paused: ["warn", "Paused"],
   stopping: ["warn", "Stopping"],
   completed: ["good", "Completed"],
   approved: ["good", "Approved"],
   denied: ["warn", "Denied"],
+  withdrawn: ["plain", "Withdrawn"],
   handoff: ["good", "Handed off"],
   warnings: ["warn", "Finished with warnings"],
   partial: ["warn", "Finished with errors"],
@@ -68,6 +72,29 @@ export function size(bytes) {
   return bytes < 999_500 ? `${Math.round(bytes / 1000)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
 }
 
+/** Two sizes to compare, in bytes if they would otherwise look alike. */
+export const sizes = (one, other) =>
+  [one, other].map(size(one) === size(other) ? (bytes) => count(bytes, "byte") : size);
+
+const DAY = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
+const DATE = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
+
+/** Both times are in seconds. */
+export function ago(time, now) {
+  const minutes = Math.floor((now - time) / 60);
+  if (minutes < 1) return "just now";
+  if (minutes < 60) return `${minutes} min ago`;
+  if (minutes < 24 * 60) return `${Math.floor(minutes / 60)} h ago`;
+  return (minutes < 300 * 24 * 60 ? DAY : DATE).format(time * 1000);
+}
+
+/** At most three of `names`, each once. */
+export function listed(names) {
+  const [...all] = new Set(names);
+  const shown = all.length > 3 ? [...all.slice(0, 2), `${all.length - 2} more`] : all;
+  return new Intl.ListFormat("en").format(shown);
+}
+
 /** Spells out the characters that reverse text, with which one thing can pass for another. */
 export const unmasked = (text) =>
   text.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
@@ -79,14 +106,18 @@ export function exactNumbers(_key, value, context) {
   return Math.abs(value) > Number.MAX_SAFE_INTEGER ? `about ${value}` : value;
 }
 
-/** A call's arguments as names and texts. Each number keeps the digits that the model wrote. */
+/**
+ * A call's arguments, each with its `name`, `json` and `text`, and whether it `isString`. Numbers
+ * keep the digits that the model wrote. Where they cannot, this gives `null`.
+ */
 export function argumentsOf(json) {
-  const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
-  if (!JSON.rawJSON) return [["arguments", unmasked(json)]]; // an approver must see every digit
+  if (!JSON.rawJSON) return null;
   try {
-    const entries = Object.entries(JSON.parse(json, exactNumbers) ?? {});
-    return entries.map(([name, value]) => [unmasked(name), unmasked(asText(value))]);
+    return Object.entries(JSON.parse(json, exactNumbers) ?? {}).map(([name, value]) => {
+      const [isString, own] = [typeof value === "string", JSON.stringify(value, null, 2)];
+      return { name, json: own, text: isString ? value : own, isString };
+    });
   } catch {
-    return [["arguments", unmasked(json)]];
+    return null;
   }
 }

@@ -1,10 +1,12 @@
 // Folds a run's chunks into a tree of groups, agents and tool calls. It does no I/O.
 
+import { shortfall } from "./words.js";
+
 const TOGETHER = ["parallel team", "race team"];
 const AS_THEY_RAN = ["flow", "parallel crew", "helpers", ""];
 const FINISHES = { stop: "completed", length: "length", content_filter: "filtered" };
 
-const FAILURES = { denied: "denied", interrupted: "cancelled", withdrawn: "cancelled" };
+const FAILURES = { denied: "denied", interrupted: "cancelled", withdrawn: "withdrawn" };
 
 /** The failed results that the first release stored have no `cause`. */
 function causeInFirstRelease(content, needsApproval) {
@@ -13,7 +15,7 @@ function causeInFirstRelease(content, needsApproval) {
   return interrupted.test(content) ? "interrupted" : "error";
 }
 
-export function statusAfter(finishReason) {
+function statusAfter(finishReason) {
   if (finishReason === "handoff") return "handoff";
   return FINISHES[finishReason || "stop"] ?? "early";
 }
@@ -71,6 +73,7 @@ class Agent {
   finishReason = "";
   error = "";
   calls = [];
+  citations = [];
   /** Its texts, reasoning, calls, notes and helpers, in order. */
   parts = [];
 
@@ -80,7 +83,8 @@ class Agent {
   }
 
   write(type, text) {
-    const last = this.parts.findLast((part) => !(part.isSearch && type === "text"));
+    const isWithin = (part) => type === "text" && (part.isSearch || part.type === "draft");
+    const last = this.parts.findLast((part) => !isWithin(part));
     if (last?.type === type && !last.isWhole) last.text += text;
     else this.parts.push({ type, text, callsBefore: this.calls.length });
   }
@@ -99,6 +103,19 @@ class Agent {
       offset += part.text.length;
     }
     this.parts.push({ type: "reset", reason });
+    this.citations = this.citations.filter((citation) => citation.offset < length);
+  }
+
+  /** A draft is a call that the model is still writing. */
+  draft({ call_id: id, tool: name }, text) {
+    const draft = this.parts.findLast((part) => part.type === "draft" && part.id === id);
+    if (draft) draft.text += text;
+    else if (text) this.parts.push({ type: "draft", id, name, text });
+  }
+
+  /** Without an `id`, this drops them all. */
+  dropDrafts(id = null) {
+    this.parts = this.parts.filter((part) => part.type !== "draft" || (id && part.id !== id));
   }
 
   /** A failed request is shown as a retry until it turns out to be the last. */
@@ -126,6 +143,7 @@ class Call {
     const { call_id: id, tool: name, needs_approval: needsApproval } = metadata;
     Object.assign(this, { id, name, caller, start, needsApproval, arguments: content });
     this.isOnClient = Boolean(metadata.on_client);
+    this.isBackground = Boolean(metadata.background);
     // A provider's search lies within a reply, whose text goes on after it.
     this.isSearch = Boolean(metadata.by_provider);
     // Of the other calls that belong to no agent, only a Flow's question needs no approval.
@@ -134,6 +152,10 @@ class Call {
 
   get mayWait() {
     return this.needsApproval || this.isQuestion || this.isOnClient;
+  }
+
+  get mayHaveActed() {
+    return !(this.isSearch || this.isQuestion || ["denied", "withdrawn"].includes(this.status));
   }
 
   finish({ content, metadata }, end) {
@@ -158,10 +180,14 @@ export class Work {
   calls = new Map();
   /** What each Flow last published. */
   states = new Map();
+  /** The messages to the run that an agent has read, by number. */
+  messages = new Map();
   errors = [];
   done = null;
   /** That of the latest chunk. */
   time = 0;
+  /** The run has expired, so this has no times or usage of its agents. */
+  isFromTranscript = false;
   #groups = new Map();
   #answerer = null;
   #justCancelled = [];
@@ -179,12 +205,30 @@ export class Work {
     return this.done?.metadata.status === "paused";
   }
 
+  get finalStatus() {
+    const { status, finish_reason: finishReason } = this.done.metadata;
+    if (status !== "completed") return status;
+    const isCut = [...this.agents.values()].some((agent) => shortfall(agent.finishReason));
+    const ofAnswer = statusAfter(finishReason);
+    return ofAnswer === "completed" && isCut ? "warnings" : ofAnswer;
+  }
+
+  /** Those of the answer come first, once that is known. */
+  get citations() {
+    return this.done?.metadata.citations ?? [...this.agents.values()].flatMap((a) => a.citations);
+  }
+
   /** The text that is being written as the answer, or that was. */
   get liveAnswer() {
     const last = this.#answerer?.parts.findLast(
-      (part) => part.type !== "reasoning" && !part.isSearch,
+      (part) => !(["reasoning", "draft"].includes(part.type) || part.isSearch),
     );
     return last?.type === "text" ? last : null;
+  }
+
+  /** Whether the agent that answers is writing a call. */
+  get isDrafting() {
+    return this.#answerer?.parts.at(-1)?.type === "draft";
   }
 
   add(chunk) {
@@ -202,7 +246,17 @@ export class Work {
       case "results_read":
         agent?.endReply();
         break;
+      case "tool_call_delta":
+        agent?.draft(metadata, content);
+        break;
+      case "citation":
+        agent?.citations.push(metadata);
+        break;
+      case "message":
+        this.#read(agent, chunk);
+        break;
       case "reset":
+        agent?.dropDrafts();
         if (!metadata.keeps_text) agent?.takeBack(content.length, metadata.reason);
         break;
       case "request_failed":
@@ -262,6 +316,7 @@ export class Work {
 
   #close(agent, { content, metadata }, status) {
     if (!agent) return;
+    agent.dropDrafts();
     const finishReason = metadata.finish_reason ?? "";
     Object.assign(agent, { status, finishReason, end: this.time, usage: metadata });
     if (status === "failed") {
@@ -273,11 +328,18 @@ export class Work {
   #call(agent, call) {
     this.calls.set(call.id, call);
     if (agent) {
+      agent.dropDrafts(call.id);
       agent.calls.push(call);
       agent.parts.push(call);
     } else {
       this.root.add(call, this.time);
     }
+  }
+
+  #read(agent, { content: text, node_name: name, metadata: { number, files = [] } }) {
+    if (!this.messages.has(number)) this.messages.set(number, { text, files, readers: new Set() });
+    this.messages.get(number).readers.add(name);
+    agent?.parts.push({ type: "message", text });
   }
 
   /** A pause closes nodes as a stop does, and only its `done` tells the two apart. */

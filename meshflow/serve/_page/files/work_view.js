@@ -1,11 +1,12 @@
 // The cards of a run's agents, laid out in the shape of its team.
 //
 // A view has an `element`, and an `update` that is called in each frame of a live run. That takes
-// the `frame`: the `liveAnswer`, the ids of the calls that are `waiting`, and the status of
+// the `frame`: the `liveAnswer`, the statuses of the calls that are `waiting`, by id, and that of
 // whatever is `unfinished` if the page no longer follows the run.
 
+import { CallView, draftView } from "./call_view.js";
 import { element, GrowingText, memoize, setChildren, setData, setText } from "./dom.js";
-import { colour, fileChip, showStatus } from "./widgets.js";
+import { colour, showStatus, statusOf } from "./widgets.js";
 import * as words from "./words.js";
 
 const WRITERS_PER_FRAME = 6;
@@ -23,15 +24,6 @@ const CAPTIONS = {
   flow: "Flow",
   helpers: "Helpers",
 };
-
-/** What an agent or a call has come to, as far as this page knows. */
-export function statusOf(item, frame) {
-  if (frame.waiting.has(item.id)) return "waiting";
-  if (!["running", "paused"].includes(item.status)) return item.status;
-  if (frame.unfinished) return frame.unfinished;
-  const waits = item.status === "running" && item.calls?.some(({ id }) => frame.waiting.has(id));
-  return waits ? "waiting" : item.status;
-}
 
 function rendered(item, frame) {
   const view = viewOf(item);
@@ -119,14 +111,14 @@ class AgentView {
     const shortfall = words.shortfall(finishReason);
     setData(this.element, "status", status);
     showStatus(this.#status, status);
-    setText(this.#pointer, `${usage ? "Wrote" : "Writing"} the answer, above.`);
+    setText(this.#pointer, pointerFor(status));
     setText(this.#note, error || (shortfall && `The reply ${shortfall}.`));
     setData(this.#note, "tone", error ? "bad" : "warn");
     const shown = parts.map((part) =>
       part === frame.liveAnswer ? this.#pointer : rendered(part, frame),
     );
     setChildren(this.#body, [...shown, this.#note]);
-    if (usage && !this.#usage.textContent) {
+    if (usage?.tokens !== undefined && !this.#usage.textContent) {
       const figures = [
         words.duration(end - start),
         words.tokens(usage),
@@ -138,42 +130,9 @@ class AgentView {
   }
 }
 
-class CallView {
-  #call;
-  #status = element("span.status");
-  #outcome = element("p.outcome", { dir: "auto" });
-  #files = element("ul.files");
-  #arguments = element("p.arguments");
-  #shown;
-  #isFinal = false;
-
-  constructor(call) {
-    const hasArguments = call.arguments.trim() !== "{}" || call.needsApproval;
-    this.#call = call;
-    this.element = element(
-      "div.call",
-      { role: "group", ariaLabel: call.name, tabIndex: -1 },
-      element("header", {}, element("code", {}, call.name), this.#status),
-      hasArguments ? this.#arguments : null,
-      this.#outcome,
-      this.#files,
-    );
-  }
-
-  update(frame) {
-    const { hasResult, progress, result, files } = this.#call;
-    const shown = statusOf(this.#call, frame);
-    if (this.#isFinal) return;
-    this.#isFinal = hasResult;
-    setData(this.element, "status", shown);
-    showStatus(this.#status, shown);
-    if (this.#shown !== this.#call.arguments) {
-      this.#shown = this.#call.arguments; // an approver may have edited them
-      setText(this.#arguments, words.unmasked(this.#shown));
-    }
-    setText(this.#outcome, hasResult ? result : progress);
-    if (files.length) this.#files.replaceChildren(...files.map((file) => fileChip(file)));
-  }
+function pointerFor(status) {
+  if (status === "running") return "Writing the answer, above.";
+  return status === "completed" ? "Wrote the answer, above." : "Its text so far is above.";
 }
 
 /** With a `summary`, it can be folded away. */
@@ -198,6 +157,8 @@ const VIEWS = {
   group: (group) => new GroupView(group),
   agent: (agent) => new AgentView(agent),
   call: (call) => new CallView(call),
+  draft: draftView,
+  message: ({ text }) => ({ element: element("p.hint.read", { dir: "auto" }, `Read: ${text}`) }),
   text: (part) => textView(part),
   reasoning: (part) => textView(part, "Reasoning"),
   withdrawn: (part) => textView(part, "Reply taken back"),

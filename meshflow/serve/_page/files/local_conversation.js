@@ -1,0 +1,116 @@
+// A conversation that the browser keeps. Each message carries the earlier turns as its history.
+
+import { Conversation } from "./conversation.js";
+import { converses, historyOf, notesOf } from "./history.js";
+import { idOf, progressOf } from "./storage.js";
+
+const FROM_BEFORE_THREADS =
+  "The server now keeps conversations itself, and cannot go on with this one. Press New.";
+const FROM_ELSEWHERE =
+  "Another project, or one with other agents or tools, began this conversation on this address.";
+
+export class LocalConversation extends Conversation {
+  sendsHistory = true;
+
+  /** Whether a different project now serves a node of the same name here. */
+  get isForeign() {
+    const projects = this.workspace.catalog.get(this.address)?.projects ?? [this.node.project];
+    return converses(this.node) && !this.#isOutdated && !projects.includes(this.node.project);
+  }
+
+  get obstacle() {
+    if (this.#isOutdated) return FROM_BEFORE_THREADS;
+    return this.isForeign ? FROM_ELSEWHERE : "";
+  }
+
+  get #isOutdated() {
+    return this.node.enabled.includes("threads");
+  }
+
+  /** Lets this project go on with it. Replicas may differ, so the earlier ones stay. */
+  adopt() {
+    const { catalog } = this.workspace;
+    const projects = new Set(catalog.get(this.address)?.projects).add(this.node.project);
+    return catalog.change(this.address, { projects: [...projects] }, { creates: true });
+  }
+
+  /** Takes what is stored, which another tab may have changed. */
+  async load() {
+    const before = [...this.turns];
+    const records = await this.workspace.storage.turns(this.address);
+    if (this.isClosed) return;
+    if (records && !this.workspace.storage.hasFailed) {
+      const stored = new Set(records.map(idOf));
+      this.drop(before.filter((turn) => !stored.has(idOf(turn.record))));
+    }
+    const known = new Map(this.turns.map((turn) => [idOf(turn.record), turn]));
+    for (const record of (records ?? []).filter((each) => !this.wasDropped(each))) {
+      const turn = known.get(idOf(record));
+      if (!turn) {
+        this.turns.push(this.newTurn(record));
+      } else if (!turn.isActive && progressOf(record) > progressOf(turn.record)) {
+        turn.close();
+        this.turns[this.turns.indexOf(turn)] = this.newTurn(record);
+      }
+    }
+    this.turns.sort((one, other) => one.record.startedAt - other.record.startedAt);
+    this.isLoaded = true;
+    this.advance();
+    this.poll();
+  }
+
+  async add(fields, onTaken) {
+    const first = this.turns.findIndex(({ record }) => record.runId === fields.replaces);
+    const notes = fields.replaces ? { notes: notesOf(this.turns.slice(first)) } : {};
+    await this.adopt();
+    await super.add({ ...fields, ...notes }, onTaken);
+  }
+
+  save(record) {
+    return this.workspace.storage.updateTurn(this.address, record);
+  }
+
+  holdsBack(_earlier, turn) {
+    return turn.isUnsent;
+  }
+
+  fieldsFor(turn) {
+    const { record } = turn;
+    const end = this.turns.findIndex(
+      (each) => each === turn || (record.replaces && each.record.runId === record.replaces),
+    );
+    return { history: historyOf(converses(this.node) ? this.turns.slice(0, end) : [], record) };
+  }
+
+  /** What `turn` is asked again. Without its amendments, it would redo what they corrected. */
+  messageOf(turn) {
+    return turn.steering.amended;
+  }
+
+  advance() {
+    // Whoever stopped a turn does not want the next to begin by itself.
+    const first = this.turns.findIndex((turn) => turn.isUnsent && turn.record.wasQueued);
+    if (this.turns[first - 1]?.status === "cancelled") {
+      this.takeBack(this.turns.filter((turn) => turn.isUnsent));
+    }
+    for (const turn of this.turns) this.#passOnUnread(turn);
+    super.advance();
+  }
+
+  /** As in a thread, the messages that came too late for an answer start turns of their own. */
+  async #passOnUnread(turn) {
+    const { record, work } = turn;
+    if (!record.sent || !work.hasEnded || turn.needsAnotherTry || record.hasPassedOn) return;
+    record.hasPassedOn = true;
+    turn.save();
+    for (const { key, text, files, state } of turn.steering.all) {
+      const message = record.inputs ? { inputs: { ...record.inputs, task: text } } : { task: text };
+      if (key && state === "unread") await this.add({ ...message, files, key, wasQueued: true });
+    }
+  }
+
+  /** Whether an unread message of an ended turn has become a turn of its own. */
+  hasPassedOn({ record }, message) {
+    return Boolean(record.hasPassedOn && message.key);
+  }
+}
