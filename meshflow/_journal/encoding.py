@@ -83,14 +83,15 @@ def save_message(
     message: Message, save_files: Callable[[Iterable[File]], list[str]]
 ) -> dict[str, Any]:
     """`save_files` stores each file as an entry of its own, and returns their keys."""
-    calls, files = [compact(call) for call in message.tool_calls], save_files(message.files)
+    calls = [{"name": call.name} | compact(call) for call in message.tool_calls]  # even if empty
+    files = save_files(message.files)
     citations = [citation.to_dict() for citation in message.citations]
     lists = {"tool_calls": calls, "files": files, "citations": citations}
     return compact(message) | {name: items for name, items in lists.items() if items}
 
 
 def load_message(saved: Mapping[str, Any], load_file: Callable[[str], File]) -> Message:
-    calls = [load(ToolCall, call) for call in saved.get("tool_calls", ())]
+    calls = [load(ToolCall, {"name": ""} | call) for call in saved.get("tool_calls", ())]
     files = [load_file(key) for key in saved.get("files", ())]
     citations = list(map(Citation.from_dict, saved.get("citations", ())))
     return load(Message, saved, tool_calls=calls, files=files, citations=citations)

@@ -15,13 +15,13 @@ def for_clients(document: Document) -> dict[str, Any] | None:
         return None
     hidden: list[bool] = []
 
-    def cleaned(saved: Any) -> Any:
+    def cleaned(saved: Any, within: str = "") -> Any:
         if isinstance(saved, list):
-            return list(map(cleaned, saved))
+            return [cleaned(each, within) for each in saved]
         if not isinstance(saved, dict):
             return saved
-        copy = {key: cleaned(value) for key, value in saved.items()}
-        is_ours = "role" in saved or saved.keys() >= {"name", "arguments"}  # not a user's value
+        copy = {key: cleaned(value, key) for key, value in saved.items()}
+        is_ours = "role" in saved or within == "tool_calls"  # not a user's value
         if is_ours and isinstance(saved.get("opaque"), dict):
             hidden.append(changes_what_is_shown(saved["opaque"]))
             copy["opaque"] = only_marks(saved["opaque"])

@@ -95,7 +95,8 @@ async def test_its_owner_gets_a_recording_that_replays_and_has_no_opaque_data(jo
         return {"opaque": "a user's own"}
 
     secret = {"anthropic": {"thinking": "ann@example.com"}}
-    replies = Reply(tool_calls=[ToolCall("look", opaque=secret)], opaque=secret), "Seen."
+    calls = [ToolCall(name, opaque=secret) for name in ("look", "")]
+    replies = Reply(tool_calls=calls, opaque=secret), "Seen."
     agent = scripted("a", *replies, *replies, tools=[look])
     async with open_desk(agent, journal=journal, debug=True) as ann:
         await ann.say("One")
