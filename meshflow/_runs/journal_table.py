@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import weakref
 from collections import Counter
@@ -21,7 +22,7 @@ from meshflow._journal.journal import Journal, writer_of
 from meshflow._journal.lease import RENEWALS_PER_LEASE, Lease
 from meshflow._journal.packing import pack
 from meshflow._journal.question_queries import Order
-from meshflow._journal.rows import Question, WaitingCall
+from meshflow._journal.rows import Question, WaitingCall, message_key, outcome_key
 from meshflow._journal.served_queries import NOBODY, Listed, Poll, RunRow, Taken
 from meshflow._nodes.options import RunOptions
 from meshflow._replay.attempt import Attempt
@@ -259,12 +260,22 @@ class JournalTable:
         work = partial(question_queries.waiting, owner=owner, after=after, node=self._name)
         return await self.writer.database.run(work, writes=False)
 
-    async def tasks_of(self, run_ids: Collection[str]) -> dict[str, str]:
-        def work(tx: Transaction) -> dict[str, str]:
-            starts = ((each, queries.run_entry(tx, each, "start")) for each in run_ids)
-            return {run_id: start["task"] if start else "" for run_id, start in starts}
+    async def tasks_of(self, run_ids: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Each has the run's `task`, and the texts of any `messages` that have amended it."""
 
-        return await self.writer.database.run(work, writes=False)
+        def asked(tx: Transaction, run_id: str) -> dict[str, Any]:
+            entry, texts = partial(queries.run_entry, tx, run_id), []
+            for number in itertools.count(1):
+                if (message := entry(message_key(number))) is None:
+                    break
+                if not entry(outcome_key(number)):  # it was not refused
+                    texts.append(message.get("content", ""))
+            task = {"task": (entry("start") or {}).get("task", "")}
+            return task | {"messages": texts} if texts else task
+
+        return await self.writer.database.run(
+            lambda tx: {run_id: asked(tx, run_id) for run_id in run_ids}, writes=False
+        )
 
     async def select(self, query: Callable[..., T], *args: object) -> T:
         """Call a query of `served_queries` about this node's runs."""

@@ -78,11 +78,13 @@ class Runs:
         table = self._tables[0 if durable or "threads" in config.enable else -1]
         if not attached and settings.get("timeout") is None:
             settings["timeout"] = config.background_timeout
-        if job.reused_files:
+        run_id = new_run_id() if job.key is None else keyed_run_id(config.node.name, owner, job.key)
+        if job.reused_files:  # a repeat would not find them, since that turn has been replaced
+            if job.key is not None and await self._exists(run_id):
+                return run_id, None
             job = await self.threads(owner).with_reused_files(job, settings)
         asked, job = job, await self._with_true_history(job, owner)
         job = self._completed(job, settings, attached=attached, durable=durable)
-        run_id = new_run_id() if job.key is None else keyed_run_id(config.node.name, owner, job.key)
         if job.key is not None and await self._exists(run_id):
             return run_id, None
         attempt = table.new_attempt(run_id, owner, settings, is_attached=attached)

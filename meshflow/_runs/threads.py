@@ -11,6 +11,7 @@ import anyio
 import attrs
 
 from meshflow._data.files import File, checked_files, summary
+from meshflow._data.marks import is_users
 from meshflow._engine.job import Job
 from meshflow._journal import queries, thread_listing, turn_queries
 from meshflow._journal.database import Transaction
@@ -72,8 +73,10 @@ class Threads:
             if row is None or row.thread != serial:
                 return []
             turns = thread_listing.turns(tx, serial, limit=1, before=row.position + 1)
-            asked = _saved_job(tx, row.id) or (self._asked(tx, turns[0].turn) if turns else Job())
-            return list(asked.files)
+            if not turns or (turn := turns[0].turn).run_id != row.id:
+                return []
+            later = (each for each in (*turn.transcript[1:], *turn.unread) if is_users(each))
+            return [*self._asked(tx, turn).files, *(file for each in later for file in each.files)]
 
         thread = (settings.get("thread") or job.thread or "").strip()
         left, found = await self._within(thread, read, writes=False), []

@@ -52,7 +52,8 @@ class Approvals:
         listed = [
             {"run_id": call.run_id, "owner": call.owner, "thread": call.thread}
             | question.to_dict()
-            | {"task": tasks[call.run_id], "since": call.since}
+            | tasks[call.run_id]
+            | {"since": call.since}
             for call, question in page
         ]
         following = None

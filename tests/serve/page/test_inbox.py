@@ -11,6 +11,7 @@ from tests.serve.desk import EVERYTHING, desk_app
 from tests.serve.page.console import in_chromium, seen_by
 from tests.serve.page.test_appearance import MARKUP
 from tests.serve.peers import balancer
+from tests.serve.servers import until
 from tests.serve.shop import Play, user_of
 
 pytestmark = in_chromium
@@ -94,12 +95,34 @@ def test_a_paused_turn_frees_its_thread_and_can_be_answered_later(visit, store, 
     console.send("thanks")
     console.page.reload()
     expect(console.inbox).to_have_text("Inbox 7")
+    console.button("Go to the waiting call").click()
+    expect(first := console.turns.first.get_by_role("form")).to_be_focused()
+    console.inbox.click()
+    expect(console.box).to_be_hidden()
+    console.page.go_back()
+    expect(console.box).to_be_visible()
+    expect(first).to_be_in_viewport()
     console.turns.nth(6).get_by_role("button", name="Approve").click()
     console.until(lambda: store.effects)
     console.turns.nth(5).get_by_role("button", name="Cancel").click()
     statuses = ["Waiting for you"] * 5 + ["Stopped", "Completed", "Completed"]
     expect(console.turns.locator(".reply .status")).to_have_text(statuses)
     assert store.effects == ["refund 6"]
+
+
+def test_a_call_that_another_has_answered_keeps_its_place(visit, serve, store, journal):
+    http = serve(desk_app(store.agent(), journal=journal))
+    runs = [http.once(http.start(f"refund {order}"), "paused") for order in range(3)]
+    boss = as_user(visit, str(http.base_url), "boss")
+    boss.inbox.click()
+    expect(boss.page.get_by_role("heading", name="Calls that wait")).to_be_focused()
+    expect(boss.button("Approve")).to_have_count(3)
+    aim = boss.button("Approve").nth(1).bounding_box()
+    http.answer(runs[0]["id"], runs[0]["pending"][0]["call_id"], False)
+    expect(boss.inbox).to_have_text("Inbox 2")
+    boss.page.mouse.click(aim["x"] + 5, aim["y"] + 5)
+    expect(boss.page.locator("#calls .task")).to_have_text(["refund 2"])
+    assert until(lambda: store.effects) == ["refund 1"]
 
 
 def test_without_owners_the_inbox_names_the_flag(visit, shop):
@@ -122,6 +145,7 @@ def test_two_replicas_take_the_requests_in_turn(visit, cluster, store, where, an
     store.is_open = True
     ann.wait_for(UNDECIDED)
     boss.inbox.click()
+    expect(boss.page.locator(".task")).to_have_text(["hold, and refund 7", "Then: no, refund 8"])
     expect(boss.question("refund").locator("dd")).to_have_text("8")
     boss.button("Approve").click()
     ann.wait_for("Completed")

@@ -240,3 +240,41 @@ def test_runs_in_other_conversations_leave_connections_for_stop(visit, shop):
     console.confirm("Delete")
     console.send("One too many", until="Running")
     assert [result.status for result in until(lambda: shop.ended)] == ["cancelled"]
+
+
+def test_a_stop_is_asked_for_until_it_is_heard_wherever_the_reader_goes(visit, store, journal):
+    console = visit(desk_app(store.agent(), journal=journal))
+    console.send("hold, and ship 3", until="Running")
+    console.page.route("**/runs/*", lambda route: route.abort())
+    with console.page.expect_request(lambda sent: sent.method == "DELETE"):
+        console.button("Stop").click()
+    console.new()
+    console.page.reload()
+    expect(console.listed).to_contain_text("At work")
+    console.page.unroute("**/runs/*")
+    expect(console.listed).not_to_contain_text("At work")
+    console.open("ship 3")
+    console.wait_for("Stopped")
+    assert console.all_stored() == []
+
+
+def test_the_browser_stores_the_end_of_a_run_that_is_out_of_view(visit, store, journal):
+    console = visit(App(store.agent(), journal=journal))
+    console.send("hold, and ship 3", until="Running")
+    console.new()
+    store.is_open = True
+    console.until(lambda: console.stored()[0][1]["hasEnded"])
+    assert "shipped 3" in repr(console.stored())
+
+
+def test_a_message_does_not_begin_a_deleted_thread_anew(visit, serve, store, journal):
+    http = serve(desk_app(store.agent(), journal=journal))
+    console = visit(str(http.base_url))
+    console.send("One")
+    console.page.route("**/threads?*", lambda route: route.abort())  # so no poll tells of it
+    http.delete(f"/threads/{console.address.removeprefix('#thread/')}")
+    console.submit("Two")
+    expect(console.turns).to_have_count(0)
+    expect(console.problem).to_contain_text("conversation")
+    expect(console.box).to_have_value("Two")
+    assert len(store.model.requests) == 1

@@ -43,6 +43,7 @@ def test_an_edit_and_a_regenerate_keep_the_files_and_repeat_no_effect(
     console.button("Send the edit").click()
     console.confirm("Send the edit")
     expect(console.answers).to_have_text(["So: I have."])
+    expect(console.box).to_have_value("")
     console.page.reload()
     console.button("Regenerate").click()
     console.until(lambda: len(store.model.requests) == 5)
@@ -133,3 +134,65 @@ def test_long_afterwards_such_a_message_is_only_looked_up(visit, store, journal,
         expect(console.problem).to_contain_text("not started")
         expect(console.titles).to_have_count(0)
     assert store.effects == ["ship 7"] * has_arrived
+
+
+@either_keeper
+def test_a_message_that_the_page_gave_up_on_is_never_sent_by_itself(
+    visit, store, journal, has_threads
+):
+    console = visit(desk_app(store.agent(), journal=journal, enable=["threads"] * has_threads))
+    console.page.route("**/runs*", lambda route: route.abort())
+    console.send("ship 7", until="Reconnecting")
+    console.send("ship 8", until="Connection lost")
+    console.new()
+    console.page.reload()
+    console.page.unroute("**/runs*")
+    console.listed.click()
+    expect(console.box).to_have_value("ship 7\n\nship 8")
+    assert store.model.requests == []
+
+
+@either_keeper
+def test_a_turn_that_the_reader_has_not_seen_is_not_replaced(visit, store, journal, has_threads):
+    first = visit(desk_app(store.agent(), journal=journal if has_threads else None))
+    first.send("ship 1")
+    second = first.new_tab()
+    second.button("Regenerate").click()
+    first.send("ship 2")
+    second.confirm("Regenerate")
+    expect(second.problem).to_contain_text("has changed meanwhile")
+    expect(second.turns).to_have_count(2)
+    assert len(store.model.requests) == 4
+
+
+@either_keeper
+def test_a_new_try_keeps_a_correction_that_was_not_read(visit, store, journal, has_threads):
+    enable = ["messages", *["threads"] * has_threads]
+    console = visit(desk_app(store.agent(), journal=journal, enable=enable))
+    console.send("hold", until="Running")
+    console.until(lambda: store.waiting)
+    console.attach("eight.txt", b"8")
+    console.submit("and ship 8")
+    expect(console.turns.locator(".sent")).to_be_visible()
+    console.button("Stop").click()
+    console.wait_for("Stopped")
+    store.is_open = True
+    console.page.reload()
+    if has_threads:
+        console.button("Edit").click()
+        console.button("Send the edit").click()
+    else:
+        console.button("Try again").click()
+    console.wait_for("Completed")
+    assert store.effects == ["ship 8"] and store.model.requests[-1][0].files[0].data == b"8"
+
+
+def test_a_half_typed_edit_lasts_a_reload_and_outlives_its_turn(visit, store, journal):
+    first = visit(desk_app(store.agent(), journal=journal))
+    first.send("One")
+    first.button("Edit").click()
+    first.page.get_by_label("Edited text").fill("Half")
+    first.page.reload()
+    expect(first.page.get_by_label("Edited text")).to_have_value("Half")
+    first.new_tab().button("Regenerate").click()
+    expect(first.box).to_have_value("Half")

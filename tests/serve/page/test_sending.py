@@ -7,13 +7,13 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from meshflow import Flow
+from meshflow import Crew, Flow, Task
 from meshflow.middleware import InputGuard
 from meshflow.serve import App
 from tests.serve.desk import desk_app
 from tests.serve.page.console import in_chromium
 from tests.serve.page.test_redoing import either_keeper, lose_the_reply
-from tests.support.fakes import scripted
+from tests.support.fakes import echo, scripted
 
 pytestmark = in_chromium
 
@@ -186,3 +186,78 @@ def test_a_half_typed_answer_lasts_a_reload(visit, shop):
     console.page.reload()
     console.button("Answer").click()
     expect(console.answers).to_have_text("[1, 2]")
+
+
+def test_a_steering_message_whose_reply_a_reload_lost_is_read_once(visit, store, journal):
+    console, held = visit(desk_app(store.agent(), journal=journal)), []
+    console.send("hold", until="Running")
+    console.page.route("**/messages", lambda route: held.append(route.fetch()), times=1)
+    console.submit("more")
+    console.until(lambda: held)
+    console.page.reload()
+    store.is_open = True
+    console.wait_for("Completed")
+    expect(console.box).to_have_value("more")
+    console.button("Send").click()
+    expect(console.box).to_have_value("")
+    expect(console.answers).to_have_text(["So: hold | more"])
+
+
+def test_a_late_message_runs_once_with_two_tabs_and_out_of_view(visit, store):
+    tasks = []
+
+    @Flow
+    async def slow(ctx, task):
+        tasks.append(task)
+        await store.wait()
+        return f"Did {task}"
+
+    first = visit(desk_app(slow))
+    first.send("one", until="Running")
+    second = first.new_tab()
+    second.wait_for("Running")
+    first.submit("two")
+    expect(second.turns.locator(".sent")).to_contain_text("Not read yet")
+    first.new()
+    store.is_open = True
+    expect(second.answers).to_have_text(["Did one", "Did two"])
+    first.open("one")
+    expect(first.turns.locator(".message p")).to_have_text(["one", "two"])
+    assert tasks == ["one", "two"]
+
+
+def test_a_refused_message_brings_back_those_that_are_queued_behind_it(visit, store):
+    console = visit(App(store.agent()))
+    for task in ("hold", "a", "b"):
+        console.send(task, until="Running")
+    console.page.route("**/runs", lambda route: route.fulfill(status=429), times=1)
+    store.is_open = True
+    expect(console.box).to_have_value("a\n\nb")
+    assert len(store.model.requests) == 1
+
+
+def test_stop_keeps_the_inputs_of_a_crews_queued_runs(visit, store):
+    console = visit(App(Crew([Task("hold {topic}", agent=store.agent())])))
+    for count, topic in enumerate(("a", "b", "c"), 1):
+        console.page.get_by_label("topic").fill(topic)
+        console.button("Run").click()
+        expect(console.turns).to_have_count(count)
+    console.button("Stop").click()
+    console.wait_for("Stopped")
+    console.page.reload()
+    expect(console.page.get_by_label("topic")).to_have_value("c")
+    console.button("Not run: b").click()
+    expect(console.page.get_by_label("topic")).to_have_value("b")
+
+
+def test_the_next_user_of_a_tab_does_not_get_a_draft(visit):
+    user = {"owner": "ann"}
+    console = visit(App(echo("a"), prepare=lambda request: user))
+    console.attach("private.txt", b"private")
+    console.box.fill("Private")
+    for owner, text, files in [("bob", "", 0), ("ann", "Private", 1)]:
+        user["owner"] = owner
+        console.page.reload()
+        console.wait_until_loaded()
+        expect(console.box).to_have_value(text)
+        expect(console.page.locator("#attached li")).to_have_count(files)

@@ -27,9 +27,9 @@ export function edit(conversation, turn, message) {
 /** Returns whether the reader went through with it. */
 async function replace(conversation, turn, message, verb) {
   await turn.loadDetails();
-  const texts = warningsFor(conversation, turn);
+  const [texts, last] = [warningsFor(conversation, turn), conversation.turns.at(-1)];
   if (texts.length && !(await ask({ title: "Start this turn again?", texts, verb }))) return false;
-  await conversation.replace(turn, message);
+  await conversation.replace(turn, message, last);
   return true;
 }
 

@@ -1,6 +1,7 @@
 // The list of conversations: the server's threads, and those that the browser keeps.
 
 import { threadAddress, threadIn } from "./address.js";
+import { unlessGone } from "./server.js";
 import { FIRST_ADDRESS } from "./storage.js";
 
 const LARGEST_PAGE = 1000;
@@ -14,7 +15,7 @@ export class Catalog {
   /** The latest first. */
   entries = [];
   isLoaded = false;
-  /** What the browser has. Of a thread it has an entry only if the server lists none. */
+  /** What the browser has. Of a thread it has an entry only while the server does not list it. */
   #kept = new Map();
   #threads = new Map();
   #next = null;
@@ -74,8 +75,12 @@ export class Catalog {
     }
     for (const entry of [...this.#kept.values()]) {
       const isHere = open.has(entry.address);
-      if (threadIn(entry.address)) {
-        if (this.#hasThreads && (isHere || isOpen(entry))) await this.#pollThread(entry);
+      if (this.#threads.has(entry.address)) {
+        this.#kept.delete(entry.address);
+        await this.#workspace.storage.deleteEntry(entry.address);
+      } else if (threadIn(entry.address)) {
+        if (this.#hasThreads && !this.#isListed && (isHere || isOpen(entry)))
+          await this.#pollThread(entry);
       } else if (!isHere && isOpen(entry) && entry.runId) {
         await this.#pollRun(entry);
       }
@@ -152,7 +157,9 @@ export class Catalog {
   async #pollRun({ address, runId, status: known }) {
     const { status = "" } = await this.#workspace.server.run(runId).catch(unlessGone);
     const isSameRun = this.#kept.get(address)?.runId === runId;
-    if (isSameRun && status !== known) await this.change(address, { status });
+    if (!isSameRun || status === known) return;
+    await this.change(address, { status });
+    if (!isOpen({ status })) await this.#workspace.catchUp(address);
   }
 
   #changed() {
@@ -166,11 +173,6 @@ export class Catalog {
 const entryOf = ({ id, owner, title, updated, status }) => {
   return { address: threadAddress(id), owner, title, updated, status };
 };
-
-function unlessGone(error) {
-  if (error.status !== 404) throw error;
-  return {};
-}
 
 function titleOf({ task, inputs = {}, files }) {
   const text = (task ?? inputs.task ?? Object.values(inputs).join(", ")).trim();

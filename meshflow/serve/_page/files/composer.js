@@ -1,8 +1,8 @@
 // The form for the next message: its text, a Crew's inputs, and files.
 
+import { CrewInputs } from "./crew_inputs.js";
 import { byId, element, onSubmit, setChildren, setText } from "./dom.js";
 import { Draft } from "./draft.js";
-import { tabStorage } from "./storage.js";
 import { button, fileChip } from "./widgets.js";
 import { size } from "./words.js";
 
@@ -10,8 +10,8 @@ const NARROW = matchMedia("(max-width: 40rem), (max-height: 30rem)");
 
 export class Composer {
   #node = null;
-  /** A Crew's inputs other than `task`, which stay from one run to the next. */
-  #fields = new Map();
+  #crew = null;
+  #address = "";
   #drafts = new Map();
   #draft;
   #onEdit;
@@ -22,7 +22,6 @@ export class Composer {
     onSubmit(form, onSend);
     form.addEventListener("input", ({ target }) => {
       if (target === byId("task")) this.#draft.text = target.value;
-      else if (target.dataset.input) tabStorage.set(`input ${target.dataset.input}`, target.value);
       onEdit();
     });
     // The second half of a double click would find the box empty.
@@ -49,26 +48,12 @@ export class Composer {
   /** A Crew gets a field for each of its inputs, and the message box only if it has `{task}`. */
   showNode(node) {
     const task = byId("task");
-    const names = node.inputs?.filter((name) => name !== "task") ?? [];
-    const fieldFor = (name) => {
-      const field = element("textarea", {
-        rows: 1,
-        dir: "auto",
-        value: tabStorage.get(`input ${name}`),
-      });
-      field.dataset.input = name;
-      return field;
-    };
     this.#node = node;
-    this.#fields = new Map(names.map((name) => [name, fieldFor(name)]));
-    byId("inputs").replaceChildren(
-      ...[...this.#fields].map(([name, field]) => element("label", {}, name, field)),
-    );
-    byId("crew").hidden = !names.length;
+    this.#crew = new CrewInputs(node);
     task.hidden = !(node.inputs?.includes("task") ?? true);
     task.placeholder = `Message ${node.name}`;
     byId("send").textContent = task.hidden ? "Run" : "Send";
-    this.#draft.fitInto(node.max_body_bytes);
+    this.showDraftOf(this.#address, { carries: true });
   }
 
   /** With `carries`, what has been typed so far goes along. */
@@ -77,6 +62,7 @@ export class Composer {
     // The reader may have begun to type before the scripts had loaded.
     if (!before && byId("task").value) draft.text = byId("task").value;
     if (carries && before !== draft) draft.absorb(before);
+    this.#address = address;
     this.#draft = draft;
     if (this.#node) draft.fitInto(this.#node.max_body_bytes);
     this.#showText();
@@ -84,11 +70,8 @@ export class Composer {
 
   /** Puts a message that was not sent back into the draft at `address`. */
   takeBack(address, { task, inputs, files }) {
-    const { task: text = task ?? "", ...others } = inputs ?? {};
-    this.#draftOf(address).prepend(text, files);
-    for (const [name, value] of Object.entries(others)) {
-      if (this.#fields.has(name)) this.#fields.get(name).value ||= value;
-    }
+    this.#draftOf(address).prepend(task ?? inputs.task ?? "", files);
+    if (inputs) this.#crew.takeBack(inputs);
     this.#showText();
   }
 
@@ -102,7 +85,7 @@ export class Composer {
     const [draft, task] = [this.#draft, byId("task")];
     const text = draft.text;
     const isCrew = this.#node.inputs !== null;
-    const fields = [...this.#fields, ...(task.hidden ? [] : [["task", task]])];
+    const fields = [...this.#crew.fields, ...(task.hidden ? [] : [["task", task]])];
     const [blank, field] = fields.find(([, each]) => !each.value.trim()) ?? [];
     if (blank && (isCrew || !draft.attachments.length)) {
       if (blank !== "task") byId("crew").open = true;
@@ -120,10 +103,11 @@ export class Composer {
     });
   }
 
+  /** The next user of the tab must not get another's. */
   #draftOf(address) {
-    if (!this.#drafts.has(address))
-      this.#drafts.set(address, new Draft(address, () => this.#showFiles()));
-    return this.#drafts.get(address);
+    const name = `${this.#node?.conversation ?? ""} ${address}`;
+    if (!this.#drafts.has(name)) this.#drafts.set(name, new Draft(name, () => this.#showFiles()));
+    return this.#drafts.get(name);
   }
 
   #attach(files) {

@@ -1,13 +1,12 @@
 // The turns of one conversation: adding, replacing and stopping them, and letting each go in turn.
 
 import { converses } from "./history.js";
-import { asJson, causeOf } from "./server.js";
-import { NotStarted, notStarted } from "./starting.js";
+import { bodyOf, NotStarted, notStarted, retryRun } from "./starting.js";
 import { idOf, newId } from "./storage.js";
 import { Turn } from "./turn.js";
-import { sizes } from "./words.js";
 
 const RECHECK_MS = 2000;
+const HAS_CHANGED = "The conversation has changed meanwhile, so nothing was sent.";
 
 /**
  * A subclass has `load`, `holdsBack(earlier, turn)`, `fieldsFor(turn)`, `save(record)`,
@@ -37,7 +36,13 @@ export class Conversation {
       save: (record) => this.save(record),
       onChange: (turn) => workspace.hooks.onChange(turn),
       onStage: (turn) => this.onStage(turn),
-      onNotStarted: (turn, error) => this.takeBack([turn], error),
+      stop: (runId) => workspace.stops.ask(runId),
+      // Those behind it may make no sense without it.
+      onNotStarted: (turn, error) =>
+        this.takeBack(
+          this.turns.filter((each) => each === turn || (each.isUnsent && each.isHeld)),
+          error,
+        ),
     };
   }
 
@@ -51,8 +56,8 @@ export class Conversation {
 
   /** Whether a run would stop, or a message stay unsent, if the page closed this conversation. */
   get needsPage() {
-    const goesOnAlone = ({ runId, isBackground }) => runId && isBackground;
-    return this.isSending || this.turns.some((turn) => turn.isActive && !goesOnAlone(turn.record));
+    const isTied = ({ record, isActive }) => !record.runId || (isActive && !record.isBackground);
+    return this.isSending || this.turns.some(isTied);
   }
 
   /** The turn that the reader is likeliest to be watching. */
@@ -80,20 +85,45 @@ export class Conversation {
   send(message, onTaken) {
     return this.#onceChecked(async () => {
       const text = message.task ?? message.inputs.task;
-      if (await this.steered?.steering.send(text, message.files)) return onTaken();
+      const doubtful = this.turns.slice(-5).find((turn) => turn.steering.mayHave(text));
+      if (await (doubtful ?? this.steered)?.steering.send(text, message.files, onTaken)) {
+        return this.onStage();
+      }
       const wasQueued = this.turns.some((turn) => turn.isActive && !turn.record.isStopAsked);
       await this.add({ ...message, wasQueued }, onTaken);
     });
   }
 
-  /** Starts again from `turn`, with `message`. Those that it replaces go once its run has begun. */
-  replace(turn, message) {
+  /**
+   * Starts again from `turn`, with `message`. Those that it replaces go once its run has begun.
+   * `last` is the last turn that the reader knew of.
+   */
+  replace(turn, message, last) {
     return this.#onceChecked(() => {
-      if (this.turns.indexOf(turn) < this.firstReplaceable) {
-        throw new Error("The conversation has moved on. Wait for its run to end, or press Stop.");
-      }
+      const isAsSeen =
+        this.turns.at(-1) === last && this.turns.indexOf(turn) >= this.firstReplaceable;
+      if (!isAsSeen) throw new Error(HAS_CHANGED);
       return this.add({ ...message, replaces: turn.record.runId });
     });
+  }
+
+  /** The messages that were sent to a turn's run, less those that have become turns themselves. */
+  sentTo(turn) {
+    return turn.steering.all.filter(
+      (each) => each.state !== "unread" || !this.hasPassedOn(turn, each),
+    );
+  }
+
+  /** A turn's message with those added, or a new try would redo what they had corrected. */
+  amended(turn) {
+    const { task, inputs, files } = turn.record;
+    const more = this.sentTo(turn).filter(({ state }) => state !== "refused");
+    const text = [task ?? inputs.task, ...more.map((each) => each.text)]
+      .filter(Boolean)
+      .join("\n\n");
+    const all = [...files, ...more.flatMap((each) => each.files)];
+    if (!inputs) return { task: text, files: all };
+    return { inputs: "task" in inputs ? { ...inputs, task: text } : inputs, files: all };
   }
 
   /** The position from which on no turn is still going. */
@@ -107,26 +137,14 @@ export class Conversation {
 
   /** Has the server go on from the run's last saved step. Returns `false` if it cannot. */
   resume(turn) {
-    return this.#onceChecked(() => this.#resume(turn));
-  }
-
-  async #resume(turn) {
-    if (!this.canResume(turn)) return false;
-    const { server } = this.workspace;
-    const { runId } = turn.record;
-    try {
-      await server.retry(runId);
-    } catch (error) {
-      if (error.status === 404) return false;
-      // Another tab, or a request whose reply was lost, may have retried it.
-      const run = await server.run(runId).catch(() => null);
-      if (!run || ["failed", "cancelled"].includes(run.status)) {
-        if (error.status === 409) return false;
-        throw new Error(`The run was not retried: ${causeOf(error)}.`);
-      }
-    }
-    if (turn.needsAnotherTry) turn.reopen();
-    return true;
+    return this.#onceChecked(async () => {
+      if (!this.turns.includes(turn)) throw new Error(HAS_CHANGED);
+      if (!this.canResume(turn)) return false;
+      await this.workspace.stops.withdraw(turn.record.runId);
+      if (!(await retryRun(this.workspace.server, turn.record.runId))) return false;
+      if (turn.needsAnotherTry) turn.reopen();
+      return true;
+    });
   }
 
   /** By default this stops what is at work or queued, and the latest turn if that is paused. */
@@ -157,9 +175,12 @@ export class Conversation {
 
   // For subclasses
 
+  /** Learns what others have done to it, before something is sent. */
+  async refresh() {}
+
   async add(fields, onTaken = () => {}) {
     const startedAt = Math.max(Date.now(), (this.turns.at(-1)?.record.startedAt ?? 0) + 1);
-    const record = { key: newId(), ...fields, startedAt, lastEventId: "", chunks: [] };
+    const record = { key: newId(), startedAt, ...fields, lastEventId: "", chunks: [] };
     await this.workspace.storage.addTurn(this.address, record);
     onTaken();
     if (!this.find(record)) this.turns.push(this.newTurn(record));
@@ -212,6 +233,9 @@ export class Conversation {
       const first = this.turns.findIndex(({ record }) => record.runId === turn.record.replaces);
       if (first >= 0) this.drop(this.turns.slice(first, this.turns.indexOf(turn)));
     }
+    if (this.turns.some((turn) => turn.lostTo && !turn.record.runId)) {
+      this.takeBack(this.turns.filter((turn) => turn.isUnsent && turn.isHeld));
+    }
     const active = this.turns.filter((turn) => turn.isActive);
     for (const [index, turn] of active.entries()) {
       turn.isHeld = active.slice(0, index).some((earlier) => this.holdsBack(earlier, turn));
@@ -227,6 +251,12 @@ export class Conversation {
     try {
       if (!this.isLoaded) await this.load().catch((error) => Promise.reject(notStarted(error)));
       await this.#check(this.#checking.signal);
+      await this.refresh().catch((error) => Promise.reject(notStarted(error)));
+      if (this.#checking.signal.aborted || !(this.isNew || this.turns.length)) {
+        throw new NotStarted(
+          "The run was not started: it was stopped, or its conversation has gone.",
+        );
+      }
       return await send();
     } finally {
       this.#checking = null;
@@ -242,7 +272,6 @@ export class Conversation {
     if (this.obstacle) throw new NotStarted(this.obstacle);
   }
 
-  /** Earlier files go again while they fit, and the model is told of those that do not. */
   async #requestFor(turn, signal) {
     const { record } = turn;
     if (turn.isUnsent && performance.now() - this.#checkedAt > RECHECK_MS)
@@ -250,19 +279,6 @@ export class Conversation {
     const { can_pause: background, max_body_bytes: limit } = this.node;
     const { task, inputs, files, key } = record;
     const request = { task, inputs, files, key, background, ...this.fieldsFor(turn) };
-    let bytes = new Blob([asJson(request)]).size;
-    record.filesLeftOut = [];
-    for (const file of request.history?.flatMap((message) => message.files ?? []) ?? []) {
-      if (bytes <= limit || file.data === undefined) continue;
-      bytes -= file.data.length;
-      file.data = undefined;
-      record.filesLeftOut.push(file.name);
-    }
-    if (bytes > limit) {
-      const advice = request.history?.length ? "Send less, or press New." : "Send less.";
-      const [size, most] = sizes(bytes, limit);
-      throw new NotStarted(`This comes to ${size}, and the server takes ${most}. ${advice}`);
-    }
-    return asJson(request);
+    return bodyOf(request, record, limit);
   }
 }

@@ -20,8 +20,11 @@ export class ConversationView {
     this.#actions = actions;
     this.#schedule = schedule;
     byId("follow").addEventListener("click", () => {
-      this.#viewOf(this.#live).focus();
-      this.follow();
+      const view = this.#viewOf(this.#overlooked ?? this.#live);
+      view.focus();
+      if (!this.#overlooked) return this.follow();
+      this.#autoScroll.pause();
+      view.focalPoint.scrollIntoView({ block: "center" });
     });
   }
 
@@ -50,6 +53,12 @@ export class ConversationView {
     setChildren(byId("turns"), elements);
     byId("welcome").hidden = !conversation?.isLoaded || turns.length > 0;
     this.#paintPosition();
+  }
+
+  /** An earlier turn that waits for the reader, while the latest asks nothing of them. */
+  get #overlooked() {
+    if (this.#live.isActive) return null;
+    return this.#conversation.turns.find((turn) => turn.status === "waiting") ?? null;
   }
 
   #show(conversation) {
@@ -82,11 +91,12 @@ export class ConversationView {
     if (!live) return;
     const view = this.#viewOf(live);
     autoScroll.show(view.element, view.focalPoint);
+    const overlooked = this.#overlooked && this.#viewOf(this.#overlooked).focalPoint;
     const isThere = live.isActive
       ? autoScroll.showsEndOf(view.focalPoint)
-      : autoScroll.shows(view.reply);
-    button.classList.toggle("unneeded", autoScroll.isOn || isThere);
-    if (live.waiting.length) setText(button, "Go to the waiting call");
+      : autoScroll.shows(overlooked ?? view.reply);
+    button.classList.toggle("unneeded", isThere || (autoScroll.isOn && !overlooked));
+    if (overlooked || live.waiting.length) setText(button, "Go to the waiting call");
     else setText(button, live.isActive ? "Follow the run" : "Go to the answer");
   }
 }

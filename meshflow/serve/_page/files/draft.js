@@ -13,15 +13,15 @@ const sizeOf = (attachments) => attachments.reduce((sum, { file }) => sum + (fil
 export class Draft {
   /** Each has an `id`, a `name`, the `original` and the `file` to send. Both are `null` if lost. */
   attachments;
-  #address;
+  #name;
   #text;
   #onChange;
   #limit = Number.POSITIVE_INFINITY;
   #ready;
 
   /** `onChange` is called when its files have changed. */
-  constructor(address, onChange) {
-    this.#address = address;
+  constructor(name, onChange) {
+    this.#name = name;
     this.#onChange = onChange;
     this.#text = tabStorage.get(this.#key("task"));
     this.attachments = JSON.parse(tabStorage.get(this.#key("files")) || "[]");
@@ -106,7 +106,7 @@ export class Draft {
   }
 
   #key(part) {
-    return `draft ${part} ${this.#address}`.trim();
+    return `draft ${part} ${this.#name}`.trim();
   }
 
   #changed() {

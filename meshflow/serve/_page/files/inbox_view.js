@@ -1,8 +1,9 @@
 // The inbox, and the count on the link that leads to it.
 
 import { linkTo, threadAddress } from "./address.js";
-import { byId, element, KeyedViews, setChildren, setText } from "./dom.js";
+import { byId, element, setChildren, setText } from "./dom.js";
 import { keyOf } from "./inbox.js";
+import { QuestionList } from "./question_list.js";
 import { QuestionView } from "./question_view.js";
 import { causeOf } from "./server.js";
 import { ago, unmasked } from "./words.js";
@@ -24,6 +25,9 @@ class ItemView {
       {},
       element("p.about", {}, element("b", {}, owner), this.#age, this.#link),
       element("p.task", { dir: "auto" }, unmasked(call.task)),
+      ...(call.messages ?? []).map((text) =>
+        element("p.task", {}, element("small", {}, "Then: "), element("bdi", {}, unmasked(text))),
+      ),
       this.#question.element,
     );
   }
@@ -49,7 +53,7 @@ export class InboxView {
     const { inbox, node } = workspace;
     if (inbox !== this.#inbox) {
       this.#inbox = inbox;
-      this.#items = new KeyedViews(
+      this.#items = new QuestionList(
         keyOf,
         (call) => new ItemView(call, (fields) => this.#answer(call, fields)),
       );
@@ -58,17 +62,20 @@ export class InboxView {
     byId("to-inbox").hidden = !node.takes_answers;
     byId("to-inbox").ariaCurrent = isShown ? "page" : null;
     setText(byId("count"), total ? `${total}${inbox.hasMore ? "+" : ""}` : "");
-    byId("inbox").hidden = !isShown;
-    if (!isShown) return setText(byId("inbox-news"), "");
-    const list = byId("calls");
-    const hadFocus = list.contains(document.activeElement);
-    setChildren(
-      list,
-      this.#items.update(inbox.calls, workspace).map((view) => view.element),
-    );
+    const [panel, list] = [byId("inbox"), byId("calls")];
+    const [wasShown, hadFocus] = [!panel.hidden, panel.contains(document.activeElement)];
+    panel.hidden = !isShown;
+    if (!isShown) {
+      if (wasShown && (hadFocus || document.activeElement === document.body))
+        byId("scroller").focus();
+      this.#items.closeGaps();
+      return setText(byId("inbox-news"), "");
+    }
+    setChildren(list, this.#items.update(inbox.calls, workspace));
     // Not on the next Approve, which a key that is still held down would press.
-    if (hadFocus && !list.contains(document.activeElement))
+    if (!wasShown || (hadFocus && !panel.contains(document.activeElement))) {
       byId("inbox-title").focus({ preventScroll: true });
+    }
     byId("more-calls").hidden = !inbox.canGrow;
     setText(byId("inbox-state"), stateOf(workspace));
   }
@@ -78,6 +85,7 @@ export class InboxView {
     const what = `Your answer to ${call.tool}`;
     try {
       await this.#inbox.answer(call, fields);
+      this.#items.closeGaps();
       setText(byId("inbox-news"), `${what} was sent.`);
     } catch (error) {
       const isLate = [404, 409].includes(error.status);

@@ -8,7 +8,8 @@ import { ago, unmasked } from "./words.js";
 const MARKS = { running: ["live", "At work"], paused: ["warn", "Waiting"] };
 const FEWEST_TO_SEARCH = 8;
 
-export const titleOf = (entry) => unmasked(entry.title) || "Untitled";
+export const titleOf = (entry) =>
+  /[^\p{C}\p{Z}]/u.test(entry.title) ? unmasked(entry.title) : "Untitled";
 
 class RowView {
   #entry = null;
@@ -52,7 +53,10 @@ class RowView {
   #addButtons() {
     if (this.#buttons) return;
     this.#buttons = {
-      Rename: iconButton("", PENCIL, () => this.#actions.rename(this.#entry)),
+      Rename: iconButton("", PENCIL, async () => {
+        await this.#actions.rename(this.#entry);
+        this.link.focus(); // since the button is hidden once the pointer has left its row
+      }),
       Delete: iconButton("", BIN, () => this.#actions.delete(this.#entry)),
     };
     this.element.append(...Object.values(this.#buttons));

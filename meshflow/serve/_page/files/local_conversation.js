@@ -2,7 +2,7 @@
 
 import { Conversation } from "./conversation.js";
 import { converses, historyOf, notesOf } from "./history.js";
-import { idOf, progressOf } from "./storage.js";
+import { idOf, merge, progressOf } from "./storage.js";
 
 const FROM_BEFORE_THREADS =
   "The server now keeps conversations itself, and cannot go on with this one. Press New.";
@@ -11,6 +11,14 @@ const FROM_ELSEWHERE =
 
 export class LocalConversation extends Conversation {
   sendsHistory = true;
+  /** It has been opened out of view, to store how its run has ended. */
+  isCatchingUp = false;
+  #passingOn = 0;
+
+  get needsPage() {
+    const isBehind = this.isCatchingUp && (this.isBusy || !this.isLoaded);
+    return super.needsPage || isBehind || this.#passingOn > 0;
+  }
 
   /** Whether a different project now serves a node of the same name here. */
   get isForeign() {
@@ -51,6 +59,9 @@ export class LocalConversation extends Conversation {
       } else if (!turn.isActive && progressOf(record) > progressOf(turn.record)) {
         turn.close();
         this.turns[this.turns.indexOf(turn)] = this.newTurn(record);
+      } else {
+        merge(turn.record, record);
+        if (record.sent) this.workspace.hooks.onChange(turn);
       }
     }
     this.turns.sort((one, other) => one.record.startedAt - other.record.startedAt);
@@ -62,8 +73,10 @@ export class LocalConversation extends Conversation {
   async add(fields, onTaken) {
     const first = this.turns.findIndex(({ record }) => record.runId === fields.replaces);
     const notes = fields.replaces ? { notes: notesOf(this.turns.slice(first)) } : {};
-    await this.adopt();
-    await super.add({ ...fields, ...notes }, onTaken);
+    // The browser lacks the bytes of a file that another client sent to the run.
+    const files = fields.files.filter((file) => file.data !== undefined);
+    if (!this.isForeign) await this.adopt();
+    await super.add({ ...fields, ...notes, files }, onTaken);
   }
 
   save(record) {
@@ -82,9 +95,8 @@ export class LocalConversation extends Conversation {
     return { history: historyOf(converses(this.node) ? this.turns.slice(0, end) : [], record) };
   }
 
-  /** What `turn` is asked again. Without its amendments, it would redo what they corrected. */
   messageOf(turn) {
-    return turn.steering.amended;
+    return this.amended(turn);
   }
 
   advance() {
@@ -100,17 +112,22 @@ export class LocalConversation extends Conversation {
   /** As in a thread, the messages that came too late for an answer start turns of their own. */
   async #passOnUnread(turn) {
     const { record, work } = turn;
-    if (!record.sent || !work.hasEnded || turn.needsAnotherTry || record.hasPassedOn) return;
-    record.hasPassedOn = true;
-    turn.save();
-    for (const { key, text, files, state } of turn.steering.all) {
+    if (!record.sent || !work.hasEnded || turn.needsAnotherTry) return;
+    const late = this.sentTo(turn).filter(({ key, state }) => key && state === "unread");
+    if (!late.length) return;
+    record.passedOn = [...(record.passedOn ?? []), ...late.map(({ key }) => key)];
+    this.#passingOn++;
+    for (const { key, text, files, sentAt } of late) {
       const message = record.inputs ? { inputs: { ...record.inputs, task: text } } : { task: text };
-      if (key && state === "unread") await this.add({ ...message, files, key, wasQueued: true });
+      // Another tab that does this too makes the same record.
+      await this.add({ ...message, files, key, startedAt: sentAt, wasQueued: true });
     }
+    this.#passingOn--;
+    turn.save();
   }
 
   /** Whether an unread message of an ended turn has become a turn of its own. */
   hasPassedOn({ record }, message) {
-    return Boolean(record.hasPassedOn && message.key);
+    return record.passedOn?.includes(message.key) ?? false;
   }
 }

@@ -6,12 +6,14 @@
 //   conversation.js                      the turns of one, and their order
 //     thread.js, saved_turn.js             if the server keeps it
 //     local_conversation.js, history.js    if the browser does
-//   turn.js, starting.js                 starting, following and stopping a run
+//   turn.js, starting.js, stops.js       starting, following and stopping a run
 //   pending_calls.js, steering.js        answering it; sending messages to it
 //   work.js, chunk_log.js                its chunks as a tree, and as they are stored
-//   composer.js, draft.js, photos.js     the next message
+//   composer.js, crew_inputs.js          the form for the next message
+//   draft.js, photos.js                  its text and files
 //   actions.js, dialogs.js               editing, retrying, renaming and deleting, and asking first
-//   screen.js, *_view.js, *_panel.js     the elements that show all of the above
+//   screen.js, *_view.js                 the elements that show all of the above,
+//   work_panel.js, question_list.js      and two parts that hold several of those
 //   notices.js, words.js                 the sentences and figures in those elements
 //   auto_scroll.js, nearby.js            keeping the live part in view; loading what is near
 //   dom.js, widgets.js, token_form.js    building and updating elements
@@ -20,6 +22,7 @@ import { edit, regenerate, remove, rename, tryAgain } from "./actions.js";
 import { currentAddress, INBOX, setAddress } from "./address.js";
 import { Composer } from "./composer.js";
 import { byId, setText } from "./dom.js";
+import { takeOrphanedEdits } from "./edit_view.js";
 import { converses } from "./history.js";
 import { closeDrawer } from "./list_view.js";
 import { Screen } from "./screen.js";
@@ -107,6 +110,7 @@ async function connect() {
 function navigate() {
   screen.showsInbox = currentAddress() === INBOX;
   if (!screen.showsInbox) address = currentAddress();
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   composer.showDraftOf(address);
   clearProblem();
   if (workspace && !screen.showsInbox) open();
@@ -134,6 +138,9 @@ function keepAddress() {
   const isUnknown = current.isLoaded && !current.isNew && !current.turns.length;
   if (isUnknown && !byId("problem").textContent) {
     showProblem("There is no such conversation. It may have been deleted, or be another user's.");
+  }
+  if (current.isLoaded) {
+    for (const message of takeOrphanedEdits(current)) composer.takeBack(address, message);
   }
   if (isUnknown || current.isClosed) workspace.open("");
   const { isNew, turns, address: own } = workspace.current;

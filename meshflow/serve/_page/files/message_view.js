@@ -1,6 +1,7 @@
-// What the reader said in a turn: its message, the form that edits that, and any later messages.
+// What the reader said in a turn: its message, and any that they sent to its run.
 
-import { element, onSubmit, setChildren } from "./dom.js";
+import { element, setChildren } from "./dom.js";
+import { editForm, isBeingEdited } from "./edit_view.js";
 import { button, fileChip, iconButton, PENCIL } from "./widgets.js";
 import { listed } from "./words.js";
 
@@ -22,18 +23,20 @@ export class MessageView {
     this.#turn = turn;
     this.#conversation = conversation;
     this.#actions = actions;
-    this.#edit = iconButton("Edit", PENCIL, () => this.#showEditor());
+    this.#edit = iconButton("Edit", PENCIL, async () => {
+      await turn.loadDetails(); // which has the messages that steered it
+      this.#showEditor().querySelector("textarea, button").focus();
+    });
     this.#edit.title = "Edit this message";
     this.#first = element("div.first", {}, this.#edit, bubbleOf(turn.record));
     setChildren(this.element, [this.#first, this.#later]);
+    if (isBeingEdited(conversation, turn)) turn.loadDetails().then(() => this.#showEditor());
   }
 
   update({ mayReplace }) {
     const turn = this.#turn;
     this.#edit.hidden = !mayReplace;
-    const later = turn.steering.all.filter(
-      (each) => each.state !== "unread" || !this.#conversation.hasPassedOn(turn, each),
-    );
+    const later = this.#conversation.sentTo(turn);
     const labels = later.map((each) => labelOf(each, turn.isActive));
     const shown = JSON.stringify(later.map(({ text }, index) => [text, labels[index]]));
     if (shown === this.#shownLater) return;
@@ -60,51 +63,16 @@ export class MessageView {
     );
   }
 
-  /** It stays open until the turn is replaced, so a refusal loses nothing. */
   #showEditor() {
-    const { task, inputs, files } = this.#turn.steering.amended;
-    const kept = new Set(files);
-    const boxes = Object.entries(inputs ?? { task }).map(([name, value]) => {
-      const ariaLabel = name === "task" ? "Edited text" : name;
-      return [name, element("textarea", { ariaLabel, value, rows: 1, dir: "auto" })];
+    const form = editForm(this.#conversation, this.#turn, {
+      onSend: (message) => this.#actions.edit(this.#turn, message),
+      onCancel: () => {
+        setChildren(this.element, [this.#first, this.#later]);
+        this.#edit.focus();
+      },
     });
-    const chipOf = (file) => {
-      const remove = button("button.quiet", "×", () => {
-        kept.delete(file);
-        remove.parentElement.remove();
-        boxes[0]?.[1].focus();
-      });
-      return fileChip(file, Object.assign(remove, { ariaLabel: `Remove ${file.name}` }));
-    };
-    const cancel = () => {
-      setChildren(this.element, [this.#first, this.#later]);
-      this.#edit.focus();
-    };
-    const send = () => {
-      const texts = Object.fromEntries(
-        boxes.map(([name, box]) => [name, inputs ? box.value.trim() : box.value]),
-      );
-      this.#actions.edit(this.#turn, { ...(inputs ? { inputs: texts } : texts), files: [...kept] });
-    };
-    const form = element(
-      "form.editor",
-      { ariaLabel: "Edit", noValidate: true },
-      ...boxes.map(([name, box]) => (name === "task" ? box : element("label", {}, name, box))),
-      element("ul.files", {}, ...files.map(chipOf)),
-      element(
-        "div.actions",
-        {},
-        button("button.primary", "Send the edit", send),
-        button("button", "Cancel", cancel),
-      ),
-    );
-    onSubmit(form, send);
-    form.addEventListener(
-      "keydown",
-      ({ key, isComposing }) => key === "Escape" && !isComposing && cancel(),
-    );
     setChildren(this.element, [form, this.#later]);
-    form.querySelector("textarea, button").focus();
+    return form;
   }
 }
 

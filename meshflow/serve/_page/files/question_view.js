@@ -44,7 +44,8 @@ export class QuestionView {
     onSubmit(this.element, () => this.#submit());
   }
 
-  update({ may_answer: mayAnswer = true, edit_error: misfit }) {
+  update({ may_answer: mayAnswer = true, edit_error: misfit, isGone = false }) {
+    this.element.inert = isGone;
     setText(this.#misfit, misfit ? `The last edit did not fit: ${misfit}` : "");
     if (mayAnswer === this.#mayAnswer) return;
     this.#mayAnswer = mayAnswer;

@@ -59,14 +59,14 @@ export class Screen {
 
   #paint() {
     const [workspace, changed] = [this.#workspace, this.#changedTurns];
-    const conversation = this.showsInbox ? null : (workspace?.current ?? null);
+    const conversation = workspace?.current ?? null;
     this.#isScheduled = false;
     this.#changedTurns = new Set();
     clearTimeout(this.#tick);
     document.body.classList.toggle("at-inbox", this.showsInbox && workspace !== null);
     this.#paintControls(conversation);
     if (!workspace) return;
-    this.#list.paint(workspace, conversation?.address);
+    this.#list.paint(workspace, this.showsInbox ? null : conversation?.address);
     this.#inbox.paint(workspace, this.showsInbox);
     this.#conversation.paint(conversation, changed, workspace.server.now);
     const live = conversation?.liveTurn;
@@ -76,6 +76,7 @@ export class Screen {
   #paintControls(conversation) {
     const { turns = [], liveTurn, isBusy = false, isForeign = false } = conversation ?? {};
     const going = turns.findLast((turn) => turn.isAtWork && !turn.isHeld) ?? liveTurn;
+    this.wasRefused &&= !going?.isActive;
     let status = this.wasRefused ? "refused" : (liveTurn?.status ?? "ready");
     if (going?.isActive) status = going.status;
     else if (conversation?.isSending) status = "starting";

@@ -27,6 +27,12 @@ export const causeOf = (error) =>
 /** Whether the request is known to have done nothing. */
 export const wasRefused = (error) => error instanceof Refusal && error.status < 500;
 
+/** For `catch`, where it is no failure that the server has no such thing. */
+export function unlessGone(error) {
+  if (error.status !== 404) throw error;
+  return {};
+}
+
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** The server refuses half a surrogate pair, which a model may have written. */
@@ -131,7 +137,8 @@ export class Server {
     return this.#request("DELETE", threadPath(id), { signal: AbortSignal.timeout(DELETE_MS) });
   }
 
-  async #json(method, path, { body, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+  async #json(method, path, { body, signal: own } = {}) {
+    const signal = AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), own].filter(Boolean));
     return (await this.#request(method, path, { body, signal })).json();
   }
 

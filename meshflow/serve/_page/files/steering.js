@@ -1,15 +1,13 @@
 // The messages that are sent to a run at work, and whether its agents have read them.
 
 import { causeOf, sleep, wasRefused } from "./server.js";
-import { newId } from "./storage.js";
+import { newId, tabStorage } from "./storage.js";
 
 const RETRY_MS = [250, 1000];
 
 export class Steering {
   #turn;
   #server;
-  /** The server may have this message, so the same text goes under the same key again. */
-  #unconfirmed = null;
 
   constructor(turn, server) {
     this.#turn = turn;
@@ -40,36 +38,35 @@ export class Steering {
     return known;
   }
 
-  /** The turn's message, with those that its run has read added to it. */
-  get amended() {
-    const { task, inputs, files } = this.#turn.record;
-    const more = this.all.filter(({ state }) => state === "read");
-    const extended = (text) =>
-      [text, ...more.map((each) => each.text)].filter(Boolean).join("\n\n");
-    const all = [...files, ...more.flatMap((each) => each.files).filter((file) => file.data)];
-    if (!inputs) return { task: extended(task), files: all };
-    return {
-      inputs: "task" in inputs ? { ...inputs, task: extended(inputs.task) } : inputs,
-      files: all,
-    };
+  /** Whether `text` was sent to the run, perhaps before a reload, and the reply never came. */
+  mayHave(text) {
+    return this.#unconfirmed !== null && this.#unconfirmed.text === text;
   }
 
   /** Returns `false` if the run takes no more messages. Throws a sentence if it may have one. */
-  async send(text, files) {
+  async send(text, files, onTaken) {
     const { record } = this.#turn;
-    const isRepeat = this.#unconfirmed?.text === text;
-    const message = { key: isRepeat ? this.#unconfirmed.key : newId(), text, files };
-    try {
-      if (!(await this.#deliver(message, isRepeat))) return false;
-    } catch (error) {
-      const outcome = this.#unconfirmed ? "may not have arrived" : "was not sent";
+    const isRepeat = this.mayHave(text);
+    const key = isRepeat ? this.#unconfirmed.key : newId();
+    this.#unconfirmed = { key, text };
+    const isTaken = await this.#deliver({ key, text, files }, isRepeat).catch((error) => {
+      const outcome = wasRefused(error) ? "was refused" : "may not have arrived";
       throw new Error(`The message ${outcome}: ${causeOf(error)}.`);
-    }
+    });
     this.#unconfirmed = null;
-    record.sent = [...(record.sent ?? []), message];
+    if (!isTaken) return false;
+    onTaken();
+    record.sent = [...(record.sent ?? []), { key, text, files, sentAt: Date.now() }];
     this.#turn.save();
-    this.#turn.poll();
     return true;
+  }
+
+  get #unconfirmed() {
+    return JSON.parse(tabStorage.get(`message ${this.#turn.record.runId}`) || "null");
+  }
+
+  set #unconfirmed(message) {
+    tabStorage.set(`message ${this.#turn.record.runId}`, message && JSON.stringify(message));
   }
 
   async #deliver(message, isRepeat, failures = 0) {
@@ -80,9 +77,7 @@ export class Steering {
     } catch (error) {
       if (error.status === 404) return false;
       if (error.status === 409) return isRepeat && this.#hasArrived(message);
-      if (wasRefused(error)) throw error;
-      this.#unconfirmed = message;
-      if (failures === RETRY_MS.length) throw error;
+      if (wasRefused(error) || failures === RETRY_MS.length) throw error;
     }
     await sleep(RETRY_MS[failures]);
     return this.#deliver(message, true, failures + 1);

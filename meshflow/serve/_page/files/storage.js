@@ -1,9 +1,10 @@
 // What the browser keeps. Later releases must read all that this one writes.
 //
-// IndexedDB has one store, whose keys are of three kinds. A shelf is for one path, node and owner.
+// IndexedDB has one store, whose keys are of four kinds. A shelf is for one path, node and owner.
 //
 //   ["SHELF ADDRESS", startedAt, id]    a turn's record
 //   ["list SHELF", ADDRESS]             a conversation's entry in the list
+//   ["stop SHELF", runId]               a stop that the server has not confirmed
 //   ["file", id]                        a file of a message that has not been sent
 
 const FORMAT = 1;
@@ -68,8 +69,12 @@ export class Storage {
     return this.#with((store) => result(store.getAll(under(this.#nameOf(address)))));
   }
 
+  /** Another tab may have added the same turn. */
   addTurn(address, record) {
-    return this.#with((store) => store.put(record, this.#keyOf(address, record)));
+    return this.#with(async (store) => {
+      const key = this.#keyOf(address, record);
+      if (!(await result(store.count(key)))) store.put(record, key);
+    });
   }
 
   /** Another tab may have deleted the turn, or have got further with it. Neither is undone. */
@@ -77,7 +82,9 @@ export class Storage {
     return this.#with(async (store) => {
       const key = this.#keyOf(address, record);
       const stored = await result(store.get(key));
-      if (stored && progressOf(record) >= progressOf(stored)) store.put(record, key);
+      if (!stored) return;
+      const isAhead = progressOf(record) >= progressOf(stored);
+      store.put(isAhead ? merge({ ...record }, stored) : merge(stored, record), key);
     });
   }
 
@@ -97,11 +104,31 @@ export class Storage {
     });
   }
 
+  deleteEntry(address) {
+    return this.#with((store) => store.delete([this.#list, address]));
+  }
+
   delete(address) {
     return this.#with((store) => {
       store.delete(under(this.#nameOf(address)));
       store.delete([this.#list, address]);
     });
+  }
+
+  stops() {
+    return this.#with((store) => result(store.getAll(under(this.#stops))));
+  }
+
+  addStop(runId) {
+    return this.#with((store) => store.put(runId, [this.#stops, runId]));
+  }
+
+  deleteStop(runId) {
+    return this.#with((store) => store.delete([this.#stops, runId]));
+  }
+
+  get #stops() {
+    return `stop ${this.#shelf}`;
   }
 
   get #list() {
@@ -128,6 +155,16 @@ export class Storage {
 /** It grows when a turn gets its run, ends, or is retried. */
 export const progressOf = ({ runId, hasEnded, retries = 0 }) =>
   Number(Boolean(runId)) + Number(Boolean(hasEnded)) + 2 * retries;
+
+/** Adds to `record` what the reader has done to the same turn in another tab, and returns it. */
+export function merge(record, { sent = [], passedOn = [], isStopAsked, retries }) {
+  const own = record.sent ?? [];
+  const more = sent.filter(({ key }) => !own.some((each) => each.key === key));
+  if (more.length) record.sent = [...own, ...more].sort((one, other) => one.sentAt - other.sentAt);
+  if (passedOn.length) record.passedOn = [...new Set([...(record.passedOn ?? []), ...passedOn])];
+  if (isStopAsked && retries === record.retries) record.isStopAsked = true;
+  return record;
+}
 
 /** An array sorts after every number and string. */
 const under = (name) => IDBKeyRange.bound([name], [name, []]);

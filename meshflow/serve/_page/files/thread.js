@@ -40,6 +40,10 @@ export class Thread extends Conversation {
     await super.poll();
   }
 
+  async refresh() {
+    if (this.turns.length && (await this.#sync(LATEST))) this.advance();
+  }
+
   async add(fields, onTaken) {
     await this.#enlist();
     await super.add(fields, onTaken);
@@ -89,9 +93,9 @@ export class Thread extends Conversation {
     super.onStage(turn);
   }
 
-  /** If the server lists no threads, only the browser can remember this one's id. */
+  /** Until the server lists it, only the browser can remember this one's id. */
   async #enlist() {
-    if (!this.node.can_list)
+    if (!(this.node.can_list && this.turns.some((turn) => turn.record.runId)))
       await this.workspace.catalog.change(this.address, {}, { creates: true });
   }
 
@@ -112,6 +116,7 @@ export class Thread extends Conversation {
     const kept = new Set(turns);
     for (const turn of this.turns) if (!kept.has(turn)) turn.close();
     this.turns = turns;
+    this.isNew &&= turns.length > 0;
     this.#stamp = stampOf(info);
     return true;
   }

@@ -37,8 +37,8 @@ export class Turn {
 
   /**
    * `record` is what is stored: the message, its `key`, the `runId`, and the `chunks` up to
-   * `lastEventId`. `context` has the `server` and the served `node`; `requestFor` and `save`; and
-   * `onChange`, `onNotStarted` and `onStage`, which hears when a run begins, pauses or ends.
+   * `lastEventId`. `context` has the `server` and the served `node`; `requestFor`, `save` and `stop`;
+   * and `onChange`, `onNotStarted` and `onStage`, which hears when a run begins, pauses or ends.
    */
   constructor(record, context) {
     this.record = record;
@@ -111,7 +111,7 @@ export class Turn {
     this.#connection = null;
     if (this.#isClosed) return;
     this.#context.onStage(this);
-    await Promise.all([this.poll(), this.loadDetails()]);
+    if (!this.lostTo) await Promise.all([this.poll(), this.loadDetails()]);
   }
 
   /** Goes on after the page has given up. There may be a new token, so a stop is sent again. */
@@ -123,11 +123,15 @@ export class Turn {
   }
 
   /**
-   * Asks which calls wait. A paused run is only polled, since a browser has six connections to
-   * a server for all its tabs, and a pause may last for days.
+   * Asks which calls wait, or what became of an unconfirmed message. A paused run is only polled,
+   * since a browser has six connections to a server for all its tabs, and a pause may last days.
    */
   async poll() {
-    const { pendingCalls } = this;
+    const { pendingCalls, record } = this;
+    if (this.lostTo && !record.runId) {
+      const lookUp = this.#context.server.runByKey(record.key);
+      if (await lookUp.catch((error) => error.status === 404)) this.reconnect();
+    }
     if (!(this.isActive && (this.work.isPaused || pendingCalls.mayHaveAny))) return;
     const error = await pendingCalls.refresh().catch((caught) => caught);
     if (this.work.isPaused && !this.#connection) {
@@ -228,6 +232,7 @@ export class Turn {
       await sleep(RECONNECT_MS[failures] ?? SLOWEST_RECONNECT_MS);
     } else {
       this.lostTo = error;
+      if (!runId) await this.#context.save(Object.assign(this.record, { isGivenUp: true }));
     }
   }
 
@@ -296,7 +301,7 @@ export class Turn {
   #sendStop() {
     const connection = this.#connection;
     const { runId, retries } = this.record;
-    if (runId) this.#context.server.stop(runId).catch(() => {});
+    if (runId) this.#context.stop(runId);
     setTimeout(() => {
       if (this.work.hasEnded || this.record.retries !== retries) return;
       this.#isStopOverdue = true;

@@ -1,9 +1,10 @@
 // One turn: the message, its answer, whatever waits for a person, and beneath those the work.
 
 import { AnswerView } from "./answer_view.js";
-import { element, KeyedViews, setChildren } from "./dom.js";
+import { element, setChildren } from "./dom.js";
 import { MessageView } from "./message_view.js";
 import { noticesOf } from "./notices.js";
+import { QuestionList } from "./question_list.js";
 import { QuestionView } from "./question_view.js";
 import { SourcesView } from "./sources_view.js";
 import { button, notice, showStatus } from "./widgets.js";
@@ -35,14 +36,17 @@ export class TurnView {
     this.#message = new MessageView(turn, conversation, actions);
     this.#answer = new AnswerView(onHold);
     this.#work = new WorkPanel(turn, onChange);
-    this.#questionViews = new KeyedViews(
+    this.#questionViews = new QuestionList(
       (call) => call.call_id,
       (call) =>
         new QuestionView(call, {
           runId: turn.record.runId,
           takesAnswers: conversation.node.takes_answers,
-          answer: (fields) =>
-            turn.pendingCalls.answer(call, fields).finally(onChange).then(onFollow),
+          answer: async (fields) => {
+            await turn.pendingCalls.answer(call, fields).finally(onChange);
+            this.#questionViews.closeGaps();
+            onFollow();
+          },
         }),
     );
     const action = (label, act) => button("button.quiet", label, () => act(turn));
@@ -94,14 +98,18 @@ export class TurnView {
   get focalPoint() {
     const { work, isActive } = this.#turn;
     if (!isActive) return this.#answer.wasLive ? this.reply : null;
-    if (this.#questions.firstChild) return this.#questions.firstChild;
+    if (this.#firstQuestion) return this.#firstQuestion;
     const isAnswering = work.liveAnswer && !work.isDrafting;
     return (isAnswering ? null : this.#work.focalPoint) ?? this.reply;
   }
 
   /** Not on an Approve, which a key that is still held down would press. */
   focus() {
-    (this.#questions.firstChild ?? this.reply).focus({ preventScroll: true });
+    (this.#firstQuestion ?? this.reply).focus({ preventScroll: true });
+  }
+
+  get #firstQuestion() {
+    return this.#questions.querySelector(":scope > :not([inert])");
   }
 
   #updateButtons(isLive, mayRedo) {
@@ -122,11 +130,7 @@ export class TurnView {
   #updateQuestions(waiting) {
     // Not after a tap, or a phone would bring up its keyboard.
     const hadFocus = this.#questions.querySelector(":focus-visible") !== null;
-    const views = this.#questionViews.update(waiting);
-    setChildren(
-      this.#questions,
-      views.map((view) => view.element),
-    );
+    setChildren(this.#questions, this.#questionViews.update(waiting));
     if (!hadFocus || this.#questions.contains(document.activeElement)) return;
     if (waiting.length) this.focus();
     else this.#onIdle();

@@ -4,8 +4,9 @@ import { threadAddress, threadIn } from "./address.js";
 import { Catalog } from "./catalog.js";
 import { Inbox } from "./inbox.js";
 import { LocalConversation } from "./local_conversation.js";
-import { causeOf } from "./server.js";
+import { causeOf, unlessGone } from "./server.js";
 import { NotStarted, notStarted } from "./starting.js";
+import { Stops } from "./stops.js";
 import { newId, Storage } from "./storage.js";
 import { Thread } from "./thread.js";
 
@@ -43,6 +44,7 @@ export class Workspace {
     );
     this.catalog = new Catalog(this);
     this.inbox = new Inbox(this);
+    this.stops = new Stops(server, this.storage);
     this.#otherTabs = new BroadcastChannel(`meshflow ${shelf}`);
     this.#otherTabs.onmessage = ({ data }) => this.#hear(data);
   }
@@ -61,13 +63,23 @@ export class Workspace {
     return this.current;
   }
 
+  /** Stores the end of a run that went on out of view, before the server forgets it. */
+  catchUp(address) {
+    if (this.#open.has(address)) return null;
+    const conversation = Object.assign(new LocalConversation(address, this), {
+      isCatchingUp: true,
+    });
+    this.#open.set(address, conversation);
+    return conversation.load();
+  }
+
   /** Asks what has changed. If a round is under way, one more follows it. */
   poll() {
     this.#mustPollAgain = true;
     this.#polling ??= (async () => {
       while (this.#mustPollAgain && !this.isClosed) {
         this.#mustPollAgain = false;
-        await Promise.allSettled([this.inbox.poll(), this.#pollConversations()]);
+        await Promise.allSettled([this.stops.poll(), this.inbox.poll(), this.#pollConversations()]);
       }
     })().finally(() => {
       this.#polling = null;
@@ -134,7 +146,7 @@ export class Workspace {
   }
 
   async #stop({ runId, key, sentAt }) {
-    const id = runId ?? (sentAt && (await this.server.runByKey(key).catch(unlessGone))?.id);
+    const id = runId ?? (sentAt && (await this.server.runByKey(key).catch(unlessGone)).id);
     if (id) await this.server.stop(id).catch(unlessGone);
   }
 
@@ -169,8 +181,4 @@ export class Workspace {
     if (address && !threadIn(address)) await this.#open.get(address)?.load();
     this.poll();
   }
-}
-
-function unlessGone(error) {
-  if (error.status !== 404) throw error;
 }
