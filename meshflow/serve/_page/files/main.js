@@ -8,7 +8,7 @@
 //     local_conversation.js, history.js    if the browser does
 //   turn.js, starting.js, stops.js       starting, following and stopping a run
 //   pending_calls.js, steering.js        answering it; sending messages to it
-//   work.js, chunk_log.js                its chunks as a tree, and as they are stored
+//   work.js, work_parts.js, chunk_log.js its chunks as a tree, and as they are stored
 //   composer.js, crew_inputs.js          the form for the next message
 //   draft.js, photos.js                  its text and files
 //   actions.js, dialogs.js               editing, retrying, renaming and deleting, and asking first
