@@ -269,11 +269,15 @@ def test_the_browser_stores_the_end_of_a_run_that_is_out_of_view(visit, store, j
 
 def test_a_message_does_not_begin_a_deleted_thread_anew(visit, serve, store, journal):
     http = serve(desk_app(store.agent(), journal=journal))
-    console = visit(str(http.base_url))
+    console, held = visit(str(http.base_url)), []
     console.send("One")
-    console.page.route("**/threads?*", lambda route: route.abort())  # so no poll tells of it
-    http.delete(f"/threads/{console.address.removeprefix('#thread/')}")
+    # No new poll tells of the deletion. One may be under way, so the message is submitted first.
+    console.page.route("**/threads?*", lambda route: route.abort())
+    console.page.route("**/node", lambda route: held.append(route), times=1)
     console.submit("Two")
+    console.until(lambda: held)
+    http.delete(f"/threads/{console.address.removeprefix('#thread/')}")
+    held[0].continue_()
     expect(console.turns).to_have_count(0)
     expect(console.problem).to_contain_text("conversation")
     expect(console.box).to_have_value("Two")
