@@ -12,7 +12,7 @@ from tests.serve.page.console import in_chromium, seen_by
 from tests.serve.page.test_appearance import MARKUP
 from tests.serve.peers import balancer
 from tests.serve.servers import until
-from tests.serve.shop import Play, user_of
+from tests.serve.shop import Play, refund, user_of
 
 pytestmark = in_chromium
 
@@ -61,7 +61,7 @@ def test_a_manager_approves_denies_and_edits_and_the_customers_follow(visit, jou
             expect(items.first.get_by_role("alert")).to_contain_text(told)
     expect(ann.answers).to_have_text("Done.")
     expect(ann.turns.locator(".call .arguments")).to_contain_text('"cents": 600')
-    items.get_by_label("Reason").press("Enter")
+    items.last.get_by_label("Reason").press("Enter")
     expect(boss.page.locator("#inbox")).to_contain_text("No call waits for you.")
     expect(bob.turns.first.locator(".reply .status")).to_have_text("Completed")
     assert "the call was denied: Too much" in seen_by(clerk)
@@ -121,8 +121,41 @@ def test_a_call_that_another_has_answered_keeps_its_place(visit, serve, store, j
     http.answer(runs[0]["id"], runs[0]["pending"][0]["call_id"], False)
     expect(boss.inbox).to_have_text("Inbox 2")
     boss.page.mouse.click(aim["x"] + 5, aim["y"] + 5)
-    expect(boss.page.locator("#calls .task")).to_have_text(["refund 2"])
+    expect(boss.inbox).to_have_text("Inbox 1")
     assert until(lambda: store.effects) == ["refund 1"]
+
+
+@pytest.mark.parametrize(("place", "height"), [("#calls", 1200), (".turn", 1200), (".turn", 500)])
+def test_a_slow_reply_moves_no_other_call_under_the_pointer(visit, shop, place, height):
+    clerk = shop.agent([refund(cents) for cents in (1, 2, 3, 4)], "Done.")
+    console = visit(App(clerk, **shop.settings()), viewport={"width": 1280, "height": height})
+    console.send(until="Waiting for you")
+    if place == "#calls":
+        console.inbox.click()
+    forms, held = console.page.locator(f"{place} .question"), []
+    expect(forms).to_have_count(4)
+    console.page.route("**/answers", lambda route: held.append(route), times=1)
+    forms.first.get_by_role("button", name="Approve").click()
+    console.until(lambda: held)
+    forms.filter(has_text="3").get_by_role("button", name="Approve").hover()
+    held[0].continue_()
+    expect(console.page.locator(f"{place} .question:not([inert])")).to_have_count(3)
+    console.page.mouse.down()
+    console.page.mouse.up()
+    console.until(lambda: len(shop.refunds) == 2)
+    assert sorted(shop.refunds) == [1, 3]
+
+
+def test_the_keyboard_goes_on_from_an_answered_call_to_the_next(visit, shop):
+    console = visit(App(shop.agent([refund(1), refund(2), refund(3)], "Done."), **shop.settings()))
+    console.send(until="Waiting for you")
+    forms = console.turns.locator(".question")
+    forms.first.get_by_label("Reason").press("Enter")
+    expect(forms.nth(1)).to_be_focused()
+    console.inbox.click()
+    expect(reasons := console.page.locator("#calls").get_by_label("Reason")).to_have_count(2)
+    reasons.first.press("Enter")
+    expect(console.page.get_by_role("heading", name="Calls that wait")).to_be_focused()
 
 
 def test_without_owners_the_inbox_names_the_flag(visit, shop):

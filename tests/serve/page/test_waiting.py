@@ -56,7 +56,7 @@ def test_each_of_several_calls_gets_its_own_verdict(visit, shop):
     clerk = shop.agent([refund(2**53 + 1), refund(2), refund(3)], "Done")
     console = visit(App(clerk, **shop.settings()))
     console.send(until=WAITING)
-    questions = console.question("refund")
+    questions = console.page.locator(".question:not([inert])")
     expect(questions.locator("dd")).to_have_text(["9007199254740993", "2", "3"])
     questions.last.get_by_label("Reason").fill("Too little")
     questions.first.get_by_role("button", name="Approve").dblclick(delay=300)
@@ -64,7 +64,7 @@ def test_each_of_several_calls_gets_its_own_verdict(visit, shop):
     expect(questions).to_have_count(2)
     questions.last.get_by_label("Reason").press("Enter")
     expect(questions).to_have_count(1)
-    console.button("Deny").click()
+    questions.get_by_role("button", name="Deny").click()
     console.wait_for("Completed")
     assert seen_by(clerk)[-2:] == ["the call was denied", "the call was denied: Too little"]
     assert shop.refunds == [2**53 + 1]
@@ -178,7 +178,7 @@ def test_a_slow_verdict_takes_no_focus_and_a_long_call_keeps_its_name_in_view(vi
     reason.fill("Too long")
     console.until(lambda: held)
     held[0].continue_()
-    expect(console.question("refund")).to_have_count(0)
+    expect(console.question("refund")).to_have_attribute("inert", "")
     expect(reason).to_be_focused()
     expect(console.question("write").locator("dt")).to_contain_text("1,200 characters")
     expect(console.question("write")).to_be_in_viewport(ratio=1)

@@ -33,6 +33,11 @@ export function setChildren(parent, children) {
   }
 }
 
+/** A browser takes the focus from an element that has become inert only at its next frame. */
+export function holdsFocus(parent) {
+  return parent.contains(document.activeElement) && !document.activeElement.closest("[inert]");
+}
+
 /** Not `disabled`, which would take the keyboard's focus from the button just pressed. */
 export function setEnabled(button, isEnabled) {
   button.ariaDisabled = String(!isEnabled);

@@ -1,7 +1,7 @@
 // The inbox, and the count on the link that leads to it.
 
 import { linkTo, threadAddress } from "./address.js";
-import { byId, element, setChildren, setText } from "./dom.js";
+import { byId, element, holdsFocus, setChildren, setText } from "./dom.js";
 import { keyOf } from "./inbox.js";
 import { QuestionList } from "./question_list.js";
 import { QuestionView } from "./question_view.js";
@@ -73,7 +73,7 @@ export class InboxView {
     }
     setChildren(list, this.#items.update(inbox.calls, workspace));
     // Not on the next Approve, which a key that is still held down would press.
-    if (!wasShown || (hadFocus && !panel.contains(document.activeElement))) {
+    if (!wasShown || (hadFocus && !holdsFocus(panel))) {
       byId("inbox-title").focus({ preventScroll: true });
     }
     byId("more-calls").hidden = !inbox.canGrow;
@@ -85,7 +85,6 @@ export class InboxView {
     const what = `Your answer to ${call.tool}`;
     try {
       await this.#inbox.answer(call, fields);
-      this.#items.closeGaps();
       setText(byId("inbox-news"), `${what} was sent.`);
     } catch (error) {
       const isLate = [404, 409].includes(error.status);

@@ -3,8 +3,8 @@
 import { KeyedViews } from "./dom.js";
 
 /**
- * A call that somebody else has answered keeps its place while any after
- * it waits, or the next one's Approve would slide under the pointer.
+ * An answered call keeps its place while any after it waits, or another's Approve would slide
+ * under the pointer. That holds for the reader's own answer too, whose reply may be slow.
  */
 export class QuestionList {
   #views;
@@ -30,7 +30,7 @@ export class QuestionList {
     return this.#views.update(this.#shown, ...more).map((view) => view.element);
   }
 
-  /** The reader has answered one or looked away, and so expects the others to move. */
+  /** The reader has looked away, so the calls may move. */
   closeGaps() {
     this.#shown = [];
   }

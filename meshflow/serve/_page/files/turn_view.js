@@ -1,7 +1,7 @@
 // One turn: the message, its answer, whatever waits for a person, and beneath those the work.
 
 import { AnswerView } from "./answer_view.js";
-import { element, setChildren } from "./dom.js";
+import { element, holdsFocus, setChildren } from "./dom.js";
 import { MessageView } from "./message_view.js";
 import { noticesOf } from "./notices.js";
 import { QuestionList } from "./question_list.js";
@@ -44,8 +44,7 @@ export class TurnView {
           takesAnswers: conversation.node.takes_answers,
           answer: async (fields) => {
             await turn.pendingCalls.answer(call, fields).finally(onChange);
-            this.#questionViews.closeGaps();
-            onFollow();
+            if (!turn.waiting.length) onFollow();
           },
         }),
     );
@@ -131,7 +130,7 @@ export class TurnView {
     // Not after a tap, or a phone would bring up its keyboard.
     const hadFocus = this.#questions.querySelector(":focus-visible") !== null;
     setChildren(this.#questions, this.#questionViews.update(waiting));
-    if (!hadFocus || this.#questions.contains(document.activeElement)) return;
+    if (!hadFocus || holdsFocus(this.#questions)) return;
     if (waiting.length) this.focus();
     else this.#onIdle();
   }
