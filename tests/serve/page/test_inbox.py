@@ -121,7 +121,7 @@ def test_a_call_that_another_has_answered_keeps_its_place(visit, serve, store, j
     http.answer(runs[0]["id"], runs[0]["pending"][0]["call_id"], False)
     expect(boss.inbox).to_have_text("Inbox 2")
     boss.page.mouse.click(aim["x"] + 5, aim["y"] + 5)
-    expect(boss.inbox).to_have_text("Inbox 1")
+    expect(boss.page.locator("#calls > li:not(:has([inert])) .task")).to_have_text(["refund 2"])
     assert until(lambda: store.effects) == ["refund 1"]
 
 
